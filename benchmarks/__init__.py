@@ -1,0 +1,1 @@
+"""Each case times scantrial beside a peer, in one run. See docs/results.md."""

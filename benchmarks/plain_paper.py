@@ -1,0 +1,43 @@
+"""KSpace-Net as the paper words it, in plain float32 PyTorch. Also the tests' oracle."""
+
+import torch
+from torch.nn import functional
+
+
+def plain_logits(reader, kspace, mask):
+    """The same network and weights as `reader`, on `kspace` (batch, rows, columns) times `mask`."""
+    rows, columns = kspace.shape[-2:]
+    masked = kspace * mask
+    masked = masked / masked.abs().square().mean((1, 2), keepdim=True).sqrt()
+    if reader.downsample > 1:
+        image = torch.view_as_real(_centred_inverse(masked)).permute(0, 3, 1, 2)
+        image = functional.avg_pool2d(image, reader.downsample)
+        rows, columns = image.shape[-2:]
+        spectrum = torch.fft.fft2(torch.complex(image[:, 0], image[:, 1]))
+        maps = torch.fft.ifft2(spectrum[:, None] * _spectra(reader, rows, columns))
+    else:
+        spectra = torch.fft.fftshift(_spectra(reader, rows, columns), (-2, -1))
+        maps = _centred_inverse(masked[:, None] * spectra)
+
+    backbone = reader.backbone
+    if reader.magnitude:
+        maps = backbone.conv1(functional.instance_norm(maps.abs(), eps=1e-6))
+    else:
+        maps = functional.pad(torch.cat([maps.real, maps.imag], 1), (3, 3, 3, 3), mode="circular")
+        maps = functional.conv2d(maps, backbone.conv1.weight, stride=2)
+    maps = functional.max_pool2d(backbone.bn1(maps).relu_(), 3, 2, 1)
+    for stage in range(len(backbone.layout.blocks)):
+        maps = getattr(backbone, f"layer{stage + 1}")(maps)
+    maps = backbone.last(maps)
+    features = torch.cat([maps.mean((2, 3)), maps.amax((2, 3))], 1)
+    return torch.cat([head(features) for head in reader.heads], 1) + reader.prior_logits
+
+
+def _spectra(reader, rows, columns):
+    """The kernels, zero-padded to the right and bottom, in the frequency domain."""
+    return torch.fft.fft2(torch.view_as_complex(reader.kernels.contiguous()), s=(rows, columns))
+
+
+def _centred_inverse(kspace):
+    shifted = torch.fft.ifftshift(kspace, (-2, -1))
+    return torch.fft.fftshift(torch.fft.ifft2(shifted, norm="ortho"), (-2, -1))

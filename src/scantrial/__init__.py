@@ -1,0 +1,56 @@
+"""How short and how cheap can this MRI scan be and still find the disease?"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from scantrial.base.errors import InputError
+from scantrial.base.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from scantrial.data.cohort import Cohort
+    from scantrial.data.formats import read_scan
+    from scantrial.data.importing import import_cohort
+    from scantrial.data.inspection import inspect
+    from scantrial.data.scan import Scan
+    from scantrial.data.virtual import virtual_cohort
+    from scantrial.stats.bootstrap import bootstrap
+    from scantrial.stats.comparison import compare
+    from scantrial.trial.demonstration import demo
+    from scantrial.trial.model import Model
+    from scantrial.trial.prediction import predict
+    from scantrial.trial.running import Run, dry_run, run
+    from scantrial.trial.study import Study
+
+# Imported on first use, so that `scantrial --help` and the statistics do not wait for torch.
+_MODULES = {
+    "Cohort": "data.cohort",
+    "Model": "trial.model",
+    "Run": "trial.running",
+    "Scan": "data.scan",
+    "Study": "trial.study",
+    "bootstrap": "stats.bootstrap",
+    "compare": "stats.comparison",
+    "demo": "trial.demonstration",
+    "dry_run": "trial.running",
+    "import_cohort": "data.importing",
+    "inspect": "data.inspection",
+    "predict": "trial.prediction",
+    "read_scan": "data.formats",
+    "run": "trial.running",
+    "virtual_cohort": "data.virtual",
+}
+
+__all__ = [
+    "Cohort", "InputError", "Model", "Run", "Scan", "Study", "__version__", "bootstrap", "compare",
+    "demo", "dry_run", "import_cohort", "inspect", "predict", "read_scan", "run", "virtual_cohort",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'scantrial' has no attribute '{name}'")
+    return getattr(import_module(f"scantrial.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

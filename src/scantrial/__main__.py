@@ -1,0 +1,5 @@
+"""`python -m scantrial`."""
+
+from scantrial.cli import main
+
+main()

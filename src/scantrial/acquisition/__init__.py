@@ -1,0 +1,1 @@
+"""What a shorter scan would have measured, and what it costs."""

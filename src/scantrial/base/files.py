@@ -1,0 +1,114 @@
+"""Reading and writing files so that a crash or a slip loses nothing."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import ClassVar, Self
+
+import filelock
+from pydantic import BaseModel, ValidationError
+
+from scantrial.base.errors import InputError
+
+PathLike = str | os.PathLike[str]
+
+
+def read_text(path: Path, limit_mb: float) -> str:
+    """The text of a UTF-8 file of at most `limit_mb` megabytes."""
+    if not path.is_file():
+        cause = "is a folder, where a file is needed" if path.is_dir() else "does not exist"
+        raise InputError(f"{path} {cause}. Check the path.")
+    if path.stat().st_size > limit_mb * 1e6:
+        raise InputError(f"{path} is over the limit of {limit_mb:g} MB. Is it the right file?")
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(
+            f"{path} is not UTF-8 text. Save it as UTF-8 (in a spreadsheet: 'CSV UTF-8')."
+        ) from None
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path, which takes the place of `path` once it is whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".partial-{path.name}")
+    try:
+        yield scratch
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    """Write UTF-8 text, whole or not at all."""
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def refuse_overwrite(path: Path, force: bool) -> None:
+    """Stop before a file would be replaced, unless the user asked for that."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Give the name of a file to write.")
+    if path.exists() and not force:
+        raise InputError(f"{path} exists. Choose another name, or pass --force to replace it.")
+
+
+@contextmanager
+def owning(folder: Path, kind: str, force: bool) -> Iterator[None]:
+    """Hold an output folder of this kind (cohort, run) against other processes."""
+    marker = folder / f".scantrial-{kind}"
+    if folder.is_file():
+        raise InputError(f"{folder} is a file. Give a folder for the {kind}.")
+    if folder.exists() and not marker.exists() and any(folder.iterdir()) and not force:
+        raise InputError(
+            f"{folder} holds other files and is not a scantrial {kind}. "
+            "Choose an empty folder, or pass --force to write into it."
+        )
+    marker.mkdir(parents=True, exist_ok=True)
+    (marker / "README").write_text(f"Marks this folder as a scantrial {kind}.\n")
+    try:
+        held = filelock.FileLock(marker / "lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise InputError(
+            f"Another scantrial process is writing to {folder}. Wait for it, or stop it."
+        ) from None
+    with held:
+        yield
+
+
+def digest(*parts: object) -> str:
+    """A short, stable name for anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
+
+
+class Document(BaseModel):
+    """A JSON file of scantrial's own, which carries the version of its format."""
+
+    KIND: ClassVar[str]
+    FILE: ClassVar[str]
+    VERSION: ClassVar[int] = 1
+
+    def write(self, folder: Path) -> None:
+        """Write this document into its folder."""
+        head = {"format": f"scantrial-{self.KIND}", "version": self.VERSION}
+        write_text(folder / self.FILE, json.dumps(head | self.model_dump(mode="json"), indent=1))
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        """Read the document of this kind that a folder holds."""
+        path = folder / cls.FILE
+        if not path.is_file():
+            raise InputError(f"{folder} is not a scantrial {cls.KIND}: it has no {cls.FILE}.")
+        try:
+            content = json.loads(read_text(path, limit_mb=2000))
+            if content["version"] > cls.VERSION:
+                raise InputError(f"{path} was written by a newer scantrial. Upgrade scantrial.")
+            return cls.model_validate(content)
+        except (json.JSONDecodeError, ValidationError, KeyError, TypeError, RecursionError):
+            raise InputError(
+                f"{path} is damaged. Restore it from a copy, or make the {cls.KIND} again."
+            ) from None

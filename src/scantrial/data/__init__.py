@@ -1,0 +1,1 @@
+"""Scans, measurements, targets and cohorts, and the files that they come from."""

@@ -1,0 +1,77 @@
+"""NIfTI images and outlines, in any orientation. A fourth axis is frames."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import nibabel
+import numpy as np
+from numpy.typing import NDArray
+
+from scantrial.base.errors import InputError
+from scantrial.data.geometry import Affine, as_viewed, onto_grid
+from scantrial.data.scan import Scan, check_size
+from scantrial.data.targets import Segmentation
+
+_MM = {"meter": 1000.0, "micron": 0.001}
+
+
+def read(path: Path) -> Scan:
+    """Simulate k-space from a NIfTI image."""
+    volume, affine = read_volume(path)
+    return replace(Scan.from_image(volume[:, None], affine), format="nifti")
+
+
+def read_volume(path: Path) -> tuple[NDArray[Any], Affine]:
+    """The image as (slices, frames, rows, columns), and its affine."""
+    volume, affine, slice_axis = _load(path)
+    volume, affine = as_viewed(volume, affine, slice_axis)
+    if min(volume.shape[:2]) < 4:
+        raise InputError(f"its slices are only {volume.shape[:2]} pixels. Is it an image?")
+    return volume.transpose(2, 3, 0, 1), affine
+
+
+def read_segmentation(path: Path, scan: Scan) -> Segmentation:
+    """Outlines on the grid of the scan's image."""
+    if scan.affine is None:
+        raise InputError("its scan has no geometry to place it by. Use a table of slice labels.")
+    volume, affine, _ = _load(path)
+    volume = onto_grid(volume, affine, scan.affine, (*scan.image_shape, scan.slices))
+    labels = np.unique(volume[volume != 0])
+    if np.iscomplexobj(volume) or (len(labels) > 64 and labels.max() > 1 and volume.mean() > 4):
+        raise InputError("it looks like an image, not a mask. Are the two columns swapped?")
+    outlines = np.clip(np.rint(volume), 0, 32767).astype(np.int16).transpose(2, 3, 0, 1)
+    frames = scan.kspace.shape[2]
+    if outlines.shape[1] not in (1, frames):
+        raise InputError(f"it has {outlines.shape[1]} frames and its image {frames}. Match them.")
+    if outlines.shape[1] > 1 and outlines.any():
+        outlines[:, ~outlines.any(axis=(0, 2, 3))] = -1  # a cine is outlined on some frames only
+    return np.ascontiguousarray(outlines)
+
+
+def _load(path: Path) -> tuple[NDArray[Any], Affine, int]:
+    """The volume (x, y, z, frames), its affine in mm, and which axis runs across slices."""
+    image = nibabel.load(path)
+    if not isinstance(image, nibabel.Nifti1Pair):
+        raise InputError("it is not NIfTI. Convert it.")
+    check_size(image.shape)
+    if len(image.shape) < 2 or sum(length > 1 for length in image.shape[3:]) > 1:
+        raise InputError(f"its shape is {image.shape}. Save it with two to four axes.")
+    if image.get_data_dtype().names:
+        raise InputError("it is a colour picture. Save the grey image.")
+    volume = np.asarray(image.dataobj).reshape(*(*image.shape, 1)[:3], -1)
+    if volume.dtype.kind == "f":
+        volume = np.where(np.isnan(volume), 0, volume)  # NaN is how some tools write background
+    affine = np.array(image.affine, dtype=float)
+    affine[:3] *= _MM.get(image.header.get_xyzt_units()[0], 1)
+    return volume, affine, _slice_axis(volume.shape[:3], affine)
+
+
+def _slice_axis(shape: tuple[int, ...], affine: Affine) -> int:
+    """The axis that is much the coarsest or shortest; with none, the slices are axial."""
+    spacing = np.linalg.norm(affine[:3, :3], axis=0)
+    if min(shape) > 1 and spacing.max() > 1.4 * np.median(spacing):
+        return int(spacing.argmax())
+    if 2 * min(shape) < np.median(shape):
+        return int(np.argmin(shape))
+    return int(np.abs(affine[2, :3] / np.maximum(spacing, 1e-9)).argmax())

@@ -1,0 +1,169 @@
+"""One examination's k-space, in the one axis order."""
+
+import hashlib
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+
+from scantrial.base.errors import InputError
+from scantrial.physics.coils import root_sum_of_squares
+from scantrial.physics.fourier import resize_centred, to_image, to_kspace
+from scantrial.physics.simulation import content_seed, signal_extent, smooth_phase
+
+AXES = ("slices", "contrasts", "frames", "coils", "readout", "lines")
+MOST_SAMPLES = 2**30
+LONGEST_AXIS = 32768
+
+
+def check_size(shape: Sequence[int]) -> None:
+    """Refuse an absurd shape before any memory is spent on it."""
+    size = " x ".join(str(length) for length in shape)
+    if min(shape) < 1:
+        raise InputError(f"it holds no data (its size is {size}). Export it again.")
+    if math.prod(int(n) for n in shape) > MOST_SAMPLES or max(shape) > LONGEST_AXIS:
+        raise InputError(
+            f"its size, {size}, is over the limit of {MOST_SAMPLES:,} samples and "
+            f"{LONGEST_AXIS:,} along an axis. If the header is right, split the scan."
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Scan:
+    """Complex k-space and what is known of it. Nothing here identifies the patient.
+
+    Attributes:
+        kspace: complex64 (slices, contrasts, frames, coils, readout, lines), DC at n // 2. Its
+            image has the readout down the rows and the phase encoding across the columns.
+        acquired: (lines,) which lines hold signal: not those skipped, nor zero padding.
+        affine: (4, 4) from (row, column, slice) of `image()` to RAS in mm; None if unknown.
+        simulated: whether the k-space was made from images, not measured.
+        format: the kind of file that it came from.
+        image_matrix: (rows, columns) to crop images to, where the field of view is oversampled.
+        contrasts: the contrasts' names, if there are several.
+        tissues: by name, the share (slices, rows, columns) of each voxel that a tissue fills.
+    """
+
+    kspace: NDArray[np.complex64]
+    acquired: NDArray[np.bool_]
+    affine: NDArray[np.float64] | None = None
+    simulated: bool = False
+    format: str = "array"
+    image_matrix: tuple[int, int] | None = None
+    contrasts: tuple[str, ...] = ()
+    tissues: Mapping[str, NDArray[np.float16]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.kspace.ndim != len(AXES) or self.acquired.shape != self.kspace.shape[-1:]:
+            raise ValueError(f"kspace needs the axes {AXES}, and `acquired` one flag for each line")
+
+    @classmethod
+    def from_kspace(cls, kspace: ArrayLike) -> Self:
+        """Measured k-space with all six axes, in which samples not acquired are zero."""
+        samples = np.asarray(kspace, dtype=np.complex64)
+        if not all(np.isfinite(plane).all() for plane in samples):
+            raise InputError("it holds NaN or infinite samples. Export it again.")
+        sampled = np.asarray(samples.any(axis=tuple(range(samples.ndim - 2))))
+        # A partial echo leaves the same part of every line empty; a 2-D pattern does not.
+        share = sampled.sum(axis=0) / max(sampled.any(axis=1).sum(), 1)
+        return cls(samples, acquired=share > 0.7)
+
+    @classmethod
+    def from_image(cls, image: ArrayLike, affine: NDArray[np.float64] | None = None) -> Self:
+        """Simulate k-space from images (slices, rows, columns).
+
+        Contrasts and frames may stand between, as (slices, contrasts, frames, rows, columns).
+        Magnitudes get a smooth random phase, seeded by each slice's own content.
+        """
+        array = np.asarray(image)
+        array = array[:, None, None] if array.ndim == 3 else array
+        if array.ndim != 5:
+            raise ValueError("images need the axes (slices, [contrasts, frames,] rows, columns)")
+        single = np.complex64 if np.iscomplexobj(array) else np.float32
+        images = torch.from_numpy(np.array(array, dtype=single, order="C"))
+        peak = _check_magnitudes(images)
+        rows, columns = images.shape[-2:]
+        kspace = torch.empty(images.shape, dtype=torch.complex64)
+        for index, planes in enumerate(images):
+            if not planes.is_complex():
+                rng = np.random.default_rng(content_seed(planes[0, 0]))
+                phase = smooth_phase(rows, columns, rng)
+                planes = torch.complex(planes * phase.cos(), planes * phase.sin())
+            kspace[index] = to_kspace(planes)
+        extent = signal_extent(images.abs().div_(peak or 1))
+        acquired = np.abs(np.arange(columns) - columns // 2) <= extent
+        return cls(kspace[:, :, :, None].numpy(), acquired, affine, simulated=True)
+
+    @property
+    def slices(self) -> int:
+        return self.kspace.shape[0]
+
+    @property
+    def coils(self) -> int:
+        return self.kspace.shape[3]
+
+    @property
+    def matrix(self) -> tuple[int, int]:
+        """Samples along the readout, and lines."""
+        return self.kspace.shape[-2], self.kspace.shape[-1]
+
+    @property
+    def image_shape(self) -> tuple[int, int]:
+        """Rows and columns of `image()`."""
+        return self.image_matrix or self.matrix
+
+    @property
+    def lines(self) -> NDArray[np.int64]:
+        """The acquired lines, as offsets from DC."""
+        return np.flatnonzero(self.acquired) - len(self.acquired) // 2
+
+    @property
+    def voxel_mm(self) -> tuple[float, ...] | None:
+        """Spacing of rows, columns and slices."""
+        if self.affine is None:
+            return None
+        return tuple(np.linalg.norm(self.affine[:3, :3], axis=0).tolist())
+
+    @property
+    def slice_positions(self) -> NDArray[np.float64]:
+        """Each slice's place in the stack, 0 to 1, towards the patient's right, front or top."""
+        positions = (np.arange(self.slices) + 0.5) / self.slices
+        backwards = self.affine is not None and max(self.affine[:3, 2], key=abs) < 0
+        return positions[::-1] if backwards else positions
+
+    def image(self) -> NDArray[np.float32]:
+        """The root-sum-of-squares image (slices, contrasts, frames, rows, columns)."""
+        rows, columns = self.image_shape
+        images = []
+        for kspace in self.kspace:
+            peak = float(np.abs(kspace).max()) or 1.0  # squares would leave float32's range
+            image = peak * root_sum_of_squares(to_image(torch.from_numpy(kspace / peak)))
+            images.append(resize_centred(resize_centred(image, rows, -2), columns, -1))
+        return torch.stack(images).numpy()
+
+    def fingerprint(self) -> str:
+        """A name for the content, from which neither the patient nor the file can be told."""
+        content = hashlib.sha256(str(self.kspace.shape).encode())
+        rows, columns = self.matrix
+        centre = self.kspace[..., max(rows // 2 - 16, 0) : rows // 2 + 16, :]
+        content.update(np.ascontiguousarray(centre).data)
+        content.update(np.ascontiguousarray(self.kspace[..., columns // 2]).data)
+        return content.hexdigest()[:24]
+
+
+def _check_magnitudes(images: torch.Tensor) -> float:
+    """Refuse what cannot be an MR image, and return the largest magnitude."""
+    magnitudes = images.abs()
+    peak = float(magnitudes.max())
+    if not math.isfinite(peak):
+        raise InputError("it holds NaN or infinite values. Replace them, or export it again.")
+    if not images.is_complex() and images.sum() < 0.6 * magnitudes.sum():
+        raise InputError(
+            "much of it is negative, so it is not a magnitude image (z-scored, or a phase map?). "
+            "Give the image as the scanner made it."
+        )
+    return peak

@@ -1,0 +1,113 @@
+"""One scan on disk: a folder of `.npy` arrays that are memory-mapped, never loaded.
+
+K-space is stored line by line, as (slices, contrasts, frames, lines, coils, readout), so that a
+scan of 8% of the lines reads 8% of the bytes.
+"""
+
+import mmap
+import shutil
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scantrial.base.errors import InputError
+from scantrial.base.files import Document
+from scantrial.data.scan import Scan
+from scantrial.data.targets import Segmentation, Value, lesion_areas_mm2, lesion_labels
+
+
+class StoredScan(Document):
+    """All of a scan but its arrays."""
+
+    KIND: ClassVar[str] = "scan"
+    FILE: ClassVar[str] = "scan.json"
+
+    fingerprint: str
+    shape: tuple[int, ...]
+    acquired: str  # a "1" or "0" for each line
+    affine: list[list[float]] | None
+    simulated: bool
+    source_format: str
+    image_matrix: tuple[int, int] | None
+    contrasts: tuple[str, ...]
+    tissues: tuple[str, ...]
+    lesion: list[Value] | None = None  # these two come from the segmentation, if there is one
+    lesion_areas_mm2: list[list[float]] | None = None
+
+    @property
+    def image_shape(self) -> tuple[int, ...]:
+        return self.image_matrix or self.shape[-2:]
+
+
+def store_scan(folder: Path, scan: Scan, segmentation: Segmentation | None) -> StoredScan:
+    """Write a scan. Its JSON comes last, so a folder that has one is whole."""
+    stored = StoredScan(
+        fingerprint=scan.fingerprint(),
+        shape=scan.kspace.shape,
+        acquired="".join("01"[int(line)] for line in scan.acquired),
+        affine=None if scan.affine is None else scan.affine.tolist(),
+        simulated=scan.simulated,
+        source_format=scan.format,
+        image_matrix=scan.image_matrix,
+        contrasts=scan.contrasts,
+        tissues=tuple(scan.tissues),
+    )
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    by_line = np.moveaxis(scan.kspace, -1, 3)
+    with (folder / "kspace.npy").open("wb") as file:
+        header = {"descr": "<c8", "fortran_order": False, "shape": by_line.shape}
+        np.lib.format.write_array_header_1_0(file, header)
+        for planes in by_line:  # a slice at a time, to spare a second copy of the scan
+            file.write(np.ascontiguousarray(planes, dtype="<c8").data)
+    if scan.tissues:
+        np.save(
+            folder / "tissues.npy", np.array(list(scan.tissues.values()), np.float16, order="C")
+        )
+    if segmentation is not None:
+        np.save(folder / "segmentation.npy", np.ascontiguousarray(segmentation, np.int16))
+        stored.lesion = lesion_labels(segmentation)
+        if voxel := scan.voxel_mm:
+            stored.lesion_areas_mm2 = lesion_areas_mm2(segmentation, voxel[0] * voxel[1])
+    stored.write(folder)
+    return stored
+
+
+def open_scan(folder: Path, stored: StoredScan) -> Scan:
+    """The scan, with its arrays mapped. They are unmapped when it is dropped."""
+    *outer, coils, readout, lines = stored.shape
+    by_line = _map(folder, "kspace.npy", np.complex64, (*outer, lines, coils, readout))
+    maps = (len(stored.tissues), outer[0], *stored.image_shape)
+    tissues = _map(folder, "tissues.npy", np.float16, maps) if stored.tissues else np.empty(0)
+    return Scan(
+        kspace=by_line.transpose(0, 1, 2, 4, 5, 3),
+        acquired=np.frombuffer(stored.acquired.encode(), np.uint8) == ord("1"),
+        affine=None if stored.affine is None else np.array(stored.affine),
+        simulated=stored.simulated,
+        format=stored.source_format,
+        image_matrix=stored.image_matrix,
+        contrasts=stored.contrasts,
+        tissues=dict(zip(stored.tissues, tissues, strict=True)),
+    )
+
+
+def open_segmentation(folder: Path, stored: StoredScan) -> Segmentation | None:
+    """The scan's outlines, if it has any."""
+    if stored.lesion is None:
+        return None
+    return _map(folder, "segmentation.npy", np.int16, (stored.shape[0], -1, *stored.image_shape))
+
+
+def _map(folder: Path, name: str, dtype: type, shape: tuple[int, ...]) -> NDArray[Any]:
+    # Training opens a scan for each slice that it reads, so this skips parsing the array's header.
+    try:
+        with (folder / name).open("rb") as file:
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        start = 10 + int.from_bytes(mapped[8:10], "little")
+        return np.frombuffer(mapped, dtype, offset=start).reshape(shape)
+    except (FileNotFoundError, ValueError):
+        raise InputError(
+            f"{folder / name} is missing or damaged. Delete its folder and run the import again."
+        ) from None

@@ -1,0 +1,60 @@
+"""What a study can be asked to find."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel
+from scipy import ndimage
+
+Value = float | str | None  # None is unknown, which is never the same as negative
+Labels = dict[str, Value | list[Value]]  # by target: the patient's value, or one for each slice
+Level = Literal["slice", "patient"]
+Segmentation = NDArray[np.int16]  # (slices, frames, rows, columns); -1 where nobody outlined
+LESION = "lesion"
+
+
+class Target(BaseModel):
+    """A target's kind and level, with how many of its values are known."""
+
+    kind: Literal["binary", "class", "number"]
+    level: Level
+    known: int
+    positives: int | None = None
+
+
+def describe_targets(labels: Iterable[Labels]) -> dict[str, Target]:
+    """Work out each target's kind from its values in all scans."""
+    values: dict[str, list[Value]] = {}
+    levels: dict[str, Level] = {}
+    for scan in labels:
+        for name, value in scan.items():
+            levels[name] = "slice" if isinstance(value, list) else "patient"
+            values.setdefault(name, []).extend(value if isinstance(value, list) else [value])
+    targets = {}
+    for name, everything in values.items():
+        known = [value for value in everything if value is not None]
+        target = targets[name] = Target(kind="number", level=levels[name], known=len(known))
+        if any(isinstance(value, str) for value in known):
+            target.kind = "class"
+        elif set(known) <= {0, 1}:
+            target.kind, target.positives = "binary", known.count(1)
+    return targets
+
+
+def lesion_labels(segmentation: Segmentation) -> list[Value]:
+    """For each slice: 1 if anything is outlined, 0 if it was looked at and is clear, else None."""
+    highest = segmentation.max(axis=(1, 2, 3))
+    return [None if label < 0 else float(label > 0) for label in highest]
+
+
+def lesion_areas_mm2(segmentation: Segmentation, pixel_mm2: float) -> list[list[float]]:
+    """For each slice, the area of each connected lesion in it, largest first."""
+    areas: list[list[float]] = []
+    for frames in segmentation:
+        outlined = (frames > 0).any(axis=0)
+        regions = ndimage.label(outlined, np.ones((3, 3)))[0][outlined]
+        pixels = sorted(np.bincount(regions)[1:].tolist(), reverse=True)
+        areas.append([round(count * pixel_mm2, 3) for count in pixels])
+    return areas

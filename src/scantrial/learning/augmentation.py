@@ -1,0 +1,33 @@
+"""Changes to a zero-filled image that leave its findings alone."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """Mirror, shift and vary the contrast of images (batch, channels, rows, columns).
+
+    Shifting, and mirroring with conjugation, move no signal between lines. The result is thus what
+    the same mask would have measured of a moved or mirrored patient.
+    """
+
+    rng: np.random.Generator
+    flip: bool
+
+    def __call__(self, images: Tensor) -> Tensor:
+        def each(values: np.ndarray) -> Tensor:
+            return torch.from_numpy(values.astype(np.float32)).to(images.device).view(-1, 1, 1, 1)
+
+        batch = len(images)
+        if self.flip:
+            mirrored = each(self.rng.random(batch)) < 0.5
+            images = torch.where(mirrored, images.flip(-1).conj(), images)
+        reach = np.array(images.shape[-2:]) // 16
+        images = images.roll(self.rng.integers(-reach, reach + 1).tolist(), (-2, -1))
+        if images.is_complex():
+            return images * torch.exp(1j * each(self.rng.uniform(-np.pi, np.pi, batch)))
+        return images ** each(np.exp(self.rng.normal(0, 0.2, batch)))

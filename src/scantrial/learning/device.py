@@ -1,0 +1,34 @@
+"""Where and at what precision networks run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+
+
+@cache
+def best_device() -> torch.device:
+    """A CUDA device if one is visible, else the CPU."""
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@cache
+def has_bfloat16() -> bool:
+    """Whether the hardware computes in bfloat16. Emulating it is slower than float32."""
+    if best_device().type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def mixed_precision() -> torch.autocast:
+    """Run convolutions in bfloat16 where that is fast. Complex arithmetic stays in float32."""
+    return torch.autocast(best_device().type, torch.bfloat16, enabled=has_bfloat16())
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed the initial weights of networks built inside, and leave the caller's generator alone."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield

@@ -1,0 +1,65 @@
+"""Labelled slices of a cohort, and the order in which training meets them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scantrial.acquisition.protocol import Acquisition
+from scantrial.data.cohort import Cohort
+from scantrial.data.measurement import Measurement
+from scantrial.learning.device import best_device
+
+Rows = NDArray[np.int64]
+Truth = NDArray[np.float32]  # (slices, targets): 1, 0, or NaN where unknown
+LEAST_POSITIVE_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Slices with at least one known target."""
+
+    cohort: Cohort
+    member: Rows
+    slice: Rows
+    truth: Truth
+
+    @classmethod
+    def of(cls, cohort: Cohort, truth: Mapping[int, Truth]) -> Self:
+        """The slices of those members whose truth is given."""
+        member = np.concatenate([np.full(len(rows), index) for index, rows in truth.items()])
+        index = np.concatenate([np.arange(len(rows)) for rows in truth.values()])
+        values = np.concatenate(list(truth.values()))
+        known = ~np.isnan(values).all(axis=1)
+        return cls(cohort, member[known], index[known], values[known])
+
+    def __len__(self) -> int:
+        return len(self.member)
+
+    def measure(self, rows: Rows, acquisition: Acquisition) -> Measurement:
+        """These rows as the acquisition would have measured them, on the device."""
+        slices = [(self.cohort.scan(self.member[row]), int(self.slice[row])) for row in rows]
+        return acquisition.measure(slices).to(best_device())
+
+
+def draw_weights(truth: Truth) -> NDArray[np.float64]:
+    """How often to draw each slice, so that a rare class fills about a quarter of a batch."""
+    weights = np.ones(len(truth))
+    for column in truth.T:
+        for rare, common in ((column == 1, column == 0), (column == 0, column == 1)):
+            if rare.any():
+                odds = LEAST_POSITIVE_SHARE / (1 - LEAST_POSITIVE_SHARE)
+                weights[rare] = np.maximum(weights[rare], odds * common.sum() / rare.sum())
+    return weights / weights.mean()
+
+
+def draw_order(weights: NDArray[np.float64], count: int, rng: np.random.Generator) -> Rows:
+    """`count` rows in shuffled epochs, each row as near to its weight's worth as can be."""
+    epochs = []
+    for _ in range(-(-count // len(weights))):
+        shuffled = rng.permutation(len(weights))
+        marks = np.arange(len(weights)) + rng.uniform(0.001, 0.999)
+        epochs.append(rng.permutation(shuffled[np.searchsorted(weights[shuffled].cumsum(), marks)]))
+    return np.concatenate(epochs)[:count]

@@ -1,0 +1,88 @@
+"""Choosing a mask by validation likelihood: EMRT's Algorithm 2, without scoring every pair."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from scantrial.acquisition.masks import Mask
+from scantrial.acquisition.protocol import Acquisition
+from scantrial.learning.classification import for_inference, negative_log_likelihood
+from scantrial.learning.device import mixed_precision
+from scantrial.learning.examples import Examples, Rows
+from scantrial.readers.base import Reader
+
+Losses = Callable[[Rows, Rows], NDArray[np.float64]]  # (candidates, slices) to their losses
+_BATCH, _PILOTS, _FINALISTS = 16, 4, 3
+
+
+def mask_losses(
+    reader: Reader, examples: Examples, acquisition: Acquisition, masks: Sequence[Mask]
+) -> Losses:
+    """A function that scores some of the masks on some of the slices, in nats."""
+    frozen = for_inference(reader)
+
+    def losses(candidates: Rows, slices: Rows) -> NDArray[np.float64]:
+        chosen = [masks[candidate] for candidate in candidates]
+        needed = acquisition.with_lines(np.unique(np.concatenate(chosen)))
+        columns = []
+        with torch.no_grad(), mixed_precision():
+            for start in range(0, len(slices), _BATCH):  # each slice is read once, for all masks
+                rows = slices[start : start + _BATCH]
+                measured = examples.measure(rows, needed)
+                device = measured.lines.device
+                truth = torch.from_numpy(examples.truth[rows]).to(device)
+                logits = (frozen(measured.keep(torch.from_numpy(m).to(device))) for m in chosen)
+                columns.append(torch.stack([negative_log_likelihood(z, truth) for z in logits]))
+        return torch.cat(columns, dim=1).double().cpu().numpy()
+
+    return losses
+
+
+def search_mask(
+    reader: Reader, examples: Examples, acquisition: Acquisition, masks: Sequence[Mask]
+) -> Mask:
+    """The mask under which `reader` finds the examples' labels most likely."""
+    distinct = list(np.unique(np.array(masks), axis=0, return_index=True)[1])
+    masks = [masks[index] for index in sorted(distinct)]
+    losses = mask_losses(reader, examples, acquisition, masks)
+    return masks[best_candidate(losses, len(masks), len(examples))]
+
+
+def best_candidate(losses: Losses, candidates: int, slices: int) -> int:
+    """Successive halving, starting with the slices that tell masks apart.
+
+    Most slices are easy or hopeless under any mask. A few pilot masks, scored on all slices, show
+    which are not. The other masks meet those slices first, the worse ones drop out round by round,
+    and the finalists are scored on everything.
+    """
+    pilots = np.arange(min(_PILOTS, candidates))
+    pilot_losses = losses(pilots, np.arange(slices))
+    order = np.argsort(-pilot_losses.std(axis=0), kind="stable")
+    alive = np.arange(len(pilots), candidates)
+    totals = np.zeros(len(alive))
+    for size, start, stop in _rounds(len(alive), slices):
+        kept = np.argsort(totals, kind="stable")[:size]
+        alive = alive[kept]
+        totals = totals[kept] + losses(alive, order[start:stop]).sum(axis=1)
+    finalists = np.concatenate([pilots, alive])
+    return int(finalists[np.concatenate([pilot_losses.sum(axis=1), totals]).argmin()])
+
+
+def evaluations(candidates: int, slices: int) -> int:
+    """How many (mask, slice) pairs a search scores."""
+    pilots = min(_PILOTS, candidates)
+    rounds = _rounds(candidates - pilots, slices)
+    return pilots * slices + sum(size * (stop - start) for size, start, stop in rounds)
+
+
+def _rounds(candidates: int, slices: int) -> Iterator[tuple[int, int, int]]:
+    """For each round: how many masks are left, and the span of slices that is new to them."""
+    start, stop = 0, max(12, slices // 24)
+    while candidates and start < slices:
+        stop = slices if candidates <= _FINALISTS else min(stop, slices)
+        yield candidates, start, stop
+        candidates = max(math.ceil(0.4 * candidates), _FINALISTS)
+        start, stop = stop, int(1.7 * stop)

@@ -1,0 +1,1 @@
+"""Fourier transforms and phase. Knows nothing of files or patients."""

@@ -1,0 +1,48 @@
+"""The one Fourier transform: centred and orthonormal.
+
+Along an axis of length n, both the image's centre and k-space's origin (DC) are at index n // 2.
+A line of k-space is named by its offset from DC, which means the same on any matrix.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+PLANE = (-2, -1)
+
+
+def to_kspace(image: Tensor, dim: tuple[int, ...] = PLANE) -> Tensor:
+    """Image to k-space along `dim`."""
+    shifted = torch.fft.ifftshift(image, dim)
+    return torch.fft.fftshift(torch.fft.fftn(shifted, dim=dim, norm="ortho"), dim)
+
+
+def to_image(kspace: Tensor, dim: tuple[int, ...] = PLANE) -> Tensor:
+    """K-space to a complex image along `dim`."""
+    shifted = torch.fft.ifftshift(kspace, dim)
+    return torch.fft.fftshift(torch.fft.ifftn(shifted, dim=dim, norm="ortho"), dim)
+
+
+def lines_to_image(samples: Tensor, lines: Tensor, width: int) -> Tensor:
+    """The zero-filled image (..., readout, width) of `samples` (..., readout, lines).
+
+    `lines` holds their offsets from DC. Only measured lines are transformed: an FFT along the
+    readout, then a product with just their rows of the DFT matrix.
+    """
+    position = torch.arange(width, device=samples.device) - width // 2
+    turns = (lines[:, None] * position) % width  # in integers, so that no precision is lost
+    waves = torch.exp(2j * math.pi / width * turns) / math.sqrt(width)
+    return to_image(samples, (-2,)) @ waves.to(samples.dtype)
+
+
+def resize_centred(array: Tensor, size: int, dim: int) -> Tensor:
+    """Crop or zero-pad one axis, keeping index n // 2 at the centre."""
+    start = array.shape[dim] // 2 - size // 2
+    if size <= array.shape[dim]:
+        return array.narrow(dim, start, size)
+    shape = list(array.shape)
+    shape[dim] = size
+    padded = array.new_zeros(shape)
+    padded.narrow(dim, -start, array.shape[dim]).copy_(array)
+    return padded

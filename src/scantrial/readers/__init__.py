@@ -1,0 +1,23 @@
+"""Readers turn a Measurement into findings. To add one, add its settings to `ReaderSettings`."""
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from scantrial.base.settings import with_kind
+from scantrial.readers import kspace_net
+from scantrial.readers.image import ImageSettings
+
+PRESETS = {"kspace-net-paper": kspace_net.PAPER}
+
+
+def _with_preset(given: Any) -> Any:
+    table = with_kind(given)
+    return PRESETS.get(str(table.get("kind")), {}) | table if isinstance(table, dict) else table
+
+
+ReaderSettings = Annotated[
+    ImageSettings | kspace_net.KSpaceNetSettings,
+    Field(discriminator="kind"),
+    BeforeValidator(_with_preset),
+]

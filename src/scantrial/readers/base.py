@@ -1,0 +1,84 @@
+"""What all readers share: a backbone, and one head for each target."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from pydantic import Field, field_validator
+from torch import Tensor, nn
+from torch.nn import functional
+
+from scantrial.base.errors import suggest
+from scantrial.base.settings import Settings
+from scantrial.data.measurement import Measurement
+from scantrial.networks.resnet import LAYOUTS, ResNet
+
+Augment = Callable[[Tensor], Tensor]  # of images (batch, channels, rows, columns)
+
+
+class NetworkSettings(Settings):
+    """Where `weights` or `downsample` is None, a study works it out."""
+
+    backbone: str = "resnet14"
+    weights: str | None = None
+    downsample: int | None = Field(None, ge=1, le=8)
+    hidden: int = Field(0, ge=0, le=4096)
+
+    @field_validator("backbone")
+    @classmethod
+    def _known(cls, name: str) -> str:
+        if name.lower() not in LAYOUTS:
+            raise ValueError(f"unknown backbone '{name}'. {suggest(name, LAYOUTS)}")
+        return name.lower()
+
+    @field_validator("weights", mode="before")
+    @classmethod
+    def _any_case(cls, given: Any) -> Any:
+        return str(given).lower() if str(given).lower() in ("imagenet", "none") else given
+
+    def check_coils(self, coils: int) -> None:
+        """Refuse a scan with this many coils, if the reader cannot take it."""
+
+
+class Reader(nn.Module):
+    """A Measurement to logits (batch, targets). Subclasses supply `features`."""
+
+    def __init__(self, settings: NetworkSettings, targets: int, channels: int) -> None:
+        super().__init__()
+        self.downsample = settings.downsample or 1
+        self.backbone = ResNet(LAYOUTS[settings.backbone], channels)
+        self.heads = nn.ModuleList(
+            _head(self.backbone.features, settings.hidden) for _ in range(targets)
+        )
+        self.prior_logits: Tensor
+        self.register_buffer("prior_logits", torch.zeros(targets))
+
+    def features(self, measurement: Measurement, augment: Augment | None) -> Tensor:
+        """(batch, features) from the backbone."""
+        raise NotImplementedError
+
+    def forward(self, measurement: Measurement, augment: Augment | None = None) -> Tensor:
+        features = self.features(measurement, augment)
+        # In bfloat16, logits would take so few values that scores would tie.
+        with torch.autocast(features.device.type, enabled=False):
+            return torch.cat([head(features) for head in self.heads], dim=1) + self.prior_logits
+
+    def shrink(self, images: Tensor) -> Tensor:
+        """Average blocks of pixels, if this reader works below the native matrix."""
+        if self.downsample == 1:
+            return images
+        return functional.avg_pool2d(images, self.downsample, ceil_mode=True)
+
+
+def _head(features: int, hidden: int) -> nn.Module:
+    last = nn.Linear(hidden or features, 1)
+    with torch.no_grad():  # start near the prior
+        last.weight.mul_(0.1)
+        last.bias.zero_()
+    return nn.Sequential(nn.Linear(features, hidden), nn.ReLU(), last) if hidden else last
+
+
+def standardise(images: Tensor) -> Tensor:
+    """Zero mean and unit variance in each channel of each image."""
+    centred = images.float() - images.float().mean((2, 3), keepdim=True)
+    return centred * (centred.square().mean((2, 3), keepdim=True) + 1e-6).rsqrt()

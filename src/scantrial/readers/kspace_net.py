@@ -1,0 +1,82 @@
+"""KSpace-Net, of the EMRT paper: complex kernels applied in k-space, then a ResNet.
+
+The paper multiplies k-space by each kernel's spectrum and transforms every product back. That is
+one inverse transform followed by a small circular convolution, which is what runs here.
+"""
+
+from typing import Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional
+
+from scantrial.base.errors import InputError
+from scantrial.data.measurement import Measurement
+from scantrial.readers.base import Augment, NetworkSettings, Reader, standardise
+
+
+class KSpaceNetSettings(NetworkSettings):
+    """By default the backbone gets each filtered image's magnitude, so that phase is no burden."""
+
+    kind: Literal["kspace-net", "kspace-net-paper"]
+    kernels: int = Field(1, ge=1, le=64)
+    kernel_size: int = Field(5, ge=1, le=15)
+    magnitude: bool = True
+
+    def check_coils(self, coils: int) -> None:
+        if coils > 1 and not self.magnitude:
+            raise InputError(
+                f"it has {coils} coils, and with magnitude = false a reader takes one."
+            )
+
+    def build(self, targets: int) -> Reader:
+        return KSpaceNet(self, targets)
+
+
+PAPER = {"kernels": 8, "magnitude": False, "backbone": "preact-resnet18", "hidden": 128}
+PAPER |= {"weights": "none", "downsample": 1}
+
+
+class KSpaceNet(Reader):
+    def __init__(self, settings: KSpaceNetSettings, targets: int) -> None:
+        count, size = settings.kernels, settings.kernel_size
+        super().__init__(settings, targets, channels=count if settings.magnitude else 2 * count)
+        self.magnitude = settings.magnitude
+        # (kernels, size, size, real and imaginary); the first starts as the identity.
+        kernels = torch.randn(count, size, size, 2) / size
+        kernels[0] = 0
+        kernels[0, size // 2, size // 2, 0] = 1
+        self.kernels = nn.Parameter(kernels)
+
+    def features(self, measurement: Measurement, augment: Augment | None) -> Tensor:
+        images = measurement.zero_filled()
+        batch, coils = images.shape[:2]
+        if augment and not self.magnitude:
+            images = augment(images)
+        parts = self.shrink(torch.view_as_real(images.flatten(0, 1)).permute(0, 3, 1, 2))
+        weights, reach = self._real_weights(), self.kernels.shape[1] - 1
+        if self.magnitude:
+            filtered = functional.conv2d(_wrap(parts, reach, 0), weights).float()
+            power = filtered.square().unflatten(0, (batch, coils)).unflatten(2, (2, -1)).sum((1, 2))
+            images = (power + 1e-12).sqrt()
+            return self.backbone(standardise(augment(images) if augment else images))
+        # Nothing nonlinear lies between the kernels and the backbone's first convolution, so the
+        # two make one convolution of 2 channels, and the 2p feature maps are never formed.
+        first = self.backbone.conv1
+        with torch.autocast(parts.device.type, enabled=False):
+            merged = functional.conv_transpose2d(first.weight, weights)
+        margin = first.kernel_size[0] // 2
+        maps = functional.conv2d(_wrap(parts, reach + margin, margin), merged, stride=first.stride)
+        return self.backbone.after_first_convolution(maps)
+
+    def _real_weights(self) -> Tensor:
+        """Weights (2p, 2, size, size) from (real, imaginary) to p real, then p imaginary, maps."""
+        real, imaginary = self.kernels.flip(1, 2).unbind(-1)  # conv2d correlates
+        return torch.cat([torch.stack([real, -imaginary], 1), torch.stack([imaginary, real], 1)])
+
+
+def _wrap(images: Tensor, before: int, after: int) -> Tensor:
+    """Pad circularly, as an image from Fourier samples repeats."""
+    padded = functional.pad(images, (before, after, before, after), mode="circular")
+    return padded.contiguous(memory_format=torch.channels_last)

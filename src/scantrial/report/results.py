@@ -1,0 +1,87 @@
+"""`results.json`, and the pictures that go with it. Neither identifies a patient."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel
+
+from scantrial.acquisition.sampling import Cost
+from scantrial.base.files import Document
+from scantrial.data.targets import Level
+from scantrial.stats.comparison import Comparison
+from scantrial.stats.estimate import Interval
+
+
+class Floor(BaseModel):
+    """The AUROC of slice position alone."""
+
+    auc: float
+    auc_ci: Interval
+
+
+class Masks(BaseModel):
+    """An arm's lines, as offsets from DC: those of its model, and of each fit that was tested."""
+
+    available: tuple[int, int]
+    deployed: tuple[int, ...]
+    folds: list[tuple[int, ...]]
+
+
+class TargetFacts(BaseModel):
+    """Patients with the finding, without it, and with only small lesions."""
+
+    level: Level
+    affected_patients: int
+    clear_patients: int
+    small_only_patients: int
+
+
+class CohortFacts(BaseModel):
+    """The scans that took part."""
+
+    fingerprint: str
+    patients: int
+    scans: int
+    slices: int
+    matrix: tuple[int, int]
+    simulated_scans: int
+    virtual_scans: int
+    resampled_scans: int
+    unused_scans: int
+    skipped_on_import: int
+    targets: dict[str, TargetFacts]
+
+
+class Results(Comparison, Document):
+    """The statistics as `compare` gives them, with each arm's cost and how the run was made."""
+
+    KIND: ClassVar[str] = "run"
+    FILE: ClassVar[str] = "results.json"
+
+    answer: str = ""
+    limits: list[str] = []  # noqa: RUF012 (pydantic copies it)
+    cost: dict[str, Cost]
+    masks: dict[str, Masks]
+    floor: dict[str, Floor]
+    cohort: CohortFacts
+    seed: int
+    study: dict[str, Any]
+    versions: dict[str, str]
+    device: str
+    precision: str
+
+
+@dataclass(frozen=True)
+class Case:
+    """One test slice as each arm saw it. `aspect` is a pixel's height over its width."""
+
+    target: str
+    truth: bool
+    area_mm2: float | None
+    outline: NDArray[np.bool_] | None
+    aspect: float
+    images: dict[str, NDArray[np.float32]]
+    scores: dict[str, float]
+    calls: dict[str, bool]

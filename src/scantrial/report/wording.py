@@ -1,0 +1,109 @@
+"""A run's answer and limits in words, worked out from its results."""
+
+from scantrial.report.results import Results
+
+FEW_PATIENTS = 20
+
+
+def percent(fraction: float) -> str:
+    return f"{100 * fraction:.1f}".removesuffix(".0") + "%"
+
+
+def answer(results: Results) -> str:
+    """The trial's answer in one sentence."""
+    reference = results.arms[results.reference]
+    for target, outcome in reference.items():
+        floor = results.floor[target].auc if target in results.floor else 0.5
+        if outcome.auc_ci[0] <= max(floor, 0.5):  # anything is as good as a reader that fails
+            rival = f"slice position alone ({floor:.3f})" if floor > 0.55 else "chance"
+            return (
+                f"No answer: on {target} the reference, {results.reference} (AUROC "
+                f"{outcome.auc:.3f}), was not shown to beat {rival}, so matching it proves nothing."
+            )
+    others = [arm for arm in results.arms if arm != results.reference]
+    if not others:
+        areas = " and ".join(f"{o.auc:.3f} for {target}" for target, o in reference.items())
+        return f"The only arm, {results.reference}, reached an AUROC of {areas}."
+
+    def worst(arm: str) -> str:
+        return min(reference, key=lambda target: results.arms[arm][target].difference or 0)
+
+    def described(arm: str) -> tuple[str, str]:
+        target, outcome = worst(arm), results.arms[arm][worst(arm)]
+        low, high = outcome.difference_ci or (0, 0)
+        figures = (
+            f"AUROC {outcome.auc:.3f} against {reference[target].auc:.3f}"
+            + (f" on {target}, its weakest target" if len(reference) > 1 else "")
+            + f"; difference {outcome.difference:+.3f}, 95% interval {low:+.3f} to {high:+.3f}"
+        )
+        return f"{arm}, with {percent(results.cost[arm].fraction)} of the lines,", figures
+
+    def gap(arm: str) -> float:
+        return -(results.arms[arm][worst(arm)].difference or 0)
+
+    verdicts = {arm: {o.verdict for o in results.arms[arm].values()} for arm in others}
+    standard = f"as good as {results.reference} to within {results.margin:g} AUROC"
+    if passed := [arm for arm in others if verdicts[arm] == {"non-inferior"}]:
+        arm, figures = described(min(passed, key=lambda a: (results.cost[a].fraction, gap(a))))
+        return f"Yes: {arm} was {standard} ({figures})."
+    if undecided := [arm for arm in others if "inferior" not in verdicts[arm]]:
+        arm, figures = described(min(undecided, key=gap))
+        return (
+            f"Inconclusive: no arm was shown to be {standard}, but {arm} came closest and is not "
+            f"ruled out ({figures})."
+        )
+    arm, figures = described(min(others, key=gap))
+    return f"No: no arm was {standard}, and the closest, {arm} was clearly worse ({figures})."
+
+
+def limits(results: Results) -> list[str]:
+    """What this run cannot tell its reader."""
+    cohort, study, found = results.cohort, results.study, []
+    if cohort.virtual_scans:
+        found.append("The patients are virtual. These figures say nothing about real disease.")
+    if cohort.simulated_scans:
+        found.append(
+            f"K-space is simulated for {cohort.simulated_scans} of {cohort.scans} scans: it was "
+            "made from images, with smooth random phase. Each line keeps the source's own noise."
+        )
+    found.append("Short scans are lines taken from full ones; none was acquired on a scanner.")
+    for target, facts in cohort.targets.items():
+        if facts.level == "slice" and not facts.clear_patients:
+            found.append(
+                f"Every patient has {target} somewhere. The trial measures finding the slices, "
+                "and says nothing of specificity per patient."
+            )
+        if results.arms[results.reference][target].small_lesions and not facts.small_only_patients:
+            found.append(
+                f"No patient has only lesions under {results.small_lesion_mm2:g} mm². The small "
+                "lesions here are small cross-sections in patients with larger ones."
+            )
+        if facts.level == "patient":
+            found.append(
+                f"{target} is known per patient: each slice was trained on its patient's label, "
+                "and a patient's score is the mean over slices of the log odds."
+            )
+        fewest = facts.affected_patients
+        if facts.level == "patient":
+            fewest = min(fewest, facts.clear_patients)
+        if min(fewest, results.arms[results.reference][target].patients) < FEW_PATIENTS:
+            found.append(
+                f"Fewer than {FEW_PATIENTS} test patients have one of the classes of {target}. "
+                "With so few, the intervals are too narrow."
+            )
+    if study["repeats"] == 1:
+        found.append(
+            "Each fit was trained once, so the intervals count the choice of patients but not the "
+            "luck of training. Set repeats to count both."
+        )
+    if cohort.resampled_scans:
+        rows, columns = cohort.matrix
+        found.append(
+            f"{cohort.resampled_scans} scans had another matrix, and were cropped or padded in "
+            f"k-space to {rows} x {columns}."
+        )
+    if cohort.unused_scans:
+        found.append(f"{cohort.unused_scans} scans had no known label or no part in the split.")
+    if cohort.skipped_on_import:
+        found.append(f"The import skipped {cohort.skipped_on_import} items; inspect lists them.")
+    return found

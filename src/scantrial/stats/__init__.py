@@ -1,0 +1,1 @@
+"""Statistics with the patient as the unit. Imports no torch."""

@@ -1,0 +1,216 @@
+"""Compare arms with a reference: is each as good, to within a margin?"""
+
+import math
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+from pydantic import BaseModel
+
+from scantrial.base.errors import InputError, suggest
+from scantrial.base.files import PathLike
+from scantrial.stats.bootstrap import bootstrap
+from scantrial.stats.estimate import Estimate, Interval
+from scantrial.stats.operating_point import OperatingPoint, Rate, operating_point
+from scantrial.stats.predictions import Readings, arrange, read_predictions
+from scantrial.stats.roc import estimable, roc_area, unpaired_difference
+from scantrial.stats.sample_size import growth_for_non_inferiority
+
+ALPHA = 0.025  # one-sided, over all arms and targets together
+MARGIN = 0.02
+SMALL_LESION_MM2 = 400.0
+
+Verdict = Literal["non-inferior", "inconclusive", "inferior"]
+
+
+class Accuracy(BaseModel):
+    """One arm on one target. The fields from `difference` on are None for the reference."""
+
+    patients: int
+    positives: int
+    negatives: int
+    repeats: int
+    auc: float
+    auc_se: float
+    auc_ci: Interval
+    operating_point: OperatingPoint | None = None
+    difference: float | None = None
+    difference_se: float | None = None
+    difference_ci: Interval | None = None
+    p_value: float | None = None
+    paired: bool | None = None
+    sensitivity_difference: Rate | None = None
+    specificity_difference: Rate | None = None
+
+
+class Outcome(Accuracy):
+    """Accuracy with the test against the margin, and the same for small lesions alone."""
+
+    non_inferiority_p: float | None = None
+    non_inferiority_p_adjusted: float | None = None
+    non_inferior: bool | None = None
+    verdict: Verdict | None = None
+    patients_needed: int | None = None
+    small_lesions: Accuracy | None = None
+
+
+class Comparison(BaseModel):
+    """The statistics of a trial, as `arms[arm][target]`."""
+
+    reference: str
+    margin: float
+    alpha: float
+    small_lesion_mm2: float
+    prevalence: float | None
+    arms: dict[str, dict[str, Outcome]]
+
+
+def compare(
+    predictions: PathLike | pd.DataFrame,
+    *,
+    reference: str,
+    margin: float = MARGIN,
+    small_lesion_mm2: float = SMALL_LESION_MM2,
+    prevalence: float | None = None,
+) -> Comparison:
+    """AUROC for each arm and target, and a test of non-inferiority against `reference`.
+
+    `predictions` is a CSV file or a data frame with the columns `arm`, `patient`, `truth` and
+    `score`, and where they apply `target`, `scan`, `slice`, `repeat`, `threshold` and
+    `lesion_area_mm2`. `margin` is the loss of AUROC that would not matter.
+    """
+    if not 0 < margin < 0.5:
+        raise InputError(f"The margin is {margin:g}. Give it in units of AUROC, such as 0.02.")
+    if prevalence is not None and not 0 < prevalence < 1:
+        raise InputError(f"The prevalence is {prevalence:g}. Give a fraction, such as 0.03.")
+    if isinstance(predictions, pd.DataFrame):
+        source, frame = "The predictions", predictions
+    else:
+        source, frame = str(predictions), read_predictions(Path(predictions))
+    readings = arrange(frame, source)
+    if reference not in readings:
+        alike = [arm for arm in readings if arm.casefold() == reference.casefold()]
+        if len(alike) != 1:
+            raise InputError(f"{source} has no arm '{reference}'. {suggest(reference, readings)}")
+        reference = alike[0]
+
+    arms: dict[str, dict[str, Outcome]] = {arm: {} for arm in readings}
+    tests = []
+    for arm, targets in readings.items():
+        for target, own in targets.items():
+            base = None if arm == reference else readings[reference].get(target)
+            _check(own, base, arm == reference, f"{source}: arm '{arm}', target '{target}'")
+            accuracy, difference = _accuracy(own, base, prevalence)
+            outcome = arms[arm][target] = Outcome(**dict(accuracy))
+            if small := _small_lesions(own, small_lesion_mm2):
+                base_small = _small_lesions(base, small_lesion_mm2) if base else None
+                if base_small and outcome.paired and not base_small.cases.equals(small.cases):
+                    base_small = None  # the arms disagree on the lesions' areas
+                outcome.small_lesions = _accuracy(small, base_small, prevalence)[0]
+            if difference:
+                tests.append((outcome, difference))
+    if tests:
+        _judge(tests, margin)
+    return Comparison(
+        reference=reference,
+        margin=margin,
+        alpha=ALPHA,
+        small_lesion_mm2=small_lesion_mm2,
+        prevalence=prevalence,
+        arms=arms,
+    )
+
+
+def _check(own: Readings, base: Readings | None, is_reference: bool, where: str) -> None:
+    if not estimable(own.truth, own.patient):
+        raise InputError(
+            f"{where}: an interval needs two patients with a positive and two with a negative. "
+            "Add patients, or leave this target out."
+        )
+    if is_reference:
+        return
+    if base is None:
+        raise InputError(f"{where}: the reference has no predictions of this target. Add them.")
+    if len(own.score) != len(base.score):
+        raise InputError(f"{where}: the reference has another number of repeats. Match them.")
+    shared = own.cases.unique("patient").isin(base.cases.unique("patient")).any()
+    if shared and not own.cases.equals(base.cases):
+        odd = len(own.cases.symmetric_difference(base.cases))
+        raise InputError(
+            f"{where}: {odd} cases are in only one of this arm and the reference. "
+            "Give both the same patients and slices, so that the test is paired."
+        )
+
+
+def _accuracy(
+    own: Readings, base: Readings | None, prevalence: float | None
+) -> tuple[Accuracy, Estimate | None]:
+    area = roc_area(own.truth, own.score, own.patient)
+    auc = area.estimate()
+    accuracy = Accuracy(
+        patients=len(area.has_positive),
+        positives=int(own.truth.sum()),
+        negatives=int((~own.truth).sum()),
+        repeats=len(own.score),
+        auc=auc.value,
+        auc_se=auc.se,
+        auc_ci=auc.interval(0, 1),
+    )
+    if own.call is not None:
+        accuracy.operating_point = operating_point(own.truth, own.call, own.patient, prevalence)
+    if base is None or not estimable(base.truth, base.patient):
+        return accuracy, None
+    base_area = roc_area(base.truth, base.score, base.patient)
+    accuracy.paired = own.cases.equals(base.cases)
+    difference = (
+        (area - base_area).estimate() if accuracy.paired else unpaired_difference(area, base_area)
+    )
+    accuracy.difference, accuracy.difference_se = difference.value, difference.se
+    accuracy.difference_ci, accuracy.p_value = difference.interval(), difference.p_differs()
+    if accuracy.paired and own.call is not None and base.call is not None:
+        more_calls = own.call.mean(axis=0) - base.call.mean(axis=0)
+        gained = bootstrap("mean", more_calls[own.truth], patient=own.patient[own.truth])
+        spared = bootstrap("mean", -more_calls[~own.truth], patient=own.patient[~own.truth])
+        accuracy.sensitivity_difference = Rate(value=gained.value, ci=gained.ci)
+        accuracy.specificity_difference = Rate(value=spared.value, ci=spared.ci)
+    return accuracy, difference
+
+
+def _small_lesions(readings: Readings, limit_mm2: float) -> Readings | None:
+    """Slices whose largest lesion is small, against all negative slices."""
+    if readings.area_mm2 is None:
+        return None
+    rows = ~readings.truth | (readings.area_mm2 < limit_mm2)
+    if not estimable(readings.truth[rows], readings.patient[rows]):
+        return None
+    return Readings(
+        cases=readings.cases[rows],
+        patient=readings.patient[rows],
+        truth=readings.truth[rows],
+        score=readings.score[:, rows],
+        call=None if readings.call is None else readings.call[:, rows],
+        area_mm2=None,
+    )
+
+
+def _judge(tests: list[tuple[Outcome, Estimate]], margin: float) -> None:
+    """Give each outcome its verdict, with Holm's correction over all of them."""
+    from statsmodels.stats.multitest import multipletests
+
+    above = np.array([difference.p_above(-margin) for _, difference in tests])
+    below = np.array([difference.p_below(-margin) for _, difference in tests])
+    above_holm, below_holm = (multipletests(p, method="holm")[1] for p in (above, below))
+    for index, (outcome, difference) in enumerate(tests):
+        outcome.non_inferiority_p = float(above[index])
+        outcome.non_inferiority_p_adjusted = float(above_holm[index])
+        outcome.non_inferior = bool(above_holm[index] < ALPHA)
+        if outcome.non_inferior:
+            outcome.verdict = "non-inferior"
+        elif below_holm[index] < ALPHA:
+            outcome.verdict = "inferior"
+        else:
+            outcome.verdict = "inconclusive"
+            growth = growth_for_non_inferiority(difference, margin)
+            if 1 < growth < math.inf:
+                outcome.patients_needed = math.ceil(growth * outcome.patients)

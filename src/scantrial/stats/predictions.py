@@ -1,0 +1,103 @@
+"""A table of predictions, checked and arranged so that arms can be compared row for row."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from scantrial.base.errors import InputError
+from scantrial.base.tables import PATIENT, read_table
+
+CASE = ["patient", "scan", "slice"]
+AREA = "lesion_area_mm2"
+_DEFAULTS = {"target": "target", "scan": 0, "slice": -1, "repeat": 0}
+
+
+@dataclass(frozen=True)
+class Readings:
+    """One arm's predictions of one target, in an order that depends on the cases alone."""
+
+    cases: pd.MultiIndex  # (patient, scan, slice)
+    patient: NDArray[np.int64]  # (rows,) counting from 0
+    truth: NDArray[np.bool_]  # (rows,)
+    score: NDArray[np.float64]  # (repeats, rows)
+    call: NDArray[np.bool_] | None  # (repeats, rows)
+    area_mm2: NDArray[np.float64] | None  # (rows,) of the slice's largest lesion
+
+
+def read_predictions(path: Path) -> pd.DataFrame:
+    """Read anyone's predictions. Only `arm`, `patient`, `truth` and `score` are required."""
+    required = {"arm": ["arm"], "patient": PATIENT, "truth": ["truth"], "score": ["score"]}
+    table = read_table(path, required)
+    frame = pd.DataFrame(index=table.cells.index)
+    for column in ("arm", "patient", "target"):
+        if column in table:
+            table.refuse(column, table.cells[column] == "", "Fill it in.")
+            frame[column] = table.cells[column]
+    for column in ("truth", "score", "threshold", "scan", "slice", "repeat", AREA):
+        if column in table:
+            frame[column] = table.numbers(column)
+    known = frame["truth"].notna()
+    table.refuse("truth", known & ~frame["truth"].isin([0, 1]), "Write 0 or 1, or leave it empty.")
+    table.refuse("score", known & frame["score"].isna(), "Each known truth needs a score.")
+    return frame
+
+
+def arrange(frame: pd.DataFrame, source: object) -> dict[str, dict[str, Readings]]:
+    """Readings by arm and target. Rows whose truth is unknown are left out."""
+    if missing := {"arm", "patient", "truth", "score"} - set(frame):
+        raise InputError(f"{source} lacks the columns {sorted(missing)}. Add them.")
+    frame = frame[frame["truth"].notna()]
+    if frame.empty:
+        raise InputError(f"{source} has no row with a known truth. Fill in 'truth' with 0 or 1.")
+    if not frame["truth"].isin([0, 1]).all() or frame["score"].isna().any():
+        raise InputError(f"{source} needs a truth of 0 or 1 and a score in each row.")
+    has_slices = "slice" in frame
+    frame = frame.assign(
+        **{
+            column: frame[column].fillna(default) if column in frame else default
+            for column, default in _DEFAULTS.items()
+        }
+    )
+    if not has_slices:  # then a patient's rows pair up in the order given
+        frame["slice"] = frame.groupby(["arm", "target", "patient", "scan", "repeat"]).cumcount()
+    twice = frame.duplicated(["arm", "target", *CASE, "repeat"])
+    if twice.any():
+        raise InputError(
+            f"{source}: row {twice.idxmax()} repeats an earlier row's arm, patient, slice and "
+            "target. Remove it, or tell the two apart with a 'scan' or 'repeat' column."
+        )
+    by_case = frame.groupby(["target", *CASE])["truth"]
+    disputed = by_case.transform("first") != frame["truth"]
+    if disputed.any():
+        raise InputError(
+            f"{source}: row {disputed.idxmax()} has another truth than an earlier row for the "
+            "same patient, slice and target. The truth must be the same in every arm."
+        )
+    readings: dict[str, dict[str, Readings]] = {}
+    for (arm, target), rows in frame.groupby(["arm", "target"], sort=False):
+        where = f"{source}: arm '{arm}', target '{target}'"
+        readings.setdefault(str(arm), {})[str(target)] = _readings(rows, where)
+    return readings
+
+
+def _readings(rows: pd.DataFrame, where: str) -> Readings:
+    rows = rows.sort_values(["repeat", *CASE])
+    repeats = rows["repeat"].nunique()
+    cases = rows.drop_duplicates(CASE)
+    if len(cases) * repeats != len(rows):
+        raise InputError(f"{where}: the repeats cover different cases. Give each the same rows.")
+    score = rows["score"].to_numpy(float).reshape(repeats, -1)
+    call = None
+    if "threshold" in rows and rows["threshold"].notna().all():
+        call = score >= rows["threshold"].to_numpy(float).reshape(repeats, -1)
+    return Readings(
+        cases=pd.MultiIndex.from_frame(cases[CASE]),
+        patient=pd.factorize(cases["patient"])[0],
+        truth=cases["truth"].to_numpy(bool),
+        score=score,
+        call=call,
+        area_mm2=cases[AREA].to_numpy(float, na_value=np.nan) if AREA in cases else None,
+    )

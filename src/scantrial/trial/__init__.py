@@ -1,0 +1,1 @@
+"""Studies, runs and the models that they leave."""

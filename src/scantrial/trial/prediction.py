@@ -1,0 +1,94 @@
+"""Applying a model to files and cohorts."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import pandas as pd
+
+from scantrial.base.errors import InputError, about, listing
+from scantrial.base.files import PathLike, refuse_overwrite
+from scantrial.base.progress import Progress
+from scantrial.base.tables import write_table
+from scantrial.data.cohort import Cohort, Member
+from scantrial.data.formats import read_scan
+from scantrial.data.scan import Scan
+from scantrial.trial.model import CANNOT_ASSESS, Model
+
+_COLUMNS = ["arm", "patient", "slice", "target", "truth", "score", "threshold", "call"]
+
+
+class _Input(NamedTuple):
+    patient: str
+    visit: int
+    source: str
+    load: Callable[[], Scan]
+    member: Member | None = None
+
+
+def predict(
+    model: Model | PathLike,
+    *inputs: Cohort | PathLike,
+    out: PathLike | None = None,
+    as_acquired: bool = False,
+    force: bool = False,
+    progress: bool = False,
+) -> pd.DataFrame:
+    """Scores and calls for scan files and cohorts, also written to the CSV file `out` if given.
+
+    `truth` is filled in where a cohort knows it. A scan that cannot be read, or lacks the model's
+    lines, gets "cannot assess" and a `reason`; if every scan does, that is raised.
+    """
+    if out is not None:
+        refuse_overwrite(Path(out), force)
+    model = model if isinstance(model, Model) else Model.load(model)
+    scans = list(_scans(inputs))
+    tables, refusals = [], []
+    with Progress(len(scans), progress).showing() as bar:
+        bar.begin(f"Reading {len(scans)} scans")
+        for item in scans:
+            try:
+                scan = item.load()
+                with about(item.source):
+                    rows = model.predict(scan, as_acquired=as_acquired)
+                rows["truth"] = _truth(model, item.member)
+            except InputError as error:
+                refusals.append(str(error))
+                names = [output.finding.name for output in model.card.outputs]
+                rows = pd.DataFrame({"target": names, "call": CANNOT_ASSESS, "reason": str(error)})
+            tables.append(rows.assign(arm=model.card.arm, patient=item.patient, scan=item.visit))
+            bar.advance()
+    if len(refusals) == len(scans):
+        raise InputError(listing(refusals, 5, "\n") or "Give at least one scan or cohort.")
+    table = pd.concat(tables, ignore_index=True).astype({"slice": "Int64", "truth": "Int64"})
+    table = table[_COLUMNS + ["scan"] * bool(table["scan"].any()) + ["reason"] * bool(refusals)]
+    if out is not None:
+        write_table(Path(out), table)
+    return table
+
+
+def _scans(inputs: Sequence[Cohort | PathLike]) -> Iterator[_Input]:
+    visits: Counter[str] = Counter()
+    for given in inputs:
+        if isinstance(given, Cohort) or Cohort.is_at(Path(given)):
+            cohort = given if isinstance(given, Cohort) else Cohort(given)
+            before = visits.copy()
+            for index, member in enumerate(cohort.members):
+                visit = before[member.patient] + member.visit
+                visits[member.patient] = visit + 1
+                source = f"scan {index + 1} of {cohort.folder}"
+                yield _Input(member.patient, visit, source, partial(cohort.scan, index), member)
+        else:
+            patient = re.sub(r"\.\w+(\.gz)?$", "", Path(given).name, flags=re.IGNORECASE)
+            yield _Input(patient, visits[patient], str(given), partial(read_scan, given))
+            visits[patient] += 1
+
+
+def _truth(model: Model, member: Member | None) -> list[float] | float:
+    if member is None:
+        return float("nan")
+    truths = [(o.finding.truth(member).tolist(), o.level) for o in model.card.outputs]
+    return [value for truth, level in truths for value in truth[: None if level == "slice" else 1]]

@@ -1,0 +1,167 @@
+"""Running a study, or resuming it."""
+
+import shutil
+import time
+from pathlib import Path
+
+import pandas as pd
+from pydantic import BaseModel
+
+from scantrial.base.errors import InputError
+from scantrial.base.files import PathLike, owning, write_text
+from scantrial.base.progress import Progress
+from scantrial.base.tables import write_table
+from scantrial.data.cohort import Cohort
+from scantrial.learning.classification import train_reader
+from scantrial.learning.device import best_device
+from scantrial.report.results import Results
+from scantrial.report.trial_page import trial_page
+from scantrial.stats.predictions import AREA
+from scantrial.trial import summary
+from scantrial.trial.fit import Fit, fits_of, pending
+from scantrial.trial.model import Model
+from scantrial.trial.plan import Plan, make_plan
+from scantrial.trial.splits import folds_table
+from scantrial.trial.study import Study
+
+_DOING = {"train": "training", "search": "searching masks", "retrain": "retraining"}
+
+
+class Run:
+    """A finished run's folder."""
+
+    def __init__(self, folder: PathLike) -> None:
+        self.folder = Path(folder)
+        self.results = Results.read(self.folder)
+        self.report = self.folder / "report.html"
+        self.predictions = self.folder / "predictions.csv"
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.folder)!r}: {self.results.answer})"
+
+    def model(self, arm: str) -> Model:
+        """An arm's deployable model."""
+        return Model.load(self.folder / "models" / arm)
+
+
+def run(
+    study: Study | PathLike,
+    cohort: Cohort | PathLike,
+    out: PathLike,
+    *,
+    force: bool = False,
+    progress: bool = False,
+) -> Run:
+    """Run a study on a cohort, and write its report, results, predictions and models to `out`.
+
+    Whatever `out` already holds of the work is reused. Arms can be added to a finished run; any
+    other change would replace its results, and needs `force`.
+    """
+    plan, folder = make_plan(study, cohort), Path(out)
+    with owning(folder, "run", force):
+        if (folder / Results.FILE).exists() and not force:
+            _refuse_change(Results.read(folder), plan, folder)
+        fits = fits_of(plan, folder)
+        todo = pending(fits)
+        with Progress(sum(stage.work for *_, stage in todo), progress).showing() as bar:
+            for fit, name, stage in todo:
+                bar.begin(f"{fit.name}, {_fit_name(fit)}: {_DOING.get(name, 'scoring')}")
+                stage.progress = bar
+                stage.result()
+        _write_outputs(plan, fits, folder)
+    return Run(folder)
+
+
+class DryRun(BaseModel):
+    """What is left of a run, and about how long that would take on this machine."""
+
+    device: str
+    patients: int
+    fits: int
+    stages_left: int
+    seconds: float
+    seconds_by_arm: dict[str, float]
+
+
+def dry_run(study: Study | PathLike, cohort: Cohort | PathLike, out: PathLike) -> DryRun:
+    """Check a study against a cohort, and time a few real steps of each arm. Writes nothing."""
+    plan = make_plan(study, cohort)
+    fits = fits_of(plan, Path(out))
+    todo = pending(fits)
+    seconds = dict.fromkeys(plan.study.arms, 0.0)
+    rates: dict[str, float] = {}
+    for fit, _, stage in todo:
+        if fit.name not in rates:
+            rates[fit.name] = _seconds_per_work(fit)
+        seconds[fit.name] += stage.work * rates[fit.name]
+    return DryRun(
+        device=best_device().type,
+        patients=len(folds_table(plan.splits)),
+        fits=len(fits),
+        stages_left=len(todo),
+        seconds=sum(seconds.values()),
+        seconds_by_arm=seconds,
+    )
+
+
+def _seconds_per_work(fit: Fit, warm_up: int = 2, timed: int = 4) -> float:
+    ends: list[float] = []
+    train_reader(
+        fit.untrained_reader(),
+        fit.examples(fit.train),
+        fit.draw,
+        settings=fit.arm.training,
+        seed=0,
+        steps=warm_up + timed,
+        after_step=lambda _: ends.append(time.perf_counter()),
+    )
+    return (ends[-1] - ends[-1 - timed]) / (timed * fit.arm.training.batch_size * fit.pixels)
+
+
+def _fit_name(fit: Fit) -> str:
+    name = "last fit" if fit.split.fold is None else f"fold {fit.split.fold}"
+    return f"{name}, repeat {fit.repeat}" if fit.repeat else name
+
+
+def _refuse_change(old: Results, plan: Plan, folder: Path) -> None:
+    new = plan.study.model_dump(mode="json")
+    changed = [
+        key for key in new if key not in ("arms", "title") and new[key] != old.study.get(key)
+    ]
+    changed += [f"arms.{n}" for n, arm in old.study["arms"].items() if new["arms"].get(n) != arm]
+    if old.cohort.fingerprint != summary.cohort_fingerprint(plan):
+        changed.append("the cohort")
+    if changed:
+        raise InputError(
+            f"{folder} holds the results of a study that differs in: {', '.join(changed)}. Choose "
+            "another folder, or pass --force to replace them (fits that still apply are reused)."
+        )
+
+
+def _write_outputs(plan: Plan, fits: list[Fit], folder: Path) -> None:
+    tested = [fit for fit in fits if fit.test]
+    predictions = pd.concat(
+        [rows for fit in tested for rows in fit.predictions()], ignore_index=True
+    )
+    unused = {
+        "scan": not predictions["scan"].any(),
+        "repeat": plan.study.repeats == 1,
+        AREA: predictions[AREA].isna().all(),
+    }
+    predictions = predictions.drop(columns=[name for name in unused if unused[name]])
+    deployed = {fit.name: fit for fit in fits if fit.repeat == 0}  # each arm's last
+    results = summary.results(plan, tested, deployed, predictions)
+    page = trial_page(results, predictions, summary.cases(plan, tested, predictions))
+
+    for card in sorted((folder / "models").glob("*/model.json")):
+        shutil.rmtree(card.parent)  # all of it is written again from the stages
+    for name, fit in deployed.items():
+        fit.model().save(folder / "models" / name)
+    for fit in tested:
+        if fit is not deployed[fit.name]:
+            name = f"{fit.split.fold}-repeat-{fit.repeat}" if fit.repeat else str(fit.split.fold)
+            fit.model().save(folder / "models" / fit.name / "folds" / name)
+    write_table(folder / "folds.csv", folds_table(plan.splits))
+    write_table(folder / "predictions.csv", predictions)
+    write_text(folder / "report.html", page)
+    results.write(folder)

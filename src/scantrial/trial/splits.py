@@ -1,0 +1,141 @@
+"""Dividing patients into those that train, validate and test."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from scantrial.base.errors import InputError, suggest
+from scantrial.base.tables import column_name
+from scantrial.data.cohort import Cohort
+from scantrial.learning.examples import Truth
+
+Counts = Mapping[str, NDArray[np.int64]]  # by patient: (targets, 2) negative and positive slices
+_ROLES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+_ROLES |= {"val": "validation", "valid": "validation", "validation": "validation"}
+
+
+@dataclass(frozen=True)
+class Split:
+    """The patients of one fit. The last fit of a cross-validation has no `fold` and no `test`."""
+
+    fold: int | None
+    train: tuple[str, ...]
+    validation: tuple[str, ...]
+    test: tuple[str, ...]
+
+
+def count_classes(cohort: Cohort, truth: Sequence[Truth]) -> Counts:
+    """Slices of each class, for each patient with any known label."""
+    counts: dict[str, NDArray[np.int64]] = {}
+    for member, rows in zip(cohort.members, truth, strict=True):
+        own = np.stack([(rows == 0).sum(axis=0), (rows == 1).sum(axis=0)], axis=1)
+        counts[member.patient] = counts.get(member.patient, 0) + own
+    return {patient: counts[patient] for patient in sorted(counts) if counts[patient].any()}
+
+
+def cross_validation(counts: Counts, folds: int, validation_share: float, seed: int) -> list[Split]:
+    """Stratified folds that test every patient once, then a last fit that tests none."""
+    if len(counts) < max(folds, 4):
+        raise InputError(f"{len(counts)} labelled patients are too few for {folds} folds.")
+    rng = np.random.default_rng([seed, 0])
+    ordered = _stratified(list(counts), counts, rng)
+    dealt = np.concatenate([rng.permutation(folds) for _ in range(0, len(ordered), folds)])
+    fold_of = dict(zip(ordered, dealt.tolist(), strict=False))
+    splits = []
+    for fold in [*range(folds), None]:
+        test = tuple(patient for patient in counts if fold_of[patient] == fold)
+        others = [patient for patient in counts if fold_of[patient] != fold]
+        rng = np.random.default_rng([seed, 1, folds if fold is None else fold])
+        splits.append(Split(fold, *_hold_out(others, counts, validation_share, rng), test))
+    return splits
+
+
+def given_split(
+    cohort: Cohort, column: str, counts: Counts, validation_share: float, seed: int
+) -> Split:
+    """The split that a patient-level column names. Patients with no value in it take no part."""
+    column = column_name(column)
+    if column not in cohort.targets:
+        raise InputError(f"the cohort has no column '{column}'. {suggest(column, cohort.targets)}")
+    role_of: dict[str, str] = {}
+    for member in cohort.members:
+        if (value := member.labels.get(column)) is None:
+            continue
+        role = _ROLES.get(str(value).lower())
+        if role is None:
+            raise InputError(f"'{column}' holds {value!r:.40}. Write train, validation or test.")
+        if role_of.setdefault(member.patient, role) != role:
+            raise InputError(f"'{column}' puts one patient's scans in two sets. Keep them in one.")
+    train, validation, test = (
+        tuple(patient for patient in counts if role_of.get(patient) == role)
+        for role in ("train", "validation", "test")
+    )
+    if not test:  # as in public sets whose test labels are secret
+        validation, test = (), validation
+    if not train or not test:
+        raise InputError(f"'{column}' must name labelled patients both to train and to test.")
+    if not validation:
+        rng = np.random.default_rng([seed, 1, 0])
+        train, validation = _hold_out(train, counts, validation_share, rng)
+    return Split(0, train, validation, test)
+
+
+def check_classes(splits: Sequence[Split], counts: Counts, names: Sequence[str]) -> None:
+    """Every fit must train and validate on both classes, and the statistics need two of each."""
+    groups = [("test", [patient for split in splits for patient in split.test], 2)]
+    for split in splits:
+        groups += [("training", list(split.train), 1), ("validation", list(split.validation), 1)]
+    for role, patients, least in groups:
+        having = np.sum([counts[patient] > 0 for patient in patients], axis=0)
+        for target, positive in np.argwhere(np.broadcast_to(having < least, (len(names), 2))):
+            everyone = sum(own[target, positive] > 0 for own in counts.values())
+            raise InputError(
+                f"too few {role} patients have a {'positive' if positive else 'negative'} "
+                f"'{names[target]}' ({everyone} in the whole cohort). Add patients, or drop it."
+            )
+
+
+def folds_table(splits: Sequence[Split]) -> pd.DataFrame:
+    """A row for each patient: the fold that tests them, and the fits that validate on them."""
+    fold = {patient: split.fold for split in splits for patient in split.test}
+    validates: dict[str, list[str]] = {}
+    for split in splits:
+        for patient in split.validation:
+            name = "last" if split.fold is None else str(split.fold)
+            validates.setdefault(patient, []).append(name)
+    patients = sorted({*splits[0].train, *splits[0].validation, *splits[0].test})
+    return pd.DataFrame(
+        {
+            "patient": patients,
+            "fold": pd.array([fold.get(patient) for patient in patients], dtype="Int64"),
+            "validates": [" ".join(validates.get(patient, [])) for patient in patients],
+        }
+    )
+
+
+def _stratified(patients: Sequence[str], counts: Counts, rng: np.random.Generator) -> list[str]:
+    """Patients in an order that puts alike ones together, the rarest finding counting most."""
+    shuffled = [patients[index] for index in rng.permutation(len(patients))]
+    slices = np.array([counts[patient] for patient in shuffled])
+    affected = slices[:, :, 1] > 0
+    burden = slices[:, :, 1].sum(axis=1) / slices.sum(axis=(1, 2))
+    keys = [burden, *affected.T[np.argsort(-affected.sum(axis=0), kind="stable")]]
+    return [shuffled[index] for index in np.lexsort(keys)[::-1]]
+
+
+def _hold_out(
+    patients: Sequence[str], counts: Counts, share: float, rng: np.random.Generator
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Training and validation patients, the latter spread evenly over the strata."""
+    ordered = _stratified(patients, counts, rng)
+    size = max(round(share * len(ordered)), 1)
+    places = (np.arange(size) + rng.random()) * len(ordered) / size
+    held = {ordered[int(place)] for place in places}
+    for cell in np.ndindex(counts[ordered[0]].shape):  # a threshold needs both classes
+        having = [patient for patient in ordered if counts[patient][cell]]
+        if len(having) > 1 and held.isdisjoint(having):
+            held.add(having[rng.integers(len(having))])
+    return tuple(sorted(set(ordered) - held)), tuple(sorted(held))

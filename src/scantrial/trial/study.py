@@ -1,0 +1,97 @@
+"""The study file."""
+
+import re
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from scantrial.acquisition.sampling import PulseSequence, Sampling
+from scantrial.base.errors import InputError, suggest
+from scantrial.base.files import PathLike, read_text
+from scantrial.base.settings import Fraction, Settings, validated
+from scantrial.learning.loop import Training
+from scantrial.readers import ReaderSettings
+from scantrial.readers.base import NetworkSettings
+from scantrial.stats.comparison import MARGIN, SMALL_LESION_MM2
+from scantrial.trial.findings import Finding
+
+MatrixSize = Annotated[int, Field(ge=8, le=4096)]
+
+
+class Arm(Settings):
+    """One way to scan and read. What it leaves out comes from the study's own tables."""
+
+    sampling: Sampling
+    reader: ReaderSettings | None = None
+    training: Training = Training()
+    contrast: str | Annotated[int, Field(ge=0)] | None = None
+    frame: int | None = Field(None, ge=0)
+
+
+class Study(Settings):
+    """A virtual trial. `Study.read(path)` reads one; `Study(**tables)` builds one in Python."""
+
+    title: str = "Virtual trial"
+    targets: tuple[Finding, ...] = Field(min_length=1)
+    reference: str
+    margin: float = MARGIN
+    folds: int = Field(5, ge=2, le=100)
+    split: str | None = None
+    validation_share: Fraction = Field(0.15, gt=0, le=0.5)
+    repeats: int = Field(1, ge=1, le=100)
+    seed: int = Field(0, ge=0)
+    sensitivity: Fraction = Field(0.85, gt=0)
+    prevalence: Annotated[Fraction, Field(gt=0, lt=1)] | None = None
+    small_lesion_mm2: float = Field(SMALL_LESION_MM2, gt=0)
+    matrix: tuple[MatrixSize, MatrixSize] | None = None
+    sequence: PulseSequence = PulseSequence()
+    reader: NetworkSettings = NetworkSettings()
+    training: Training = Training()
+    arms: dict[str, Arm] = Field(min_length=1, max_length=200)
+
+    @classmethod
+    def read(cls, path: PathLike) -> Self:
+        """Read and check a TOML study file."""
+        try:
+            table = tomllib.loads(read_text(Path(path), limit_mb=1))
+        except (tomllib.TOMLDecodeError, RecursionError) as error:
+            raise InputError(
+                f"{path} is not valid TOML: {error}. Text needs straight quotes, numbers a "
+                "decimal point, and each key may be given once."
+            ) from None
+        return validated(cls, table, path)
+
+    @field_validator("targets", mode="before")
+    @classmethod
+    def _one_or_many(cls, given: Any) -> Any:
+        return [given] if isinstance(given, str | dict) else given
+
+    @field_validator("margin")
+    @classmethod
+    def _in_auroc(cls, margin: float) -> float:
+        if not 0 < margin < 0.5:
+            raise ValueError("give the loss of AUROC that would not matter, such as 0.02.")
+        return margin
+
+    @field_validator("arms", mode="before")
+    @classmethod
+    def _usable_names(cls, arms: Any) -> Any:
+        if not isinstance(arms, dict):
+            raise ValueError("give each arm a table of its own, headed [arms.NAME].")
+        for name in arms:  # each becomes a folder
+            if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._+-]{0,59}", name):
+                raise ValueError(f"rename '{name}': use up to 60 letters, digits and . _ + -")
+        if len({name.casefold() for name in arms}) < len(arms):
+            raise ValueError("two arms' names differ only in letter case. Rename one.")
+        return arms
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.reference.casefold() not in map(str.casefold, self.arms):
+            hint = suggest(self.reference, self.arms)
+            raise ValueError(f"reference: there is no arm '{self.reference}'. {hint}")
+        if len({finding.name for finding in self.targets}) < len(self.targets):
+            raise ValueError("targets: one is listed twice. Remove or rename it.")
+        return self

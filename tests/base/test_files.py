@@ -1,0 +1,46 @@
+import json
+
+import pytest
+
+from scantrial import Cohort, InputError
+from scantrial.base.files import owning, read_text, replacing
+
+
+def test_a_failed_write_leaves_the_old_file(tmp_path):
+    path = tmp_path / "file"
+    path.write_text("old")
+    with pytest.raises(KeyboardInterrupt), replacing(path) as scratch:
+        scratch.write_text("half")
+        raise KeyboardInterrupt
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_a_folder_of_other_files_is_left_alone(tmp_path):
+    (tmp_path / "thesis.tex").touch()
+    with pytest.raises(InputError, match="--force"), owning(tmp_path, "run", force=False):
+        pass
+    assert [file.name for file in tmp_path.iterdir()] == ["thesis.tex"]
+
+
+def test_two_writers_cannot_hold_one_folder(tmp_path):
+    with (
+        owning(tmp_path, "run", False),
+        pytest.raises(InputError, match="Another scantrial"),
+        owning(tmp_path, "run", False),
+    ):
+        pass
+
+
+def test_an_oversized_file_is_refused_unread(tmp_path):
+    (tmp_path / "big").write_bytes(bytes(2000))
+    with pytest.raises(InputError, match="over the limit"):
+        read_text(tmp_path / "big", limit_mb=0.001)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [(json.dumps({"version": 99}), "newer scantrial"), ("{", "damaged")]
+)
+def test_a_newer_or_damaged_document_says_so(tmp_path, text, message):
+    (tmp_path / "cohort.json").write_text(text)
+    with pytest.raises(InputError, match=message):
+        Cohort(tmp_path)

@@ -1,0 +1,127 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import nibabel
+import numpy as np
+import pytest
+from hypothesis import settings
+
+import scantrial
+
+settings.register_profile("quick", max_examples=30, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+ROOT = Path(__file__).parents[1]
+STUDY = """
+title = "A <b>small</b> trial"
+targets = ["lesion"]
+reference = "full"
+margin = 0.05
+folds = 2
+
+[reader]
+backbone = "resnet-small"
+
+[training]
+epochs = 10
+batch_size = 16
+learning_rate = 0.005
+
+[arms.full]
+sampling = "full"
+
+[arms.searched-25]
+sampling = { kind = "searched", rate = 0.25, candidates = 8 }
+reader = "kspace-net"
+"""
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = ROOT.parent / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("needs the public data in ../shared/data, which is not part of the project")
+    return folder
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="session")
+def cohort(tmp_path_factory):
+    return scantrial.virtual_cohort(
+        tmp_path_factory.mktemp("cohort"),
+        patients=32,
+        matrix=40,
+        slices=8,
+        diameter_mm=(20, 45),
+        contrast=(1.0, 1.6),
+    )
+
+
+@pytest.fixture(scope="session")
+def study(tmp_path_factory):
+    path = tmp_path_factory.mktemp("study") / "study.toml"
+    path.write_text(STUDY)
+    return path
+
+
+@pytest.fixture(scope="session")
+def finished(study, cohort, tmp_path_factory):
+    """A run that tests read but do not change."""
+    return scantrial.run(study, cohort, tmp_path_factory.mktemp("run"))
+
+
+@pytest.fixture
+def edited_study(tmp_path):
+    """The study with some of its text replaced, and more added."""
+
+    def edit(*pairs, extra=""):
+        text = STUDY
+        for old, new in pairs:
+            assert old in text
+            text = text.replace(old, new)
+        path = tmp_path / "study.toml"
+        path.write_text(text + extra)
+        return path
+
+    return edit
+
+
+@pytest.fixture(scope="session")
+def cli():
+    def run(*arguments, status=0, cwd=None):
+        command = [sys.executable, "-m", "scantrial", *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, text=True, cwd=cwd)
+        assert done.returncode == status, done.stderr
+        assert "Traceback" not in done.stderr
+        return done
+
+    return run
+
+
+@pytest.fixture
+def nifti(tmp_path):
+    def write(name, volume, affine=None):
+        affine = np.diag([1.5, 2.0, 5.0, 1.0]) if affine is None else affine
+        nibabel.save(nibabel.Nifti1Image(volume, affine), tmp_path / name)
+        return tmp_path / name
+
+    return write
+
+
+@pytest.fixture
+def manifest(tmp_path, nifti, rng):
+    """Three patients with four slices. Slice 1 has two lesions, of 6 and 1 pixels of 3 mm2."""
+    mask = np.zeros((20, 16, 4), np.uint8)
+    mask[2:5, 3:5, 1] = mask[12, 12, 1] = 1
+    rows = ["patient,image,mask,Age,site,relapse"]
+    for patient, values in {"007": "61.5,A,yes", "008": ",B,no", "x9": "40,a,no"}.items():
+        nifti(f"{patient}.nii.gz", rng.uniform(10, 20, mask.shape).astype(np.float32) + 50 * mask)
+        nifti(f"{patient}_mask.nii.gz", mask)
+        rows.append(f"{patient},{patient}.nii.gz,{patient}_mask.nii.gz,{values}")
+    (tmp_path / "manifest.csv").write_text("\n".join(rows) + "\n")
+    return tmp_path / "manifest.csv"

@@ -1,0 +1,51 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+import scantrial
+
+
+def test_help_loads_no_heavy_library():
+    code = "import sys, scantrial.cli; print({'torch', 'numpy', 'pydantic'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_every_public_name_exists():
+    assert set(scantrial.__all__) == {*scantrial._MODULES, "InputError", "__version__"}
+    assert all(getattr(scantrial, name) for name in scantrial.__all__)
+
+
+def test_import_and_inspect(cli, manifest, tmp_path):
+    shown = cli("import", manifest, "--out", tmp_path / "cohort").stdout
+    assert "16 x 20" in shown and "007" not in shown
+    found = json.loads(cli("inspect", tmp_path / "007.nii.gz", "--json").stdout)
+    expected = {"format": "nifti", "slices": 4, "frames": 1, "coils": 1, "matrix": [16, 20]}
+    assert expected.items() <= found.items()
+
+
+def test_a_dry_run_writes_nothing(cli, study, cohort, tmp_path):
+    shown = cli("run", study, "--cohort", cohort.folder, "--out", tmp_path / "run", "--dry-run")
+    assert "6 fits on 32 patients" in shown.stdout
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["inspect", "absent"],
+        ["compare", "absent", "--reference", "full"],
+        ["predict", "absent", "scan.nii", "--out", "calls.csv"],
+    ],
+)
+def test_a_mistake_ends_in_one_message(cli, tmp_path, arguments):
+    failed = cli(*arguments, status=1, cwd=tmp_path)
+    assert failed.stdout == "" and failed.stderr.startswith("Error: absent")
+
+
+def test_the_demo_runs_offline_in_miniature(tmp_path, monkeypatch):
+    monkeypatch.setattr("socket.socket.connect", lambda *_: pytest.fail("went online"))
+    run = scantrial.demo(tmp_path, patients=9)
+    assert len(run.results.arms) == 4
+    assert "The patients are virtual" in run.report.read_text()

@@ -1,0 +1,82 @@
+from pathlib import Path
+
+import pytest
+
+import scantrial
+from scantrial import InputError, Study
+from scantrial.trial.plan import make_plan
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("margin", "margn", "unknown key 'margn'. Did you mean 'margin'"),
+        ("epochs", "epoch", "training: unknown key 'epoch'. Did you mean 'epochs'"),
+        ("rate = 0.25", "rate = 25", r"arms.searched-25.sampling.rate: .* write 0.25"),
+        ("rate = 0.25, ", "", r"arms.searched-25.sampling.rate: this key is required"),
+        ('"searched"', '"serched"', "sampling: unknown kind 'serched'. Did you mean 'searched'"),
+        ('"kspace-net"', '"kspacenet"', "reader: unknown kind.*'kspace-net'"),
+        ('"resnet-small"', '"resnet19"', "reader.backbone: .*Did you mean"),
+        ('reference = "full"', 'reference = "ful"', "no arm 'ful'. Did you mean 'full'"),
+        ('["lesion"]', '["lesions"]', "targets: .*Did you mean 'lesion'"),
+        ('["lesion"]', '[{name = "lesion", any_of = [3]}]', "is never '3'"),
+        ("margin = 0.05", "margin = 5", "margin: give the loss of AUROC"),
+        ("margin = 0.05", "margin = 0,05", "not valid TOML.*line 5"),
+        ("folds = 2", "folds = 1", "folds: should be greater than or equal to 2"),
+        ("folds = 2", "folds = 50", "too few for 50 folds"),
+        ("folds = 2", 'split = "disease"', "Write train, validation or test"),
+        ("[arms.full]", '[arms."../full"]', "rename '../full'"),
+        ("[reader]", '[reader]\nweights = "nowhere"', "reader.weights: .*does not exist"),
+        ("[reader]", '[reader]\nweights = "imagenet"', "has no ImageNet weights"),
+        ('sampling = "full"', 'sampling = {kind = "lines", lines = [99]}', "from -20 to 19"),
+        ('sampling = "full"', 'sampling = "full"\nframe = 1', "scan 1 .*1 frames"),
+    ],
+)
+def test_a_mistake_is_caught_before_training(edited_study, cohort, tmp_path, old, new, message):
+    with pytest.raises(InputError, match=rf"study.toml.*{message}"):
+        scantrial.run(edited_study((old, new)), cohort, tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_letter_case_and_percent_signs_change_nothing(study, edited_study, cohort):
+    typed = edited_study(
+        ("margin", "Margin"),
+        ("batch_size", "batch-size"),
+        ('"searched", rate = 0.25', '"Searched", Rate = "25%"'),
+        ('reference = "full"', 'reference = "FULL"'),
+    )
+    assert make_plan(typed, cohort).study == make_plan(study, cohort).study
+
+
+def test_an_arm_inherits_from_the_study_and_can_differ(edited_study, cohort):
+    arms = make_plan(edited_study(extra="training = { epochs = 3 }"), cohort).study.arms
+    assert [arm.training.epochs for arm in arms.values()] == [10, 3]
+    assert [arm.training.batch_size for arm in arms.values()] == [16, 16]
+    assert [arm.reader.backbone for arm in arms.values()] == ["resnet-small"] * 2
+
+
+def test_only_short_scans_are_read_below_the_native_matrix(edited_study, cohort):
+    study = Study.read(edited_study(("folds = 2", "matrix = [256, 256]")))
+    assert [a.reader.downsample for a in make_plan(study, cohort).study.arms.values()] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("rule", "expected"),
+    [
+        ({"column": "Age", "at_least": 50}, [1, None, 0]),
+        ({"column": "age", "below": 50}, [0, None, 1]),
+        ({"column": "site", "any_of": ["b"]}, [0, 1, 0]),
+        ({"column": "site", "none_of": ["B"]}, [1, 0, 1]),
+    ],
+)
+def test_a_rule_makes_a_binary_target_and_keeps_the_unknown(manifest, tmp_path, rule, expected):
+    cohort = scantrial.import_cohort(manifest, tmp_path / "cohort")
+    arms = {"full": {"sampling": "full"}}
+    (finding,) = Study(targets=[{"name": "x"} | rule], reference="full", arms=arms).targets
+    truth = [finding.truth(member)[0] for member in cohort.members]
+    assert [None if value != value else value for value in truth] == expected
+
+
+@pytest.mark.parametrize("path", sorted(Path(__file__).parents[2].glob("examples/*.toml")), ids=str)
+def test_every_example_is_a_valid_study(path):
+    assert len(Study.read(path).arms) > 1

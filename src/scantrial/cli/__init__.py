@@ -1,5 +1,6 @@
 """The command line: parse, call the public API, show."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -120,6 +121,9 @@ def compare(
 
 def main() -> None:
     """Run the command line. A user's mistake ends in a message, never a traceback."""
+    # Huge pages spare large tensors most of their page faults. Torch reads this when imported.
+    if sys.platform == "linux":
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     try:
         app(prog_name="scantrial")
     except scantrial.InputError as error:

@@ -44,8 +44,12 @@ def answer(results: Results) -> str:
     verdicts = {arm: {o.verdict for o in results.arms[arm].values()} for arm in others}
     standard = f"as good as {results.reference} to within {results.margin:g} AUROC"
     if passed := [arm for arm in others if verdicts[arm] == {"non-inferior"}]:
-        arm, figures = described(min(passed, key=lambda a: (results.cost[a].fraction, gap(a))))
-        return f"Yes: {arm} was {standard} ({figures})."
+        cheapest = min(passed, key=lambda arm: (results.cost[arm].fraction, gap(arm)))
+        arm, figures = described(cheapest)
+        small = [o.small_lesions for o in results.arms[cheapest].values() if o.small_lesions]
+        lost = max((-(o.difference or 0) for o in small), default=0)
+        caveat = f", though on small lesions it lost {lost:.3f}" if lost > results.margin else ""
+        return f"Yes: {arm} was {standard} ({figures}){caveat}."
     if undecided := [arm for arm in others if "inferior" not in verdicts[arm]]:
         arm, figures = described(min(undecided, key=gap))
         return (

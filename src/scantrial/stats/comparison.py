@@ -155,7 +155,7 @@ def _accuracy(
         repeats=len(own.score),
         auc=auc.value,
         auc_se=auc.se,
-        auc_ci=auc.interval(0, 1),
+        auc_ci=area.interval(),
     )
     if own.call is not None:
         accuracy.operating_point = operating_point(own.truth, own.call, own.patient, prevalence)

@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from scipy import special
 
-from scantrial.stats.estimate import Estimate, add_variances
+from scantrial.stats.estimate import Estimate, Interval, add_variances
 
 Floats = NDArray[np.float64]
 
@@ -24,6 +25,7 @@ class RocArea:
     from_negatives: Floats  # (patients with a negative,)
     has_positive: NDArray[np.bool_]  # (patients,)
     has_negative: NDArray[np.bool_]
+    clustered: bool  # whether any patient has several rows
 
     def __sub__(self, other: "RocArea") -> "RocArea":
         """The difference from an area measured on the same rows."""
@@ -51,6 +53,20 @@ class RocArea:
             parts.append((float(self.repeats.var(ddof=1)) / seeds, seeds - 1))
         se, df = add_variances(*parts)
         return Estimate(float(self.repeats.mean()), se, min(len(positive), len(negative)), df)
+
+    def interval(self) -> Interval:
+        """The 95% interval of an area (not of a difference).
+
+        With one row a patient it is DeLong's, as other software prints it. Many slices a patient
+        make the area's error skewed near 1, where only an interval on the logit scale covers.
+        """
+        auc = self.estimate()
+        if not self.clustered or auc.se < 1e-12:
+            return auc.interval(0, 1)
+        se = auc.se / (auc.value * (1 - auc.value))
+        logit = replace(auc, value=special.logit(auc.value), se=se)
+        low, high = special.expit(logit.interval(-math.inf, math.inf))
+        return float(low), float(high)
 
 
 def _bessel(count: int) -> float:
@@ -82,7 +98,8 @@ def roc_area(truth: ArrayLike, score: ArrayLike, patient: ArrayLike | None = Non
 
     from_positives, has_positive = by_patient(beats, positive)
     from_negatives, has_negative = by_patient(beaten, ~positive)
-    return RocArea(areas, from_positives, from_negatives, has_positive, has_negative)
+    clustered = len(has_positive) < len(positive)
+    return RocArea(areas, from_positives, from_negatives, has_positive, has_negative, clustered)
 
 
 def _placements(scores: Floats, others: Floats) -> Floats:

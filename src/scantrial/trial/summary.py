@@ -93,8 +93,8 @@ def _floor(plan: Plan, target: int) -> Floor:
             positions, truth = seen["position"].to_numpy(), seen["truth"].to_numpy()
             folds.append(test.assign(score=score_by_position(positions, truth, test["position"])))
     rows = pd.concat(folds)
-    auc = roc_area(rows["truth"], rows["score"], rows["patient"]).estimate()
-    return Floor(auc=auc.value, auc_ci=auc.interval(0, 1))
+    area = roc_area(rows["truth"], rows["score"], rows["patient"])
+    return Floor(auc=area.estimate().value, auc_ci=area.interval())
 
 
 def _cohort_facts(plan: Plan) -> CohortFacts:

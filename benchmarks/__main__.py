@@ -1,0 +1,32 @@
+"""`python -m benchmarks [--json] [CASE...]`"""
+
+import argparse
+import json
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+
+from benchmarks import triage
+
+CASES = {case.__name__: case for case in (triage.training_step, triage.mask_search, triage.bootstrap)}
+
+parser = argparse.ArgumentParser(description="Time scantrial beside its peers, on an idle machine.")
+parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of: {', '.join(CASES)}")
+parser.add_argument("--json", action="store_true", help="print only JSON")
+arguments = parser.parse_args()
+if unknown := set(arguments.cases) - set(CASES):
+    parser.error(f"unknown case: {', '.join(unknown)}")
+
+results = []
+with tempfile.TemporaryDirectory() as folder:
+    for name in arguments.cases or CASES:
+        result = CASES[name](Path(folder))
+        results.append(asdict(result) | {"ratio": result.ratio})
+        if not arguments.json:
+            print(
+                f"{result.case}: {result.ratio:.1f}x {result.peer} (target {result.target}x); "
+                f"{result.seconds:.3g} s against {result.peer_seconds:.3g} s; {result.note}",
+                flush=True,
+            )
+if arguments.json:
+    print(json.dumps(results, indent=1))

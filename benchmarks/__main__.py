@@ -6,9 +6,20 @@ import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks import triage
+from benchmarks import files, triage
 
-CASES = {case.__name__: case for case in (triage.training_step, triage.mask_search, triage.bootstrap)}
+CASES = {
+    case.__name__: case
+    for case in (
+        triage.training_step,
+        triage.mask_search,
+        triage.bootstrap,
+        files.training_batches,
+        files.ismrmrd_loading,
+        files.espirit_maps,
+        files.import_scaling,
+    )
+}
 
 parser = argparse.ArgumentParser(description="Time scantrial beside its peers, on an idle machine.")
 parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of: {', '.join(CASES)}")

@@ -29,6 +29,6 @@ def timed(function):
 
 
 def median_seconds(*functions, repeats=5):
-    """Each function's median time after a warm-up. They take turns, so that drift hits all alike."""
+    """Each function's median time after a warm-up. They take turns, so drift hits all alike."""
     rounds = [[timed(function)[0] for function in functions] for _ in range(repeats + 1)]
     return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]

@@ -40,7 +40,7 @@ def _reader(**settings):
 
 
 def _random_masks(examples):
-    full = Acquisition.full_scan([examples.cohort.scan(0)])
+    full = Acquisition.full_scan([examples.scans.scan(0)])
     return lambda rng: full.with_lines(masks.random(full.available_lines, LINES, 0.5, rng))
 
 
@@ -87,8 +87,9 @@ def mask_search(folder, candidates=256):
 
     seconds, found = timed(lambda: search_mask(reader, examples, acquire(rng), lines))
     peer_seconds, losses = timed(lambda: [plain_loss(_dense(mask)) for mask in lines])
+    regret = plain_loss(_dense(found)) - min(losses)
     note = (
-        f"{candidates} masks, {len(examples)} slices; {plain_loss(_dense(found)) - min(losses):.4f} "
+        f"{candidates} masks, {len(examples)} slices; {regret:.4f} "
         f"nats from the best, where the median mask is {np.median(losses) - min(losses):.4f}"
     )
     return Result("mask search", PLAIN, seconds, peer_seconds, target=20, note=note)

@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -125,3 +126,54 @@ def manifest(tmp_path, nifti, rng):
         rows.append(f"{patient},{patient}.nii.gz,{patient}_mask.nii.gz,{values}")
     (tmp_path / "manifest.csv").write_text("\n".join(rows) + "\n")
     return tmp_path / "manifest.csv"
+
+
+@pytest.fixture(scope="session")
+def coil_images():
+    """Complex images (slices, coils, rows, columns) of a lopsided object."""
+
+    def make(rows, columns, coils=4, slices=1):
+        y, x = np.meshgrid(np.linspace(-1, 1, rows), np.linspace(-1, 1, columns), indexing="ij")
+        head = (np.hypot(y / 0.85, x / 0.75) < 1) * (1 + 0.3 * np.cos(9 * x + 4 * y))
+        spots = [np.hypot(y + 0.4 - 0.2 * index, x - 0.3) < 0.15 for index in range(slices)]
+        angle = 2 * np.pi * np.arange(coils)[:, None, None] / coils
+        towards = y * np.cos(angle) + x * np.sin(angle)
+        maps = np.exp(towards + 1j * (angle + 1.5 * towards))
+        return ((head + np.array(spots))[:, None] * maps).astype(np.complex64)
+
+    return make
+
+
+@pytest.fixture
+def tool(tmp_path):
+    """Run an independent program in the test's folder."""
+
+    def run(command):
+        words = command.split()
+        if not shutil.which(words[0]):
+            pytest.skip(f"needs {words[0]} (Debian's bart and ismrmrd-tools packages)")
+        subprocess.run(words, cwd=tmp_path, check=True, capture_output=True)
+
+    return run
+
+
+@pytest.fixture
+def read_cfl(tmp_path):
+    def read(name):
+        shape = [int(n) for n in (tmp_path / f"{name}.hdr").read_text().splitlines()[1].split()]
+        return np.fromfile(tmp_path / f"{name}.cfl", "c8").reshape(shape, order="F").squeeze()
+
+    return read
+
+
+@pytest.fixture(scope="session")
+def assert_close():
+    """Equal to within a share of the expected peak."""
+
+    def check(found, expected, within=1e-4):
+        expected = np.squeeze(expected)
+        np.testing.assert_allclose(
+            np.squeeze(found), expected, atol=within * np.abs(expected).max()
+        )
+
+    return check

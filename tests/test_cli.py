@@ -2,9 +2,12 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+from matplotlib.image import imread
 
 import scantrial
+from benchmarks.fastmri_files import fft2, rss
 
 
 def test_help_loads_no_heavy_library():
@@ -49,3 +52,15 @@ def test_the_demo_runs_offline_in_miniature(tmp_path, monkeypatch):
     run = scantrial.demo(tmp_path, patients=9)
     assert len(run.results.arms) == 4
     assert "The patients are virtual" in run.report.read_text()
+
+
+def test_recon_writes_each_kind_of_file_and_overwrites_none(cli, coil_images, tmp_path):
+    images = coil_images(32, 28, coils=6, slices=2)
+    np.save(tmp_path / "k.npy", fft2(images))
+    arguments = ["recon", tmp_path / "k.npy", "--axes", "slice,coil,readout,phase", "--out"]
+    cli(*arguments, tmp_path / "image.npy", "--method", "rss")
+    np.testing.assert_allclose(np.load(tmp_path / "image.npy"), rss(images), atol=1e-4)
+    assert "--force" in cli(*arguments, tmp_path / "image.npy", status=1).stderr
+    cli(*arguments, tmp_path / "image.png", "--compress", 3, "--maps", tmp_path / "maps.npy")
+    assert np.load(tmp_path / "maps.npy").shape == (2, 3, 32, 28)
+    assert imread(tmp_path / "image.png").shape[:2] == (32, 56)

@@ -10,7 +10,6 @@ if TYPE_CHECKING:
     from scantrial.data.cohort import Cohort
     from scantrial.data.formats import read_scan
     from scantrial.data.importing import import_cohort
-    from scantrial.data.inspection import inspect
     from scantrial.data.scan import Scan
     from scantrial.data.virtual import virtual_cohort
     from scantrial.stats.bootstrap import bootstrap
@@ -20,6 +19,8 @@ if TYPE_CHECKING:
     from scantrial.trial.prediction import predict
     from scantrial.trial.running import Run, dry_run, run
     from scantrial.trial.study import Study
+    from scantrial.viewing.inspection import inspect
+    from scantrial.viewing.reconstruction import reconstruct
 
 # Imported on first use, so that `scantrial --help` and the statistics do not wait for torch.
 _MODULES = {
@@ -33,16 +34,18 @@ _MODULES = {
     "demo": "trial.demonstration",
     "dry_run": "trial.running",
     "import_cohort": "data.importing",
-    "inspect": "data.inspection",
+    "inspect": "viewing.inspection",
     "predict": "trial.prediction",
     "read_scan": "data.formats",
+    "reconstruct": "viewing.reconstruction",
     "run": "trial.running",
     "virtual_cohort": "data.virtual",
 }
 
 __all__ = [
     "Cohort", "InputError", "Model", "Run", "Scan", "Study", "__version__", "bootstrap", "compare",
-    "demo", "dry_run", "import_cohort", "inspect", "predict", "read_scan", "run", "virtual_cohort",
+    "demo", "dry_run", "import_cohort", "inspect", "predict", "read_scan", "reconstruct",
+    "run", "virtual_cohort",
 ]  # fmt: skip
 
 

@@ -60,7 +60,7 @@ def test_identifying_columns_are_not_stored(manifest, out):
 
 def test_a_second_table_gives_slice_targets(manifest, out, tmp_path):
     (tmp_path / "slices.csv").write_text("patient,slice,tear\n007,0,1\n007,3,0\nX9,1,1\nz,0,1\n")
-    cohort = import_cohort(manifest, out, slice_labels=tmp_path / "slices.csv")
+    cohort = import_cohort(manifest, out, labels=tmp_path / "slices.csv")
     tears = [member.labels["tear"] for member in cohort.members]
     assert tears == [[1, None, None, 0], [None] * 4, [None, 1, None, None]]
     assert [item.source for item in cohort.skipped] == ["slices.csv, row 5"]
@@ -78,7 +78,7 @@ def test_a_second_table_gives_slice_targets(manifest, out, tmp_path):
 def test_slice_labels_are_checked_against_the_scans(manifest, out, tmp_path, rows, message):
     (tmp_path / "slices.csv").write_text(f"patient,slice,tear\n{rows}\n")
     with pytest.raises(InputError, match=message):
-        import_cohort(manifest, out, slice_labels=tmp_path / "slices.csv")
+        import_cohort(manifest, out, labels=tmp_path / "slices.csv")
 
 
 @pytest.mark.parametrize(
@@ -133,7 +133,7 @@ def test_real_masks_give_the_published_slice_labels(shared, out, tmp_path):
     stem = folder / "TCGA_CS_4941"
     rows = f"patient,image,mask\nTCGA_CS_4941,{stem}_flair.nii.gz,{stem}_mask.nii.gz\n"
     (tmp_path / "one.csv").write_text(rows)
-    member = import_cohort(tmp_path / "one.csv", out, slice_labels=folder / "slices.csv").members[0]
+    member = import_cohort(tmp_path / "one.csv", out, labels=folder / "slices.csv").members[0]
     assert member.labels["lesion"] == member.labels["label"]
     pixels = [sum(areas) / 0.9375**2 for areas in member.scan.lesion_areas_mm2]
     assert pixels == pytest.approx(member.labels["lesion_pixels"], rel=0.01)

@@ -6,7 +6,8 @@ from sklearn.metrics import roc_auc_score
 
 from scantrial import InputError, Scan
 from scantrial.acquisition.protocol import Acquisition
-from scantrial.data.building import Entry, build_cohort
+from scantrial.data.building import build_cohort
+from scantrial.data.entries import Entry, Listing
 from scantrial.learning import loop, search
 from scantrial.learning.classification import (
     for_inference,
@@ -31,7 +32,7 @@ def two_scans(folder, images):
         Entry(str(i), str(i), i, lambda half=half: (Scan.from_image(half), None))
         for i, half in enumerate(np.split(images, 2))
     ]
-    return build_cohort(entries, folder)
+    return build_cohort(Listing(entries), folder)
 
 
 def test_a_fit_resumed_from_its_checkpoint_ends_where_an_unbroken_one_does(

@@ -12,7 +12,8 @@ from sklearn.metrics import roc_auc_score
 
 import scantrial
 from scantrial import InputError, Model
-from scantrial.data.building import Entry, SliceLabels, build_cohort
+from scantrial.data.building import build_cohort
+from scantrial.data.entries import Entry, Listing, SliceLabels
 
 SHORT = ("epochs = 10", "epochs = 2")
 
@@ -24,7 +25,7 @@ def rebuilt(cohort, folder, change):
         patient, scan, labels = change(index, cohort.scan(index), dict(member.labels))
         lesion = {"lesion": SliceLabels(dict(enumerate(labels.pop("lesion"))))}
         entries.append(Entry(patient, "", index, lambda scan=scan: (scan, None), labels, lesion))
-    return build_cohort(entries, folder)
+    return build_cohort(Listing(entries), folder)
 
 
 def stages(folder):

@@ -29,7 +29,7 @@ from scantrial.trial.plan import make_plan
         ("[reader]", '[reader]\nweights = "nowhere"', "reader.weights: .*does not exist"),
         ("[reader]", '[reader]\nweights = "imagenet"', "has no ImageNet weights"),
         ('sampling = "full"', 'sampling = {kind = "lines", lines = [99]}', "from -20 to 19"),
-        ('sampling = "full"', 'sampling = "full"\nframe = 1', "scan 1 .*1 frames"),
+        ('sampling = "full"', 'sampling = "full"\nframe = 1', "virtual-0000.*1 frames"),
     ],
 )
 def test_a_mistake_is_caught_before_training(edited_study, cohort, tmp_path, old, new, message):

@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from pydantic import BaseModel
 
+from scantrial.acquisition.coil_array import CoilArray
 from scantrial.acquisition.masks import Mask
 from scantrial.base.errors import InputError, suggest
+from scantrial.data.coil_arrays import whitened
 from scantrial.data.measurement import Measurement
 from scantrial.data.scan import Scan
 
@@ -24,12 +26,14 @@ class Acquisition(BaseModel, frozen=True):
     Attributes:
         matrix: samples along the readout, and the image's width.
         available: the first and last line of a full scan.
+        coils: the receive array, if not the one that the scans were measured with.
         contrast, frame: which to read, where a scan has several.
     """
 
     matrix: tuple[int, int]
     available: tuple[int, int]
     lines: tuple[int, ...]
+    coils: CoilArray | None = None
     contrast: str | int | None = None
     frame: int | None = None
 
@@ -52,21 +56,35 @@ class Acquisition(BaseModel, frozen=True):
     def with_lines(self, lines: Mask) -> Self:
         return self.model_copy(update={"lines": tuple(lines.tolist())})
 
-    def check(self, scan: Scan, as_acquired: bool = False) -> None:
-        """Refuse a scan that lacks these lines.
+    def check(self, scan: Scan, as_acquired: bool = False) -> int:
+        """Refuse a scan that lacks these lines or coils; else say how many coils a reader gets.
 
         A full scan that is a little coarser than the grid passes, unless taken `as_acquired`.
         """
         self._volume(scan)
-        held = np.arange(scan.matrix[1]) - scan.matrix[1] // 2 if scan.simulated else scan.lines
-        missing = np.setdiff1d(self.lines, held)
-        no_gaps = len(held) > 0 and held[-1] - held[0] + 1 == len(held) and 0 in held
-        is_full = no_gaps and len(held) >= LEAST_EXTENT * len(self.available_lines)
-        if len(missing) and (as_acquired or not is_full):
+        if scan.trajectory is not None:
+            raise InputError("it is not Cartesian, and the sampling is of lines.")
+        if self._is_full(scan) and not as_acquired:
+            return self.coils.count_for(scan) if self.coils else scan.coils
+        if len(missing := np.setdiff1d(self.lines, _held(scan))):
             raise InputError(
                 f"it lacks {len(missing)} of the {len(self.lines)} lines needed (it has "
-                f"{len(held)}). Give a full scan, or one acquired with those lines."
+                f"{len(_held(scan))}). Give a full scan, or one acquired with those lines."
             )
+        if self.coils:
+            self.coils.check_as_acquired(scan)
+        return scan.coils
+
+    def prepare(self, scan: Scan, as_acquired: bool = False) -> Scan:
+        """The first stage, on whole volumes: a full scan as these coils would see it."""
+        scan = whitened(scan)
+        convert = self._is_full(scan) and not as_acquired
+        return self.coils.apply(scan) if self.coils and convert else scan
+
+    def _is_full(self, scan: Scan) -> bool:
+        held = _held(scan)
+        no_gaps = 0 in held and held[-1] - held[0] + 1 == len(held)
+        return no_gaps and len(held) >= LEAST_EXTENT * len(self.available_lines)
 
     def measure(self, slices: Sequence[tuple[Scan, int]]) -> Measurement:
         """Read these lines, and nothing else, from each (scan, slice)."""
@@ -101,3 +119,8 @@ class Acquisition(BaseModel, frozen=True):
                     f"Choose it with the arm's key '{name}', from 0 to {count - 1}."
                 )
         return contrast or 0, self.frame or 0
+
+
+def _held(scan: Scan) -> Mask:
+    """An image has every line, even those that hold no signal."""
+    return np.arange(scan.matrix[1]) - scan.matrix[1] // 2 if scan.simulated else scan.lines

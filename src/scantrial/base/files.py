@@ -49,12 +49,16 @@ def write_text(path: Path, text: str) -> None:
         scratch.write_text(text, encoding="utf-8")
 
 
-def refuse_overwrite(path: Path, force: bool) -> None:
-    """Stop before a file would be replaced, unless the user asked for that."""
-    if path.is_dir():
-        raise InputError(f"{path} is a folder. Give the name of a file to write.")
-    if path.exists() and not force:
-        raise InputError(f"{path} exists. Choose another name, or pass --force to replace it.")
+def check_output(out: PathLike | None, force: bool, suffixes: tuple[str, ...] = ("",)) -> None:
+    """Stop before any work if a file cannot be written, or would be replaced unasked."""
+    if out is None:
+        return
+    if Path(out).is_dir():
+        raise InputError(f"{out} is a folder. Give the name of a file to write.")
+    if not str(out).lower().endswith(suffixes):
+        raise InputError(f"{out} cannot be written. End its name in {' or '.join(suffixes)}.")
+    if Path(out).exists() and not force:
+        raise InputError(f"{out} exists. Choose another name, or pass --force to replace it.")
 
 
 @contextmanager

@@ -133,6 +133,16 @@ def read_table(path: Path, required: Mapping[str, Sequence[str]]) -> Table:
     return Table(path, cells[[name for name in header if name]])
 
 
+def has_columns(path: Path, required: Mapping[str, Sequence[str]]) -> bool:
+    """Whether `read_table` would find these columns."""
+    text = read_text(path, LIMIT_MB)
+    try:
+        _find_header(path, text, required)
+    except (InputError, csv.Error):
+        return False
+    return True
+
+
 def _tidy(column: pd.Series) -> pd.Series:
     codes, distinct = pd.factorize(column)
     cells = [cell.strip() for cell in distinct]

@@ -3,7 +3,7 @@
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
@@ -11,11 +11,29 @@ from typer import Argument, Option
 import scantrial
 from scantrial.cli import show
 
+if TYPE_CHECKING:
+    from scantrial.data.formats.options import ReadOptions
+
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 Json = Annotated[bool, Option("--json", help="Print only JSON.")]
 Force = Annotated[bool, Option("--force", help="Replace what is already there.")]
 RunFolder = Annotated[Path, Option(help="The run's folder. The same command resumes it.")]
+_FILES = "Only where a file is ambiguous"
+Axes = Annotated[
+    str | None, Option(help="An array's axes, as slice,coil,readout,phase.", rich_help_panel=_FILES)
+]
+Domain = Annotated[str | None, Option(help="kspace or image.", rich_help_panel=_FILES)]
+Part = Annotated[
+    str | None, Option(help="A .mat variable, or a DICOM series number.", rich_help_panel=_FILES)
+]
+Units = Annotated[
+    str | None, Option(help="cycles/fov, cycles/pixel, rad/m, ...", rich_help_panel=_FILES)
+]
+
+
+def _reading(axes: Axes, domain: Domain, part: Part, units: Units) -> "ReadOptions":
+    return {"axes": axes, "domain": domain, "part": part, "trajectory_units": units}
 
 
 def _version(asked: bool) -> None:
@@ -41,25 +59,67 @@ def demo(out: RunFolder = Path("runs/demo"), force: Force = False, json: Json = 
 
 @app.command("import")
 def import_(
-    source: Annotated[Path, Argument(help="A CSV manifest, or a folder that holds one.")],
+    source: Annotated[Path, Argument(help="A CSV manifest, or a folder of scans.")],
     out: Annotated[Path, Option(help="The cohort's folder. The same command resumes it.")],
-    slice_labels: Annotated[
-        Path | None, Option(help="A table of patient, slice and a column for each target.")
+    labels: Annotated[
+        list[Path] | None, Option(help="A table of labels: your own, fastMRI+ or PI-RADS.")
     ] = None,
     force: Force = False,
     json: Json = False,
+    axes: Axes = None,
+    domain: Domain = None,
+    part: Part = None,
+    trajectory_units: Units = None,
 ) -> None:
     """Build a cohort from scans and their labels."""
-    scantrial.import_cohort(source, out, slice_labels=slice_labels, force=force, progress=True)
+    options = _reading(axes, domain, part, trajectory_units)
+    scantrial.import_cohort(source, out, labels=labels or (), force=force, progress=True, **options)
     show.contents(scantrial.inspect(out), json)
 
 
 @app.command()
 def inspect(
-    path: Annotated[Path, Argument(help="A scan's file, or a cohort.")], json: Json = False
+    path: Annotated[Path, Argument(help="A scan's file, a DICOM folder or a cohort.")],
+    picture: Annotated[Path | None, Option(help="Draw image and k-space to this PNG.")] = None,
+    force: Force = False,
+    json: Json = False,
+    axes: Axes = None,
+    domain: Domain = None,
+    part: Part = None,
+    trajectory_units: Units = None,
 ) -> None:
     """Say what is in a file or a cohort."""
-    show.contents(scantrial.inspect(path), json)
+    options = _reading(axes, domain, part, trajectory_units)
+    show.contents(scantrial.inspect(path, picture=picture, force=force, **options), json)
+
+
+@app.command()
+def recon(
+    path: Annotated[Path, Argument(help="A scan's file, or a DICOM folder.")],
+    out: Annotated[Path, Option(help="The image to write: .npy, .nii.gz or .png.")],
+    method: Annotated[str, Option(help="rss, espirit or single-coil.")] = "rss",
+    maps: Annotated[Path | None, Option(help="Write ESPIRiT coil maps to this .npy.")] = None,
+    whiten: Annotated[bool, Option("--whiten", help="Whiten by the noise scan.")] = False,
+    compress: Annotated[int | None, Option(help="Keep this many virtual coils.")] = None,
+    force: Force = False,
+    axes: Axes = None,
+    domain: Domain = None,
+    part: Part = None,
+    trajectory_units: Units = None,
+) -> None:
+    """Reconstruct a scan's image."""
+    options = _reading(axes, domain, part, trajectory_units)
+    scantrial.reconstruct(
+        path,
+        method=method,
+        out=out,
+        maps=maps,
+        whiten=whiten,
+        compress=compress,
+        force=force,
+        **options,
+    )
+    print(f"Wrote {out}.")
 
 
 @app.command()
@@ -89,10 +149,15 @@ def predict(
         bool, Option("--as-acquired", help="Require every one of the model's lines.")
     ] = False,
     force: Force = False,
+    axes: Axes = None,
+    domain: Domain = None,
+    part: Part = None,
+    trajectory_units: Units = None,
 ) -> None:
     """Apply a model to scans. Needs no labels."""
+    options = _reading(axes, domain, part, trajectory_units)
     table = scantrial.predict(
-        model, *inputs, out=out, as_acquired=as_acquired, force=force, progress=True
+        model, *inputs, out=out, as_acquired=as_acquired, force=force, progress=True, **options
     )
     show.predictions(table, out)
     if "reason" in table:

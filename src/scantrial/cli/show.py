@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import pandas as pd
 
-    from scantrial.data.inspection import Contents
     from scantrial.stats.comparison import Comparison
     from scantrial.trial.running import DryRun, Run
+    from scantrial.viewing.inspection import Contents
 
 
 def _table(rows: Sequence[Sequence[object]]) -> None:
@@ -28,7 +28,7 @@ def contents(found: Contents, json: bool) -> None:
         print(found.model_dump_json(indent=1))
         return
     facts = found.model_dump()
-    targets, skipped = facts.pop("targets", {}), facts.pop("skipped", [])
+    targets, skipped, notes = (facts.pop(key, {}) for key in ("targets", "skipped", "notes"))
     _table(
         [(key.replace("_", " "), _plain(fact)) for key, fact in facts.items() if fact is not None]
     )
@@ -40,6 +40,8 @@ def contents(found: Contents, json: bool) -> None:
         print(f"\nSkipped {len(skipped)}:")
         for item in skipped:
             print(f"  {item['source']}: {item['reason']}")
+    for note in notes:
+        print(f"\nNote: {note}")
 
 
 def _plain(fact: object) -> str:

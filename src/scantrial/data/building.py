@@ -3,75 +3,43 @@
 import os
 import shutil
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from pathlib import Path
+
+import pandas as pd
 
 from scantrial.base.errors import InputError, listing, raise_problems
 from scantrial.base.files import digest, owning
 from scantrial.base.progress import Progress
+from scantrial.base.tables import write_table
 from scantrial.data.cohort import Cohort, CohortIndex, Member, Skipped
-from scantrial.data.scan import Scan
+from scantrial.data.coil_arrays import whitened
+from scantrial.data.entries import Entry, Listing
 from scantrial.data.store import StoredScan, store_scan
-from scantrial.data.targets import LESION, Labels, Segmentation, Value
+from scantrial.data.targets import LESION, Labels, Value
 
 MOST_WORKERS = 8  # each holds one scan in memory
 
 
-@dataclass
-class SliceLabels:
-    """A slice target's values for one scan, before the scan's length is known."""
-
-    values: dict[int, Value] = field(default_factory=dict)
-    otherwise: Value = None
-    origin: dict[int, str] = field(default_factory=dict)  # where each value was read, for errors
-
-
-@dataclass
-class Entry:
-    """A scan to be imported.
-
-    Attributes:
-        source: how to name it to the user, such as "row 4".
-        identity: changes when its content may have; what is stored under it is reused.
-    """
-
-    patient: str
-    source: str
-    identity: object
-    load: Callable[[], tuple[Scan, Segmentation | None]]
-    values: dict[str, Value] = field(default_factory=dict)
-    slice_labels: dict[str, SliceLabels] = field(default_factory=dict)
-
-
-def file_identity(path: Path) -> object:
-    """What changes when a file, or any file in a folder, does."""
-    files = sorted(path.rglob("*")) if path.is_dir() else [path]
-    return [
-        (str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in files if f.is_file()
-    ]
-
-
 def build_cohort(
-    entries: Sequence[Entry],
-    out: Path,
-    *,
-    skipped: Sequence[Skipped] = (),
-    force: bool = False,
-    progress: bool = False,
+    found: Listing, out: Path, *, force: bool = False, progress: bool = False
 ) -> Cohort:
     """Store the entries that are not in `out` yet, then write its index."""
+    entries = found.entries
     folders = [digest(entry.identity) for entry in entries]
     with owning(out, "cohort", force):
         stored = _store_all(dict(zip(folders, entries, strict=True)), out / "scans", progress)
         members, unread = _members(entries, folders, stored)
+        skipped = unread + found.skipped
         if not members:
-            reasons = listing([f"{s.source}: {s.reason}" for s in unread], 5, "\n  ")
+            reasons = listing([f"{s.source}: {s.reason}" for s in skipped], 5, "\n  ")
             raise InputError(f"No scan could be imported:\n  {reasons}")
         if Cohort.is_at(out) and not force:
             _refuse_loss(Cohort(out), members)
-        CohortIndex(members=members, skipped=[*skipped, *unread]).write(out)
+        CohortIndex(members=members, skipped=skipped, notes=found.notes).write(out)
+        sources = [(member.patient, member.visit, member.source) for member in members]
+        write_table(out / "scans.csv", pd.DataFrame(sources, columns=["patient", "scan", "source"]))
         used = {member.folder for member in members}
         for folder in (out / "scans").iterdir():
             if folder.name not in used and (folder / StoredScan.FILE).exists():
@@ -91,7 +59,7 @@ def _store_all(entries: dict[str, Entry], scans: Path, shown: bool) -> dict[str,
             return str(error)
         if not any(planes.any() for planes in scan.kspace):
             return "the scan is zero everywhere. Export it again."
-        return store_scan(scans / folder, scan, segmentation)
+        return store_scan(scans / folder, whitened(scan), segmentation)
 
     results = {}
     # Threads are enough: unzipping, FFTs and writing all release the interpreter's lock.
@@ -131,12 +99,20 @@ def _members(
             if given.values and (last := max(given.values)) >= slices:
                 problems.append(
                     f"{given.origin[last]} labels a slice past the end of {entry.source}, which "
-                    f"has slices 0 to {slices - 1}. Do its slices count from 1?"
+                    f"has {slices}. Is it the right scan, or do your slices count from 1?"
                 )
-        if scan.lesion is not None:
+        if scan.lesion is not None and LESION in labels:
             labels[LESION] = scan.lesion
         members.append(
-            Member(patient=entry.patient, visit=visit, folder=folder, labels=labels, scan=scan)
+            Member(
+                patient=entry.patient,
+                visit=visit,
+                source=entry.source,
+                folder=folder,
+                labels=labels,
+                boxes=entry.boxes(scan.image_shape[0]),
+                scan=scan,
+            )
         )
     raise_problems("The import", list(dict.fromkeys(problems)))
     return members, skipped

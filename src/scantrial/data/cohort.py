@@ -4,12 +4,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
 from scantrial.base.files import Document, PathLike
 from scantrial.data.scan import Scan
 from scantrial.data.store import StoredScan, open_scan, open_segmentation
-from scantrial.data.targets import Labels, Segmentation, Target, describe_targets
+from scantrial.data.targets import LESION, Box, Labels, Segmentation, Target, describe_targets
 
 
 class Member(BaseModel):
@@ -17,9 +19,19 @@ class Member(BaseModel):
 
     patient: str
     visit: int
+    source: str
     folder: str = Field(pattern=r"^[0-9a-f]+$")
     labels: Labels
+    boxes: dict[str, list[Box]]
     scan: StoredScan
+
+    def largest_lesions_mm2(self, target: str) -> dict[int, float]:
+        """By slice, the area of the largest outline or box of this target, where there is one."""
+        if target in self.boxes and (pixel := self.scan.pixel_mm2):
+            boxes = sorted(self.boxes[target], key=lambda box: box.height * box.width)
+            return {box.slice: box.height * box.width * pixel for box in boxes}
+        areas = self.scan.lesion_areas_mm2 if target == LESION else None
+        return {index: own[0] for index, own in enumerate(areas or []) if own}
 
 
 class Skipped(BaseModel):
@@ -35,6 +47,7 @@ class CohortIndex(Document):
 
     members: list[Member]
     skipped: list[Skipped]
+    notes: list[str]
 
 
 class Cohort:
@@ -45,6 +58,7 @@ class Cohort:
         index = CohortIndex.read(self.folder)
         self.members = index.members
         self.skipped = index.skipped
+        self.notes = index.notes
 
     def __len__(self) -> int:
         return len(self.members)
@@ -78,3 +92,13 @@ class Cohort:
         """A member's outlines (slices, frames, rows, columns), on the grid of its image."""
         member = self.members[index]
         return open_segmentation(self.folder.joinpath("scans", member.folder), member.scan)
+
+    def outline(self, index: int, target: str, slice_index: int) -> NDArray[np.bool_]:
+        """(rows, columns) where a target was outlined or boxed on one slice."""
+        member, segmentation = self.members[index], self.segmentation(index)
+        if target == LESION and segmentation is not None:
+            return np.asarray((segmentation[slice_index] > 0).any(axis=0))
+        inside = np.zeros(member.scan.image_shape, bool)
+        for number, top, left, height, width in member.boxes.get(target, []):
+            inside[max(top, 0) : top + height, max(left, 0) : left + width] |= number == slice_index
+        return inside

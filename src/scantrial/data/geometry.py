@@ -4,6 +4,7 @@ An affine maps (row, column, slice) to RAS in mm. Slices keep their source's ord
 turned as radiologists view it, so that the way a file was saved changes nothing.
 """
 
+from collections.abc import Sequence
 from itertools import product
 from typing import Any
 
@@ -16,6 +17,19 @@ from scantrial.base.errors import InputError
 Affine = NDArray[np.float64]
 # By the slices' normal (sagittal, coronal, axial): the way that rows and columns run.
 _VIEWS = (("I", "P"), ("I", "L"), ("P", "L"))
+
+
+def centred_affine(
+    steps_lps: NDArray[np.float64], place_lps: NDArray[np.float64], index: Sequence[int]
+) -> Affine:
+    """The affine that puts voxel `index` at a place, from the steps along rows, columns and slices.
+
+    Scanners and DICOM count towards the patient's left, back and top.
+    """
+    affine = np.eye(4)
+    affine[:3, :3] = steps_lps.T
+    affine[:3, 3] = place_lps - steps_lps.T @ index
+    return np.diag([-1.0, -1, 1, 1]) @ affine
 
 
 def as_viewed(volume: NDArray[Any], affine: Affine, slice_axis: int) -> tuple[NDArray[Any], Affine]:

@@ -1,33 +1,53 @@
 """From what a user has to a cohort."""
 
+import os
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Unpack
 
-from scantrial.base.errors import InputError, listing
+from scantrial.base.errors import InputError
 from scantrial.base.files import PathLike
-from scantrial.data import manifest
 from scantrial.data.building import build_cohort
 from scantrial.data.cohort import Cohort
+from scantrial.data.entries import Listing
+from scantrial.data.formats import SUFFIXES, format_of
+from scantrial.data.formats.options import ReadOptions
+from scantrial.data.labels import NAMES, add_labels
+from scantrial.data.layouts.folder import list_folder
+from scantrial.data.layouts.manifest import find_manifest, read_manifest
 
 
 def import_cohort(
     source: PathLike,
     out: PathLike,
     *,
-    slice_labels: PathLike | None = None,
+    labels: PathLike | Sequence[PathLike] = (),
     force: bool = False,
     progress: bool = False,
+    **options: Unpack[ReadOptions],
 ) -> Cohort:
-    """Build a cohort in `out` from a manifest, or a folder that holds one.
+    """Build a cohort in `out` from a manifest, or from a folder of scans as it was downloaded.
 
     Scans already in `out` are not read again. A scan that cannot be read is listed in the cohort's
-    `skipped`. `slice_labels` is a table with `patient`, `slice` and a column for each target.
+    `skipped`. `labels` are tables of targets: your own, fastMRI+ or fastMRI prostate's.
     """
-    path = Path(source)
-    if path.is_dir():
-        found = [path / name for name in manifest.NAMES if (path / name).is_file()]
-        if not found:
-            raise InputError(f"{path} has no {listing(manifest.NAMES)}. Give the manifest's path.")
-        path = found[0]
-    entries = manifest.read_manifest(path)
-    skipped = manifest.add_slice_labels(Path(slice_labels), entries) if slice_labels else []
-    return build_cohort(entries, Path(out), skipped=skipped, force=force, progress=progress)
+    tables = [Path(t) for t in ([labels] if isinstance(labels, str | os.PathLike) else labels)]
+    listing, nearby = _list(Path(source), options)
+    for table in tables:
+        if not add_labels(table, listing):
+            raise InputError(f"{table} names none of the scans. Use the same IDs or file names.")
+    for table in [] if tables else nearby:
+        add_labels(table, listing)
+    return build_cohort(listing, Path(out), force=force, progress=progress)
+
+
+def _list(path: Path, options: ReadOptions) -> tuple[Listing, list[Path]]:
+    """The scans, and the label tables that came with them."""
+    if path.is_file() and format_of(path):
+        raise InputError(f"{path} is one scan. Give its folder, or a manifest that lists it.")
+    if manifest := find_manifest(path) if path.is_dir() else path:
+        return read_manifest(manifest, options), []
+    listing, tables = list_folder(path, options)
+    if not listing.entries and not listing.skipped:
+        raise InputError(f"{path} holds no manifest, and no file ending in {', '.join(SUFFIXES)}.")
+    return listing, list({t.name: t for t in tables if t.name in NAMES}.values())

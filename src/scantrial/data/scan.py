@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -12,7 +12,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from scantrial.base.errors import InputError
 from scantrial.physics.coils import root_sum_of_squares
-from scantrial.physics.fourier import resize_centred, to_image, to_kspace
+from scantrial.physics.fourier import crop_image, to_image, to_kspace
+from scantrial.physics.gridding import adjoint_dft, density_weights
 from scantrial.physics.simulation import content_seed, signal_extent, smooth_phase
 
 AXES = ("slices", "contrasts", "frames", "coils", "readout", "lines")
@@ -32,6 +33,20 @@ def check_size(shape: Sequence[int]) -> None:
         )
 
 
+def check_finite(array: NDArray[Any]) -> None:
+    """Refuse NaN and infinity, which would spread through every transform."""
+    if not all(np.isfinite(part).all() for part in np.atleast_2d(array)):
+        raise InputError("it holds NaN or infinite values. Replace them, or export it again.")
+
+
+def whole_lines(sampled: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """(lines,) which are whole in every plane of (planes, readout, lines) that holds anything."""
+    planes = sampled[sampled.any(axis=(1, 2))]
+    # A partial echo leaves the same part of every line empty; a 2-D pattern does not.
+    share = planes.sum(axis=1) / np.sum(planes.any(axis=2), axis=1, keepdims=True)
+    return np.asarray((share > 0.7).all(axis=0)) & (len(planes) > 0)
+
+
 @dataclass(frozen=True, eq=False)
 class Scan:
     """Complex k-space and what is known of it. Nothing here identifies the patient.
@@ -41,21 +56,28 @@ class Scan:
             image has the readout down the rows and the phase encoding across the columns.
         acquired: (lines,) which lines hold signal: not those skipped, nor zero padding.
         affine: (4, 4) from (row, column, slice) of `image()` to RAS in mm; None if unknown.
+        oriented: whether the affine places the scan in the patient, or only gives voxel sizes.
         simulated: whether the k-space was made from images, not measured.
         format: the kind of file that it came from.
         image_matrix: (rows, columns) to crop images to, where the field of view is oversampled.
         contrasts: the contrasts' names, if there are several.
         tissues: by name, the share (slices, rows, columns) of each voxel that a tissue fills.
+        noise: (coils, coils) covariance from a noise scan, until the coils are whitened.
+        trajectory: (slices, contrasts, frames, samples, shots, 2) in cycles/FOV, down and across
+            the image. If given, k-space's last axes are samples and shots, and no line is acquired.
     """
 
     kspace: NDArray[np.complex64]
     acquired: NDArray[np.bool_]
     affine: NDArray[np.float64] | None = None
+    oriented: bool = True
     simulated: bool = False
     format: str = "array"
     image_matrix: tuple[int, int] | None = None
     contrasts: tuple[str, ...] = ()
     tissues: Mapping[str, NDArray[np.float16]] = field(default_factory=dict)
+    noise: NDArray[np.complex128] | None = None
+    trajectory: NDArray[np.float32] | None = None
 
     def __post_init__(self) -> None:
         if self.kspace.ndim != len(AXES) or self.acquired.shape != self.kspace.shape[-1:]:
@@ -65,12 +87,9 @@ class Scan:
     def from_kspace(cls, kspace: ArrayLike) -> Self:
         """Measured k-space with all six axes, in which samples not acquired are zero."""
         samples = np.asarray(kspace, dtype=np.complex64)
-        if not all(np.isfinite(plane).all() for plane in samples):
-            raise InputError("it holds NaN or infinite samples. Export it again.")
-        sampled = np.asarray(samples.any(axis=tuple(range(samples.ndim - 2))))
-        # A partial echo leaves the same part of every line empty; a 2-D pattern does not.
-        share = sampled.sum(axis=0) / max(sampled.any(axis=1).sum(), 1)
-        return cls(samples, acquired=share > 0.7)
+        check_finite(samples)
+        sampled = np.asarray(samples.any(axis=-3)).reshape(-1, *samples.shape[-2:])
+        return cls(samples, whole_lines(sampled))
 
     @classmethod
     def from_image(cls, image: ArrayLike, affine: NDArray[np.float64] | None = None) -> Self:
@@ -108,7 +127,9 @@ class Scan:
 
     @property
     def matrix(self) -> tuple[int, int]:
-        """Samples along the readout, and lines."""
+        """Samples along the readout, and lines. For a trajectory, the image's shape."""
+        if self.trajectory is not None and self.image_matrix:
+            return self.image_matrix
         return self.kspace.shape[-2], self.kspace.shape[-1]
 
     @property
@@ -129,26 +150,47 @@ class Scan:
         return tuple(np.linalg.norm(self.affine[:3, :3], axis=0).tolist())
 
     @property
+    def pixel_aspect(self) -> float:
+        """A pixel's height over its width."""
+        return self.voxel_mm[0] / self.voxel_mm[1] if self.voxel_mm else 1
+
+    @property
     def slice_positions(self) -> NDArray[np.float64]:
         """Each slice's place in the stack, 0 to 1, towards the patient's right, front or top."""
         positions = (np.arange(self.slices) + 0.5) / self.slices
         backwards = self.affine is not None and max(self.affine[:3, 2], key=abs) < 0
         return positions[::-1] if backwards else positions
 
-    def image(self) -> NDArray[np.float32]:
-        """The root-sum-of-squares image (slices, contrasts, frames, rows, columns)."""
+    def cropped(self, images: torch.Tensor) -> torch.Tensor:
+        """Images (..., *matrix) without the field of view's oversampling."""
         rows, columns = self.image_shape
+        return crop_image(crop_image(images, rows, -2), columns, -1)
+
+    def coil_images(self, index: int) -> torch.Tensor:
+        """One slice's complex images (contrasts, frames, coils, rows, columns), zero-filled."""
+        kspace = torch.from_numpy(self.kspace[index].copy())
+        if self.trajectory is None:
+            return self.cropped(to_image(kspace))
+        shots = torch.from_numpy(self.trajectory[index].copy()).flatten(0, 1).flatten(1, 2)
+        images = [
+            adjoint_dft(samples * density_weights(places), places, self.matrix)
+            for samples, places in zip(kspace.flatten(0, 1).flatten(2), shots, strict=True)
+        ]
+        return torch.stack(images).unflatten(0, kspace.shape[:2])
+
+    def image(self, slices: Sequence[int] | None = None) -> NDArray[np.float32]:
+        """The root-sum-of-squares image (slices, contrasts, frames, rows, columns)."""
         images = []
-        for kspace in self.kspace:
-            peak = float(np.abs(kspace).max()) or 1.0  # squares would leave float32's range
-            image = peak * root_sum_of_squares(to_image(torch.from_numpy(kspace / peak)))
-            images.append(resize_centred(resize_centred(image, rows, -2), columns, -1))
+        for index in range(self.slices) if slices is None else slices:
+            coils = self.coil_images(index)
+            peak = torch.view_as_real(coils).abs().max().clamp_min(1e-30)
+            images.append(peak * root_sum_of_squares(coils / peak))  # squares must fit in float32
         return torch.stack(images).numpy()
 
     def fingerprint(self) -> str:
         """A name for the content, from which neither the patient nor the file can be told."""
         content = hashlib.sha256(str(self.kspace.shape).encode())
-        rows, columns = self.matrix
+        rows, columns = self.kspace.shape[-2:]
         centre = self.kspace[..., max(rows // 2 - 16, 0) : rows // 2 + 16, :]
         content.update(np.ascontiguousarray(centre).data)
         content.update(np.ascontiguousarray(self.kspace[..., columns // 2]).data)
@@ -159,8 +201,7 @@ def _check_magnitudes(images: torch.Tensor) -> float:
     """Refuse what cannot be an MR image, and return the largest magnitude."""
     magnitudes = images.abs()
     peak = float(magnitudes.max())
-    if not math.isfinite(peak):
-        raise InputError("it holds NaN or infinite values. Replace them, or export it again.")
+    check_finite(np.array(peak))
     if not images.is_complex() and images.sum() < 0.6 * magnitudes.sum():
         raise InputError(
             "much of it is negative, so it is not a magnitude image (z-scored, or a phase map?). "

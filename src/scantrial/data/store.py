@@ -28,6 +28,8 @@ class StoredScan(Document):
     shape: tuple[int, ...]
     acquired: str  # a "1" or "0" for each line
     affine: list[list[float]] | None
+    oriented: bool
+    cartesian: bool
     simulated: bool
     source_format: str
     image_matrix: tuple[int, int] | None
@@ -40,6 +42,12 @@ class StoredScan(Document):
     def image_shape(self) -> tuple[int, ...]:
         return self.image_matrix or self.shape[-2:]
 
+    @property
+    def pixel_mm2(self) -> float | None:
+        if self.affine is None:
+            return None
+        return float(np.linalg.norm(np.array(self.affine)[:3, :2], axis=0).prod())
+
 
 def store_scan(folder: Path, scan: Scan, segmentation: Segmentation | None) -> StoredScan:
     """Write a scan. Its JSON comes last, so a folder that has one is whole."""
@@ -48,6 +56,8 @@ def store_scan(folder: Path, scan: Scan, segmentation: Segmentation | None) -> S
         shape=scan.kspace.shape,
         acquired="".join("01"[int(line)] for line in scan.acquired),
         affine=None if scan.affine is None else scan.affine.tolist(),
+        oriented=scan.oriented,
+        cartesian=scan.trajectory is None,
         simulated=scan.simulated,
         source_format=scan.format,
         image_matrix=scan.image_matrix,
@@ -62,6 +72,8 @@ def store_scan(folder: Path, scan: Scan, segmentation: Segmentation | None) -> S
         np.lib.format.write_array_header_1_0(file, header)
         for planes in by_line:  # a slice at a time, to spare a second copy of the scan
             file.write(np.ascontiguousarray(planes, dtype="<c8").data)
+    if scan.trajectory is not None:
+        np.save(folder / "trajectory.npy", np.ascontiguousarray(scan.trajectory, np.float32))
     if scan.tissues:
         np.save(
             folder / "tissues.npy", np.array(list(scan.tissues.values()), np.float16, order="C")
@@ -69,8 +81,8 @@ def store_scan(folder: Path, scan: Scan, segmentation: Segmentation | None) -> S
     if segmentation is not None:
         np.save(folder / "segmentation.npy", np.ascontiguousarray(segmentation, np.int16))
         stored.lesion = lesion_labels(segmentation)
-        if voxel := scan.voxel_mm:
-            stored.lesion_areas_mm2 = lesion_areas_mm2(segmentation, voxel[0] * voxel[1])
+        if stored.pixel_mm2:
+            stored.lesion_areas_mm2 = lesion_areas_mm2(segmentation, stored.pixel_mm2)
     stored.write(folder)
     return stored
 
@@ -79,12 +91,15 @@ def open_scan(folder: Path, stored: StoredScan) -> Scan:
     """The scan, with its arrays mapped. They are unmapped when it is dropped."""
     *outer, coils, readout, lines = stored.shape
     by_line = _map(folder, "kspace.npy", np.complex64, (*outer, lines, coils, readout))
+    places = (*outer, readout, lines, 2)
     maps = (len(stored.tissues), outer[0], *stored.image_shape)
     tissues = _map(folder, "tissues.npy", np.float16, maps) if stored.tissues else np.empty(0)
     return Scan(
         kspace=by_line.transpose(0, 1, 2, 4, 5, 3),
         acquired=np.frombuffer(stored.acquired.encode(), np.uint8) == ord("1"),
         affine=None if stored.affine is None else np.array(stored.affine),
+        oriented=stored.oriented,
+        trajectory=None if stored.cartesian else _map(folder, "trajectory.npy", np.float32, places),
         simulated=stored.simulated,
         format=stored.source_format,
         image_matrix=stored.image_matrix,

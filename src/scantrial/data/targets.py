@@ -1,7 +1,7 @@
 """What a study can be asked to find."""
 
 from collections.abc import Iterable
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,16 @@ Labels = dict[str, Value | list[Value]]  # by target: the patient's value, or on
 Level = Literal["slice", "patient"]
 Segmentation = NDArray[np.int16]  # (slices, frames, rows, columns); -1 where nobody outlined
 LESION = "lesion"
+
+
+class Box(NamedTuple):
+    """A finding's bounding box, in pixels of the scan's image."""
+
+    slice: int
+    top: int
+    left: int
+    height: int
+    width: int
 
 
 class Target(BaseModel):

@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 from scipy import ndimage, special
 
 from scantrial.base.files import PathLike
-from scantrial.data.building import Entry, build_cohort
+from scantrial.data.building import build_cohort
 from scantrial.data.cohort import Cohort
+from scantrial.data.entries import Entry, Listing, SliceLabels
 from scantrial.data.scan import Scan
-from scantrial.data.targets import Segmentation
+from scantrial.data.targets import LESION, Segmentation
 
 Field = NDArray[np.floating[Any]]  # (slices, rows, columns)
 FOV_MM = 224.0
@@ -90,8 +91,17 @@ def virtual_cohort(
         )
         name = f"virtual-{index:04d}"
         identity = ["virtual", seed, index, make.keywords]
-        entries.append(Entry(name, name, identity, partial(make, rng), {"disease": 1.0 - healthy}))
-    return build_cohort(entries, Path(out), force=force, progress=progress)
+        entries.append(
+            Entry(
+                name,
+                name,
+                identity,
+                partial(make, rng),
+                {"disease": 1.0 - healthy},
+                {LESION: SliceLabels()},
+            )
+        )
+    return build_cohort(Listing(entries), Path(out), force=force, progress=progress)
 
 
 class _Head:

@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from scantrial.acquisition.protocol import Acquisition
-from scantrial.data.cohort import Cohort
 from scantrial.data.measurement import Measurement
+from scantrial.data.scan import Scan
 from scantrial.learning.device import best_device
 
 Rows = NDArray[np.int64]
@@ -17,30 +17,36 @@ Truth = NDArray[np.float32]  # (slices, targets): 1, 0, or NaN where unknown
 LEAST_POSITIVE_SHARE = 0.25
 
 
+class Scans(Protocol):
+    """A cohort, or its scans as an acquisition has prepared them."""
+
+    def scan(self, index: int) -> Scan: ...
+
+
 @dataclass(frozen=True)
 class Examples:
     """Slices with at least one known target."""
 
-    cohort: Cohort
+    scans: Scans
     member: Rows
     slice: Rows
     truth: Truth
 
     @classmethod
-    def of(cls, cohort: Cohort, truth: Mapping[int, Truth]) -> Self:
+    def of(cls, scans: Scans, truth: Mapping[int, Truth]) -> Self:
         """The slices of those members whose truth is given."""
         member = np.concatenate([np.full(len(rows), index) for index, rows in truth.items()])
         index = np.concatenate([np.arange(len(rows)) for rows in truth.values()])
         values = np.concatenate(list(truth.values()))
         known = ~np.isnan(values).all(axis=1)
-        return cls(cohort, member[known], index[known], values[known])
+        return cls(scans, member[known], index[known], values[known])
 
     def __len__(self) -> int:
         return len(self.member)
 
     def measure(self, rows: Rows, acquisition: Acquisition) -> Measurement:
         """These rows as the acquisition would have measured them, on the device."""
-        slices = [(self.cohort.scan(self.member[row]), int(self.slice[row])) for row in rows]
+        slices = [(self.scans.scan(self.member[row]), int(self.slice[row])) for row in rows]
         return acquisition.measure(slices).to(best_device())
 
 

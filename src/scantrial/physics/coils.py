@@ -1,12 +1,76 @@
-"""Combining receive coils."""
+"""Receive coils: combining, whitening, compressing and simulating them."""
 
+import math
+
+import numpy as np
 import torch
+from scipy import optimize
 from torch import Tensor
 
 
 def root_sum_of_squares(images: Tensor, dim: int = -3) -> Tensor:
     """The magnitude image from complex coil images (..., coils, rows, columns)."""
-    if images.shape[dim] == 1 and images.requires_grad:
-        return images.squeeze(dim).abs()  # unlike a square root, this has a gradient at zero
     power = torch.addcmul(images.real.square(), images.imag, images.imag)
     return (power.squeeze(dim) if images.shape[dim] == 1 else power.sum(dim)).sqrt()
+
+
+def mix_coils(matrix: Tensor, data: Tensor) -> Tensor:
+    """Apply (new coils, coils) to images or k-space (..., coils, rows, columns)."""
+    return (matrix.to(data.dtype) @ data.flatten(-2)).unflatten(-1, data.shape[-2:])
+
+
+def covariance(samples: Tensor) -> Tensor:
+    """(coils, coils) in double precision, from zero-mean samples (coils, n)."""
+    wide = samples.to(torch.complex128)
+    return wide @ wide.mH / wide.shape[1]
+
+
+def whitening_matrix(noise: Tensor) -> Tensor:
+    """The mix that makes noise of this covariance independent and equal, at the same mean power.
+
+    Of all such mixes this symmetric one changes each coil least. A dead channel is dropped.
+    """
+    power, vectors = torch.linalg.eigh(noise)
+    gain = torch.where(power > 1e-8 * power.max(), (power.mean() / power).sqrt(), 0)
+    return (vectors * gain) @ vectors.mH
+
+
+def compression_matrix(samples: Tensor, count: int) -> Tensor:
+    """The `count` virtual coils (count, coils) that keep most of the energy of (coils, n)."""
+    return torch.linalg.eigh(covariance(samples))[1].flip(1)[:, :count].mH
+
+
+def single_coil_weights(pixels: Tensor) -> Tensor:
+    """(1, coils) whose mix of `pixels` (coils, n) is nearest in magnitude to their RSS.
+
+    Tygert and Zbontar's emulated single coil: the Hellinger distance, minimised by L-BFGS from the
+    least-squares fit.
+    """
+    coils = pixels.numpy().astype(complex).T
+    coils /= np.abs(coils).max()
+    rss = np.linalg.norm(coils, axis=1)
+
+    def distance(parts: np.ndarray) -> tuple[float, np.ndarray]:
+        mixed = coils @ parts.view(complex)
+        root = (np.abs(mixed) ** 2 + 1e-20) ** 0.25
+        error = root - np.sqrt(rss)
+        gradient = ((error * mixed.conj() / root**3) @ coils).conj()
+        return error @ error / rss.sum(), gradient.view(float) / rss.sum()
+
+    start = np.linalg.lstsq(coils, rss.astype(complex), rcond=None)[0]
+    best = optimize.minimize(distance, start.view(float), jac=True, method="L-BFGS-B")
+    return torch.from_numpy(best.x.view(complex))[None]
+
+
+def simulated_sensitivities(count: int, rows: int, columns: int) -> Tensor:
+    """Maps (count, rows, columns) of loops in a ring round the field of view, with an RSS of 1.
+
+    Each loop's field is that of two opposite wires along the bore, by the law of Biot and Savart.
+    """
+    down, across = (2 * (torch.arange(n) - n // 2) / n for n in (rows, columns))
+    place = torch.complex(*torch.meshgrid(down, across, indexing="ij"))
+    angles = 2 * math.pi * torch.arange(count).view(-1, 1, 1) / count
+    half_width = min(1.2 * math.pi / count, 0.8)
+    first, second = (1.5 * torch.exp(1j * (angles + side * half_width)) for side in (-1, 1))
+    maps = 1 / (place - first) - 1 / (place - second)
+    return maps / root_sum_of_squares(maps)

@@ -46,3 +46,15 @@ def resize_centred(array: Tensor, size: int, dim: int) -> Tensor:
     padded = array.new_zeros(shape)
     padded.narrow(dim, -start, array.shape[dim]).copy_(array)
     return padded
+
+
+def crop_image(image: Tensor, size: int, dim: int) -> Tensor:
+    """Cut a field of view down. An odd pixel comes off the end, as in ISMRMRD and fastMRI."""
+    return image.narrow(dim, (image.shape[dim] - size) // 2, size)
+
+
+def crop_field_of_view(kspace: Tensor, size: int, dim: int) -> Tensor:
+    """K-space whose image is cropped along one axis: this removes oversampling."""
+    if size == kspace.shape[dim]:
+        return kspace
+    return to_kspace(crop_image(to_image(kspace, (dim,)), size, dim), (dim,))

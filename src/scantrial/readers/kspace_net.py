@@ -27,7 +27,7 @@ class KSpaceNetSettings(NetworkSettings):
     def check_coils(self, coils: int) -> None:
         if coils > 1 and not self.magnitude:
             raise InputError(
-                f"it has {coils} coils, and with magnitude = false a reader takes one."
+                f"it has {coils} coils, and this reader takes one. Set coils = 'single'."
             )
 
     def build(self, targets: int) -> Reader:

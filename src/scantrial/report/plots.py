@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
+from scantrial.report.pictures import show_image
 from scantrial.report.results import Case, Results
 from scantrial.report.wording import percent
 from scantrial.stats.predictions import Readings
@@ -123,10 +124,8 @@ def case_row(case: Case, arms: Sequence[str], columns: int) -> Figure:
     for axes in panels:
         axes.set_axis_off()
     for axes, arm in zip(panels, arms, strict=False):
-        image = case.images[arm]
-        top = np.percentile(image, 99.8) or 1
-        axes.imshow(image, cmap="gray", vmin=0, vmax=top, aspect=case.aspect)
-        if axes is panels[0] and case.outline is not None and case.outline.any():
+        show_image(axes, case.images[arm], case.aspect)
+        if axes is panels[0] and case.outline.any():
             axes.contour(case.outline, [0.5], colors="#ffd23f", linewidths=0.7)
         call = "positive" if case.calls[arm] else "negative"
         colour = "#111111" if case.calls[arm] == case.truth else _VERDICT_COLOURS["inferior"]

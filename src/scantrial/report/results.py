@@ -51,6 +51,8 @@ class CohortFacts(BaseModel):
     resampled_scans: int
     unused_scans: int
     skipped_on_import: int
+    notes: list[str]
+    formats: list[str]
     targets: dict[str, TargetFacts]
 
 
@@ -80,7 +82,7 @@ class Case:
     target: str
     truth: bool
     area_mm2: float | None
-    outline: NDArray[np.bool_] | None
+    outline: NDArray[np.bool_]
     aspect: float
     images: dict[str, NDArray[np.float32]]
     scores: dict[str, float]

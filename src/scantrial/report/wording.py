@@ -110,4 +110,16 @@ def limits(results: Results) -> list[str]:
         found.append(f"{cohort.unused_scans} scans had no known label or no part in the split.")
     if cohort.skipped_on_import:
         found.append(f"The import skipped {cohort.skipped_on_import} items; inspect lists them.")
-    return found
+    if "fastmri-prostate" in cohort.formats:
+        found.append(
+            "The prostate scans' lines are GRAPPA estimates, averaged as in the full scan."
+        )
+    mixed = [
+        n for n, a in study["arms"].items() if a["coils"] and a["coils"]["kind"] != "simulated"
+    ]
+    if mixed:
+        found.append(
+            f"The coils of {', '.join(mixed)} are mixes fitted to each full scan. They stand for a "
+            "scanner built with such coils, and could not be found from the short scan."
+        )
+    return found + cohort.notes

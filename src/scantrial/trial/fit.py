@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
+from scantrial.acquisition.prepared import PreparedScans
 from scantrial.acquisition.protocol import Acquisition
 from scantrial.acquisition.sampling import Searched
 from scantrial.base.files import digest, replacing
 from scantrial.base.progress import Progress
-from scantrial.data.targets import LESION
 from scantrial.learning import search
 from scantrial.learning.classification import (
     for_inference,
@@ -73,9 +73,8 @@ class Fit:
         assert arm.reader is not None and arm.reader.downsample is not None
         self.settings = arm.reader.model_copy(update={"weights": None})  # a path stays out
         self.split = plan.splits[split]
-        self.grid = plan.grids[split].model_copy(
-            update=arm.model_dump(include={"contrast", "frame"})
-        )
+        self.grid = arm.on(plan.grids[split])
+        self.scans = PreparedScans(plan.cohort, self.grid, folder / "scans")
         # The seed ignores the arm, so that arms differ by their design and not by their luck.
         self.seed = int(digest(plan.study.seed, self.split.fold, repeat)[:12], 16)
         self.train, self.validation, self.test = (
@@ -86,7 +85,7 @@ class Fit:
         self.stages = self._chain(folder)
 
     def examples(self, members: list[int]) -> Examples:
-        return Examples.of(self.plan.cohort, {index: self.plan.truth[index] for index in members})
+        return Examples.of(self.scans, {index: self.plan.truth[index] for index in members})
 
     def untrained_reader(self) -> Reader:
         with seeded(self.seed):
@@ -206,7 +205,7 @@ class Fit:
         reader = for_inference(self._reader_from(self._final_weights))
         logits = []
         for index in self.validation + self.test:
-            logits.append(slice_logits(reader, self.plan.cohort.scan(index), self.acquisition)[0])
+            logits.append(slice_logits(reader, self.scans.scan(index), self.acquisition)[0])
             stage.progress.advance(SCORE_COST * self.pixels * len(logits[-1]))
         return {"logits": torch.from_numpy(np.concatenate(logits))}
 
@@ -230,14 +229,13 @@ class Fit:
     def _rows(self, members: list[int], target: int) -> pd.DataFrame:
         """Scores beside the truth, wherever that is known."""
         level = self.plan.levels[target]
-        has_areas = self.plan.study.targets[target].source == LESION
         rows = []
         for index in members:
             member, truth = self.plan.cohort.members[index], self.plan.truth[index][:, target]
-            lesions = member.scan.lesion_areas_mm2 if has_areas else None
+            areas = member.largest_lesions_mm2(self.plan.study.targets[target].source)
             for place, score in enumerate(scores_at(level, self._logits[index][:, target])):
                 if not np.isnan(truth[place]):
-                    area = max(lesions[place], default=np.nan) if lesions else np.nan
+                    area = areas.get(place, np.nan)
                     number = place if level == "slice" else None
                     rows.append((member.patient, number, truth[place], score, member.visit, area))
         table = pd.DataFrame(rows, columns=["patient", "slice", "truth", "score", "scan", AREA])

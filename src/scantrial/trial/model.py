@@ -98,8 +98,8 @@ class Model:
         Only the model's own lines are read. A full scan is brought to the model's grid; with
         `as_acquired`, as for any undersampled scan, every one of those lines must be there.
         """
-        self.card.acquisition.check(scan, as_acquired)
-        self.card.reader.check_coils(scan.coils)
+        self.card.reader.check_coils(self.card.acquisition.check(scan, as_acquired))
+        scan = self.card.acquisition.prepare(scan, as_acquired)
         logits, has_signal = slice_logits(self.reader, scan, self.card.acquisition)
         tables = []
         for column, output in zip(logits.T, self.card.outputs, strict=True):

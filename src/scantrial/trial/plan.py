@@ -131,14 +131,12 @@ def _spelled_out(arm: Arm, study: Study, grids: list[Acquisition], by_patient: b
 
 def _check_scans(arm: Arm, cohort: Cohort, used: list[int], grids: list[Acquisition]) -> None:
     assert arm.reader is not None
-    choice = {"contrast": arm.contrast, "frame": arm.frame}
-    acquisitions = {grid.model_copy(update=choice) for grid in grids}
+    acquisitions = {arm.on(grid) for grid in grids}
     for index in used:
         scan = cohort.scan(index)
-        with about(f"scan {index + 1} of the cohort"):
-            arm.reader.check_coils(scan.coils)
+        with about(f"the scan from {cohort.members[index].source}"):
             for acquisition in acquisitions:
-                acquisition.check(scan)
+                arm.reader.check_coils(acquisition.check(scan))
 
 
 def _pretrained(arm: Arm, folder: Path) -> Pretrained | None:

@@ -1,20 +1,20 @@
 """Applying a model to files and cohorts."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Unpack
 
 import pandas as pd
 
 from scantrial.base.errors import InputError, about, listing
-from scantrial.base.files import PathLike, refuse_overwrite
+from scantrial.base.files import PathLike, check_output
 from scantrial.base.progress import Progress
 from scantrial.base.tables import write_table
 from scantrial.data.cohort import Cohort, Member
-from scantrial.data.formats import read_scan
+from scantrial.data.formats import read_scan, stem_of
+from scantrial.data.formats.options import ReadOptions
 from scantrial.data.scan import Scan
 from scantrial.trial.model import CANNOT_ASSESS, Model
 
@@ -36,16 +36,16 @@ def predict(
     as_acquired: bool = False,
     force: bool = False,
     progress: bool = False,
+    **options: Unpack[ReadOptions],
 ) -> pd.DataFrame:
     """Scores and calls for scan files and cohorts, also written to the CSV file `out` if given.
 
     `truth` is filled in where a cohort knows it. A scan that cannot be read, or lacks the model's
     lines, gets "cannot assess" and a `reason`; if every scan does, that is raised.
     """
-    if out is not None:
-        refuse_overwrite(Path(out), force)
+    check_output(out, force)
     model = model if isinstance(model, Model) else Model.load(model)
-    scans = list(_scans(inputs))
+    scans = list(_scans(inputs, options))
     tables, refusals = [], []
     with Progress(len(scans), progress).showing() as bar:
         bar.begin(f"Reading {len(scans)} scans")
@@ -70,7 +70,7 @@ def predict(
     return table
 
 
-def _scans(inputs: Sequence[Cohort | PathLike]) -> Iterator[_Input]:
+def _scans(inputs: Sequence[Cohort | PathLike], options: ReadOptions) -> Iterator[_Input]:
     visits: Counter[str] = Counter()
     for given in inputs:
         if isinstance(given, Cohort) or Cohort.is_at(Path(given)):
@@ -82,8 +82,8 @@ def _scans(inputs: Sequence[Cohort | PathLike]) -> Iterator[_Input]:
                 source = f"scan {index + 1} of {cohort.folder}"
                 yield _Input(member.patient, visit, source, partial(cohort.scan, index), member)
         else:
-            patient = re.sub(r"\.\w+(\.gz)?$", "", Path(given).name, flags=re.IGNORECASE)
-            yield _Input(patient, visits[patient], str(given), partial(read_scan, given))
+            patient = stem_of(Path(given).absolute())
+            yield _Input(patient, visits[patient], str(given), partial(read_scan, given, **options))
             visits[patient] += 1
 
 

@@ -1,6 +1,7 @@
 """Running a study, or resuming it."""
 
 import shutil
+import tempfile
 import time
 from pathlib import Path
 
@@ -92,7 +93,7 @@ def dry_run(study: Study | PathLike, cohort: Cohort | PathLike, out: PathLike) -
     rates: dict[str, float] = {}
     for fit, _, stage in todo:
         if fit.name not in rates:
-            rates[fit.name] = _seconds_per_work(fit)
+            seconds[fit.name], rates[fit.name] = _time_arm(plan, fit.name)
         seconds[fit.name] += stage.work * rates[fit.name]
     return DryRun(
         device=best_device().type,
@@ -104,18 +105,27 @@ def dry_run(study: Study | PathLike, cohort: Cohort | PathLike, out: PathLike) -
     )
 
 
-def _seconds_per_work(fit: Fit, warm_up: int = 2, timed: int = 4) -> float:
+def _time_arm(plan: Plan, name: str, warm_up: int = 2, timed: int = 4) -> tuple[float, float]:
+    """Seconds to prepare all of an arm's scans, and for each unit of its stages' work."""
     ends: list[float] = []
-    train_reader(
-        fit.untrained_reader(),
-        fit.examples(fit.train),
-        fit.draw,
-        settings=fit.arm.training,
-        seed=0,
-        steps=warm_up + timed,
-        after_step=lambda _: ends.append(time.perf_counter()),
-    )
-    return (ends[-1] - ends[-1 - timed]) / (timed * fit.arm.training.batch_size * fit.pixels)
+    with tempfile.TemporaryDirectory() as scratch:
+        fit = Fit(plan, name, 0, 0, Path(scratch))
+        start, few = time.perf_counter(), fit.train[:3]
+        for index in few:
+            fit.scans.scan(index)
+        preparing = (time.perf_counter() - start) / len(few)
+        train_reader(
+            fit.untrained_reader(),
+            fit.examples(few),
+            fit.draw,
+            settings=fit.arm.training,
+            seed=0,
+            steps=warm_up + timed,
+            after_step=lambda _: ends.append(time.perf_counter()),
+        )
+    step = (ends[-1] - ends[-1 - timed]) / timed
+    scans = len(fit.train + fit.validation + fit.test)
+    return scans * preparing, step / (fit.arm.training.batch_size * fit.pixels)
 
 
 def _fit_name(fit: Fit) -> str:

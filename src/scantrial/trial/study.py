@@ -7,6 +7,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from scantrial.acquisition.coil_array import Coils
+from scantrial.acquisition.protocol import Acquisition
 from scantrial.acquisition.sampling import PulseSequence, Sampling
 from scantrial.base.errors import InputError, suggest
 from scantrial.base.files import PathLike, read_text
@@ -26,8 +28,14 @@ class Arm(Settings):
     sampling: Sampling
     reader: ReaderSettings | None = None
     training: Training = Training()
+    coils: Coils | None = None
     contrast: str | Annotated[int, Field(ge=0)] | None = None
     frame: int | None = Field(None, ge=0)
+
+    def on(self, grid: Acquisition) -> Acquisition:
+        """The full scan, as this arm takes it."""
+        own = {"coils": self.coils, "contrast": self.contrast, "frame": self.frame}
+        return grid.model_copy(update=own)
 
 
 class Study(Settings):

@@ -5,14 +5,12 @@ from importlib.metadata import version
 
 import numpy as np
 import pandas as pd
-import torch
 
 from scantrial.acquisition.protocol import Acquisition
 from scantrial.base.files import digest
 from scantrial.base.version import VERSION
 from scantrial.data.measurement import Measurement
 from scantrial.data.scan import Scan
-from scantrial.data.targets import LESION
 from scantrial.learning.device import best_device, has_bfloat16
 from scantrial.physics.coils import root_sum_of_squares
 from scantrial.physics.fourier import resize_centred
@@ -106,9 +104,9 @@ def _cohort_facts(plan: Plan) -> CohortFacts:
         highest = pd.Series([np.fmax.reduce(plan.truth[index][:, target]) for index in used])
         highest = highest.groupby(np.array([member.patient for member in members])).max()
         largest: dict[str, float] = {}
-        for member in members if finding.source == LESION else []:
-            for areas in filter(None, member.scan.lesion_areas_mm2 or []):
-                largest[member.patient] = max(largest.get(member.patient, 0), areas[0])
+        for member in members:
+            for area in member.largest_lesions_mm2(finding.source).values():
+                largest[member.patient] = max(largest.get(member.patient, 0), area)
         targets[finding.name] = TargetFacts(
             level=plan.levels[target],
             affected_patients=int((highest == 1).sum()),
@@ -126,6 +124,8 @@ def _cohort_facts(plan: Plan) -> CohortFacts:
         resampled_scans=sum(m.scan.shape[-2:] != plan.grids[-1].matrix for m in members),
         unused_scans=len(cohort) - len(members),
         skipped_on_import=len(cohort.skipped),
+        notes=cohort.notes,
+        formats=sorted({member.scan.source_format for member in members}),
         targets=targets,
     )
 
@@ -144,7 +144,7 @@ def cases(plan: Plan, tested: list[Fit], predictions: pd.DataFrame) -> list[Case
     shown = []
     for row in [*(positive.iloc[place] for place in places), negative.iloc[len(negative) // 2]]:
         member = members[row["patient"], row["scan"]]
-        scan, segmentation = plan.cohort.scan(member), plan.cohort.segmentation(member)
+        scan = plan.cohort.scan(member)
         index = int(row["slice"]) if row["slice"] >= 0 else scan.slices // 2
         key = ["patient", "scan", "slice"]
         readings = table[(table[key] == row[key]).all(axis=1)].set_index("arm")
@@ -154,9 +154,9 @@ def cases(plan: Plan, tested: list[Fit], predictions: pd.DataFrame) -> list[Case
                 target=name,
                 truth=bool(row["truth"]),
                 area_mm2=float(row[AREA]) if row[AREA] > 0 else None,
-                outline=None if segmentation is None else (segmentation[index] > 0).any(axis=0),
-                aspect=scan.voxel_mm[0] / scan.voxel_mm[1] if scan.voxel_mm else 1,
-                images={fit.name: _as_seen(scan, index, fit.acquisition) for fit in fits},
+                outline=plan.cohort.outline(member, plan.study.targets[0].source, index),
+                aspect=scan.pixel_aspect,
+                images={f.name: _as_seen(f.scans.scan(member), index, f.acquisition) for f in fits},
                 scores=readings["score"].to_dict(),
                 calls=(readings["score"] >= readings["threshold"]).to_dict(),
             )
@@ -168,8 +168,5 @@ def _as_seen(scan: Scan, index: int, acquisition: Acquisition) -> np.ndarray:
     """The zero-filled image of what an arm measured, back on the scan's own grid."""
     measured = acquisition.measure([(scan, index)])
     samples = resize_centred(measured.samples, scan.matrix[0], -2)
-    image: torch.Tensor = Measurement(samples, measured.lines, scan.matrix[1]).zero_filled()
-    rows, columns = scan.image_shape
-    return resize_centred(
-        resize_centred(root_sum_of_squares(image)[0], rows, 0), columns, 1
-    ).numpy()
+    image = Measurement(samples, measured.lines, scan.matrix[1]).zero_filled()
+    return scan.cropped(root_sum_of_squares(image)[0]).numpy()

@@ -1,30 +1,75 @@
-"""Opening a file of any known format."""
+"""Opening a file of any known format.
+
+To add one, write a module with `read(path, options) -> Scan` and give it a line in `SUFFIXES`.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
+from typing import Unpack
 
 from scantrial.base.errors import InputError
 from scantrial.base.files import PathLike
 from scantrial.data.formats import nifti
+from scantrial.data.formats.options import ReadOptions
 from scantrial.data.scan import Scan
 from scantrial.data.targets import Segmentation
 
+SUFFIXES = {
+    ".nii": "nifti",
+    ".nii.gz": "nifti",
+    ".h5": "hdf5",
+    ".hdf5": "hdf5",
+    ".mrd": "hdf5",
+    ".dat": "twix",
+    ".cfl": "cfl",
+    ".npy": "npy",
+    ".mat": "matlab",
+    ".dcm": "dicom",
+    ".ima": "dicom",
+}
 
-def read_scan(path: PathLike) -> Scan:
-    """Read a scan from a NIfTI file."""
-    with _reading(Path(path)):
-        return nifti.read(Path(path))
+
+def stem_of(path: Path) -> str:
+    """A file's name without the suffix that gives its format."""
+    suffix = next((s for s in SUFFIXES if path.name.lower().endswith(s)), "")
+    return path.name[: len(path.name) - len(suffix)]
+
+
+def format_of(path: Path) -> str | None:
+    """The module that reads this file. DICOM is known by its content, as it often has no suffix."""
+    if name := SUFFIXES.get(path.name[len(stem_of(path)) :].lower()):
+        return name
+    with path.open("rb") as file:
+        return "dicom" if file.read(132)[128:] == b"DICM" else None
+
+
+def read_scan(path: PathLike, **options: Unpack[ReadOptions]) -> Scan:
+    """Read a scan from a file, or from a folder of one DICOM series. See docs/formats.md."""
+    if unknown := set(options) - set(ReadOptions.__annotations__):
+        raise TypeError(f"read_scan has no option {unknown.pop()!r}")
+    file = Path(path)
+    pair = Path(f"{str(file).removesuffix('.hdr')}.cfl")  # BART names both of its files as one
+    if pair.is_file() and (file.suffix == ".hdr" or not file.exists()):
+        file = pair
+    with reading(file):
+        name = "dicom" if file.is_dir() else format_of(file)
+        if file.suffix.lower() == ".seq":
+            raise InputError("it is a Pulseq sequence, which holds no data. Give the raw file.")
+        if name is None:
+            raise InputError(f"its format is not known. scantrial opens {', '.join(SUFFIXES)}.")
+        return import_module(f"{__name__}.{name}").read(file, options)
 
 
 def read_segmentation(path: PathLike, scan: Scan) -> Segmentation:
     """Read outlines from a NIfTI file onto the grid of the scan's image."""
-    with _reading(Path(path)):
+    with reading(Path(path)):
         return nifti.read_segmentation(Path(path), scan)
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def reading(path: Path) -> Iterator[None]:
     """Name the file in whatever goes wrong."""
     if not path.exists():
         raise InputError(f"{path} does not exist. Check the path.")
@@ -34,6 +79,8 @@ def _reading(path: Path) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+    except PermissionError:
+        raise InputError(f"{path} may not be read. Check its permissions.") from None
     except Exception as error:  # parsers meet damage with every kind of exception
         cause = " ".join(str(error).split())[:160] or type(error).__name__
         raise InputError(

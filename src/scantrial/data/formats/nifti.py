@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scantrial.base.errors import InputError
+from scantrial.data.formats.options import ReadOptions
 from scantrial.data.geometry import Affine, as_viewed, onto_grid
 from scantrial.data.scan import Scan, check_size
 from scantrial.data.targets import Segmentation
@@ -16,27 +17,28 @@ from scantrial.data.targets import Segmentation
 _MM = {"meter": 1000.0, "micron": 0.001}
 
 
-def read(path: Path) -> Scan:
+def read(path: Path, options: ReadOptions) -> Scan:
     """Simulate k-space from a NIfTI image."""
     volume, affine = read_volume(path)
-    return replace(Scan.from_image(volume[:, None], affine), format="nifti")
+    return replace(Scan.from_image(volume.transpose(2, 3, 0, 1)[:, None], affine), format="nifti")
 
 
 def read_volume(path: Path) -> tuple[NDArray[Any], Affine]:
-    """The image as (slices, frames, rows, columns), and its affine."""
-    volume, affine, slice_axis = _load(path)
+    """The image as (rows, columns, slices, frames), and its affine."""
+    volume, affine, slice_axis = load(path)
     volume, affine = as_viewed(volume, affine, slice_axis)
     if min(volume.shape[:2]) < 4:
         raise InputError(f"its slices are only {volume.shape[:2]} pixels. Is it an image?")
-    return volume.transpose(2, 3, 0, 1), affine
+    return volume, affine
 
 
-def read_segmentation(path: Path, scan: Scan) -> Segmentation:
-    """Outlines on the grid of the scan's image."""
-    if scan.affine is None:
-        raise InputError("its scan has no geometry to place it by. Use a table of slice labels.")
-    volume, affine, _ = _load(path)
-    volume = onto_grid(volume, affine, scan.affine, (*scan.image_shape, scan.slices))
+def read_segmentation(path: Path, scan: Scan, affine: Affine | None = None) -> Segmentation:
+    """Outlines on the grid of the scan's image. `affine` overrides the file's own."""
+    volume, own_affine, _ = load(path)
+    affine, grid = own_affine if affine is None else affine, scan.affine
+    if grid is None or not scan.oriented:  # then it was drawn on what `recon` wrote, voxel by voxel
+        affine = grid = np.eye(4)
+    volume = onto_grid(volume, affine, grid, (*scan.image_shape, scan.slices))
     labels = np.unique(volume[volume != 0])
     if np.iscomplexobj(volume) or (len(labels) > 64 and labels.max() > 1 and volume.mean() > 4):
         raise InputError("it looks like an image, not a mask. Are the two columns swapped?")
@@ -49,7 +51,7 @@ def read_segmentation(path: Path, scan: Scan) -> Segmentation:
     return np.ascontiguousarray(outlines)
 
 
-def _load(path: Path) -> tuple[NDArray[Any], Affine, int]:
+def load(path: Path) -> tuple[NDArray[Any], Affine, int]:
     """The volume (x, y, z, frames), its affine in mm, and which axis runs across slices."""
     image = nibabel.load(path)
     if not isinstance(image, nibabel.Nifti1Pair):
@@ -62,9 +64,19 @@ def _load(path: Path) -> tuple[NDArray[Any], Affine, int]:
     volume = np.asarray(image.dataobj).reshape(*(*image.shape, 1)[:3], -1)
     if volume.dtype.kind == "f":
         volume = np.where(np.isnan(volume), 0, volume)  # NaN is how some tools write background
-    affine = np.array(image.affine, dtype=float)
-    affine[:3] *= _MM.get(image.header.get_xyzt_units()[0], 1)
+    affine = affine_of(path)
     return volume, affine, _slice_axis(volume.shape[:3], affine)
+
+
+def affine_of(path: Path) -> Affine:
+    """A file's affine in mm."""
+    header: Any = nibabel.load(path).header
+    affine = np.array(header.get_best_affine(), dtype=float)
+    voxel = np.array((*header.get_zooms(), 1)[:3], dtype=float)
+    if np.allclose(np.linalg.norm(affine[:3, :3], axis=0), 1) and (voxel > 0).all():
+        affine[:3, :3] *= voxel  # ACDC's affines give directions only
+    affine[:3] *= _MM.get(header.get_xyzt_units()[0], 1)
+    return affine
 
 
 def _slice_axis(shape: tuple[int, ...], affine: Affine) -> int:

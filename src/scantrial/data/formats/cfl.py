@@ -1,0 +1,31 @@
+"""BART's pair of `.cfl` and `.hdr` files."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from scantrial.base.errors import InputError
+from scantrial.base.files import read_text
+from scantrial.data.formats.arrays import scan_from_array
+from scantrial.data.formats.options import ReadOptions
+from scantrial.data.scan import Scan, check_size
+
+_DIMENSIONS = {3: "coil", 5: "contrast", 10: "frame", 13: "slice"}
+
+
+def read(path: Path, options: ReadOptions) -> Scan:
+    lines = read_text(path.with_suffix(".hdr"), limit_mb=1).splitlines()
+    shape = [int(n) for n in next(line for line in lines if line[:1].isdigit()).split()]
+    check_size(shape)
+    if path.stat().st_size != 8 * math.prod(shape):
+        raise InputError("its size is not the one that its .hdr gives. Write both again.")
+    array = np.fromfile(path, "<c8").reshape(shape, order="F").squeeze()
+    used = [axis for axis, length in enumerate(shape) if length > 1]
+    # A 2-D scan may lie along any two of BART's three spatial dimensions.
+    spatial = dict(zip([a for a in used if a < 3], ("readout", "phase", "partition"), strict=False))
+    axes = [(spatial | _DIMENSIONS).get(axis, "") for axis in used]
+    if ("" in axes or len(spatial) < 2) and not options.get("axes"):
+        raise InputError(f"it uses BART's dimensions {used}. Say what they are with --axes.")
+    return replace(scan_from_array(array, options, axes), format="cfl")

@@ -1,0 +1,43 @@
+"""HDF5 files: fastMRI and ISMRMRD both end in `.h5`, so the content decides."""
+
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from scantrial.base.errors import InputError, listing
+from scantrial.data.formats import fastmri, ismrmrd
+from scantrial.data.formats.encoding import header_field
+from scantrial.data.formats.options import ReadOptions
+from scantrial.data.scan import Scan
+
+
+def read(path: Path, options: ReadOptions) -> Scan:
+    with h5py.File(path, "r") as file:
+        if "kspace" in file:
+            return fastmri.read(file)
+        groups = _ismrmrd_groups(file)
+        if not groups:
+            raise InputError(
+                "it is HDF5, but has neither fastMRI's 'kspace' nor ISMRMRD's 'xml' and 'data'. "
+                f"It holds: {listing(list(file)) or 'nothing'}. Save the k-space as .npy."
+            )
+        return ismrmrd.read(groups[-1], options)  # an adjustment scan comes before its image scan
+
+
+def patient_and_acquisition(path: Path) -> tuple[str | None, str | None]:
+    """The header's patient ID, for grouping scans, and fastMRI's name for the sequence."""
+    try:
+        with h5py.File(path, "r") as file:
+            if groups := _ismrmrd_groups(file):
+                find = header_field(ismrmrd.header_of(groups[-1]))
+                return find("subjectInformation/patientID") or None, None
+            found = [file.attrs.get(name) for name in ("patient_id", "acquisition")]
+            patient, acquisition = (None if text is None else str(np.str_(text)) for text in found)
+            return patient, acquisition
+    except Exception:  # reading the scan will say what is wrong with it
+        return None, None
+
+
+def _ismrmrd_groups(file: h5py.File) -> list[h5py.Group]:
+    return [g for g in file.values() if isinstance(g, h5py.Group) and {"xml", "data"} <= {*g}]

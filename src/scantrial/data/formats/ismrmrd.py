@@ -1,0 +1,72 @@
+"""ISMRMRD raw data."""
+
+from dataclasses import replace
+
+import h5py
+import numpy as np
+
+from scantrial.base.errors import InputError
+from scantrial.data.formats.encoding import Encoding
+from scantrial.data.formats.options import ReadOptions
+from scantrial.data.formats.readouts import Ints, Readouts, Samples, assemble
+from scantrial.data.scan import MOST_SAMPLES, Scan
+
+MOST_READOUTS = 5_000_000
+
+
+def _flags(*numbers: int) -> np.uint64:
+    return np.uint64(sum(1 << (number - 1) for number in numbers))
+
+
+_NOISE, _CALIBRATION, _CALIBRATION_AND_IMAGE, _REVERSE = (_flags(n) for n in (19, 20, 21, 22))
+# Navigators, phase correction, feedback, dummy scans, surface-coil correction, phase stabilisation
+_NOT_IMAGE = _NOISE | _flags(23, 24, 26, 27, 28, 29, 30, 31)
+
+
+def header_of(group: h5py.Group) -> bytes:
+    return group["xml"][0] if group["xml"].shape else group["xml"][()]
+
+
+def read(group: h5py.Group, options: ReadOptions) -> Scan:
+    encoding = Encoding.from_xml(header_of(group))
+    if len(group["data"]) > MOST_READOUTS or group.file.id.get_filesize() > 12 * MOST_SAMPLES:
+        raise InputError(f"it is over the limit of {MOST_READOUTS:,} readouts or 12 GB. Split it.")
+    records = group["data"][:]  # in one read: one at a time is about 50 times slower
+    head, data, trajectories = records["head"], records["data"], records["traj"]
+    flags, channels = head["flags"], head["active_channels"].tolist()
+    calibration = ((flags & _CALIBRATION) > 0) & ((flags & _CALIBRATION_AND_IMAGE) == 0)
+    is_image = ((flags & _NOT_IMAGE) == 0) & ~calibration & (head["encoding_space_ref"] == 0)
+    if not is_image.any():
+        raise InputError("it holds no image readouts, only noise or calibration. Give the scan.")
+    rows, head = np.flatnonzero(is_image).tolist(), head[is_image]
+
+    def samples(row: int) -> Samples:
+        return data[row].view(np.complex64).reshape(channels[row], -1)
+
+    def counters(*names: str) -> Ints:
+        return np.stack([head["idx"][name] for name in names], axis=1).astype(np.int64)
+
+    length = head["number_of_samples"].astype(np.int64)
+    has_trajectory = head["trajectory_dimensions"].min() >= 2
+    directions = [head[name] for name in ("read_dir", "phase_dir", "slice_dir")]
+    readouts = Readouts(
+        samples=lambda index: samples(rows[index]),
+        coils=head["active_channels"].astype(np.int64),
+        length=length,
+        centre=head["center_sample"].astype(np.int64),
+        discard=np.stack([head["discard_pre"], head["discard_post"]], axis=1).astype(np.int64),
+        backwards=(head["flags"] & _REVERSE) > 0,
+        line=counters("kspace_encode_step_1")[:, 0],
+        partition=counters("kspace_encode_step_2")[:, 0],
+        slice=counters("slice")[:, 0],
+        contrast=counters("contrast", "set"),
+        frame=counters("repetition", "phase"),
+        repeat=counters("average", "segment"),
+        position=head["position"].astype(float),
+        directions=np.stack(directions, axis=1).astype(float),
+        noise=[samples(row) for row in np.flatnonzero(flags & _NOISE).tolist()],
+        trajectory=(lambda index: trajectories[rows[index]].reshape(length[index], -1))
+        if has_trajectory
+        else None,
+    )
+    return replace(assemble(readouts, encoding, options.get("trajectory_units")), format="ismrmrd")

@@ -1,0 +1,124 @@
+"""Siemens raw data (`.dat`), VB and later."""
+
+import contextlib
+import io
+import threading
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import twixtools
+from scipy.spatial.transform import Rotation
+
+from scantrial.base.errors import InputError
+from scantrial.data.formats.encoding import Encoding
+from scantrial.data.formats.options import ReadOptions
+from scantrial.data.formats.readouts import Ints, Readouts, Samples, assemble
+from scantrial.data.scan import MOST_SAMPLES, Scan
+
+_TRAJECTORIES = {1: "cartesian", 2: "radial", 4: "spiral", 8: "blade"}
+_QUIET = threading.Lock()  # twixtools prints its warnings, and there is one standard output
+
+
+def read(path: Path, options: ReadOptions) -> Scan:
+    _check_length(path)
+    with _QUIET, contextlib.redirect_stdout(io.StringIO()):
+        measurements = twixtools.read_twix(
+            str(path), parse_geometry=False, parse_pmu=False, verbose=False, keep_acqend=True
+        )
+    last = measurements[-1]  # adjustment scans come first
+    if not last["mdb"] or not last["mdb"][-1].is_flag_set("ACQEND"):
+        raise InputError("it is cut short: the measurement has no end mark. Export it again.")
+    blocks = [block for block in last["mdb"] if block.is_image_scan()]
+    if not blocks:
+        raise InputError("it holds no image readouts, only adjustments. Export the scan itself.")
+    heads = [block.mdh for block in blocks]
+
+    def numbers(*names: str) -> Ints:
+        return np.array([[getattr(head.Counter, name) for name in names] for head in heads])
+
+    places = [head.SliceData.SlicePos for head in heads]
+    quaternions = np.array([list(head.SliceData.Quaternion) for head in heads])
+    directions = np.zeros((len(heads), 3, 3))
+    if np.abs(quaternions).sum(axis=1).all():  # its columns are phase, readout and normal
+        turned = Rotation.from_quat(np.roll(quaternions, -1, axis=1)).as_matrix()
+        directions = turned.transpose(0, 2, 1)[:, [1, 0, 2]]
+    with path.open("rb") as file:
+
+        def samples(block: Any) -> Samples:
+            block.fid = file  # else it opens the file anew for each readout
+            return block.data
+
+        noise = [
+            [block for block in measurement["mdb"] if block.is_flag_set("NOISEADJSCAN")]
+            for measurement in reversed(measurements)
+        ]
+        readouts = Readouts(
+            samples=lambda index: samples(blocks[index]),
+            coils=np.array([head.UsedChannels for head in heads]),
+            length=np.array([head.SamplesInScan for head in heads]),
+            centre=np.array([head.CenterCol for head in heads]),
+            discard=np.array([(head.CutOff.Pre, head.CutOff.Post) for head in heads]),
+            backwards=np.array([block.is_flag_set("REFLECT") for block in blocks]),
+            line=numbers("Lin")[:, 0],
+            partition=numbers("Par")[:, 0],
+            slice=numbers("Sli")[:, 0],
+            contrast=numbers("Eco", "Set"),
+            frame=numbers("Rep", "Phs"),
+            repeat=numbers("Ave", "Seg"),
+            position=np.array([(place.Sag, place.Cor, place.Tra) for place in places]),
+            directions=directions,
+            noise=[samples(block) for block in next(filter(None, noise), [])],
+        )
+        scan = assemble(readouts, _encoding(last["hdr"], heads[0], readouts))
+    return replace(scan, format="twix")
+
+
+def _check_length(path: Path) -> None:
+    """twixtools trusts the lengths in a file, and would crawl on past its end."""
+    size = path.stat().st_size
+    if size > 12 * MOST_SAMPLES:
+        raise InputError("it is over the limit of 12 GB. Split it.")
+    with path.open("rb") as file:
+        is_raid, count = twixtools.helpers.idea_version_check(file)
+        end = int.from_bytes(file.read(4), "little")
+        if is_raid:
+            file.seek(0)
+            entries = np.fromfile(file, twixtools.hdr_def.MultiRaidFileHeader, 1)["entry"]
+            end = max((int(e["off_"]) + int(e["len_"]) for e in entries.ravel()[:count]), default=0)
+    if not 0 < end <= size:
+        raise InputError("it is cut short, or not a Siemens twix file. Export it again.")
+
+
+def _encoding(header: dict[str, Any], first: Any, readouts: Readouts) -> Encoding:
+    protocol, centre = header["MeasYaps"], (first.CenterLin, first.CenterPar)
+    if "pulseq" in str(protocol.get("tSequenceFileName")).lower():
+        # The interpreter leaves the protocol's matrix as it found it, so only the data counts.
+        size = (
+            first.SamplesInScan,
+            int(readouts.line.max()) + 1,
+            int(readouts.partition.max()) + 1,
+        )
+        return Encoding(size, size, centre=centre)
+    grid, slab = protocol["sKSpace"], protocol["sSliceArray"]["asSlice"][0]
+    trajectory = _TRAJECTORIES.get(int(grid.get("ucTrajectory", 1)), "other")
+    if np.ravel(header["Meas"].get("alRegridMode", 1))[0] in (2, 4):
+        trajectory = "ramp-sampled EPI"
+    oversampling = float(header["Dicom"].get("flReadoutOSFactor") or 2)
+    rows, partitions = int(grid["lBaseResolution"]), int(grid.get("lPartitions", 1))
+    read_mm, phase_mm, slab_mm = (slab[key] for key in ("dReadoutFOV", "dPhaseFOV", "dThickness"))
+    is_3d = np.ptp(readouts.partition) > 0
+    return Encoding(
+        encoded=(round(rows * oversampling), int(grid["lPhaseEncodingLines"]), partitions),
+        shown=(rows, round(rows * phase_mm / read_mm), int(grid["lImagesPerSlab"]) if is_3d else 1),
+        encoded_mm=(
+            read_mm * oversampling,
+            phase_mm * (1 + grid.get("dPhaseOversamplingForDialog", 0)),
+            slab_mm * (1 + is_3d * grid.get("dSliceOversamplingForDialog", 0)),
+        ),
+        shown_mm=(read_mm, phase_mm, slab_mm),
+        centre=centre,
+        trajectory=trajectory,
+        mirrored=True,
+    )

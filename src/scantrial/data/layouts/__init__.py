@@ -1,0 +1,1 @@
+"""Folders of scans as people and public data sets lay them out."""

@@ -1,0 +1,63 @@
+"""ACDC: a folder for each patient, with a cine, `Info.cfg` and outlines of two frames."""
+
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from scantrial.base.errors import InputError
+from scantrial.base.files import read_text
+from scantrial.data.entries import Entry, file_identity
+from scantrial.data.formats import nifti, read_scan, reading
+from scantrial.data.scan import Scan
+from scantrial.data.targets import Segmentation, Value
+
+_LEFT_VENTRICLE = 3
+
+
+def entry(folder: Path, files: list[Path]) -> Entry | None:
+    """The patient in this folder, if it is one of ACDC's."""
+    cine = next((file for file in files if "_4d.nii" in file.name), None)
+    if cine is None or folder / "Info.cfg" not in files:
+        return None
+    with reading(folder / "Info.cfg"):
+        pairs = (line.partition(":") for line in read_text(folder / "Info.cfg", 1).splitlines())
+        info = {key.strip(): value.strip() for key, _, value in pairs}
+        frames = {phase: int(info[phase]) - 1 for phase in ("ED", "ES")}
+        values: dict[str, Value] = {"group": info.get("Group")}
+        for key, name in (("Height", "height_cm"), ("Weight", "weight_kg")):
+            values[name] = float(info[key]) if key in info else None
+    values |= {f"{phase.lower()}_frame": float(frame) for phase, frame in frames.items()}
+    outlined = {
+        frame: file
+        for frame in frames.values()
+        for file in files
+        if f"_frame{frame + 1:02d}_gt.nii" in file.name
+    }
+    if len(outlined) == 2:
+        full, empty = (_volume_ml(outlined[frame]) for frame in frames.values())
+        values |= {"lv_edv_ml": full, "lv_esv_ml": empty}
+        values["lv_ef_percent"] = 100 * (1 - empty / full) if full else None
+    identity = file_identity(cine, *outlined.values())
+    return Entry(folder.name, folder.name, identity, partial(_load, cine, outlined), values)
+
+
+def _volume_ml(path: Path) -> float:
+    with reading(path):
+        volume, affine, _ = nifti.load(path)
+    return float((volume == _LEFT_VENTRICLE).sum() * abs(np.linalg.det(affine)) / 1000)
+
+
+def _load(cine: Path, outlined: dict[int, Path]) -> tuple[Scan, Segmentation | None]:
+    scan = read_scan(cine)
+    if not outlined:
+        return scan, None
+    segmentation = np.full((scan.slices, scan.kspace.shape[2], *scan.matrix), -1, np.int16)
+    for frame, path in outlined.items():
+        with reading(path):
+            if not 0 <= frame < segmentation.shape[1]:
+                raise InputError(f"the cine has only {segmentation.shape[1]} frames.")
+            # ACDC's affines are nominal and need not agree; its voxels always do.
+            outlines = nifti.read_segmentation(path, scan, affine=nifti.affine_of(cine))
+        segmentation[:, frame] = outlines[:, 0]
+    return scan, segmentation

@@ -56,3 +56,15 @@ def test_text_is_never_written_as_a_formula_and_reads_back_whole(tmp_path, read)
     text = (tmp_path / "out.csv").read_text()
     assert text.splitlines()[1:4] == ["'=1+1,-1", "'@x,2", "'-a,3"]
     assert read(text).cells["patient"].tolist() == names
+
+
+@pytest.mark.parametrize("cell", ["1,250.5", "1.250,5", "1\u00a0250,5", "\uff11250.5", "1'250.5"])
+def test_thousands_marks_and_a_total_row(read, cell):
+    table = read(f"patient;score;site\na;{cell};x\nb;#DIV/0!;y\nTotal;;\n")
+    assert table.values("score") == [1250.5, None]
+
+
+def test_a_point_among_decimal_commas_is_not_guessed(read):
+    assert read("patient;score\na;1,250\nb;0,125\n").numbers("score").tolist() == [1.25, 0.125]
+    with pytest.raises(InputError, match="thousands or decimals"):
+        read("patient;score\na;1.250\nb;3,5\n").numbers("score")

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -20,14 +21,22 @@ LIMIT_MB, LIMIT_CELLS = 500, 100_000_000
 HEADER_WITHIN_ROWS = 50
 PATIENT = ("patient", "participant_id", "patient_id", "participant", "subject", "subject_id")
 UNKNOWN = {"", "na", "n/a", "#n/a", "nan", "null", "unknown", "?", "-"}
+UNKNOWN |= {"#div/0!", "#value!", "#ref!", "#num!", "#null!"}
 YES_NO = {"yes": 1.0, "y": 1.0, "true": 1.0, "positive": 1.0}
 YES_NO |= {"no": 0.0, "n": 0.0, "false": 0.0, "negative": 0.0}
+_THOUSANDS = re.compile(r"-?\d{1,3}(?:([,.])\d{3}(?:\1\d{3})*(?!\1)[.,]\d+|([ '])\d{3}[\d ',.]*)")
+_NOT_A_CASE = r"#|```|(total|sum|mean|average)s?:?$"
 _FORMULA = "[=+@\t\r-]"  # a spreadsheet would run a cell that starts with one of these
 
 
+def folded(typed: str) -> str:
+    """Text without the differences of letter case and character form that people do not mean."""
+    return unicodedata.normalize("NFKC", typed).strip().casefold()
+
+
 def column_name(typed: str) -> str:
-    """A column's name without the differences of case and spacing that people do not mean."""
-    return re.sub(r"[\s_-]+", "_", typed.strip().lower())
+    """A column's name as it is matched and stored."""
+    return re.sub(r"[\s_-]+", "_", folded(typed))
 
 
 @dataclass(frozen=True)
@@ -68,33 +77,39 @@ class Table:
         self.refuse(column, ~whole, "Write a whole number, 0 or more.")
         return values.astype(np.int64)
 
+    def names(self, column: str) -> pd.Series:
+        """A column of names. Those that differ only in letter case take the first spelling."""
+        codes, distinct = pd.factorize(self.cells[column])
+        first: dict[str, str] = {}
+        names = np.array([first.setdefault(folded(cell), cell) for cell in distinct], dtype=object)
+        return pd.Series(names[codes], self.cells.index)
+
     def values(self, column: str) -> list[float | str | None]:
-        """A column as numbers if all its cells are, else as text; None where unknown."""
-        unknown = self.unknown(column)
-        values = self._parse(column)
-        if (values.isna() & ~unknown).any():
-            # Spellings that differ in letter case alone are one class.
-            text = self.cells[column]
-            values = text.groupby(text.str.casefold()).transform("first")
-        return [None if gone else value for value, gone in zip(values, unknown, strict=True)]
+        """Each cell as a number if it is one, None if unknown, and else as a name."""
+        cells = zip(self._parse(column), self.names(column), self.unknown(column), strict=True)
+        return [None if gone else name if np.isnan(x) else x for x, name, gone in cells]
 
     def _parse(self, column: str) -> pd.Series:
         codes, distinct = pd.factorize(self.cells[column])
-        text = distinct.tolist()
-        commas = [cell for cell in text if "," in cell]
-        if commas and all(re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell) for cell in commas):
-            remedy = "The comma could mark thousands or decimals. Write 1234 or 1.234."
-            self.refuse(column, self.cells[column] == commas[0], remedy)
+        text = [folded(cell) for cell in distinct]
+        # 1,234 is a decimal only if the column has other decimal commas, and then 1.234 is not.
+        decimal_comma = any(re.fullmatch(r"-?(0,\d+|[\d. ]*,(\d\d?|\d{4,}))%?", c) for c in text)
+        doubtful = re.compile(r"-?[1-9]\d{0,2}" + (r"\.\d{3}" if decimal_comma else r",\d{3}"))
+        in_doubt = np.array([bool(doubtful.fullmatch(cell)) for cell in text])[codes]
+        remedy = "The mark could stand for thousands or decimals. Write 1234, or 1.234 throughout."
+        self.refuse(column, pd.Series(in_doubt, self.cells.index), remedy)
         values = np.array([_number(cell) for cell in text], dtype=float)
         return pd.Series(np.where(np.isfinite(values), values, np.nan)[codes], self.cells.index)
 
 
 def _number(cell: str) -> float:
+    if grouped := _THOUSANDS.fullmatch(cell):
+        cell = cell.replace(grouped[1] or grouped[2], "")
     cell = cell.replace(",", ".").replace("\N{MINUS SIGN}", "-").replace("_", " ")
     try:
         return float(cell[:-1]) / 100 if cell.endswith("%") else float(cell)
     except ValueError:
-        return YES_NO.get(cell.lower(), np.nan)
+        return YES_NO.get(cell, np.nan)
 
 
 def read_table(path: Path, required: Mapping[str, Sequence[str]]) -> Table:
@@ -110,7 +125,7 @@ def read_table(path: Path, required: Mapping[str, Sequence[str]]) -> Table:
         rows = list(islice(reader, start, None))
     except csv.Error as error:
         raise InputError(f"{path} is not a table ({error}). Check for a stray quote.") from None
-    width = max(map(len, rows))
+    named, width = len(header), max(map(len, rows))
     if width * len(rows) > LIMIT_CELLS:
         raise InputError(f"{path} is over the limit of {LIMIT_CELLS:,} cells. Drop unused columns.")
     for row in (header, *rows):
@@ -118,13 +133,13 @@ def read_table(path: Path, required: Mapping[str, Sequence[str]]) -> Table:
     numbers = range(start + 1, start + 1 + len(rows))
     cells = pd.DataFrame(rows, index=numbers, dtype=object).apply(_tidy)
     filled = cells != ""
-    note = cells[0].str.startswith("#") & (filled.sum(axis=1) == 1)
+    # Comments and totals are known by their first cell, and by lacking what every case has.
+    partial = ~filled[[header.index(name) for name in required]].all(axis=1)
+    note = cells[0][partial].str.match(_NOT_A_CASE, case=False).reindex(numbers, fill_value=False)
     cells = cells[filled.any(axis=1) & ~note & (cells != cells.iloc[0]).any(axis=1)]
     if cells.empty:
         raise InputError(f"{path} has a header and no rows. Add a row for each case.")
-    # An unnamed first column is a data frame's index. A cell past the last name is a slip.
-    last = max(index for index, name in enumerate(header) if name)
-    overflowing = cells.index[(cells.iloc[:, last + 1 :] != "").any(axis=1)]
+    overflowing = cells.index[(cells.iloc[:, named:] != "").any(axis=1)]
     remedy = f"has more cells than the header. Put quotes round a cell that holds '{separator}'."
     raise_problems(path, [f"row {row} {remedy}" for row in overflowing])
     cells.columns = header
@@ -169,7 +184,7 @@ def _find_header(
             if len(missing) < len(best[0]):
                 best = (missing, header)
     missing, header = best
-    needed = " and ".join(" or ".join(f"'{word}'" for word in required[n][:2]) for n in missing)
+    needed = ", nor ".join(" or ".join(f"'{word}'" for word in required[n][:2]) for n in missing)
     seen = f" Its columns are: {listing(header)}." if header else ""
     raise InputError(f"{path} has no column {needed}.{seen} Name it in the header row.")
 

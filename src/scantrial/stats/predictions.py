@@ -35,7 +35,7 @@ def read_predictions(path: Path) -> pd.DataFrame:
     for column in ("arm", "patient", "target"):
         if column in table:
             table.refuse(column, table.cells[column] == "", "Fill it in.")
-            frame[column] = table.cells[column]
+            frame[column] = table.names(column)
     for column in ("truth", "score", "threshold", "scan", "slice", "repeat", AREA):
         if column in table:
             frame[column] = table.numbers(column)

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from scantrial.base.errors import InputError, listing, suggest
 from scantrial.base.settings import Settings
-from scantrial.base.tables import column_name
+from scantrial.base.tables import column_name, folded
 from scantrial.data.cohort import Cohort, Member
 from scantrial.data.targets import Level, Value
 
@@ -58,7 +58,8 @@ class Finding(Settings):
                 f'is positive: {{ name = "positive", column = "{self.source}", {rule} }}.'
             )
         if target.kind == "class" and (self.at_least is not None or self.below is not None):
-            raise InputError(f"'{self.source}' holds text. Correct it, or use any_of.")
+            text = next(v for m in cohort.members for v in self._values(m) if isinstance(v, str))
+            raise InputError(f"'{self.source}' holds {text!r:.40}. Write a number, or use any_of.")
         for value in self.any_of or self.none_of or ():
             if _plain(value) not in seen:
                 choices = listing(sorted(seen))
@@ -85,4 +86,4 @@ class Finding(Settings):
 
 
 def _plain(value: float | str) -> str:
-    return value.strip().casefold() if isinstance(value, str) else f"{value:.12g}"
+    return folded(value) if isinstance(value, str) else f"{value:.12g}"

@@ -63,7 +63,9 @@ class Study(Settings):
     def read(cls, path: PathLike) -> Self:
         """Read and check a TOML study file."""
         try:
-            table = tomllib.loads(read_text(Path(path), limit_mb=1))
+            table = tomllib.loads(
+                read_text(Path(path), limit_mb=1).replace("\N{NO-BREAK SPACE}", " ")
+            )
         except (tomllib.TOMLDecodeError, RecursionError) as error:
             raise InputError(
                 f"{path} is not valid TOML: {error}. Text needs straight quotes, numbers a "

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from scantrial.base.files import read_text
-from scantrial.base.tables import read_table
+from scantrial.base.tables import folded, read_table
 from scantrial.data.entries import Listing, SliceLabels
 from scantrial.data.targets import Box
 
@@ -66,12 +66,13 @@ def _key(name: str) -> str:
 
 def _read(path: Path) -> dict[str, _Findings]:
     table = read_table(path, COLUMNS | {name: [name] for name in ("x", "y", "width", "height")})
+    table.refuse("label", table.unknown("label"), "Name the finding, or remove the row.")
     whole_study, slices = table.numbers("study_level") == 1, table.indices("slice").tolist()
     boxes = np.column_stack([table.numbers(name) for name in ("y", "x", "height", "width")])
     scans: dict[str, _Findings] = {}
     for index, (row, file, label) in enumerate(table.cells[["file", "label"]].itertuples()):
         found = scans.setdefault(_key(file), _Findings())
-        name = "_".join(re.findall(r"[a-z0-9]+", label.lower()))
+        name = "_".join(re.findall(r"\w+", folded(label)))
         for target in filter(None, (name, GROUPS.get(name))):
             if whole_study[index]:  # its slice is a dummy
                 found.whole_study.add(target)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from scantrial.base.errors import raise_problems
-from scantrial.base.tables import PATIENT, read_table
+from scantrial.base.tables import PATIENT, folded, read_table
 from scantrial.data.entries import IDENTIFYING, Entry, Listing, SliceLabels
 from scantrial.data.formats import stem_of
 
@@ -18,9 +18,9 @@ def add_labels(path: Path, listing: Listing) -> int:
     scans: dict[str, list[Entry]] = {}
     files: dict[str, list[Entry]] = {}
     for entry in entries:
-        scans.setdefault(entry.patient.casefold(), []).append(entry)
-        files.setdefault(entry.name.casefold(), []).append(entry)
-    unpadded = {entry.patient.lstrip("0").casefold(): entry.patient for entry in entries}
+        scans.setdefault(folded(entry.patient), []).append(entry)
+        files.setdefault(folded(entry.name), []).append(entry)
+    unpadded = {folded(entry.patient).lstrip("0"): entry.patient for entry in entries}
     slices = table.indices("slice").tolist() if by_slice else []
     visits = table.indices("scan").tolist() if "scan" in table else []
     columns = {name: table.values(name) for name in names}
@@ -28,10 +28,10 @@ def add_labels(path: Path, listing: Listing) -> int:
     absent: dict[str, int] = {}
     labelled = set()
     for index, (row, key) in enumerate(table.cells["patient"].items()):
-        of_file = files.get(stem_of(Path(key)).casefold(), []) if key and not visits else []
-        own = of_file if len(of_file) == 1 else scans.get(key.casefold(), [])
+        of_file = files.get(folded(stem_of(Path(key))), []) if key and not visits else []
+        own = of_file if len(of_file) == 1 else scans.get(folded(key), [])
         if not own:
-            if near := unpadded.get(key.lstrip("0").casefold()):
+            if near := unpadded.get(folded(key).lstrip("0")):
                 problems.append(f"row {row}: '{key}' is '{near}' elsewhere. Match the zeros.")
             absent.setdefault(key, row)
             continue

@@ -4,7 +4,7 @@ import difflib
 from pathlib import Path
 
 from scantrial.base.errors import raise_problems
-from scantrial.base.tables import PATIENT, Table, has_columns, read_table
+from scantrial.base.tables import PATIENT, Table, folded, has_columns, read_table
 from scantrial.data.entries import IDENTIFYING, Listing, SliceLabels, file_entry
 from scantrial.data.formats.options import ReadOptions
 from scantrial.data.targets import LESION
@@ -55,7 +55,7 @@ def read_manifest(path: Path, options: ReadOptions) -> Listing:
 def _refuse_two_spellings(table: Table) -> None:
     """`p7` and `P7` taken for two patients could put one person in two folds."""
     patients = table.cells["patient"]
-    first = patients.groupby(patients.str.casefold().str.lstrip("0")).transform("first")
+    first = patients.groupby(patients.map(folded).str.lstrip("0")).transform("first")
     remedy = "An earlier ID differs only in letter case or zeros. Spell one patient one way."
     table.refuse("patient", patients != first, remedy)
 

@@ -1,0 +1,54 @@
+import re
+import shlex
+import tomllib
+from pathlib import Path
+
+import pytest
+import typer
+
+from scantrial import Study
+from scantrial.cli import app
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(language):
+    fence = re.compile(rf"^```{language}\n(.*?)^```", re.DOTALL | re.MULTILINE)
+    return [block for page in PAGES for block in fence.findall(page.read_text())]
+
+
+def commands():
+    text = "\n".join(blocks("sh") + [path.read_text() for path in ROOT.glob("examples/*.toml")])
+    return sorted(set(re.findall(r"^#? *scantrial (.*)$", text, re.MULTILINE)))
+
+
+@pytest.mark.parametrize("line", commands())
+def test_every_command_in_the_docs_is_accepted(line):
+    name, *arguments = shlex.split(line, comments=True)
+    assert typer.main.get_command(app).commands[name].make_context(name, arguments).params
+
+
+@pytest.mark.parametrize("block", blocks("toml"))
+def test_every_study_in_the_docs_is_valid(block):
+    least = {"reference": "full", "arms": {"full": {"sampling": "full"}}}
+    assert Study(**least | tomllib.loads(block)).targets
+
+
+def test_every_key_of_a_study_is_documented():
+    schema, page = Study.model_json_schema(), (ROOT / "docs" / "studies.md").read_text()
+    keys = {key for table in [schema, *schema["$defs"].values()] for key in table["properties"]}
+    assert [key for key in keys if not re.search(rf"\b{key}\b", page)] == []
+
+
+@pytest.mark.parametrize("block", blocks("python"), ids=lambda _: "snippet")
+def test_the_python_in_the_docs_runs(block, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec(block, {})
+    assert "AUROC" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r'(?:\]\(|src=")([^)#"]+)', page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []

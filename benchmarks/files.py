@@ -32,7 +32,7 @@ def _knee_files(folder, files, slices):
     )
     for number in range(1, files):
         with h5py.File(shutil.copy(first, folder / f"file{number}.h5"), "r+") as file:
-            file["kspace"][0, 0, :, 184] = number  # else the import would drop it as a copy
+            file["kspace"][0, 0, :, 184] = number  # so that no two are copies
             file.attrs["patient_id"] = str(number)
     return folder
 

@@ -38,6 +38,9 @@ def test_a_short_scan_must_hold_the_models_lines(rng):
         full.with_lines(np.array([-1, 0, 7])).check(short)
     with pytest.raises(InputError, match="lacks 28"):
         full.check(scan_of(rng, 8, 32, only=range(-2, 2)))
+    with pytest.raises(InputError, match="lacks 16"):
+        full.check(scan_of(rng, 8, 32, only=range(16)))
+    full.check(scan_of(rng, 8, 32, only=range(-4, 16)))  # partial Fourier
     full.check(scan_of(rng, 8, 30))
     with pytest.raises(InputError, match="lacks 2"):
         full.check(scan_of(rng, 8, 30), as_acquired=True)

@@ -3,7 +3,7 @@ import shutil
 import numpy as np
 import pytest
 
-from scantrial import Cohort, InputError, import_cohort, inspect, read_scan
+from scantrial import Cohort, InputError, import_cohort, inspect, read_scan, run
 
 
 @pytest.fixture
@@ -54,7 +54,7 @@ def test_no_mask_means_unknown_unless_the_row_says_healthy(manifest, out):
 
 
 def test_identifying_columns_are_not_stored(manifest, out):
-    manifest.write_text("patient,image,Name,Date of birth\na,007.nii.gz,Secret,1950-01-02\n")
+    manifest.write_text("patient,image,Full name,PatientBirthDate,Record no.\na,007.nii.gz,x,y,z\n")
     assert import_cohort(manifest, out).targets == {}
 
 
@@ -87,6 +87,9 @@ def test_slice_labels_are_checked_against_the_scans(manifest, out, tmp_path, row
         ("008,008.nii.gz", "008,008.nii.g", r"row 3: the image .* Did you mean '008.nii.gz'"),
         ("008,008", ",008", "row 3: 'patient' is empty"),
         ("008,008", "X9,008", "row 4.*Spell one patient one way"),
+        ("008,008", "NA,008", "row 3: 'patient' is 'NA'"),
+        ("relapse", "slice", "one row for each scan"),
+        ("008,008.nii.gz", "008,~scans/a.nii", "does not exist"),
         ("image", "picture", "no column 'image' or 'file'"),
     ],
 )
@@ -106,11 +109,19 @@ def test_one_bad_scan_is_listed_and_the_rest_are_kept(manifest, out, keep):
     assert [(s.source, "008.nii.gz" in s.reason) for s in cohort.skipped] == [("row 3", True)]
 
 
-def test_one_scan_under_two_patients_cannot_leak_across_folds(manifest, out):
-    shutil.copy(manifest.parent / "007.nii.gz", manifest.parent / "x9.nii.gz")
-    cohort = import_cohort(manifest, out)
-    assert cohort.patients == ["007", "008"]
-    assert "same scan as row 2" in cohort.skipped[0].reason
+@pytest.mark.parametrize(("what", "ending"), [("scan", ".nii.gz"), ("mask", "_mask.nii.gz")])
+def test_no_study_runs_while_two_patients_share_a_file(manifest, out, study, what, ending):
+    edit(manifest, f"x9{ending}", f"007{ending}")
+    with pytest.raises(InputError, match=f"row 4 has the same {what} as row 2"):
+        run(study, import_cohort(manifest, out), out.with_name("run"))
+
+
+def test_a_patients_copy_of_their_own_scan_counts_once(manifest, out):
+    shutil.copy(manifest.parent / "007.nii.gz", manifest.parent / "copy.nii.gz")
+    manifest.write_text("patient,image\na,007.nii.gz\na,copy.nii.gz\n")
+    assert [item.reason for item in import_cohort(manifest, out).skipped] == [
+        "it is a copy of row 2."
+    ]
 
 
 def test_import_resumes_and_grows_but_drops_nothing_unasked(manifest, out):
@@ -137,3 +148,30 @@ def test_real_masks_give_the_published_slice_labels(shared, out, tmp_path):
     assert member.labels["lesion"] == member.labels["label"]
     pixels = [sum(areas) / 0.9375**2 for areas in member.scan.lesion_areas_mm2]
     assert pixels == pytest.approx(member.labels["lesion_pixels"], rel=0.01)
+
+
+def test_a_mask_is_checked_against_its_row(manifest, out):
+    edit(manifest, "relapse", "lesion")
+    with pytest.raises(InputError, match="row 3 says lesion = 0, and its mask disagrees"):
+        import_cohort(manifest, out)
+
+
+def test_a_redrawn_mask_needs_force(manifest, out, nifti):
+    import_cohort(manifest, out)
+    nifti("007_mask.nii.gz", np.ones((20, 16, 4), np.uint8) * np.uint8([0, 1, 0, 0]))
+    with pytest.raises(InputError, match="--force"):
+        import_cohort(manifest, out)
+
+
+def test_labels_follow_the_patient_and_not_a_file_of_that_name(manifest, out, tmp_path):
+    manifest.write_text("patient,image\n008,007.nii.gz\n007,008.nii.gz\n007,x9.nii.gz\n")
+    (tmp_path / "more.csv").write_text("patient,cancer\n007,1\n008,0\n")
+    cohort = import_cohort(manifest, out, labels=tmp_path / "more.csv")
+    assert [member.labels["cancer"] for member in cohort.members] == [0, 1, 1]
+
+
+def test_slice_numbers_are_refused_for_a_volume_that_was_resliced(out, tmp_path, nifti, rng):
+    nifti("a.nii", rng.random((12, 12, 10)), np.eye(4)[[2, 0, 1, 3]])
+    (tmp_path / "labels.csv").write_text("patient,slice,tear\na,3,1\n")
+    with pytest.raises(InputError, match="not the file's own"):
+        import_cohort(tmp_path, out)

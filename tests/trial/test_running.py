@@ -87,7 +87,9 @@ def test_thresholds_give_the_stated_sensitivity_on_validation_patients(finished,
     folds = pd.read_csv(finished.folder / "folds.csv").fillna("")
     validation = folds["patient"][folds["validates"].str.contains("last")]
     rows = scantrial.predict(finished.model("full"), cohort)
-    calls = rows["call"][rows["patient"].isin(validation) & (rows["truth"] == 1)]
+    assert rows["truth"].isna().all()  # the model saw these scans, so they must not be scored
+    positive = np.concatenate([member.labels["lesion"] for member in cohort.members]) == 1
+    calls = rows["call"][rows["patient"].isin(validation) & positive]
     assert (calls == "positive").sum() == np.ceil(0.85 * len(calls))
 
 
@@ -130,6 +132,8 @@ def test_with_shuffled_labels_the_interval_covers_chance(study, cohort, tmp_path
         low, high = outcomes["lesion"].auc_ci
         assert low < 0.5 < high
     assert run.results.answer.startswith("No answer")
+    lenient = scantrial.compare(run.predictions, reference="full", margin=0.4)
+    assert not lenient.arms["searched-25"]["lesion"].non_inferior
 
 
 def test_test_patients_change_no_weight_mask_or_threshold(edited_study, cohort, tmp_path, rng):
@@ -154,6 +158,8 @@ def test_adding_an_arm_reuses_the_rest_and_other_changes_need_force(
 ):
     folder = shutil.copytree(finished.folder, tmp_path / "run")
     before = stages(folder)
+    own = [shutil.copytree(folder / "models/full", folder / "models/kept") / "model.json"]
+    own += [shutil.copy(finished.predictions, folder / "models/full/calls.csv")]
     retrained = '[arms.again]\nreader = "kspace-net"\n'
     retrained += 'sampling = { kind = "searched", rate = 0.25, candidates = 8, retrain = true }\n'
     longer = edited_study(extra=retrained)
@@ -173,6 +179,7 @@ def test_adding_an_arm_reuses_the_rest_and_other_changes_need_force(
         scantrial.run(other, cohort, folder)
     assert scantrial.run(other, cohort, folder, force=True).results.margin == 0.2
     assert stages(folder) == before and not (folder / "models" / "again").exists()
+    assert all(file.exists() for file in own)
 
 
 def test_a_killed_run_resumes_to_the_same_predictions(finished, study, cohort, cli, tmp_path):

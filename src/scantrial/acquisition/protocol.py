@@ -15,7 +15,8 @@ from scantrial.data.coil_arrays import whitened
 from scantrial.data.measurement import Measurement
 from scantrial.data.scan import Scan
 
-LEAST_EXTENT = 0.4  # of the grid's lines: a scan with fewer is a short scan, not a coarser full one
+# A full scan may be coarser than the grid, or partial Fourier. With less, it is a short scan.
+LEAST_OF_GRID, LEAST_OF_OWN_MATRIX = 0.4, 0.6
 
 
 class Acquisition(BaseModel, frozen=True):
@@ -66,10 +67,10 @@ class Acquisition(BaseModel, frozen=True):
             raise InputError("it is not Cartesian, and the sampling is of lines.")
         if self._is_full(scan) and not as_acquired:
             return self.coils.count_for(scan) if self.coils else scan.coils
-        if len(missing := np.setdiff1d(self.lines, _held(scan))):
+        if len(missing := np.setdiff1d(self.lines, scan.lines)):
             raise InputError(
                 f"it lacks {len(missing)} of the {len(self.lines)} lines needed (it has "
-                f"{len(_held(scan))}). Give a full scan, or one acquired with those lines."
+                f"{len(scan.lines)}). Give a full scan, or one acquired with those lines."
             )
         if self.coils:
             self.coils.check_as_acquired(scan)
@@ -82,9 +83,12 @@ class Acquisition(BaseModel, frozen=True):
         return self.coils.apply(scan) if self.coils and convert else scan
 
     def _is_full(self, scan: Scan) -> bool:
-        held = _held(scan)
+        width, available = scan.matrix[1], len(self.available_lines)
+        # An image has every line, even those that hold no signal.
+        held = np.arange(width) - width // 2 if scan.simulated else scan.lines
         no_gaps = 0 in held and held[-1] - held[0] + 1 == len(held)
-        return no_gaps and len(held) >= LEAST_EXTENT * len(self.available_lines)
+        share = max(LEAST_OF_GRID, LEAST_OF_OWN_MATRIX * min(width / self.matrix[1], 1))
+        return no_gaps and len(held) >= share * available
 
     def measure(self, slices: Sequence[tuple[Scan, int]]) -> Measurement:
         """Read these lines, and nothing else, from each (scan, slice)."""
@@ -119,8 +123,3 @@ class Acquisition(BaseModel, frozen=True):
                     f"Choose it with the arm's key '{name}', from 0 to {count - 1}."
                 )
         return contrast or 0, self.frame or 0
-
-
-def _held(scan: Scan) -> Mask:
-    """An image has every line, even those that hold no signal."""
-    return np.arange(scan.matrix[1]) - scan.matrix[1] // 2 if scan.simulated else scan.lines

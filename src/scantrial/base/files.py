@@ -16,6 +16,11 @@ from scantrial.base.errors import InputError
 PathLike = str | os.PathLike[str]
 
 
+def expanded(typed: str) -> Path:
+    """A path from a table or a study, where `~/` is the home folder."""
+    return Path(typed).expanduser() if typed.startswith("~/") else Path(typed)
+
+
 def read_text(path: Path, limit_mb: float) -> str:
     """The text of a UTF-8 file of at most `limit_mb` megabytes."""
     if not path.is_file():

@@ -135,7 +135,7 @@ def run(
 ) -> None:
     """Run or resume a study, and write its report."""
     if dry_run:
-        show.dry_run(scantrial.dry_run(study, cohort, out), json)
+        show.dry_run(scantrial.dry_run(study, cohort, out, force=force), json)
     else:
         show.run(scantrial.run(study, cohort, out, force=force, progress=True), json)
 

@@ -28,7 +28,8 @@ def contents(found: Contents, json: bool) -> None:
         print(found.model_dump_json(indent=1))
         return
     facts = found.model_dump()
-    targets, skipped, notes = (facts.pop(key, {}) for key in ("targets", "skipped", "notes"))
+    apart = ("targets", "skipped", "notes", "conflicts")
+    targets, skipped, notes, conflicts = (facts.pop(key, {}) for key in apart)
     _table(
         [(key.replace("_", " "), _plain(fact)) for key, fact in facts.items() if fact is not None]
     )
@@ -40,6 +41,9 @@ def contents(found: Contents, json: bool) -> None:
         print(f"\nSkipped {len(skipped)}:")
         for item in skipped:
             print(f"  {item['source']}: {item['reason']}")
+    if conflicts:
+        print("\nDifferent patients share files. No study will run until that is corrected:")
+        print(*(f"  {conflict}" for conflict in conflicts), sep="\n")
     for note in notes:
         print(f"\nNote: {note}")
 
@@ -63,6 +67,7 @@ def comparison(found: Comparison, json: bool) -> None:
             difference = ""
             if o.difference is not None and o.difference_ci:
                 difference = "{:+.3f} ({:+.3f} to {:+.3f})".format(o.difference, *o.difference_ci)
+            difference += ", unpaired" if o.paired is False else ""
             rows.append([arm, target, area, difference, o.verdict or "reference"])
     _table(rows)
 

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -37,7 +37,12 @@ def build_cohort(
             raise InputError(f"No scan could be imported:\n  {reasons}")
         if Cohort.is_at(out) and not force:
             _refuse_loss(Cohort(out), members)
-        CohortIndex(members=members, skipped=skipped, notes=found.notes).write(out)
+        CohortIndex(
+            members=members,
+            skipped=skipped,
+            notes=found.notes,
+            conflicts=_conflicts(entries, folders, stored),
+        ).write(out)
         sources = [(member.patient, member.visit, member.source) for member in members]
         write_table(out / "scans.csv", pd.DataFrame(sources, columns=["patient", "scan", "source"]))
         used = {member.folder for member in members}
@@ -78,29 +83,25 @@ def _store_all(entries: dict[str, Entry], scans: Path, shown: bool) -> dict[str,
 def _members(
     entries: Sequence[Entry], folders: Sequence[str], stored: dict[str, StoredScan | str]
 ) -> tuple[list[Member], list[Skipped]]:
-    members, skipped, problems = [], [], []
+    members, skipped = [], []
+    problems: list[str] = []
     visits: Counter[str] = Counter()
-    first_with: dict[str, Entry] = {}
+    first_with: dict[tuple[str, str], Entry] = {}
     for entry, folder in zip(entries, folders, strict=True):
         scan, visit = stored[folder], visits[entry.patient]
         visits[entry.patient] += 1
         if isinstance(scan, str):
             skipped.append(Skipped(source=entry.source, reason=scan))
             continue
-        first = first_with.setdefault(scan.fingerprint, entry)
-        if first is not entry:  # a copy could land in another fold, and leak
-            reason = f"it is the same scan as {first.source}. Remove one, or correct its path."
-            skipped.append(Skipped(source=entry.source, reason=reason))
+        first = first_with.setdefault((entry.patient, scan.fingerprint), entry)
+        if first is not entry:
+            skipped.append(Skipped(source=entry.source, reason=f"it is a copy of {first.source}."))
             continue
         slices = scan.shape[0]
         labels: Labels = dict(entry.values)
         for name, given in entry.slice_labels.items():
             labels[name] = [given.values.get(index, given.otherwise) for index in range(slices)]
-            if given.values and (last := max(given.values)) >= slices:
-                problems.append(
-                    f"{given.origin[last]} labels a slice past the end of {entry.source}, which "
-                    f"has {slices}. Is it the right scan, or do your slices count from 1?"
-                )
+        problems += _label_problems(entry, scan)
         if scan.lesion is not None and LESION in labels:
             labels[LESION] = scan.lesion
         members.append(
@@ -118,12 +119,50 @@ def _members(
     return members, skipped
 
 
+def _conflicts(
+    entries: Sequence[Entry], folders: Sequence[str], stored: dict[str, StoredScan | str]
+) -> list[str]:
+    """Scans and outlines that two patients share. Only the user knows which of the two is right."""
+    conflicts = []
+    owners: dict[object, Entry] = {}
+    for entry, scan in zip(entries, map(stored.get, folders), strict=True):
+        if isinstance(scan, StoredScan):
+            outline = entry.mask if any(scan.lesion or []) else None  # controls may share a blank
+            for what, key in (("scan", scan.fingerprint), ("mask", outline)):
+                if key and (first := owners.setdefault(key, entry)).patient != entry.patient:
+                    conflicts.append(f"{entry.source} has the same {what} as {first.source}.")
+    return conflicts
+
+
+def _label_problems(entry: Entry, scan: StoredScan) -> Iterator[str]:
+    for given in (labels for labels in entry.slice_labels.values() if labels.values):
+        last = max(given.values)
+        if scan.resliced:
+            yield (
+                f"{entry.source} has cubic voxels, so it is read in axial slices, which are not "
+                "the file's own. Save it with axial slices last, or label it with a mask."
+            )
+        elif last >= scan.shape[0]:
+            yield (
+                f"{given.origin[last]} labels a slice past the end of {entry.source}, which "
+                f"has {scan.shape[0]}. Is it the right scan, or do your slices count from 1?"
+            )
+    stated = entry.values.get(f"patient_{LESION}")
+    if scan.lesion is not None and stated in (0, 1) and stated != any(scan.lesion):
+        yield f"{entry.source} says {LESION} = {stated:g}, and its mask disagrees. Correct one."
+
+
 def _refuse_loss(existing: Cohort, members: Sequence[Member]) -> None:
     """An import may add scans and labels to a cohort, but not drop or change any."""
-    now = {(member.patient, member.scan.fingerprint): member.labels for member in members}
-    for member in existing.members:
-        labels = now.get((member.patient, member.scan.fingerprint))
-        if labels is None or not all(_kept(v, labels.get(k)) for k, v in member.labels.items()):
+    now = {(member.patient, member.scan.fingerprint): member for member in members}
+    for old in existing.members:
+        new = now.get((old.patient, old.scan.fingerprint))
+        if not (
+            new
+            and all(_kept(value, new.labels.get(name)) for name, value in old.labels.items())
+            and old.scan.lesion_areas_mm2 in (None, new.scan.lesion_areas_mm2)
+            and old.boxes.items() <= new.boxes.items()
+        ):
             raise InputError(
                 f"{existing.folder} holds scans or labels that this import would drop or change. "
                 "Choose another folder, or pass --force to replace them."

@@ -48,6 +48,7 @@ class CohortIndex(Document):
     members: list[Member]
     skipped: list[Skipped]
     notes: list[str]
+    conflicts: list[str] = []  # noqa: RUF012 (pydantic copies it)
 
 
 class Cohort:
@@ -59,6 +60,7 @@ class Cohort:
         self.members = index.members
         self.skipped = index.skipped
         self.notes = index.notes
+        self.conflicts = index.conflicts
 
     def __len__(self) -> int:
         return len(self.members)

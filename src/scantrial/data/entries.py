@@ -1,20 +1,30 @@
 """What an import has found and is yet to read."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from scantrial.base.tables import PATIENT
+from scantrial.base.tables import Table
 from scantrial.data.cohort import Skipped
 from scantrial.data.formats import read_scan, read_segmentation, stem_of
 from scantrial.data.formats.options import ReadOptions
 from scantrial.data.scan import Scan
 from scantrial.data.targets import Box, Segmentation, Value
 
-# Columns that are never of use as targets, and so are never stored.
-IDENTIFYING = {*PATIENT, "name", "patient_name", "first_name", "last_name", "surname", "mrn"}
-IDENTIFYING |= {"birth_date", "date_of_birth", "dob", "address", "accession_number"}
+MASK_WORDS = "mask|msk|seg|segmentation|gt|roi|label|lesion"  # in the names of outlines' files
+_IDENTIFYING = re.compile(
+    r"(patient|participant|subject)(id)?|mrn|dob|ssn|initials|.*(address|phone|email|accession).*"
+    r"|(patients?|subject|full|first|last|given|family|sur)?name|.*(birthda(te|y)|dateofbirth)"
+    r"|.*(record|hospital|nhs)(number|no|id)"
+)
+
+
+def target_columns(table: Table, *others: str | None) -> list[str]:
+    """A table's columns but for these, and for any that would only identify a patient."""
+    names = (name for name in table.cells if name not in others)
+    return [name for name in names if not _IDENTIFYING.fullmatch(re.sub(r"[\W_]", "", name))]
 
 
 @dataclass
@@ -45,6 +55,8 @@ class Entry:
     values: dict[str, Value] = field(default_factory=dict)
     slice_labels: dict[str, SliceLabels] = field(default_factory=dict)
     name: str = ""
+    image: Path | None = None
+    mask: Path | None = None
     boxes: Callable[[int], dict[str, list[Box]]] = lambda rows: {}
 
 
@@ -67,7 +79,7 @@ def file_entry(
     given = {name: value for name, value in options.items() if value is not None}
     identity = [file_identity(image, mask), given]
     load = partial(_load, image, mask, options)
-    return Entry(patient, source, identity, load, name=stem_of(image))
+    return Entry(patient, source, identity, load, name=stem_of(image), image=image, mask=mask)
 
 
 def file_identity(*paths: Path | None) -> object:

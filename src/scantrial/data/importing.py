@@ -37,7 +37,8 @@ def import_cohort(
         if not add_labels(table, listing):
             raise InputError(f"{table} names none of the scans. Use the same IDs or file names.")
     for table in [] if tables else nearby:
-        add_labels(table, listing)
+        if not add_labels(table, listing):
+            listing.skip(table.name, "it names none of the scans, so its labels are unused.")
     return build_cohort(listing, Path(out), force=force, progress=progress)
 
 
@@ -50,4 +51,4 @@ def _list(path: Path, options: ReadOptions) -> tuple[Listing, list[Path]]:
     listing, tables = list_folder(path, options)
     if not listing.entries and not listing.skipped:
         raise InputError(f"{path} holds no manifest, and no file ending in {', '.join(SUFFIXES)}.")
-    return listing, list({t.name: t for t in tables if t.name in NAMES}.values())
+    return listing, [table for table in tables if table.name in NAMES]

@@ -58,6 +58,7 @@ class Scan:
         affine: (4, 4) from (row, column, slice) of `image()` to RAS in mm; None if unknown.
         oriented: whether the affine places the scan in the patient, or only gives voxel sizes.
         simulated: whether the k-space was made from images, not measured.
+        resliced: whether its slices are other planes than the file numbers.
         format: the kind of file that it came from.
         image_matrix: (rows, columns) to crop images to, where the field of view is oversampled.
         contrasts: the contrasts' names, if there are several.
@@ -72,6 +73,7 @@ class Scan:
     affine: NDArray[np.float64] | None = None
     oriented: bool = True
     simulated: bool = False
+    resliced: bool = False
     format: str = "array"
     image_matrix: tuple[int, int] | None = None
     contrasts: tuple[str, ...] = ()

@@ -31,6 +31,7 @@ class StoredScan(Document):
     oriented: bool
     cartesian: bool
     simulated: bool
+    resliced: bool = False
     source_format: str
     image_matrix: tuple[int, int] | None
     contrasts: tuple[str, ...]
@@ -59,6 +60,7 @@ def store_scan(folder: Path, scan: Scan, segmentation: Segmentation | None) -> S
         oriented=scan.oriented,
         cartesian=scan.trajectory is None,
         simulated=scan.simulated,
+        resliced=scan.resliced,
         source_format=scan.format,
         image_matrix=scan.image_matrix,
         contrasts=scan.contrasts,
@@ -101,6 +103,7 @@ def open_scan(folder: Path, stored: StoredScan) -> Scan:
         oriented=stored.oriented,
         trajectory=None if stored.cartesian else _map(folder, "trajectory.npy", np.float32, places),
         simulated=stored.simulated,
+        resliced=stored.resliced,
         format=stored.source_format,
         image_matrix=stored.image_matrix,
         contrasts=stored.contrasts,

@@ -6,6 +6,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from scantrial.base.errors import InputError
+from scantrial.base.files import expanded
 from scantrial.networks.resnet import Layout, ResNet
 
 FILE = "model.safetensors"
@@ -16,7 +17,7 @@ def find_weights(weights: str, layout: Layout, folder: Path = Path()) -> Path | 
     if weights == "none":
         return None
     if weights != "imagenet":
-        path = folder / Path(weights).expanduser()
+        path = folder / expanded(weights)
         path = path / FILE if path.is_dir() else path
         if not path.is_file():
             raise InputError(

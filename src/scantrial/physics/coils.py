@@ -47,6 +47,8 @@ def single_coil_weights(pixels: Tensor) -> Tensor:
     least-squares fit.
     """
     coils = pixels.numpy().astype(complex).T
+    if not coils.any():
+        return pixels.new_ones(1, len(pixels))
     coils /= np.abs(coils).max()
     rss = np.linalg.norm(coils, axis=1)
 

@@ -105,11 +105,11 @@ def _leading_eigenvectors(matrices: Tensor, vectors: Tensor) -> tuple[Tensor, Te
     vectors, values = apply(before, 1)
     # Where two eigenvalues nearly tie, at the edge of the field, that is too few steps.
     moved = torch.view_as_real(vectors - before).square().sum(dim=0)
-    unsettled = ((moved[..., 0] + moved[..., 1] > 1e-5) & (values > 0.6)).nonzero(as_tuple=True)
-    if len(unsettled[0]):
-        own = matrices[:, :, *unsettled].permute(2, 0, 1)
-        settled = torch.linalg.matrix_power(own, 32) @ vectors[:, *unsettled].T[..., None]
+    row, column = torch.where((moved[..., 0] + moved[..., 1] > 1e-5) & (values > 0.6))
+    if len(row):
+        own = matrices[:, :, row, column].permute(2, 0, 1)
+        settled = torch.linalg.matrix_power(own, 32) @ vectors[:, row, column].T[..., None]
         settled = settled / settled.norm(dim=1, keepdim=True)
-        vectors[:, *unsettled] = settled[..., 0].T
-        values[unsettled] = (own @ settled).norm(dim=(1, 2))
+        vectors[:, row, column] = settled[..., 0].T
+        values[row, column] = (own @ settled).norm(dim=(1, 2))
     return vectors, values

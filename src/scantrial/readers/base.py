@@ -8,7 +8,7 @@ from pydantic import Field, field_validator
 from torch import Tensor, nn
 from torch.nn import functional
 
-from scantrial.base.errors import suggest
+from scantrial.base.errors import InputError, suggest
 from scantrial.base.settings import Settings
 from scantrial.data.measurement import Measurement
 from scantrial.networks.resnet import LAYOUTS, ResNet
@@ -35,6 +35,11 @@ class NetworkSettings(Settings):
     @classmethod
     def _any_case(cls, given: Any) -> Any:
         return str(given).lower() if str(given).lower() in ("imagenet", "none") else given
+
+    def check_matrix(self, smallest: int) -> None:
+        """Refuse a matrix that would leave the network too few pixels."""
+        if smallest // (self.downsample or 1) < 8:
+            raise InputError(f"a matrix of {smallest} leaves under 8 pixels. Downsample less.")
 
     def check_coils(self, coils: int) -> None:
         """Refuse a scan with this many coils, if the reader cannot take it."""

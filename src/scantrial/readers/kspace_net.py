@@ -24,6 +24,11 @@ class KSpaceNetSettings(NetworkSettings):
     kernel_size: int = Field(5, ge=1, le=15)
     magnitude: bool = True
 
+    def check_matrix(self, smallest: int) -> None:
+        super().check_matrix(smallest)
+        if smallest // (self.downsample or 1) < self.kernel_size + 2:
+            raise InputError(f"kernel_size is too large for a matrix of {smallest}. Lower it.")
+
     def check_coils(self, coils: int) -> None:
         if coils > 1 and not self.magnitude:
             raise InputError(

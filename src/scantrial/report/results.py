@@ -30,7 +30,7 @@ class Masks(BaseModel):
 
 
 class TargetFacts(BaseModel):
-    """Patients with the finding, without it, and with only small lesions."""
+    """Test patients with the finding, without it, and with only small lesions."""
 
     level: Level
     affected_patients: int
@@ -43,6 +43,7 @@ class CohortFacts(BaseModel):
 
     fingerprint: str
     patients: int
+    test_patients: int
     scans: int
     slices: int
     matrix: tuple[int, int]

@@ -74,13 +74,13 @@ def limits(results: Results) -> list[str]:
     for target, facts in cohort.targets.items():
         if facts.level == "slice" and not facts.clear_patients:
             found.append(
-                f"Every patient has {target} somewhere. The trial measures finding the slices, "
-                "and says nothing of specificity per patient."
+                f"Every test patient has {target} somewhere. The trial measures finding the "
+                "slices, and says nothing of specificity per patient."
             )
         if results.arms[results.reference][target].small_lesions and not facts.small_only_patients:
             found.append(
-                f"No patient has only lesions under {results.small_lesion_mm2:g} mm². The small "
-                "lesions here are small cross-sections in patients with larger ones."
+                f"No test patient has only lesions under {results.small_lesion_mm2:g} mm². The "
+                "small lesions here are small cross-sections in patients with larger ones."
             )
         if facts.level == "patient":
             found.append(

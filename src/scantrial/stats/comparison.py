@@ -109,9 +109,11 @@ def compare(
                     base_small = None  # the arms disagree on the lesions' areas
                 outcome.small_lesions = _accuracy(small, base_small, prevalence)[0]
             if difference:
-                tests.append((outcome, difference))
+                tests.append((outcome, difference, target))
     if tests:
-        _judge(tests, margin)
+        # Anything is as good as a reader that guesses, so matching one earns no verdict.
+        guessed = {target for target, own in arms[reference].items() if own.auc_ci[0] <= 0.5}
+        _judge(tests, margin, guessed)
     return Comparison(
         reference=reference,
         margin=margin,
@@ -134,7 +136,9 @@ def _check(own: Readings, base: Readings | None, is_reference: bool, where: str)
         raise InputError(f"{where}: the reference has no predictions of this target. Add them.")
     if len(own.score) != len(base.score):
         raise InputError(f"{where}: the reference has another number of repeats. Match them.")
-    shared = own.cases.unique("patient").isin(base.cases.unique("patient")).any()
+    # Leading zeros that a spreadsheet dropped must not make one patient look like two.
+    mine, theirs = ({str(p).lstrip("0") for p in r.cases.unique("patient")} for r in (own, base))
+    shared = not mine.isdisjoint(theirs)
     if shared and not own.cases.equals(base.cases):
         odd = len(own.cases.symmetric_difference(base.cases))
         raise InputError(
@@ -194,17 +198,17 @@ def _small_lesions(readings: Readings, limit_mm2: float) -> Readings | None:
     )
 
 
-def _judge(tests: list[tuple[Outcome, Estimate]], margin: float) -> None:
+def _judge(tests: list[tuple[Outcome, Estimate, str]], margin: float, guessed: set[str]) -> None:
     """Give each outcome its verdict, with Holm's correction over all of them."""
     from statsmodels.stats.multitest import multipletests
 
-    above = np.array([difference.p_above(-margin) for _, difference in tests])
-    below = np.array([difference.p_below(-margin) for _, difference in tests])
+    above = np.array([difference.p_above(-margin) for _, difference, _ in tests])
+    below = np.array([difference.p_below(-margin) for _, difference, _ in tests])
     above_holm, below_holm = (multipletests(p, method="holm")[1] for p in (above, below))
-    for index, (outcome, difference) in enumerate(tests):
+    for index, (outcome, difference, target) in enumerate(tests):
         outcome.non_inferiority_p = float(above[index])
         outcome.non_inferiority_p_adjusted = float(above_holm[index])
-        outcome.non_inferior = bool(above_holm[index] < ALPHA)
+        outcome.non_inferior = bool(above_holm[index] < ALPHA) and target not in guessed
         if outcome.non_inferior:
             outcome.verdict = "non-inferior"
         elif below_holm[index] < ALPHA:
@@ -212,5 +216,5 @@ def _judge(tests: list[tuple[Outcome, Estimate]], margin: float) -> None:
         else:
             outcome.verdict = "inconclusive"
             growth = growth_for_non_inferiority(difference, margin)
-            if 1 < growth < math.inf:
+            if 1 < growth < math.inf and target not in guessed:
                 outcome.patients_needed = math.ceil(growth * outcome.patients)

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from scantrial.acquisition.protocol import Acquisition
-from scantrial.base.errors import about
+from scantrial.base.errors import InputError, about, raise_problems
 from scantrial.base.files import PathLike, digest
 from scantrial.base.settings import Settings
 from scantrial.data.cohort import Cohort
@@ -62,6 +62,8 @@ def make_plan(study: Study | PathLike, cohort: Cohort | PathLike) -> Plan:
     if not isinstance(study, Study):
         source, folder, study = str(study), Path(study).parent, Study.read(study)
     cohort = cohort if isinstance(cohort, Cohort) else Cohort(cohort)
+    remedy = "Two patients cannot share one. Correct that, and import again with --force."
+    raise_problems(cohort.folder, [f"{conflict} {remedy}" for conflict in cohort.conflicts])
     with about(f"{source}: targets"):
         levels = [finding.level_in(cohort) for finding in study.targets]
     truth = [np.stack([f.truth(member) for f in study.targets], 1) for member in cohort.members]
@@ -131,10 +133,13 @@ def _spelled_out(arm: Arm, study: Study, grids: list[Acquisition], by_patient: b
 
 def _check_scans(arm: Arm, cohort: Cohort, used: list[int], grids: list[Acquisition]) -> None:
     assert arm.reader is not None
+    arm.reader.check_matrix(min(min(grid.matrix) for grid in grids))
     acquisitions = {arm.on(grid) for grid in grids}
     for index in used:
         scan = cohort.scan(index)
         with about(f"the scan from {cohort.members[index].source}"):
+            if isinstance(arm.contrast, str) and not scan.contrasts:
+                raise InputError(f"it has no contrast named '{arm.contrast}'. Give an index.")
             for acquisition in acquisitions:
                 arm.reader.check_coils(acquisition.check(scan))
 

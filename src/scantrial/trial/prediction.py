@@ -40,8 +40,8 @@ def predict(
 ) -> pd.DataFrame:
     """Scores and calls for scan files and cohorts, also written to the CSV file `out` if given.
 
-    `truth` is filled in where a cohort knows it. A scan that cannot be read, or lacks the model's
-    lines, gets "cannot assess" and a `reason`; if every scan does, that is raised.
+    `truth` is filled in where a cohort knows it and the model never saw the scan. A scan that is
+    unreadable or lacks the model's lines gets "cannot assess" and a `reason`; if all do, it raises.
     """
     check_output(out, force)
     model = model if isinstance(model, Model) else Model.load(model)
@@ -72,6 +72,9 @@ def predict(
 
 def _scans(inputs: Sequence[Cohort | PathLike], options: ReadOptions) -> Iterator[_Input]:
     visits: Counter[str] = Counter()
+    stems = Counter(
+        stem_of(Path(path).absolute()) for path in inputs if not isinstance(path, Cohort)
+    )
     for given in inputs:
         if isinstance(given, Cohort) or Cohort.is_at(Path(given)):
             cohort = given if isinstance(given, Cohort) else Cohort(given)
@@ -83,12 +86,14 @@ def _scans(inputs: Sequence[Cohort | PathLike], options: ReadOptions) -> Iterato
                 yield _Input(member.patient, visit, source, partial(cohort.scan, index), member)
         else:
             patient = stem_of(Path(given).absolute())
+            if stems[patient] > 1:  # p1/flair.nii and p2/flair.nii are not one patient
+                patient = Path(given).as_posix()
             yield _Input(patient, visits[patient], str(given), partial(read_scan, given, **options))
             visits[patient] += 1
 
 
 def _truth(model: Model, member: Member | None) -> list[float] | float:
-    if member is None:
+    if member is None or member.scan.fingerprint in model.card.seen:
         return float("nan")
     truths = [(o.finding.truth(member).tolist(), o.level) for o in model.card.outputs]
     return [value for truth, level in truths for value in truth[: None if level == "slice" else 1]]

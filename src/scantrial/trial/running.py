@@ -1,6 +1,6 @@
 """Running a study, or resuming it."""
 
-import shutil
+import re
 import tempfile
 import time
 from pathlib import Path
@@ -20,7 +20,7 @@ from scantrial.report.trial_page import trial_page
 from scantrial.stats.predictions import AREA
 from scantrial.trial import summary
 from scantrial.trial.fit import Fit, fits_of, pending
-from scantrial.trial.model import Model
+from scantrial.trial.model import WEIGHTS, Model, ModelCard
 from scantrial.trial.plan import Plan, make_plan
 from scantrial.trial.splits import folds_table
 from scantrial.trial.study import Study
@@ -60,8 +60,8 @@ def run(
     """
     plan, folder = make_plan(study, cohort), Path(out)
     with owning(folder, "run", force):
-        if (folder / Results.FILE).exists() and not force:
-            _refuse_change(Results.read(folder), plan, folder)
+        if not force:
+            _refuse_change(plan, folder)
         fits = fits_of(plan, folder)
         todo = pending(fits)
         with Progress(sum(stage.work for *_, stage in todo), progress).showing() as bar:
@@ -84,9 +84,13 @@ class DryRun(BaseModel):
     seconds_by_arm: dict[str, float]
 
 
-def dry_run(study: Study | PathLike, cohort: Cohort | PathLike, out: PathLike) -> DryRun:
+def dry_run(
+    study: Study | PathLike, cohort: Cohort | PathLike, out: PathLike, *, force: bool = False
+) -> DryRun:
     """Check a study against a cohort, and time a few real steps of each arm. Writes nothing."""
     plan = make_plan(study, cohort)
+    if not force:
+        _refuse_change(plan, Path(out))
     fits = fits_of(plan, Path(out))
     todo = pending(fits)
     seconds = dict.fromkeys(plan.study.arms, 0.0)
@@ -133,8 +137,10 @@ def _fit_name(fit: Fit) -> str:
     return f"{name}, repeat {fit.repeat}" if fit.repeat else name
 
 
-def _refuse_change(old: Results, plan: Plan, folder: Path) -> None:
-    new = plan.study.model_dump(mode="json")
+def _refuse_change(plan: Plan, folder: Path) -> None:
+    if not (folder / Results.FILE).exists():
+        return
+    old, new = Results.read(folder), plan.study.model_dump(mode="json")
     changed = [
         key for key in new if key not in ("arms", "title") and new[key] != old.study.get(key)
     ]
@@ -163,8 +169,7 @@ def _write_outputs(plan: Plan, fits: list[Fit], folder: Path) -> None:
     results = summary.results(plan, tested, deployed, predictions)
     page = trial_page(results, predictions, summary.cases(plan, tested, predictions))
 
-    for card in sorted((folder / "models").glob("*/model.json")):
-        shutil.rmtree(card.parent)  # all of it is written again from the stages
+    _remove_models(folder)
     for name, fit in deployed.items():
         fit.model().save(folder / "models" / name)
     for fit in tested:
@@ -175,3 +180,20 @@ def _write_outputs(plan: Plan, fits: list[Fit], folder: Path) -> None:
     write_table(folder / "predictions.csv", predictions)
     write_text(folder / "report.html", page)
     results.write(folder)
+
+
+def _remove_models(folder: Path) -> None:
+    """Remove the models that this run last wrote, and nothing that the user has put beside them."""
+    try:
+        arms = Results.read(folder).arms
+    except InputError:
+        return
+    for own in (path for path in (folder / "models").glob("*") if path.name in arms):
+        fits = [
+            path for path in own.glob("folds/*") if re.fullmatch(r"\d+(-repeat-\d+)?", path.name)
+        ]
+        for place in [*fits, own / "folds", own]:
+            for name in (ModelCard.FILE, WEIGHTS):
+                (place / name).unlink(missing_ok=True)
+            if place.is_dir() and not any(place.iterdir()):
+                place.rmdir()

@@ -25,6 +25,7 @@ class Split:
     train: tuple[str, ...]
     validation: tuple[str, ...]
     test: tuple[str, ...]
+    tests_on_validation: bool = False
 
 
 def count_classes(cohort: Cohort, truth: Sequence[Truth]) -> Counts:
@@ -73,14 +74,14 @@ def given_split(
         tuple(patient for patient in counts if role_of.get(patient) == role)
         for role in ("train", "validation", "test")
     )
-    if not test:  # as in public sets whose test labels are secret
+    if swapped := not test:  # as in public sets whose test labels are secret
         validation, test = (), validation
     if not train or not test:
         raise InputError(f"'{column}' must name labelled patients both to train and to test.")
     if not validation:
         rng = np.random.default_rng([seed, 1, 0])
         train, validation = _hold_out(train, counts, validation_share, rng)
-    return Split(0, train, validation, test)
+    return Split(0, train, validation, test, swapped)
 
 
 def check_classes(splits: Sequence[Split], counts: Counts, names: Sequence[str]) -> None:

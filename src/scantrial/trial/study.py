@@ -32,6 +32,16 @@ class Arm(Settings):
     contrast: str | Annotated[int, Field(ge=0)] | None = None
     frame: int | None = Field(None, ge=0)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _misplaced(cls, given: Any) -> Any:
+        keys = [str(key).lower() for key in given] if isinstance(given, dict) else []
+        if "rate" in keys:
+            raise ValueError('put the rate inside: sampling = { kind = "centre", rate = 0.08 }')
+        if any(key[:1].isdigit() for key in keys):
+            raise ValueError('a name with a point in it needs quotes, as in [arms."centre-2.5"].')
+        return given
+
     def on(self, grid: Acquisition) -> Acquisition:
         """The full scan, as this arm takes it."""
         own = {"coils": self.coils, "contrast": self.contrast, "frame": self.frame}

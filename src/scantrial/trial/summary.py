@@ -23,11 +23,20 @@ from scantrial.stats.roc import roc_area
 from scantrial.trial.fit import Fit
 from scantrial.trial.plan import Plan
 
+_SWAPPED = (
+    "The split names no labelled test patients, so its validation patients were tested, and masks "
+    "and thresholds were chosen on some of its training patients."
+)
+
 
 def cohort_fingerprint(plan: Plan) -> str:
-    """Changes if the scans, their labels or their division does."""
+    """Changes if the scans, their labels, lesions or division does."""
     groups = [group for s in plan.splits for group in (s.train, s.validation, s.test)]
-    return digest([plan.fingerprint(plan.members(patients)) for patients in groups])
+    scans = [plan.fingerprint(plan.members(patients)) for patients in groups]
+    used = [plan.cohort.members[index] for index in plan.members(sum(groups[:3], ()))]
+    return digest(
+        scans, [m.largest_lesions_mm2(f.source) for m in used for f in plan.study.targets]
+    )
 
 
 def results(
@@ -99,12 +108,14 @@ def _cohort_facts(plan: Plan) -> CohortFacts:
     cohort, split = plan.cohort, plan.splits[0]
     used = plan.members(split.train + split.validation + split.test)
     members = [cohort.members[index] for index in used]
+    tested = plan.members([patient for own in plan.splits for patient in own.test])
+    patients = np.array([cohort.members[index].patient for index in tested])
     targets = {}
     for target, finding in enumerate(plan.study.targets):
-        highest = pd.Series([np.fmax.reduce(plan.truth[index][:, target]) for index in used])
-        highest = highest.groupby(np.array([member.patient for member in members])).max()
+        highest = pd.Series([np.fmax.reduce(plan.truth[index][:, target]) for index in tested])
+        highest = highest.groupby(patients).max()
         largest: dict[str, float] = {}
-        for member in members:
+        for member in (cohort.members[index] for index in tested):
             for area in member.largest_lesions_mm2(finding.source).values():
                 largest[member.patient] = max(largest.get(member.patient, 0), area)
         targets[finding.name] = TargetFacts(
@@ -116,6 +127,7 @@ def _cohort_facts(plan: Plan) -> CohortFacts:
     return CohortFacts(
         fingerprint=cohort_fingerprint(plan),
         patients=len({member.patient for member in members}),
+        test_patients=len(set(patients)),
         scans=len(members),
         slices=sum(member.scan.shape[0] for member in members),
         matrix=plan.grids[-1].matrix,
@@ -124,7 +136,7 @@ def _cohort_facts(plan: Plan) -> CohortFacts:
         resampled_scans=sum(m.scan.shape[-2:] != plan.grids[-1].matrix for m in members),
         unused_scans=len(cohort) - len(members),
         skipped_on_import=len(cohort.skipped),
-        notes=cohort.notes,
+        notes=cohort.notes + [_SWAPPED] * split.tests_on_validation,
         formats=sorted({member.scan.source_format for member in members}),
         targets=targets,
     )

@@ -39,6 +39,7 @@ class CohortContents(Contents):
     targets: dict[str, Target]
     skipped: list[Skipped]
     notes: list[str]
+    conflicts: list[str]
 
 
 def inspect(
@@ -77,6 +78,7 @@ def inspect(
         targets=cohort.targets,
         skipped=cohort.skipped,
         notes=cohort.notes,
+        conflicts=cohort.conflicts,
     )
 
 

@@ -1,11 +1,12 @@
 import h5py
+import nibabel
 import numpy as np
 import pytest
 from scipy import io
 
 from benchmarks.fastmri_files import fft2, rss
 from scantrial import InputError, inspect, read_scan, reconstruct
-from scantrial.data.formats import SUFFIXES
+from scantrial.data.formats import SUFFIXES, read_segmentation
 
 
 @pytest.fixture
@@ -91,3 +92,23 @@ def test_an_empty_or_mislabelled_file_is_refused_by_name(tmp_path, suffix, conte
     (tmp_path / f"wrong{suffix}").write_bytes(content)
     with pytest.raises(InputError, match=f"wrong{suffix}"):
         inspect(tmp_path / f"wrong{suffix}")
+
+
+def test_barts_spokes_are_not_taken_for_lines(tool, tmp_path):
+    tool("bart traj -r -x 64 -y 64 t")
+    tool("bart phantom -k -s 4 -t t radial")
+    with pytest.raises(InputError, match="spokes"):
+        read_scan(tmp_path / "radial")
+
+
+def test_a_mask_drawn_on_an_unoriented_image_survives_being_turned(npy, coil_images, tmp_path):
+    path = npy(fft2(coil_images(48, 40)[0, 0]))
+    reconstruct(path, out=tmp_path / "image.nii")
+    image = nibabel.load(tmp_path / "image.nii")
+    drawn = np.zeros(image.shape, np.uint8)
+    drawn[2:5, 7] = 1
+    turned = nibabel.as_closest_canonical(nibabel.Nifti1Image(drawn, image.affine))
+    for mask in (turned, nibabel.Nifti1Image(drawn, np.eye(4))):
+        nibabel.save(mask, tmp_path / "mask.nii")
+        found = read_segmentation(tmp_path / "mask.nii", read_scan(path))
+        np.testing.assert_array_equal(found.squeeze(), drawn.squeeze())

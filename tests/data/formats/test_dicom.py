@@ -67,6 +67,8 @@ def test_a_truncated_file_is_not_left_out_in_silence(tmp_path, rng, keep):
     file.write_bytes(file.read_bytes()[:keep])
     with pytest.raises(InputError, match="IM10"):
         read_scan(tmp_path)
+    with pytest.raises(InputError, match="No scan could be imported"):
+        import_cohort(tmp_path, tmp_path / "cohort")
 
 
 def test_series_are_chosen_or_imported_and_grouped_without_their_ids(tmp_path, rng):

@@ -132,7 +132,9 @@ def test_a_radial_file_keeps_its_trajectory(write, tmp_path, scale, units, asser
         readout(values[None], trajectory=np.float32(scale * places))
         for values, places in zip(samples, spokes, strict=True)
     ]
-    path = write(readouts, (32, 32, 1), (32, 32, 1), trajectory="radial")
+    path = write(
+        readouts, (32, 32, 1), (32, 32, 1), trajectory="radial" if scale < 1 else "cartesian"
+    )
     if units:
         with pytest.raises(InputError, match="--trajectory-units"):
             read_scan(path)

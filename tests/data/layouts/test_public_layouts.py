@@ -185,7 +185,7 @@ def test_a_plain_folder_pairs_masks_takes_labels_and_says_what_it_assumed(manife
         ("008", None, 1),
         ("x9", 3, 1),
     ]
-    assert "each was taken for another patient" in cohort.notes[0]
+    assert "told apart by their paths" in cohort.notes[0]
     assert len(import_cohort(tmp_path, tmp_path / "cohort")) == 3  # not its own output too
 
 

@@ -28,7 +28,7 @@ def scan_from_array(
         raise InputError(f"it holds {array.dtype}, not numbers. Save a complex or real array.")
     check_finite(array)
     if given := options.get("axes"):
-        axes = _parse_axes(given)
+        axes = _parse_axes(given if isinstance(given, str) else " ".join(given))
     if axes is None or len(axes) != array.ndim:
         array = array.squeeze()
     if axes is None:

@@ -28,4 +28,16 @@ def read(path: Path, options: ReadOptions) -> Scan:
     axes = [(spatial | _DIMENSIONS).get(axis, "") for axis in used]
     if ("" in axes or len(spatial) < 2) and not options.get("axes"):
         raise InputError(f"it uses BART's dimensions {used}. Say what they are with --axes.")
+    if shape[0] == 1 and len(spatial) == 2 and not options.get("domain") and _are_spokes(array):
+        raise InputError(
+            "it looks like spokes or spirals, whose trajectory is not in the file. Convert it to "
+            "ISMRMRD with that stored or, if it is Cartesian, pass --domain kspace."
+        )
     return replace(scan_from_array(array, options, axes), format="cfl")
+
+
+def _are_spokes(array: np.ndarray) -> bool:
+    """Every spoke crosses DC, so all hold much the same energy; Cartesian lines do not."""
+    power = (np.abs(array) ** 2).sum(axis=tuple(range(2, array.ndim)))
+    along, across = (np.median(p) / (p.max() or 1) for p in (power.sum(axis=1), power.sum(axis=0)))
+    return bool(along < 0.05 and across > 0.4)

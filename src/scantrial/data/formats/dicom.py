@@ -72,7 +72,7 @@ def read(path: Path, options: ReadOptions) -> Scan:
         raise InputError(f"{unreadable[0].name} is not a whole DICOM file. Copy it again.")
     if not found:
         raise InputError("it is a folder with no DICOM images. Give one scan's file, or import it.")
-    chosen = [series for series in found if options.get("part") in (None, series.number)]
+    chosen = [series for series in found if str(options.get("part")) in ("None", series.number)]
     if len(chosen) != 1:
         numbers = listing([series.number for series in found])
         raise InputError(f"it holds the series {numbers}. Choose one with --part, or import it.")
@@ -169,7 +169,9 @@ def _frames(dataset: pydicom.Dataset) -> list[_Frame]:
 
 def _frame(pixels: NDArray[Any], dataset: Any, groups: list[Any], kinds: set[str]) -> _Frame:
     def get(name: str, default: Any = None) -> Any:
-        inner = [group[_GROUPS[name]][0] for group in groups if _GROUPS.get(name, "Rows") in group]
+        inner = [
+            item for group in groups if name in _GROUPS for item in group.get(_GROUPS[name], [])
+        ]
         values = (holder.get(name) for holder in [*inner, dataset])
         return next((value for value in values if value not in (None, "")), default)
 

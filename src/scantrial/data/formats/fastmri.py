@@ -54,7 +54,9 @@ def read(file: h5py.File) -> Scan:
     if "mask" in file:
         acquired &= file["mask"][()].reshape(width) > 0
     affine = _voxel_sizes(encoding, readout, width)
-    return Scan(kspace, acquired, affine, False, format="fastmri", image_matrix=(rows, columns))
+    return Scan(
+        kspace, acquired, affine, oriented=False, format="fastmri", image_matrix=(rows, columns)
+    )
 
 
 def _unpadded(encoding: Encoding | None, width: int) -> np.ndarray:
@@ -68,7 +70,7 @@ def _voxel_sizes(encoding: Encoding | None, readout: int, width: int) -> np.ndar
     """These files say how large a voxel is, but not where it lies in the patient."""
     if encoding is None or not all(encoding.encoded_mm[:2]):
         return None
-    read_mm, phase_mm, slice_mm = encoding.encoded_mm
+    read_mm, phase_mm, slice_mm = *encoding.encoded_mm[:2], encoding.shown_mm[2]
     return np.diag([read_mm / readout, phase_mm / width, slice_mm or 1, 1])
 
 

@@ -1,5 +1,6 @@
 """NIfTI images and outlines, in any orientation. A fourth axis is frames."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,31 +15,42 @@ from scantrial.data.geometry import Affine, as_viewed, onto_grid
 from scantrial.data.scan import Scan, check_size
 from scantrial.data.targets import Segmentation
 
+_BEST_GZIP = 1100  # no file unzips to more times its size
 _MM = {"meter": 1000.0, "micron": 0.001}
 
 
 def read(path: Path, options: ReadOptions) -> Scan:
     """Simulate k-space from a NIfTI image."""
-    volume, affine = read_volume(path)
-    return replace(Scan.from_image(volume.transpose(2, 3, 0, 1)[:, None], affine), format="nifti")
+    volume, affine, resliced = read_volume(path)
+    scan = Scan.from_image(volume.transpose(2, 3, 0, 1)[:, None], affine)
+    return replace(scan, format="nifti", resliced=resliced)
 
 
-def read_volume(path: Path) -> tuple[NDArray[Any], Affine]:
-    """The image as (rows, columns, slices, frames), and its affine."""
-    volume, affine, slice_axis = load(path)
-    volume, affine = as_viewed(volume, affine, slice_axis)
+def read_volume(path: Path) -> tuple[NDArray[Any], Affine, bool]:
+    """The image as (rows, columns, slices, frames), its affine, and whether it was resliced."""
+    volume, affine = load(path)
+    own_axis = _slice_axis(volume.shape[:3], affine)
+    axial = int(np.abs(affine[2, :3]).argmax())
+    volume, affine = as_viewed(volume, affine, axial if own_axis is None else own_axis)
     if min(volume.shape[:2]) < 4:
         raise InputError(f"its slices are only {volume.shape[:2]} pixels. Is it an image?")
-    return volume, affine
+    return volume, affine, own_axis is None and axial != 2
 
 
 def read_segmentation(path: Path, scan: Scan, affine: Affine | None = None) -> Segmentation:
     """Outlines on the grid of the scan's image. `affine` overrides the file's own."""
-    volume, own_affine, _ = load(path)
-    affine, grid = own_affine if affine is None else affine, scan.affine
-    if grid is None or not scan.oriented:  # then it was drawn on what `recon` wrote, voxel by voxel
-        affine = grid = np.eye(4)
-    volume = onto_grid(volume, affine, grid, (*scan.image_shape, scan.slices))
+    volume, own_affine = load(path)
+    affine, shape = own_affine if affine is None else affine, (*scan.image_shape, scan.slices)
+    if scan.affine is not None and scan.oriented:
+        volume = onto_grid(volume, affine, scan.affine, shape)
+    else:
+        # It was drawn on what `recon` wrote. An editor may have turned it from the grid that such
+        # a file implies; one that made up its own geometry has left the voxels as they were.
+        implied = nibabel.volumeutils.shape_zoom_affine(shape, scan.voxel_mm or (1, 1, 1))
+        try:
+            volume = onto_grid(volume, affine, implied, shape)
+        except InputError:
+            volume = onto_grid(volume, implied, implied, shape)
     labels = np.unique(volume[volume != 0])
     if np.iscomplexobj(volume) or (len(labels) > 64 and labels.max() > 1 and volume.mean() > 4):
         raise InputError("it looks like an image, not a mask. Are the two columns swapped?")
@@ -51,8 +63,8 @@ def read_segmentation(path: Path, scan: Scan, affine: Affine | None = None) -> S
     return np.ascontiguousarray(outlines)
 
 
-def load(path: Path) -> tuple[NDArray[Any], Affine, int]:
-    """The volume (x, y, z, frames), its affine in mm, and which axis runs across slices."""
+def load(path: Path) -> tuple[NDArray[Any], Affine]:
+    """The volume (x, y, z, frames), and its affine in mm."""
     image = nibabel.load(path)
     if not isinstance(image, nibabel.Nifti1Pair):
         raise InputError("it is not NIfTI. Convert it.")
@@ -61,11 +73,12 @@ def load(path: Path) -> tuple[NDArray[Any], Affine, int]:
         raise InputError(f"its shape is {image.shape}. Save it with two to four axes.")
     if image.get_data_dtype().names:
         raise InputError("it is a colour picture. Save the grey image.")
+    if math.prod(image.shape) * image.get_data_dtype().itemsize > _BEST_GZIP * path.stat().st_size:
+        raise InputError("it is cut short: its header promises far more data. Copy it again.")
     volume = np.asarray(image.dataobj).reshape(*(*image.shape, 1)[:3], -1)
     if volume.dtype.kind == "f":
         volume = np.where(np.isnan(volume), 0, volume)  # NaN is how some tools write background
-    affine = affine_of(path)
-    return volume, affine, _slice_axis(volume.shape[:3], affine)
+    return volume, affine_of(path)
 
 
 def affine_of(path: Path) -> Affine:
@@ -79,11 +92,9 @@ def affine_of(path: Path) -> Affine:
     return affine
 
 
-def _slice_axis(shape: tuple[int, ...], affine: Affine) -> int:
-    """The axis that is much the coarsest or shortest; with none, the slices are axial."""
+def _slice_axis(shape: tuple[int, ...], affine: Affine) -> int | None:
+    """The axis that is the coarsest or much the shortest, if there is one."""
     spacing = np.linalg.norm(affine[:3, :3], axis=0)
-    if min(shape) > 1 and spacing.max() > 1.4 * np.median(spacing):
+    if min(shape) > 1 and spacing.max() > 1.15 * np.median(spacing):
         return int(spacing.argmax())
-    if 2 * min(shape) < np.median(shape):
-        return int(np.argmin(shape))
-    return int(np.abs(affine[2, :3] / np.maximum(spacing, 1e-9)).argmax())
+    return int(np.argmin(shape)) if 2 * min(shape) < np.median(shape) else None

@@ -1,5 +1,6 @@
 """What a user can say about a file that does not say it itself."""
 
+from collections.abc import Sequence
 from typing import TypedDict
 
 
@@ -13,7 +14,7 @@ class ReadOptions(TypedDict, total=False):
         trajectory_units: the units of a stored trajectory.
     """
 
-    axes: str | None
+    axes: str | Sequence[str] | None
     domain: str | None
     part: str | None
     trajectory_units: str | None

@@ -57,7 +57,7 @@ def assemble(readouts: Readouts, encoding: Encoding, trajectory_units: str | Non
         raise InputError("its readouts come from different numbers of coils. Export one scan.")
     slices, centres = _slice_order(readouts)
     planes = np.stack([slices, _ranks(readouts.contrast), _ranks(readouts.frame)], axis=1)
-    if encoding.trajectory == "cartesian":
+    if encoding.trajectory == "cartesian" and not _oblique(readouts):
         scan = _cartesian(readouts, encoding, planes, centres)
     elif readouts.trajectory is None:
         raise InputError(
@@ -72,6 +72,15 @@ def assemble(readouts: Readouts, encoding: Encoding, trajectory_units: str | Non
         return scan
     matrix = covariance(torch.from_numpy(np.concatenate(noise, axis=1))).numpy()
     return replace(scan, noise=matrix) if 0 < matrix.trace().real < math.inf else scan
+
+
+def _oblique(readouts: Readouts) -> bool:
+    """Whether a stored trajectory leaves the lines that a header left at its default promises."""
+    if readouts.trajectory is None:
+        return False
+    some = np.linspace(0, len(readouts.line) - 1, 8).astype(int).tolist()
+    spans = np.max([np.ptp(readouts.trajectory(index)[:, :2], axis=0) for index in some], axis=0)
+    return bool(spans.min() > 0.2 * spans.max())
 
 
 def _ranks(counters: Ints) -> Ints:
@@ -122,6 +131,8 @@ def _cartesian(
             "its readouts have no line counters, so where they lie in k-space is known only to "
             "its sequence (EPI or Pulseq?). Convert it to ISMRMRD with that trajectory stored."
         )
+    if repeats.max() > 1 and np.ptp(readouts.position[planes[:, 0] == 0], axis=0).max() > 1:
+        raise InputError("readouts at several positions share a slice counter. Number the slices.")
     # Readouts longer than the header says are oversampled beyond its field of view.
     length = max(int((readouts.length - readouts.discard.sum(axis=1)).max()), encoding.encoded[0])
     read_mm, *others_mm = encoding.encoded_mm
@@ -231,6 +242,8 @@ def _non_cartesian(
     samples = np.array([readouts.samples(i)[:, s] for i, s in zip(order, spans, strict=True)])
     places = np.array([readouts.trajectory(i)[s, :2] for i, s in zip(order, spans, strict=True)])
     check_finite(places)
+    if not np.ptp(places, axis=(0, 1)).all():
+        raise InputError("its stored trajectory is empty or covers no area. Export it again.")
     places = (places * _cycles_per_fov(places, encoding, units)).astype(np.float32)
     shown = replace(encoding, encoded_mm=encoding.shown_mm)
     return Scan(

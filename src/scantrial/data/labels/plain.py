@@ -3,23 +3,24 @@
 from pathlib import Path
 
 from scantrial.base.errors import raise_problems
-from scantrial.base.tables import PATIENT, folded, read_table
-from scantrial.data.entries import IDENTIFYING, Entry, Listing, SliceLabels
-from scantrial.data.formats import stem_of
+from scantrial.base.tables import PATIENT, folded, has_columns, read_table
+from scantrial.data.entries import Entry, Listing, SliceLabels, target_columns
+from scantrial.data.targets import LESION
 
 
 def add_labels(path: Path, listing: Listing) -> int:
     table = read_table(path, {"patient": [*PATIENT, "file", "image"]})
-    names = [name for name in table.cells if name not in {"slice", "scan", *IDENTIFYING}]
+    names = target_columns(table, "slice", "scan", "file", "image")
     by_slice, entries = "slice" in table, listing.entries
-    taken = {name for entry in entries for name in (*entry.values, *entry.slice_labels)}
+    taken = {
+        name for entry in entries for name in (entry.values if by_slice else entry.slice_labels)
+    }
+    taken |= {LESION} if any(entry.mask for entry in entries) else set()
     problems = [f"the cohort already has '{n}'. Rename the column." for n in names if n in taken]
     raise_problems(path, problems)
-    scans: dict[str, list[Entry]] = {}
-    files: dict[str, list[Entry]] = {}
-    for entry in entries:
-        scans.setdefault(folded(entry.patient), []).append(entry)
-        files.setdefault(folded(entry.name), []).append(entry)
+    # An ID is first of all a patient's, and a file's name a file's.
+    lookups = _lookups(entries)
+    lookups = lookups if has_columns(path, {"patient": PATIENT}) else lookups[::-1]
     unpadded = {folded(entry.patient).lstrip("0"): entry.patient for entry in entries}
     slices = table.indices("slice").tolist() if by_slice else []
     visits = table.indices("scan").tolist() if "scan" in table else []
@@ -28,8 +29,7 @@ def add_labels(path: Path, listing: Listing) -> int:
     absent: dict[str, int] = {}
     labelled = set()
     for index, (row, key) in enumerate(table.cells["patient"].items()):
-        of_file = files.get(folded(stem_of(Path(key))), []) if key and not visits else []
-        own = of_file if len(of_file) == 1 else scans.get(folded(key), [])
+        own = next((found[folded(key)] for found in lookups if folded(key) in found), [])
         if not own:
             if near := unpadded.get(folded(key).lstrip("0")):
                 problems.append(f"row {row}: '{key}' is '{near}' elsewhere. Match the zeros.")
@@ -59,3 +59,21 @@ def add_labels(path: Path, listing: Listing) -> int:
     for entry in entries if by_slice and labelled else []:
         entry.slice_labels = {name: SliceLabels() for name in names} | entry.slice_labels
     return len(labelled)
+
+
+def _lookups(entries: list[Entry]) -> list[dict[str, list[Entry]]]:
+    """Scans by their patient, and by their file's name, its path or its patient's folder."""
+    by_patient: dict[str, list[Entry]] = {}
+    by_file: dict[str, list[Entry]] = {}
+    for entry in entries:
+        by_patient.setdefault(folded(entry.patient), []).append(entry)
+        names = {entry.name, entry.image and entry.image.name, entry.source}
+        if "/" in entry.patient:
+            names.add(entry.patient.partition("/")[0])
+        for name in {folded(name) for name in names if name}:
+            by_file.setdefault(name, []).append(entry)
+    # A name that several patients' files share says nothing.
+    return [
+        by_patient,
+        {k: own for k, own in by_file.items() if len({e.patient for e in own}) == 1},
+    ]

@@ -44,7 +44,7 @@ def entry(folder: Path, files: list[Path]) -> Entry | None:
 
 def _volume_ml(path: Path) -> float:
     with reading(path):
-        volume, affine, _ = nifti.load(path)
+        volume, affine = nifti.load(path)
     return float((volume == _LEFT_VENTRICLE).sum() * abs(np.linalg.det(affine)) / 1000)
 
 

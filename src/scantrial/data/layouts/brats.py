@@ -7,24 +7,29 @@ from pathlib import Path
 
 import numpy as np
 
-from scantrial.data.entries import Entry, SliceLabels, file_identity
-from scantrial.data.formats import nifti, read_segmentation, reading
+from scantrial.data.entries import MASK_WORDS, Entry, SliceLabels, file_identity
+from scantrial.data.formats import format_of, nifti, read_segmentation, reading
 from scantrial.data.geometry import onto_grid
 from scantrial.data.scan import Scan
 from scantrial.data.targets import LESION, Segmentation
 
 CONTRASTS = ("t1", "t1ce", "t2", "flair")
 _SINCE_2023 = {"t1n": "t1", "t1c": "t1ce", "t2w": "t2", "t2f": "flair"}
-_ENDING = re.compile(r"(.+)[_-](t1|t1ce|t2|flair|t1n|t1c|t2w|t2f|seg)\.nii(\.gz)?", re.IGNORECASE)
+_ENDING = re.compile(
+    rf"(.+)[_-](?:({'|'.join([*CONTRASTS, *_SINCE_2023])})|{MASK_WORDS})\.nii(\.gz)?", re.IGNORECASE
+)
 
 
 def entry(folder: Path, files: list[Path]) -> Entry | None:
     """The examination in this folder, if it is laid out as BraTS does."""
     matches = {file: match for file in files if (match := _ENDING.fullmatch(file.name))}
-    found = {_SINCE_2023.get(m[2].lower(), m[2].lower()): file for file, m in matches.items()}
+    endings = {(match[2] or "seg").lower(): file for file, match in matches.items()}
+    found = {_SINCE_2023.get(ending, ending): file for ending, file in endings.items()}
     contrasts = {name: found[name] for name in CONTRASTS if name in found}
     if len(contrasts) < 2 or len({match[1] for match in matches.values()}) > 1:
         return None
+    if any(format_of(file) for file in files if file not in found.values()):
+        return None  # there are other scans, which would be lost
     name = next(iter(matches.values()))[1]
     return Entry(
         patient=re.sub(r"(?<=-\d{5})-\d{3}$", "", name),  # the last part counts visits
@@ -40,12 +45,12 @@ def entry(folder: Path, files: list[Path]) -> Entry | None:
 def _load(contrasts: dict[str, Path], mask: Path | None) -> tuple[Scan, Segmentation | None]:
     first, *others = contrasts.values()
     with reading(first):
-        volume, grid = nifti.read_volume(first)
+        volume, grid, resliced = nifti.read_volume(first)
     volumes = [volume]
     for path in others:
         with reading(path):
-            volumes.append(onto_grid(*nifti.load(path)[:2], grid, volume.shape[:3]))
+            volumes.append(onto_grid(*nifti.load(path), grid, volume.shape[:3]))
     with reading(first.parent):
         scan = Scan.from_image(np.stack(volumes).transpose(3, 0, 4, 1, 2), grid)
-    scan = replace(scan, format="nifti", contrasts=tuple(contrasts))
+    scan = replace(scan, format="nifti", resliced=resliced, contrasts=tuple(contrasts))
     return scan, read_segmentation(mask, scan) if mask else None

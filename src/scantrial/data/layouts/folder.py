@@ -1,4 +1,4 @@
-"""A folder of scans with no manifest: finding them, and telling whose they are."""
+"""A folder of scans with no manifest."""
 
 import os
 import re
@@ -7,20 +7,28 @@ from functools import partial
 from pathlib import Path
 
 from scantrial.base.errors import InputError
-from scantrial.data.entries import Entry, Listing, SliceLabels, file_entry, file_identity
+from scantrial.data.entries import (
+    MASK_WORDS,
+    Entry,
+    Listing,
+    SliceLabels,
+    file_entry,
+    file_identity,
+)
 from scantrial.data.formats import format_of, reading, stem_of
 from scantrial.data.formats.options import ReadOptions
 from scantrial.data.layouts import acdc, brats
+from scantrial.data.layouts.patients import SPLIT, Found, name_patients
 from scantrial.data.scan import Scan
 from scantrial.data.targets import LESION
 
 LAYOUTS = (acdc.entry, brats.entry)  # each takes one folder and its files
 MOST_FILES = 2_000_000
-_MASK = re.compile(r"(.*?)[_.-]?(mask|seg|gt|label|lesion)s?", re.IGNORECASE)
-_SPLIT = re.compile(r"(?<![A-Za-z])(train|val|test)(ing|idation)?(set|data)?(?![a-z])", re.I)
+_MASK = re.compile(rf"(.*?)[_.-]?({MASK_WORDS})s?", re.IGNORECASE)
+_MASK_FOLDER = re.compile(rf"({MASK_WORDS})s?(Tr|Ts)?", re.IGNORECASE)
 _ONE_EACH = (
-    "{} scans did not say whose they were, and each was taken for another patient. If two share "
-    "one, import with a manifest, or that patient may be both trained and tested on."
+    "{} scans did not say whose they were, and were told apart by their paths. If that split a "
+    "patient in two, import with a manifest, or they may be both trained and tested on."
 )
 
 
@@ -42,19 +50,9 @@ def list_folder(root: Path, options: ReadOptions) -> tuple[Listing, list[Path]]:
 
     found = _files([f for f, name in loose if name != "dicom"], root, options, listing)
     found += _series([f for f, name in loose if name == "dicom"], root, listing)
-    names = Counter(entry.name for entry, *_ in found)
-    patients: dict[str, str] = {}
-    for entry, path, in_header in found:
-        where = path.relative_to(root)
-        entry.patient = in_path = _patient_in(where)
-        if not in_path:  # files that share a name are told apart by their folders
-            by_folder = names[entry.name] > 1 and where.parent != Path()
-            entry.patient = where.parent.as_posix() if by_folder else entry.name
-        if in_header:  # scans with one ID are one patient, who takes the first scan's name
-            entry.patient = patients.setdefault(in_header, entry.patient)
-        listing.entries.append(_with_split(entry, root, path.parent))
-    if unknown := sum(not (header or _patient_in(p.relative_to(root))) for _, p, header in found):
-        listing.notes.append(_ONE_EACH.format(unknown))
+    if assumed := name_patients(found):
+        listing.notes.append(_ONE_EACH.format(assumed))
+    listing.entries += [_with_split(entry, root, root / path.parent) for entry, path, _ in found]
     return listing, tables
 
 
@@ -75,34 +73,39 @@ def _walk(root: Path) -> list[tuple[Path, list[Path]]]:
     return folders
 
 
-Found = tuple[Entry, Path, str | None]  # with its file, and the header's patient ID
+def _pair_masks(files: list[Path], root: Path, listing: Listing) -> dict[Path, Path | None]:
+    """Each image with its mask, which lies beside it or in a folder of masks beside its own."""
+    prefixes = {}
+    for file in files:
+        if match := _MASK.fullmatch(stem_of(file)):
+            prefixes[file] = match[1]
+        elif file.parent != root and _MASK_FOLDER.fullmatch(file.parent.name):
+            prefixes[file] = stem_of(file)
+    mask_of: dict[Path, Path | None] = {file: None for file in files if file not in prefixes}
+    starting: dict[tuple[Path, str], list[Path]] = {}
+    for image in mask_of:  # p1_mask belongs to p1 or p1_flair, and not to p10
+        stem = stem_of(image)
+        for end in {0, len(stem), *(mark.start() for mark in re.finditer("[_.-]", stem))}:
+            starting.setdefault((image.parent, stem[:end]), []).append(image)
+            starting.setdefault((image.parent.parent / "*", stem[:end]), []).append(image)
+    for mask, prefix in prefixes.items():
+        apart = _MASK_FOLDER.fullmatch(mask.parent.name)
+        owners = starting.get((mask.parent.parent / "*" if apart else mask.parent, prefix), [])
+        if len(owners) == 1 and mask_of[owners[0]] is None and format_of(mask) == "nifti":
+            mask_of[owners[0]] = mask
+        else:
+            reason = "it is named as a mask, but is not the NIfTI outline of one image."
+            listing.skip(mask.relative_to(root).as_posix(), f"{reason} Use a manifest.")
+    return mask_of
 
 
 def _files(files: list[Path], root: Path, options: ReadOptions, listing: Listing) -> list[Found]:
-    masks = {
-        f: m[1] for f in files if format_of(f) == "nifti" and (m := _MASK.fullmatch(stem_of(f)))
-    }
-    images = [file for file in files if file not in masks]
-    beside: dict[Path, list[Path]] = {}
-    for image in images:
-        beside.setdefault(image.parent, []).append(image)
-    mask_of = {}
-    for mask, prefix in masks.items():
-        # p1_mask belongs to p1 or p1_flair, and not to p10.
-        pattern = re.compile(rf"{re.escape(prefix)}([_.-].*)?" if prefix else ".*")
-        owners = [f for f in beside.get(mask.parent, []) if pattern.fullmatch(stem_of(f))]
-        if len(owners) == 1 and owners[0] not in mask_of:
-            mask_of[owners[0]] = mask
-        else:
-            reason = "it is not plain which image this mask belongs to. Use a manifest."
-            listing.skip(mask.relative_to(root).as_posix(), reason)
-
+    mask_of = _pair_masks(files, root, listing)
+    outlined = any(mask_of.values())
     found: list[Found] = []
-    for image in images:
-        entry = file_entry(
-            "", image.relative_to(root).as_posix(), image, mask_of.get(image), options
-        )
-        if mask_of:
+    for image, mask in mask_of.items():
+        entry = file_entry("", image.relative_to(root).as_posix(), image, mask, options)
+        if outlined:
             entry.slice_labels[LESION] = SliceLabels()
         patient = None
         if format_of(image) == "hdf5":
@@ -110,7 +113,7 @@ def _files(files: list[Path], root: Path, options: ReadOptions, listing: Listing
 
             patient, acquisition = hdf5.patient_and_acquisition(image)
             entry.values |= {"acquisition": acquisition} if acquisition else {}
-        found.append((entry, image, patient))
+        found.append(Found(entry, image.relative_to(root), patient))
     return found
 
 
@@ -126,33 +129,27 @@ def _series(files: list[Path], root: Path, listing: Listing) -> list[Found]:
     every, unreadable = dicom.find_series(files)
     for file in unreadable:
         listing.skip(file.relative_to(root).as_posix(), "it is not a whole DICOM file.")
+    damaged = {file.parent for file in unreadable}
     per_folder = Counter(series.files[0].parent for series in every)
     found: list[Found] = []
     for series in every:
         folder = series.files[0].parent
         name = folder.resolve().name if per_folder[folder] == 1 else stem_of(series.files[0])
         source = f"{folder.relative_to(root).as_posix()}, series {series.number}"
+        if folder in damaged:  # without its first file, every slice would be numbered wrongly
+            listing.skip(source, "a file in its folder is damaged. Copy or remove that file.")
+            continue
         entry = Entry(
             "", source, file_identity(*series.files), partial(load, series.files), name=name
         )
-        found.append((entry, series.files[0], series.patient))
+        found.append(Found(entry, series.files[0].relative_to(root), series.patient))
     return found
-
-
-def _patient_in(path: Path) -> str:
-    """The patient, where the path follows BIDS, M4Raw or CMRxRecon."""
-    text = path.as_posix()
-    if match := re.search(r"(?:^|/)(sub-[A-Za-z0-9]+|\d{10}(?=_(T1|T2|FLAIR|GRE)\d+\.h5$))", text):
-        return match[1]
-    if match := re.search(r"(?:^|/)(P\d{3})/", text):  # numbered anew in each set and centre
-        return "-".join([*re.findall(r"[A-Za-z]+Set|Center\d+", text), match[1]])
-    return ""
 
 
 def _with_split(entry: Entry, root: Path, folder: Path) -> Entry:
     """Keep the official split that the folders' names give, as the column `split`."""
     for part in reversed([root.resolve().name, *folder.relative_to(root).parts]):
-        if match := _SPLIT.search(part):
+        if match := SPLIT.search(part):
             entry.values["split"] = match[1].lower().replace("val", "validation")
             break
     return entry

@@ -3,9 +3,10 @@
 import difflib
 from pathlib import Path
 
-from scantrial.base.errors import raise_problems
+from scantrial.base.errors import InputError, raise_problems
+from scantrial.base.files import expanded
 from scantrial.base.tables import PATIENT, Table, folded, has_columns, read_table
-from scantrial.data.entries import IDENTIFYING, Listing, SliceLabels, file_entry
+from scantrial.data.entries import Listing, SliceLabels, file_entry, target_columns
 from scantrial.data.formats.options import ReadOptions
 from scantrial.data.targets import LESION
 
@@ -24,15 +25,19 @@ def find_manifest(folder: Path) -> Path | None:
 def read_manifest(path: Path, options: ReadOptions) -> Listing:
     """One entry for each row. Every mistake that needs no scan to be opened is raised here."""
     table = read_table(path, _COLUMNS)
-    table.refuse("patient", table.cells["patient"] == "", "Give each scan its patient's ID.")
+    table.refuse("patient", table.unknown("patient"), "Give each scan its patient's ID.")
+    if "slice" in table:
+        raise InputError(
+            f"{path} has a column 'slice'. Give a manifest one row for each scan, "
+            "and slice labels in a second table, with --labels."
+        )
     _refuse_two_spellings(table)
     mask_column = next((name for name in _MASK if name in table), None)
     problems: list[str] = []
     images = _files(table, "image", problems)
     masks = _files(table, mask_column, problems) if mask_column else [None] * len(images)
     raise_problems(path, problems)
-    names = [name for name in table.cells if name not in {"image", mask_column, *IDENTIFYING}]
-    columns = {name: table.values(name) for name in names}
+    columns = {name: table.values(name) for name in target_columns(table, "image", mask_column)}
 
     listing = Listing()
     for index, (row, patient) in enumerate(table.cells["patient"].items()):
@@ -65,7 +70,7 @@ def _files(table: Table, column: str, problems: list[str]) -> list[Path | None]:
     for (row, cell), unknown in zip(
         table.cells[column].items(), table.unknown(column), strict=True
     ):
-        file = table.path.parent / Path(cell.replace("\\", "/")).expanduser()
+        file = table.path.parent / expanded(cell.replace("\\", "/"))
         files.append(None if unknown else file)
         if not unknown and not file.exists():
             hint = "Paths are relative to the manifest."

@@ -1,0 +1,33 @@
+"""What users stored at format version 1 must always open. Never regenerate `tests/stored`."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import scantrial
+
+STORED = Path(__file__).parent / "stored"
+
+
+def test_a_version_1_cohort_opens_whole():
+    cohort = scantrial.Cohort(STORED / "cohort")
+    assert (len(cohort), cohort.slices, set(cohort.targets)) == (8, 24, {"disease", "lesion"})
+    for index, member in enumerate(cohort.members):
+        scan, outlines = cohort.scan(index), cohort.segmentation(index)
+        assert scan.fingerprint() == member.scan.fingerprint
+        assert outlines.any(axis=(1, 2, 3)).tolist() == member.labels["lesion"]
+        np.testing.assert_array_equal(scan.tissues["lesion"] > 0.5, outlines[:, 0] > 0)
+
+
+@pytest.mark.parametrize("arm", ["full", "short"])
+def test_a_version_1_run_opens_and_its_models_give_their_predictions(arm):
+    run = scantrial.Run(STORED / "run")
+    again = scantrial.compare(run.predictions, reference="full").arms[arm]["lesion"]
+    assert again.auc == pytest.approx(run.results.arms[arm]["lesion"].auc)
+    stored = pd.read_csv(run.predictions).query("arm == @arm and fold == 0")
+    rows = scantrial.predict(run.folder / "models" / arm / "folds" / "0", STORED / "cohort")
+    both = stored.merge(rows, on=["patient", "slice"])
+    assert len(both) == 12
+    np.testing.assert_allclose(both["score_x"], both["score_y"], atol=1e-4)

@@ -57,6 +57,19 @@ def test_95_percent_intervals_cover_95_percent(rng):
     assert ignoring_patients < 0.75
 
 
+def test_near_an_auroc_of_one_the_error_rates_are_as_documented(rng):
+    results = []
+    for _ in range(2000):
+        patient, truth, scores = clustered(rng, 0.96, 0.94)
+        first, second = (roc_area(truth, score, patient) for score in scores)
+        difference = (second - first).estimate()
+        (low, high), (least, most) = first.interval(), difference.interval()
+        results.append([low < 0.96 < high, least < -0.02 < most, difference.p_above(-0.02) < 0.025])
+    area, difference, false_claims = np.mean(results, axis=0)
+    print("near one", area, difference, false_claims)
+    assert area > 0.91 and difference == pytest.approx(0.95, abs=0.015) and false_claims < 0.05
+
+
 def test_many_arms_at_the_margin_seldom_give_any_false_claim(rng):
     claims = []
     for _ in range(300):

@@ -191,6 +191,10 @@ def main() -> None:
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     try:
         app(prog_name="scantrial")
+    except SystemExit as stop:
+        if stop.code == 130:  # Ctrl-C
+            print("Stopped. The same command resumes a run or an import.", file=sys.stderr)
+        raise
     except scantrial.InputError as error:
         sys.exit(f"Error: {error}")
     except OSError as error:

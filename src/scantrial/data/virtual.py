@@ -60,7 +60,7 @@ def virtual_patient(
     affine[:2, 3] = FOV_MM / 2
     maps = {name: share.astype(np.float16) for name, share in tissues.items()}
     scan = replace(Scan.from_image(image, affine), format="virtual", tissues=maps)
-    return scan, (tissues["lesion"] > 0.5).astype(np.int16)[:, None]
+    return scan, (maps["lesion"] > 0.5).astype(np.int16)[:, None]
 
 
 def virtual_cohort(

@@ -91,7 +91,7 @@ def slice_logits(
 ) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
     """Logits (slices, targets), and whether each slice had any signal.
 
-    These are in float32, so that a saved model gives the same scores on any hardware.
+    These are in float32, where scores do not depend on which slices share a batch.
     """
     logits, has_signal = [], []
     for start in range(0, scan.slices, 8):

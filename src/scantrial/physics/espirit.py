@@ -9,7 +9,7 @@ from scantrial.base.errors import InputError
 from scantrial.physics.coils import compression_matrix
 from scantrial.physics.fourier import resize_centred
 
-_BLOCK_BYTES = 2**21  # of per-pixel matrices at a time, so that the iterations stay in cache
+_BLOCK_BYTES = 2**22  # of per-pixel matrices at a time, so that the iterations stay in cache
 
 
 def calibration_region(kspace: Tensor, most: int = 24) -> Tensor:
@@ -107,7 +107,7 @@ def _leading_eigenvectors(matrices: Tensor, vectors: Tensor) -> tuple[Tensor, Te
     moved = torch.view_as_real(vectors - before).square().sum(dim=0)
     row, column = torch.where((moved[..., 0] + moved[..., 1] > 1e-5) & (values > 0.6))
     if len(row):
-        own = matrices[:, :, row, column].permute(2, 0, 1)
+        own = matrices[:, :, row, column].permute(2, 0, 1).contiguous()
         settled = torch.linalg.matrix_power(own, 32) @ vectors[:, row, column].T[..., None]
         settled = settled / settled.norm(dim=1, keepdim=True)
         vectors[:, row, column] = settled[..., 0].T

@@ -47,7 +47,8 @@ def read(file: h5py.File) -> Scan:
     for index, into in enumerate(by_line):
         planes = stored[index].astype(np.complex64, copy=False).reshape(coils, readout, width)
         sampled[index] = planes.any(axis=0)
-        into.copy_(crop_field_of_view(torch.from_numpy(planes).permute(2, 0, 1), rows, -1))
+        for coil, plane in enumerate(torch.from_numpy(planes)):  # one at a time stays in cache
+            into[:, coil] = crop_field_of_view(plane.T.contiguous(), rows, -1)
     kspace = by_line.permute(0, 2, 3, 1)[:, None, None].numpy()
     check_finite(kspace)
     acquired = whole_lines(sampled) & _unpadded(encoding, width)

@@ -11,7 +11,7 @@ def plain_logits(reader, kspace, mask):
     masked = masked / masked.abs().square().mean((1, 2), keepdim=True).sqrt()
     if reader.downsample > 1:
         image = torch.view_as_real(_centred_inverse(masked)).permute(0, 3, 1, 2)
-        image = functional.avg_pool2d(image, reader.downsample)
+        image = functional.avg_pool2d(image, reader.downsample, ceil_mode=True)
         rows, columns = image.shape[-2:]
         spectrum = torch.fft.fft2(torch.complex(image[:, 0], image[:, 1]))
         maps = torch.fft.ifft2(spectrum[:, None] * _spectra(reader, rows, columns))

@@ -32,6 +32,7 @@ def measurement(coils=1, rows=24, width=22):
         ("kspace-net-paper", {"kernels": 3, "kernel_size": 4}, (24, 22)),
         ("kspace-net", {"kernels": 3}, (33, 27)),
         ("kspace-net", {"downsample": 2}, (24, 22)),
+        ("kspace-net", {"downsample": 3}, (32, 28)),
     ],
 )
 def test_kspace_net_equals_the_papers_literal_form(kind, settings, shape):

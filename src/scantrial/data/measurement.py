@@ -35,10 +35,11 @@ class Measurement:
         """(batch,) whether anything at all was measured."""
         return self.samples.flatten(1).any(dim=1)
 
-    def zero_filled(self) -> Tensor:
+    def zero_filled(self, block: int = 1) -> Tensor:
         """Complex coil images (batch, coils, rows, columns), each slice scaled to unit power.
 
         The scale comes from the measured samples alone, so that units (1e-6 or 1e6) do not matter.
+        With `block`, squares of that many pixels a side are averaged.
         """
         parts = torch.view_as_real(self.samples.mT.contiguous()).flatten(1)
         # In two steps, because the squares of raw values may not fit in float32.
@@ -47,4 +48,4 @@ class Measurement:
         pixels = self.samples.shape[-2] * self.width
         parts = parts * (pixels**0.5 / parts.norm(dim=1, keepdim=True).clamp_min(1))
         samples = torch.view_as_complex(parts.view(*self.samples.mT.shape, 2)).mT
-        return lines_to_image(samples, self.lines, self.width)
+        return lines_to_image(samples, self.lines, self.width, block)

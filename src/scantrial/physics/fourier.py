@@ -24,16 +24,29 @@ def to_image(kspace: Tensor, dim: tuple[int, ...] = PLANE) -> Tensor:
     return torch.fft.fftshift(torch.fft.ifftn(shifted, dim=dim, norm="ortho"), dim)
 
 
-def lines_to_image(samples: Tensor, lines: Tensor, width: int) -> Tensor:
+def lines_to_image(samples: Tensor, lines: Tensor, width: int, block: int = 1) -> Tensor:
     """The zero-filled image (..., readout, width) of `samples` (..., readout, lines).
 
     `lines` holds their offsets from DC. Only measured lines are transformed: an FFT along the
-    readout, then a product with just their rows of the DFT matrix.
+    readout, then a product with just their rows of the DFT matrix. With `block`, squares of
+    that many pixels a side are averaged; that is linear, so it is done before the product.
     """
     position = torch.arange(width, device=samples.device) - width // 2
     turns = (lines[:, None] * position) % width  # in integers, so that no precision is lost
     waves = torch.exp(2j * math.pi / width * turns) / math.sqrt(width)
-    return to_image(samples, (-2,)) @ waves.to(samples.dtype)
+    hybrid = to_image(samples, (-2,))
+    if block > 1:
+        hybrid, waves = _block_means(hybrid.mT, block).mT, _block_means(waves, block)
+    return hybrid @ waves.to(samples.dtype)
+
+
+def _block_means(array: Tensor, block: int) -> Tensor:
+    """Along the last axis. A last, shorter block is the mean of what it has."""
+    whole = array.shape[-1] // block * block
+    means = array[..., :whole].unflatten(-1, (-1, block)).mean(-1)
+    if whole == array.shape[-1]:
+        return means
+    return torch.cat([means, array[..., whole:].mean(-1, keepdim=True)], dim=-1)
 
 
 def resize_centred(array: Tensor, size: int, dim: int) -> Tensor:

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from pydantic import Field, field_validator
 from torch import Tensor, nn
-from torch.nn import functional
 
 from scantrial.base.errors import InputError, suggest
 from scantrial.base.settings import Settings
@@ -67,12 +66,6 @@ class Reader(nn.Module):
         # In bfloat16, logits would take so few values that scores would tie.
         with torch.autocast(features.device.type, enabled=False):
             return torch.cat([head(features) for head in self.heads], dim=1) + self.prior_logits
-
-    def shrink(self, images: Tensor) -> Tensor:
-        """Average blocks of pixels, if this reader works below the native matrix."""
-        if self.downsample == 1:
-            return images
-        return functional.avg_pool2d(images, self.downsample, ceil_mode=True)
 
 
 def _head(features: int, hidden: int) -> nn.Module:

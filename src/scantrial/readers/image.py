@@ -3,6 +3,7 @@
 from typing import Literal
 
 from torch import Tensor
+from torch.nn import functional
 
 from scantrial.data.measurement import Measurement
 from scantrial.physics.coils import root_sum_of_squares
@@ -18,5 +19,7 @@ class ImageSettings(NetworkSettings):
 
 class ImageReader(Reader):
     def features(self, measurement: Measurement, augment: Augment | None) -> Tensor:
-        images = self.shrink(root_sum_of_squares(measurement.zero_filled())[:, None])
+        images = root_sum_of_squares(measurement.zero_filled())[:, None]
+        if self.downsample > 1:
+            images = functional.avg_pool2d(images, self.downsample, ceil_mode=True)
         return self.backbone(standardise(augment(images) if augment else images))

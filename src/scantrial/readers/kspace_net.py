@@ -55,11 +55,11 @@ class KSpaceNet(Reader):
         self.kernels = nn.Parameter(kernels)
 
     def features(self, measurement: Measurement, augment: Augment | None) -> Tensor:
-        images = measurement.zero_filled()
+        images = measurement.zero_filled(self.downsample)
         batch, coils = images.shape[:2]
         if augment and not self.magnitude:
             images = augment(images)
-        parts = self.shrink(torch.view_as_real(images.flatten(0, 1)).permute(0, 3, 1, 2))
+        parts = torch.view_as_real(images.flatten(0, 1)).permute(0, 3, 1, 2)
         weights, reach = self._real_weights(), self.kernels.shape[1] - 1
         if self.magnitude:
             filtered = functional.conv2d(_wrap(parts, reach, 0), weights).float()

@@ -48,7 +48,7 @@ class CohortIndex(Document):
     members: list[Member]
     skipped: list[Skipped]
     notes: list[str]
-    conflicts: list[str] = []  # noqa: RUF012 (pydantic copies it)
+    conflicts: list[str]
 
 
 class Cohort:

@@ -31,7 +31,7 @@ class StoredScan(Document):
     oriented: bool
     cartesian: bool
     simulated: bool
-    resliced: bool = False
+    resliced: bool
     source_format: str
     image_matrix: tuple[int, int] | None
     contrasts: tuple[str, ...]

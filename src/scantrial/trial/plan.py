@@ -83,7 +83,7 @@ def make_plan(study: Study | PathLike, cohort: Cohort | PathLike) -> Plan:
             )
             for split in divided
         ]
-    used = _members(cohort, truth, divided[0].train + divided[0].validation + divided[0].test)
+    used = _members(cohort, truth, divided[0].patients)
 
     arms, pretrained = {}, {}
     for name, given in study.arms.items():

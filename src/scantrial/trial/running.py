@@ -101,7 +101,7 @@ def dry_run(
         seconds[fit.name] += stage.work * rates[fit.name]
     return DryRun(
         device=best_device().type,
-        patients=len(folds_table(plan.splits)),
+        patients=len(plan.splits[0].patients),
         fits=len(fits),
         stages_left=len(todo),
         seconds=sum(seconds.values()),

@@ -27,6 +27,11 @@ class Split:
     test: tuple[str, ...]
     tests_on_validation: bool = False
 
+    @property
+    def patients(self) -> tuple[str, ...]:
+        """Everyone who takes part. It is the same in every split of a run."""
+        return self.train + self.validation + self.test
+
 
 def count_classes(cohort: Cohort, truth: Sequence[Truth]) -> Counts:
     """Slices of each class, for each patient with any known label."""
@@ -107,7 +112,7 @@ def folds_table(splits: Sequence[Split]) -> pd.DataFrame:
         for patient in split.validation:
             name = "last" if split.fold is None else str(split.fold)
             validates.setdefault(patient, []).append(name)
-    patients = sorted({*splits[0].train, *splits[0].validation, *splits[0].test})
+    patients = sorted(splits[0].patients)
     return pd.DataFrame(
         {
             "patient": patients,

@@ -33,7 +33,7 @@ def cohort_fingerprint(plan: Plan) -> str:
     """Changes if the scans, their labels, lesions or division does."""
     groups = [group for s in plan.splits for group in (s.train, s.validation, s.test)]
     scans = [plan.fingerprint(plan.members(patients)) for patients in groups]
-    used = [plan.cohort.members[index] for index in plan.members(sum(groups[:3], ()))]
+    used = [plan.cohort.members[index] for index in plan.members(plan.splits[0].patients)]
     return digest(
         scans, [m.largest_lesions_mm2(f.source) for m in used for f in plan.study.targets]
     )
@@ -106,7 +106,7 @@ def _floor(plan: Plan, target: int) -> Floor:
 
 def _cohort_facts(plan: Plan) -> CohortFacts:
     cohort, split = plan.cohort, plan.splits[0]
-    used = plan.members(split.train + split.validation + split.test)
+    used = plan.members(split.patients)
     members = [cohort.members[index] for index in used]
     tested = plan.members([patient for own in plan.splits for patient in own.test])
     patients = np.array([cohort.members[index].patient for index in tested])

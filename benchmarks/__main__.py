@@ -6,7 +6,7 @@ import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks import files, reconstruction, scanners, triage, varnet
+from benchmarks import files, quality, reconstruction, scanners, triage, varnet
 from benchmarks.timing import Result
 
 CASES = {
@@ -25,6 +25,7 @@ CASES = {
         reconstruction.other_workloads,
         varnet.varnet_step,
         scanners.simulation,
+        quality.quality_score,
     )
 }
 

@@ -9,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 import scantrial
-from scantrial.cli import rating, scanners, show
+from scantrial.cli import quality, rating, scanners, show
 from scantrial.cli.options import Axes, Domain, Force, Json, Part, RunFolder, Units, reading
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -79,7 +79,9 @@ def recon(
     method: Annotated[
         str, Option(help="rss, espirit, single-coil, cg-sense, qpls, l1-wavelet, or a model.")
     ] = "rss",
-    regularisation: Annotated[float | None, Option(help="A solver's weight (0.01).")] = None,
+    regularisation: Annotated[
+        str | None, Option(help="A solver's weight (0.01), or auto: chosen by the quality score.")
+    ] = None,
     iterations: Annotated[int | None, Option(help="A solver's steps.")] = None,
     as_acquired: Annotated[
         bool, Option("--as-acquired", help="Skip a model's own acquisition.")
@@ -235,6 +237,7 @@ def compare(
 app.command()(scanners.simulate)
 app.add_typer(scanners.app, name="scanner")
 app.add_typer(rating.app, name="rate")
+app.add_typer(quality.app, name="quality")
 
 
 def main() -> None:

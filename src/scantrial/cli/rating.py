@@ -1,5 +1,7 @@
 """`scantrial rate`: a blinded reader study."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
 app = typer.Typer(no_args_is_help=True, help="Have people rate slices, blind to the arm.")
 
 Folder = Annotated[Path, Argument(help="A folder made by `rate prepare`.")]
+Host = Annotated[str, Option(help="The address that raters type. Anyone who reaches it can rate.")]
+Port = Annotated[int, Option(help="0 takes any free port.")]
 
 
 @app.command()
@@ -60,20 +64,21 @@ def prepare(
 
 
 @app.command()
-def serve(
-    folder: Folder,
-    host: Annotated[
-        str, Option(help="The address that raters type. Anyone who reaches it can rate.")
-    ] = "127.0.0.1",
-    port: Annotated[int, Option(help="0 takes any free port.")] = 8765,
-) -> None:
+def serve(folder: Folder, host: Host = "127.0.0.1", port: Port = 8765) -> None:
     """Serve the rating page. Each answer is saved at once."""
+    with serving() as ready:
+        scantrial.serve_rating(folder, host=host, port=port, ready=ready)
+
+
+@contextmanager
+def serving() -> Iterator[Callable[[str], None]]:
+    """Gives what announces a page's address, and takes the Ctrl-C that stops its server."""
 
     def ready(address: str) -> None:
         print(f"Open {address} in a browser. Ctrl-C stops; no answer is lost.", flush=True)
 
     try:
-        scantrial.serve_rating(folder, host=host, port=port, ready=ready)
+        yield ready
     except KeyboardInterrupt:
         print("Stopped. The same command carries on.")
 

@@ -1,9 +1,42 @@
-"""Rigid movement within a slice, by phase ramps, so that nothing is blurred."""
+"""Rigid movement, by phase ramps so that nothing is blurred, and what it does to a scan."""
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from scantrial.physics.fourier import to_image, to_kspace
+
+
+class Pose(NamedTuple):
+    """Where the patient lies while `lines` (indices in k-space) are measured.
+
+    `shift` is in pixels, down and across, and `through` in slices, up to 1 either way.
+    """
+
+    lines: Tensor
+    shift: tuple[float, float] = (0, 0)
+    turn_rad: float = 0
+    through: float = 0
+
+
+def moved_between_lines(images: Tensor, poses: Sequence[Pose], dim: int = -1) -> Tensor:
+    """The complex images (slices, rows, columns) of a patient who moves during the scan.
+
+    Lines are counted along `dim`, which is 0 for the partitions of a 3-D scan. Those of no pose
+    see the patient as in `images`.
+    """
+    images = images.to(torch.complex64)
+    kspace, order = to_kspace(images, (dim,)), torch.arange(len(images))
+    for pose in poses:
+        neighbours = images[(order + (1 if pose.through > 0 else -1)).clamp(0, len(images) - 1)]
+        excited = images + abs(pose.through) * (neighbours - images)
+        shift, turn = torch.tensor([pose.shift]), torch.tensor([pose.turn_rad])
+        there = moved(excited[None], shift, turn, (images.shape[1], images.shape[2]))[0]
+        kspace.index_copy_(dim, pose.lines, to_kspace(there, (dim,)).index_select(dim, pose.lines))
+    return to_image(kspace, (dim,))
 
 
 def moved(

@@ -38,7 +38,7 @@ class Item(BaseModel):
 
 
 class Booklet(Document):
-    """Every question is asked of every item."""
+    """Every question is asked of every item. `captions` name an item's pictures, in order."""
 
     KIND: ClassVar[str] = "rating"
     FILE: ClassVar[str] = "rating.json"
@@ -47,6 +47,7 @@ class Booklet(Document):
     seed: int
     questions: list[Question] = Field(min_length=1)
     items: list[Item] = Field(min_length=1)
+    captions: list[str] = Field(default_factory=list)
 
     def order(self, rater: str) -> list[Item]:
         """The items in one rater's own order, which is the same at every sitting."""

@@ -2,6 +2,7 @@
 
 import logging
 import socket
+import threading
 from collections.abc import Awaitable, Callable
 from importlib import resources
 from pathlib import Path
@@ -19,6 +20,7 @@ from scantrial.rating.answers import AnswerStore, rater_id
 from scantrial.rating.booklet import Booklet, Question, picture_path
 
 LOOPBACK = "127.0.0.1"
+Saved = Callable[[int], object]
 _HEADERS = {
     "Cache-Control": "no-store",
     "Content-Security-Policy": (
@@ -55,9 +57,10 @@ class Sitting(BaseModel):
     rater: str
     questions: list[Question]
     items: list[ShownItem]
+    captions: list[str]
 
 
-def rating_app(folder: Path, host: str = LOOPBACK) -> FastAPI:
+def rating_app(folder: Path, host: str = LOOPBACK, saved: Saved | None = None) -> FastAPI:
     """The web application for a folder's booklet, which answers only under the name `host`."""
     store = AnswerStore(folder)
     booklet = store.booklet
@@ -68,7 +71,7 @@ def rating_app(folder: Path, host: str = LOOPBACK) -> FastAPI:
         raise InputError(f"{missing} is missing. Copy the whole folder again.")
     page = (resources.files("scantrial.rating") / "templates" / "rate.html").read_text("utf-8")
 
-    app = FastAPI(openapi_url=None)
+    app, one_at_a_time = FastAPI(openapi_url=None), threading.Lock()
     _refuse_other_sites(app, host)
 
     @app.exception_handler(InputError)
@@ -98,14 +101,21 @@ def rating_app(folder: Path, host: str = LOOPBACK) -> FastAPI:
             given = {name: answer.value for name, answer in sheet.answers.get(item.id, {}).items()}
             items.append(ShownItem(id=item.id, pictures=item.pictures, answers=given))
         return Sitting(
-            title=booklet.title, rater=sheet.rater, questions=booklet.questions, items=items
+            title=booklet.title,
+            rater=sheet.rater,
+            questions=booklet.questions,
+            items=items,
+            captions=booklet.captions,
         )
 
     @app.post("/answer", status_code=204)
     def answer(reply: Reply) -> None:
         if not store.offers(reply.item, reply.question, reply.value):
             raise HTTPException(409, "That answer does not belong to this study. Reload the page.")
-        store.record(reply.rater, reply.item, reply.question, reply.value)
+        with one_at_a_time:
+            store.record(reply.rater, reply.item, reply.question, reply.value)
+            if saved:
+                saved(reply.value)
 
     return app
 
@@ -133,6 +143,7 @@ def serve_rating(
     host: str = LOOPBACK,
     port: int = 8765,
     ready: Callable[[str], object] = print,
+    saved: Saved | None = None,
 ) -> None:
     """Serve a folder's rating page until interrupted.
 
@@ -141,9 +152,10 @@ def serve_rating(
             loopback shows the pictures to everyone who can reach it.
         port: 0 takes any free one.
         ready: called with the page's address, once that can be opened.
+        saved: called with each answer's value, once that is stored.
     """
     path, host = Path(folder), host.strip().lower()
-    app = rating_app(path, host)
+    app = rating_app(path, host, saved)
     with owning(path, Booklet.KIND, force=True), _listening(host, port) as listener:
         ready(f"http://{host}:{listener.getsockname()[1]}/")
         config = uvicorn.Config(app, log_level="warning", access_log=False, ws="none")

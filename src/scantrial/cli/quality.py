@@ -1,0 +1,216 @@
+"""`scantrial quality`: whether a scan is good enough."""
+
+import json as serialise
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from scantrial.cli import show
+from scantrial.cli.options import Axes, Domain, Force, Json, Part, Units, reading
+from scantrial.cli.rating import Host, Port, serving
+
+app = typer.Typer(no_args_is_help=True, help="Say whether scans are good enough: noise and motion.")
+
+CohortFolder = Annotated[Path, Argument(help="A cohort's folder.")]
+Model = Annotated[Path | None, Option(help="A model from `quality train`, not the shipped one.")]
+Ruler = Annotated[Path | None, Option(help="A ruler from `quality ruler`, not the model's own.")]
+NewModel = Annotated[Path, Option(help="The model's folder.")]
+Seed = Annotated[int, Option(help="Decides the slices and the noise.")]
+
+
+@app.command()
+def score(
+    paths: Annotated[list[Path], Argument(help="Scans' files, folders or cohorts.")],
+    model: Model = None,
+    ruler: Ruler = None,
+    out: Annotated[
+        Path | None, Option(help="A sortable .html page, or a .png of one scan's plots.")
+    ] = None,
+    force: Force = False,
+    json: Json = False,
+    axes: Axes = None,
+    domain: Domain = None,
+    part: Part = None,
+    trajectory_units: Units = None,
+) -> None:
+    """Give each scan and slice pass, moderate or fail, with the reason."""
+    from scantrial.quality.scoring import score_quality
+
+    options = reading(axes, domain, part, trajectory_units)
+    report = score_quality(
+        paths, model=model, ruler=ruler, out=out, force=force, progress=True, **options
+    )
+    if json:
+        print(serialise.dumps([scan.model_dump() for scan in report.scans], indent=1))
+    else:
+        rows = [["file", "verdict", "reason", "score", "motion", "slices that fail"]]
+        for scan in sorted(report.scans, key=lambda scan: scan.rank):
+            failing = f"{sum(own.verdict == 'fail' for own in scan.slices)} of {len(scan.slices)}"
+            figures = [f"{scan.score:.1f}", f"{scan.motion:.2f}", failing]
+            rows.append([scan.file, scan.verdict, scan.reason or "-", *figures])
+        show.columns(rows)
+        first = report.scans[0]
+        print(
+            f"\nA score passes from {first.passes_from:.1f} and fails below {first.fails_below:.1f}."
+        )
+        print(report.basis)
+        if out:
+            print(f"Wrote {out}.")
+        elif len(report.scans) > 1:
+            print("For a sortable page with plots, add --out quality.html.")
+    for unread in report.unread:
+        print(f"Not scored: {unread.error}", file=sys.stderr)
+    if {Path(unread.file) for unread in report.unread} & set(paths):
+        raise typer.Exit(1)  # a file that was asked for by name, not one of a folder's many
+
+
+@app.command()
+def label(
+    cohort: CohortFolder,
+    out: Annotated[Path, Option(help="The labels' folder. The same command carries on.")],
+    sets: Annotated[int, Option(help="How many slices to show.")] = 100,
+    ruler: Annotated[
+        Path | None, Option(help="Have single images matched to this ruler, to test a model.")
+    ] = None,
+    seed: Seed = 0,
+    force: Annotated[bool, Option("--force", help="Allow a folder with other files.")] = False,
+    host: Host = "127.0.0.1",
+    port: Port = 8765,
+) -> None:
+    """Serve a page that shows five versions of a slice, and takes the least acceptable."""
+    from scantrial.rating.quality import label_quality
+
+    with serving() as ready:
+        label_quality(
+            cohort,
+            out,
+            sets=sets,
+            ruler=ruler,
+            seed=seed,
+            force=force,
+            host=host,
+            port=port,
+            ready=ready,
+        )
+
+
+@app.command()
+def train(
+    cohort: CohortFolder,
+    out: NewModel,
+    labels: Annotated[Path | None, Option(help="A folder from `quality label`.")] = None,
+    heuristic: Annotated[str, Option(help="chen, weak-texture, block-dct or meon.")] = "chen",
+    eta: Annotated[float, Option(help="The strength of calibration, 0 to 1.")] = 0.85,
+    sets: Annotated[int, Option(help="Slices to draw, where there are no labels.")] = 300,
+    steps: Annotated[int, Option(help="Training steps.")] = 1000,
+    seed: Seed = 0,
+    force: Force = False,
+) -> None:
+    """Train the noise score on a cohort, and calibrate it if there are labels."""
+    from scantrial.quality.training import train_quality
+
+    model = train_quality(
+        cohort,
+        out,
+        labels=labels,
+        heuristic=heuristic,
+        eta=eta,
+        sets=sets,
+        steps=steps,
+        seed=seed,
+        force=force,
+        progress=True,
+    )
+    print(
+        f"{model.card.basis}\nWrote {out}. Use it with: scantrial quality score FILE --model {out}"
+    )
+
+
+@app.command()
+def ruler(
+    path: Annotated[Path, Argument(help="A clean scan of the kind to be judged.")],
+    out: Annotated[Path, Option(help="The ruler's folder.")],
+    slice_index: Annotated[
+        int | None, Option("--slice", help="From 0. By default, the middle one.")
+    ] = None,
+    pass_level: Annotated[int | None, Option(help="The least acceptable level, 1 to 7.")] = None,
+    force: Force = False,
+    axes: Axes = None,
+    domain: Domain = None,
+    part: Part = None,
+    trajectory_units: Units = None,
+) -> None:
+    """Make a ruler of eight levels of noise for one kind of scan."""
+    from scantrial.quality.rulers import make_ruler
+
+    options = reading(axes, domain, part, trajectory_units)
+    made = make_ruler(
+        path, out, slice_index=slice_index, pass_level=pass_level, force=force, **options
+    )
+    rows = [("level", *range(len(made.snr_db))), ("SNR, dB", *(f"{v:.1f}" for v in made.snr_db))]
+    show.columns(rows)
+    print(f"\nWrote {out}. The least acceptable level is {made.pass_level}.")
+    print(f"To pick it by eye: scantrial quality mark {out}")
+
+
+@app.command()
+def mark(
+    ruler: Annotated[Path, Argument(help="A ruler's folder.")],
+    level: Annotated[int | None, Option(help="Set this level, 1 to 7, with no page.")] = None,
+    host: Host = "127.0.0.1",
+    port: Port = 8765,
+) -> None:
+    """Serve a page on which to pick a ruler's least acceptable level."""
+    if level is None:
+        from scantrial.rating.quality import pick_pass_level
+
+        with serving() as ready:
+            pick_pass_level(ruler, host=host, port=port, ready=ready)
+    else:
+        from scantrial.quality.ruler import set_pass_level
+
+        print(f"The least acceptable level is {set_pass_level(ruler, level).pass_level}.")
+
+
+@app.command()
+def agreement(
+    cohort: CohortFolder,
+    labels: Annotated[Path, Option(help="A folder from `quality label`.")],
+    model: Model = None,
+    ruler: Ruler = None,
+    out: Annotated[Path | None, Option(help="A .html page, with confusion matrices.")] = None,
+    force: Force = False,
+    json: Json = False,
+) -> None:
+    """Say how far raters agree with each other and with a model."""
+    from scantrial.quality.agreement import quality_agreement
+
+    found = quality_agreement(cohort, labels, model=model, ruler=ruler, out=out, force=force)
+    if json:
+        print(found.model_dump_json(indent=1))
+        return
+    rows = [
+        (own.first, own.second, own.cases, f"{own.accuracy:.1%}", f"{own.class_error:.2f}")
+        for own in found.comparisons
+    ]
+    show.columns([("judge", "against", "cases", "pass or fail agrees", "class error"), *rows])
+    last = f"Wrote {out}." if out else "For confusion matrices, add --out agreement.html."
+    print("", *found.notes, last, sep="\n")
+
+
+@app.command()
+def rebuild(
+    out: NewModel,
+    scans: Annotated[list[Path] | None, Argument(help="Clean scans to learn from too.")] = None,
+    effort: Annotated[float, Option(help="Scales the examples and the steps.")] = 1,
+    seed: Seed = 0,
+    force: Force = False,
+) -> None:
+    """Build a model from nothing, as the shipped one was: on simulated noise and motion."""
+    from scantrial.quality.rebuilding import rebuild_quality
+
+    model = rebuild_quality(out, scans or (), effort=effort, seed=seed, force=force, progress=True)
+    print(f"{model.card.basis}\nWrote {out}.")

@@ -1,0 +1,1 @@
+"""The quality gate: scores for noise and motion, rulers that turn them into verdicts, training."""

@@ -1,0 +1,75 @@
+"""Building the shipped model, its ruler and the learned heuristic from nothing."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from scantrial.base.errors import InputError
+from scantrial.base.files import PathLike
+from scantrial.base.progress import Progress
+from scantrial.data.scan import Scan
+from scantrial.data.virtual import virtual_patient
+from scantrial.quality import pretraining
+from scantrial.quality.heuristics import MEON_WEIGHTS
+from scantrial.quality.model import RULER, QualityCard, QualityModel, write_weights
+from scantrial.quality.rulers import write_ruler
+from scantrial.quality.sources import scans_in
+from scantrial.quality.training import model_folder
+
+_RULER_SIGNAL = {"scalp": 1.3, "csf": 0.2, "grey": 1.0, "white": 0.8, "lesion": 1.3}
+_NOISE_STACKS, _NOISE_STEPS, _MOTION_STACKS, _MOTION_STEPS = 1200, 14_000, 3000, 14_000
+
+
+def rebuild_quality(
+    out: PathLike,
+    scans: Sequence[PathLike] = (),
+    *,
+    effort: float = 1,
+    seed: int = 0,
+    force: bool = False,
+    progress: bool = False,
+) -> QualityModel:
+    """Train a model from nothing, on virtual anatomy and on these files or folders of clean scans.
+
+    Its labels are the true SNR of simulated noise, and whether motion was simulated. `effort`
+    scales the number of examples and steps.
+    """
+    if not 0 < effort <= 100:
+        raise InputError(f"The effort must be above 0 and at most 100, not {effort:g}.")
+    noise_stacks, noise_steps, motion_stacks, motion_steps = (
+        math.ceil(effort * count)
+        for count in (_NOISE_STACKS, _NOISE_STEPS, _MOTION_STACKS, _MOTION_STEPS)
+    )
+    real = [found.read() for found in scans_in(scans, {})]
+    bar = Progress(noise_steps + noise_steps // 2 + motion_steps, progress)
+    with model_folder(out, force) as folder, bar.showing():
+        bar.begin("Noise")
+        examples = pretraining.noise_examples(real, noise_stacks, seed)
+        noise = pretraining.noise_network(examples, noise_steps, seed, bar)
+        bar.begin("The learned heuristic")
+        meon = pretraining.meon_network(examples, noise_steps // 2, seed, bar)
+        bar.begin("Motion")
+        examples = pretraining.motion_examples(real, motion_stacks, seed)
+        motion = pretraining.motion_network(examples, motion_steps, seed, bar)
+        model = QualityModel(_card(real), noise, motion)
+        write_ruler(folder / RULER, _virtual_slice(), math.inf, model)
+        write_weights(folder / MEON_WEIGHTS, meon)
+        model.save(folder)
+    return model
+
+
+def _card(real: Sequence[Scan]) -> QualityCard:
+    anatomy = f"virtual anatomy and {len(real)} real scans" if real else "virtual anatomy"
+    return QualityCard(
+        basis=f"No person calibrated this model: it learned the true SNR of noise added to {anatomy}.",
+        calibrated=False,
+        scans=[scan.fingerprint() for scan in real],
+    )
+
+
+def _virtual_slice() -> torch.Tensor:
+    tissues = virtual_patient(np.random.default_rng(1), matrix=192, lesions=6)[0].tissues
+    parts = [level * tissues[name][5].astype(np.float32) for name, level in _RULER_SIGNAL.items()]
+    return torch.from_numpy(np.sum(parts, axis=0))

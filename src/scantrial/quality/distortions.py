@@ -89,4 +89,14 @@ def magnitude(images: Tensor, sd: Tensor, window: Tensor, rng: np.random.Generat
         others = int(rng.integers(1, 12))
         extra = noise_like(images, rng, window).abs().square()
         power += sd**2 * (2 * others + math.sqrt(others) * (extra - 2))
-    return power.sqrt()
+    return _exported(power.sqrt(), images.abs(), rng)
+
+
+def _exported(images: Tensor, clean: Tensor, rng: np.random.Generator) -> Tensor:
+    """As a scanner or a tool may save them: with the air zeroed, or in 8 bits."""
+    if rng.random() < 0.15:
+        images = images * (clean > rng.uniform(0.15, 0.6) * clean.mean())
+    if rng.random() < 0.15:
+        step = images.max() * rng.uniform(0.7, 1) / 255
+        images = (images / step).round().clamp_max(255) * step
+    return images

@@ -1,0 +1,1 @@
+"""How right the quality gate is on real scans: the figures of docs/results.md."""

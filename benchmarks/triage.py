@@ -13,13 +13,14 @@ from benchmarks.plain_paper import plain_logits
 from benchmarks.timing import Result, median_seconds, timed
 from scantrial.acquisition import masks
 from scantrial.acquisition.protocol import Acquisition
-from scantrial.learning.classification import train_reader
 from scantrial.learning.device import best_device, seeded
 from scantrial.learning.examples import Examples
 from scantrial.learning.loop import Training
 from scantrial.learning.samplers import Sampler
 from scantrial.learning.search import search_mask
+from scantrial.learning.supervised import train_reader
 from scantrial.readers import ReaderSettings
+from scantrial.readers.base import Shape
 
 PLAIN = "plain float32 PyTorch"
 MATRIX, LINES, BATCH = 256, 20, 32
@@ -37,7 +38,7 @@ def _patients(folder, members):
 
 def _reader(**settings):
     with seeded(0):
-        return TypeAdapter(ReaderSettings).validate_python(settings).build(1)
+        return TypeAdapter(ReaderSettings).validate_python(settings).build(Shape(1))
 
 
 def _random_masks(examples):

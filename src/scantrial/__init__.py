@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from scantrial.data.importing import import_cohort
     from scantrial.data.scan import Scan
     from scantrial.data.virtual import virtual_cohort
+    from scantrial.data.virtual_hearts import virtual_hearts
     from scantrial.rating.reader_study.analysis import analyse_rating
     from scantrial.rating.reader_study.preparation import prepare_rating
     from scantrial.rating.server import serve_rating
@@ -55,13 +56,14 @@ _MODULES = {
     "serve_rating": "rating.server",
     "simulate": "scanning.simulation",
     "virtual_cohort": "data.virtual",
+    "virtual_hearts": "data.virtual_hearts",
 }
 
 __all__ = [
     "Cohort", "InputError", "Model", "Run", "Scan", "Scanner", "Study", "__version__",
     "analyse_rating", "bootstrap", "compare", "demo", "dry_run", "export", "fit_scanner",
     "import_cohort", "inspect", "predict", "prepare_rating", "read_scan", "reconstruct", "run",
-    "serve_rating", "simulate", "virtual_cohort",
+    "serve_rating", "simulate", "virtual_cohort", "virtual_hearts",
 ]  # fmt: skip
 
 

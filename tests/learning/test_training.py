@@ -9,22 +9,23 @@ from scantrial.acquisition.protocol import Acquisition
 from scantrial.data.building import build_cohort
 from scantrial.data.entries import Entry, Listing
 from scantrial.learning import loop, search
-from scantrial.learning.classification import (
-    for_inference,
-    negative_log_likelihood,
-    read_slices,
-    train_reader,
-)
 from scantrial.learning.device import seeded
 from scantrial.learning.examples import Examples, draw_order, draw_weights
 from scantrial.learning.loop import Training
 from scantrial.learning.samplers import Sampler
+from scantrial.learning.supervised import (
+    for_inference,
+    read_slices,
+    train_reader,
+)
+from scantrial.learning.task import negative_log_likelihood
+from scantrial.readers.base import Shape
 from scantrial.readers.image import ImageSettings
 
 
 def small_reader():
     with seeded(0):
-        return ImageSettings(kind="image", backbone="resnet-small").build(1)
+        return ImageSettings(kind="image", backbone="resnet-small").build(Shape(1))
 
 
 def two_scans(folder, images):

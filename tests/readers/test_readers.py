@@ -8,6 +8,7 @@ from scantrial.learning.augmentation import Augmentation
 from scantrial.learning.device import seeded
 from scantrial.physics.fourier import to_kspace
 from scantrial.readers import ReaderSettings
+from scantrial.readers.base import Shape
 
 KINDS = ["image", "kspace-net", "kspace-net-paper"]
 LINES = torch.tensor([-9, -2, -1, 0, 1, 5])
@@ -16,7 +17,7 @@ LINES = torch.tensor([-9, -2, -1, 0, 1, 5])
 def reader_of(kind, **settings):
     table = {"kind": kind, "backbone": "resnet-small"} | settings
     with seeded(0):
-        return TypeAdapter(ReaderSettings).validate_python(table).build(2).eval()
+        return TypeAdapter(ReaderSettings).validate_python(table).build(Shape(2)).eval()
 
 
 def measurement(coils=1, rows=24, width=22):

@@ -12,7 +12,7 @@ import scantrial
 from scantrial import InputError, Study
 from scantrial.acquisition.protocol import Acquisition
 from scantrial.learning import loop
-from scantrial.learning.classification import train_reader
+from scantrial.learning.supervised import train_reader
 from scantrial.physics.fourier import to_image
 from scantrial.trial.fit import Fit
 from scantrial.trial.plan import make_plan

@@ -36,10 +36,27 @@ def chances(available: Mask) -> NDArray[np.float64]:
 
 def random(available: Mask, count: int, centre_share: float, rng: np.random.Generator) -> Mask:
     """A central block, and the rest drawn by their `chances`."""
-    block = centre(available, block_size(count, centre_share))
+    return _drawn(available, count, block_size(count, centre_share), chances(available), rng)
+
+
+def _drawn(
+    available: Mask,
+    count: int,
+    central: int,
+    weights: NDArray[np.float64],
+    rng: np.random.Generator,
+) -> Mask:
+    block = centre(available, central)
     if len(block) == count:
         return block
     outside = ~np.isin(available, block)
-    weights = chances(available)[outside]
+    weights = weights[outside]
     drawn = rng.choice(available[outside], count - len(block), False, weights / weights.sum())
     return np.sort(np.concatenate([block, drawn]))
+
+
+def gaussian(available: Mask, count: int, rng: np.random.Generator) -> Mask:
+    """K-GIN's draw: four central lines, and the rest by a Gaussian that stands on a floor."""
+    width = len(available)
+    weights = np.exp(-(available**2) / (2 * (width / 5) ** 2)) + count / (2 * width)
+    return _drawn(available, count, min(count, 4), weights, rng)

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
 from scantrial.acquisition.trajectories import Trajectory
 from scantrial.base.errors import InputError, listing, suggest
@@ -17,10 +18,15 @@ LEAST_OF_GRID, LEAST_OF_OWN_MATRIX = 0.4, 0.6
 
 
 def check(acquisition: "Acquisition", scan: Scan, as_acquired: bool) -> int:
-    for part in acquisition.parts[1:]:
+    parts = acquisition.parts
+    if acquisition.phases:
+        _check_frames(
+            acquisition.phases, scan.frames, as_acquired or not is_full(acquisition, scan)
+        )
+    for part in parts[1:]:
         part.check(scan, as_acquired)
-    if len({part.volume(scan) for part in acquisition.parts}) < len(acquisition.parts):
-        wanted = listing([str(part.contrast) for part in acquisition.parts])
+    if not acquisition.cine and len({part.volume(scan) for part in parts}) < len(parts):
+        wanted = listing([str(part.contrast) for part in parts])
         raise InputError(f"it does not have each of the contrasts {wanted}. Give one that does.")
     chosen = volume(acquisition, scan)
     coils = acquisition.coils
@@ -40,6 +46,20 @@ def check(acquisition: "Acquisition", scan: Scan, as_acquired: bool) -> int:
     if coils:
         coils.check_as_acquired(scan)
     return scan.coils
+
+
+def _check_frames(phases: int, frames: int, as_acquired: bool) -> None:
+    least, most = (phases, phases) if as_acquired else (max(-(-phases // 2), 2), 4 * phases)
+    if not least <= frames <= most:
+        span = f"{least} to {most}" if least < most else "as many"
+        raise InputError(
+            f"it has {frames} frames, and the cine that is read has {phases}. Give one with {span}."
+        )
+
+
+def nearest_frames(count: int, among: int) -> NDArray[np.int64]:
+    """For each of `count` frames over a heartbeat, the nearest of `among` over the same."""
+    return (2 * np.arange(count) * among + count) // (2 * count) % among
 
 
 def _check_path(acquisition: "Acquisition", scan: Scan, trajectory: Trajectory) -> None:
@@ -83,11 +103,14 @@ def volume(acquisition: "Acquisition", scan: Scan) -> tuple[int, int]:
         if contrast.casefold() not in names:
             raise InputError(f"it has no contrast '{contrast}'. {suggest(contrast, names)}")
         contrast = names.index(contrast.casefold())
-    chosen = {"contrast": contrast, "frame": acquisition.frame}
+    frame = acquisition.frame
+    if acquisition.phases:
+        frame = int(nearest_frames(acquisition.phases, scan.frames)[frame])
+    chosen = {"contrast": contrast, "frame": frame}
     for (name, index), count in zip(chosen.items(), scan.kspace.shape[1:3], strict=True):
         if (count > 1) if index is None else (index >= count):
             raise InputError(
                 f"it has {count} {name}s. "
                 f"Choose with the arm's key '{name}', from 0 to {count - 1}."
             )
-    return contrast or 0, acquisition.frame or 0
+    return contrast or 0, frame or 0

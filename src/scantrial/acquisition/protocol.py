@@ -18,6 +18,7 @@ from scantrial.acquisition.gradients import RASTER_S, Coordinates, Readout
 from scantrial.acquisition.imperfections import Imperfections
 from scantrial.acquisition.masks import Mask
 from scantrial.acquisition.measuring import Slices
+from scantrial.acquisition.sampling import Cartesian
 from scantrial.acquisition.scanner import Scanner
 from scantrial.acquisition.schedule import Schedule
 from scantrial.acquisition.sequence import Cost, PulseSequence
@@ -37,6 +38,11 @@ class OtherContrast(BaseModel, frozen=True):
     lines: tuple[int, ...]
 
 
+class OtherFrame(BaseModel, frozen=True):
+    frame: int
+    lines: tuple[int, ...]
+
+
 class Acquisition(BaseModel, frozen=True):
     """Lines (as offsets from DC) or a trajectory, on a common grid.
 
@@ -47,7 +53,8 @@ class Acquisition(BaseModel, frozen=True):
         available: the first and last line of a full scan.
         coils: the receive array, if not the one that the scans were measured with.
         contrast, frame: which to read, where a scan has several.
-        others: further contrasts that the same reader gets, each with lines of its own.
+        others: further contrasts, or frames, that the same reader gets, each with its own lines.
+        phases: for a cine, how many frames it has. Each is the scan's nearest in the heartbeat.
         trajectory: if given, it is measured and `lines` are those of the full scan.
         sequence: with its geometry filled in.
     """
@@ -61,7 +68,8 @@ class Acquisition(BaseModel, frozen=True):
     trajectory: Trajectory | None = None
     scanner: Scanner = Scanner()
     sequence: PulseSequence = PulseSequence()
-    others: tuple[OtherContrast, ...] = Field((), exclude_if=operator.not_)
+    others: tuple[OtherContrast | OtherFrame, ...] = Field((), exclude_if=operator.not_)
+    phases: int | None = Field(None, exclude_if=operator.not_)
     imperfections: Imperfections | None = Field(None, exclude_if=operator.not_)
 
     @classmethod
@@ -80,22 +88,39 @@ class Acquisition(BaseModel, frozen=True):
     def available_lines(self) -> Mask:
         return np.arange(self.available[0], self.available[1] + 1)
 
+    @property
+    def cine(self) -> bool:
+        return self.phases is not None
+
+    def as_cine(self, phases: int | None) -> Self:
+        """With so many frames, under the same lines."""
+        if phases is None:
+            return self
+        others = tuple(OtherFrame(frame=frame, lines=self.lines) for frame in range(1, phases))
+        return self.model_copy(update={"frame": 0, "others": others, "phases": phases})
+
+    def drawn(self, sampling: Cartesian, rng: np.random.Generator) -> Self:
+        """With one draw of a sampling's lines."""
+        if self.phases:
+            return self.with_masks(sampling.draw_cine(self.available_lines, self.phases, rng))
+        return self.with_lines(sampling.draw(self.available_lines, rng))
+
     def with_lines(self, lines: Mask) -> Self:
-        """With these lines in every contrast."""
+        """With these lines in every part."""
         return self.with_masks([lines] * (1 + len(self.others)))
 
     def with_masks(self, masks: Sequence[Mask]) -> Self:
-        """With a mask for each contrast."""
+        """With a mask for each part."""
         first, *rest = (tuple(mask.tolist()) for mask in masks)
         others = tuple(
-            OtherContrast(contrast=other.contrast, lines=own)
+            other.model_copy(update={"lines": own})
             for other, own in zip(self.others, rest, strict=True)
         )
         return self.model_copy(update={"lines": first, "others": others})
 
     @property
     def parts(self) -> list[Self]:
-        """An acquisition for each contrast."""
+        """An acquisition for each contrast, or for each frame of a cine."""
         if not self.others:
             return [self]
         first = self.model_copy(update={"others": ()})
@@ -107,7 +132,7 @@ class Acquisition(BaseModel, frozen=True):
 
     @property
     def readouts(self) -> int:
-        return self.trajectory.shots if self.trajectory else sum(len(p.lines) for p in self.parts)
+        return sum(p.trajectory.shots if p.trajectory else len(p.lines) for p in self.parts)
 
     @property
     def readout(self) -> Readout:
@@ -154,7 +179,7 @@ class Acquisition(BaseModel, frozen=True):
         return self.model_copy(update={"sequence": self.sequence.model_copy(update=times)})
 
     def cost(self) -> Cost:
-        """Several contrasts are timed one after another, each under the one sequence."""
+        """Contrasts or frames are timed one after another, each under the one sequence."""
         schedules = [part.schedule() for part in self.parts]
         schedule, of_lines = schedules[0], len(self.available_lines) * len(schedules)
         return Cost(
@@ -258,6 +283,11 @@ class Acquisition(BaseModel, frozen=True):
         images = measuring.coil_images(self, slices)
         peak = torch.view_as_real(images).abs().max().clamp_min(1e-30)
         return peak * root_sum_of_squares(images / peak)  # squares must fit in float32
+
+    def references(self, slices: Slices) -> Tensor:
+        """(batch, frames, rows, columns) the same for each frame that is imaged."""
+        parts = self.parts if self.cine else [self]
+        return torch.stack([part.reference(slices) for part in parts], dim=1)
 
     def on_grid_of(self, source: Scan, images: Tensor) -> Tensor:
         """Magnitudes (..., rows, columns) on this matrix, back on that of the source's image."""

@@ -1,13 +1,14 @@
 """The samplings that a study can name: masks of lines, and trajectories."""
 
 import math
+import operator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from pydantic import BeforeValidator, Field, model_validator
 
-from scantrial.acquisition import masks, trajectories
+from scantrial.acquisition import masks, trajectories, vista
 from scantrial.acquisition.gradients import Coordinates, Readout
 from scantrial.acquisition.masks import Mask
 from scantrial.base.errors import InputError
@@ -15,7 +16,18 @@ from scantrial.base.files import expanded
 from scantrial.base.settings import Fraction, Settings, with_kind
 
 
-class Full(Settings):
+class Cartesian(Settings):
+    """A mask of lines."""
+
+    def draw(self, available: Mask, rng: np.random.Generator) -> Mask:
+        raise NotImplementedError
+
+    def draw_cine(self, available: Mask, frames: int, rng: np.random.Generator) -> list[Mask]:
+        """A mask for each frame. Unless the kind says otherwise, they are all the same."""
+        return [self.draw(available, rng)] * frames
+
+
+class Full(Cartesian):
     """Every line that holds signal."""
 
     kind: Literal["full"]
@@ -24,20 +36,24 @@ class Full(Settings):
         return available
 
 
-class Budgeted(Settings):
-    """Its lines are given as a `rate`, or counted as `readouts`."""
+class Budgeted(Cartesian):
+    """Its lines are given as a `rate`, as an `acceleration`, or counted as `readouts`."""
 
     rate: Annotated[Fraction, Field(gt=0)] | None = None
     readouts: int | None = Field(None, ge=1)
+    acceleration: float | None = Field(None, ge=1, exclude_if=operator.not_)
 
     @model_validator(mode="after")
     def _one_budget(self) -> Self:
-        if (self.rate is None) == (self.readouts is None):
-            raise ValueError("give either a rate, such as 0.05, or a number of readouts.")
+        if [self.rate, self.readouts, self.acceleration].count(None) != 2:
+            raise ValueError(
+                "give either a rate, such as 0.05, or a number of readouts, or an acceleration."
+            )
         return self
 
     def budget(self, available: Mask) -> int:
-        count = self.readouts or masks.line_budget(self.rate or 1, available)
+        rate = self.rate or 1 / (self.acceleration or 1)
+        count = self.readouts or masks.line_budget(rate, available)
         if count > len(available):
             raise InputError(f"the scans have only {len(available)} lines. Give fewer readouts.")
         return count
@@ -59,6 +75,30 @@ class Equispaced(Budgeted):
 
     def draw(self, available: Mask, rng: np.random.Generator) -> Mask:
         return masks.equispaced(available, self.budget(available))
+
+
+class Gaussian(Budgeted):
+    """A draw of its own for each frame of a cine, densest at the centre."""
+
+    kind: Literal["gaussian"]
+
+    def draw(self, available: Mask, rng: np.random.Generator) -> Mask:
+        return masks.gaussian(available, self.budget(available), rng)
+
+    def draw_cine(self, available: Mask, frames: int, rng: np.random.Generator) -> list[Mask]:
+        return [self.draw(available, rng) for _ in range(frames)]
+
+
+class Vista(Budgeted):
+    """Lines that are spread evenly over k and time, a little denser at the centre."""
+
+    kind: Literal["vista"]
+
+    def draw(self, available: Mask, rng: np.random.Generator) -> Mask:
+        return self.draw_cine(available, 1, rng)[0]
+
+    def draw_cine(self, available: Mask, frames: int, rng: np.random.Generator) -> list[Mask]:
+        return vista.vista(available, self.budget(available), frames, rng)
 
 
 class FromPrior(Budgeted):
@@ -98,19 +138,29 @@ class Loupe(FromPrior):
     learning_rate: float = Field(0.03, gt=0, le=100)
 
 
-class Lines(Settings):
-    """The user's own mask."""
+_Offsets = Annotated[tuple[int, ...], Field(min_length=1)]
+
+
+class Lines(Cartesian):
+    """The user's own mask, or a list of masks that a cine's frames take in turn."""
 
     kind: Literal["lines"]
-    lines: tuple[int, ...] = Field(min_length=1)
+    lines: _Offsets | Annotated[tuple[_Offsets, ...], Field(min_length=1)]
 
     def draw(self, available: Mask, rng: np.random.Generator) -> Mask:
-        if outside := sorted(set(self.lines) - set(available.tolist())):
+        return self.draw_cine(available, 1, rng)[0]
+
+    def draw_cine(self, available: Mask, frames: int, rng: np.random.Generator) -> list[Mask]:
+        listed = self.lines if isinstance(self.lines[0], tuple) else [self.lines]
+        given = [np.unique(own) for own in listed]
+        if len(given) > frames:
+            raise InputError(f"it has {len(given)} lists of lines for {frames} frames. Give fewer.")
+        if len(outside := np.setdiff1d(np.concatenate(given), available)):
             raise InputError(
                 f"line {outside[0]} is not in the scans. Give lines as offsets from the centre, "
                 f"from {available[0]} to {available[-1]}."
             )
-        return np.unique(self.lines)
+        return [given[frame % len(given)] for frame in range(frames)]
 
 
 class Shots(Settings):
@@ -184,6 +234,8 @@ Sampling = Annotated[
     Full
     | Centre
     | Equispaced
+    | Gaussian
+    | Vista
     | Random
     | Searched
     | Learned

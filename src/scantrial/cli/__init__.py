@@ -31,9 +31,14 @@ def _scantrial(
 
 
 @app.command()
-def demo(out: RunFolder = Path("runs/demo"), force: Force = False, json: Json = False) -> None:
+def demo(
+    out: RunFolder = Path("runs/demo"),
+    heart: Annotated[bool, Option("--heart", help="Measure and outline beating hearts.")] = False,
+    force: Force = False,
+    json: Json = False,
+) -> None:
     """Run a whole trial on built-in virtual patients, offline."""
-    show.run(scantrial.demo(out, force=force, progress=True), json)
+    show.run(scantrial.demo(out, heart=heart, force=force, progress=True), json)
 
 
 @app.command("import")
@@ -134,6 +139,7 @@ def predict(
     model: Annotated[Path, Argument(help="A model's folder: RUN/models/ARM.")],
     inputs: Annotated[list[Path], Argument(help="Scan files or cohorts.")],
     out: Annotated[Path, Option(help="The CSV file to write.")],
+    masks: Annotated[Path | None, Option(help="Write outlines to this folder, as NIfTI.")] = None,
     as_acquired: Annotated[
         bool, Option("--as-acquired", help="Require every one of the model's samples.")
     ] = False,
@@ -152,6 +158,7 @@ def predict(
         model,
         *inputs,
         out=out,
+        masks=masks,
         as_acquired=as_acquired,
         slices=slices,
         force=force,
@@ -195,6 +202,23 @@ def virtual(
 
 
 @app.command()
+def hearts(
+    out: Annotated[Path, Option(help="The cohort's folder. The same command resumes it.")],
+    patients: Annotated[int, Option(min=1, max=100_000)] = 60,
+    matrix: Annotated[int, Option(min=16, max=512)] = 64,
+    slices: Annotated[int, Option(min=1, max=32)] = 3,
+    frames: Annotated[int, Option(min=2, max=64)] = 8,
+    seed: Annotated[int, Option(min=0)] = 0,
+    force: Force = False,
+    json: Json = False,
+) -> None:
+    """Build a cohort of virtual beating hearts."""
+    size = {"patients": patients, "matrix": matrix, "slices": slices, "frames": frames}
+    scantrial.virtual_hearts(out, **size, seed=seed, force=force, progress=True)
+    show.contents(scantrial.inspect(out), json)
+
+
+@app.command()
 def export(
     model: Annotated[Path, Argument(help="RUN/models/ARM, or RUN for its frontier's winner.")],
     out: Annotated[Path, Option(help="A Pulseq .seq, or a .csv of lines or coordinates.")],
@@ -213,6 +237,10 @@ def compare(
     small_lesion_mm2: Annotated[float, Option(help="Lesions under this are small.")] = 400,
     prevalence: Annotated[float | None, Option(help="Give PPV and NPV at this.")] = None,
     margin_db: Annotated[float, Option(help="The loss of PSNR that would not matter.")] = 1,
+    margin_of: Annotated[
+        list[str] | None,
+        Option(help="TARGET=MARGIN for a number, a class or an outline. May be repeated."),
+    ] = None,
     in_order: Annotated[
         list[str] | None,
         Option(help="Arms to test in a fixed order, longest first, with commas. May be repeated."),
@@ -220,6 +248,11 @@ def compare(
     json: Json = False,
 ) -> None:
     """Compute the statistics alone, on anyone's predictions."""
+    try:
+        pairs = (own.rpartition("=") for own in margin_of or [])
+        margins = {target.strip(): float(value) for target, _, value in pairs}
+    except ValueError:
+        raise scantrial.InputError("Write --margin-of as in lv_ef_percent=2.5.") from None
     comparison = scantrial.compare(
         predictions,
         reference=reference,
@@ -227,6 +260,7 @@ def compare(
         small_lesion_mm2=small_lesion_mm2,
         prevalence=prevalence,
         margin_db=margin_db,
+        margins=margins,
         in_order={own: [arm.strip() for arm in own.split(",")] for own in in_order or []},
     )
     show.comparison(comparison, json)

@@ -72,6 +72,16 @@ def comparison(found: Comparison, json: bool) -> None:
             rows.append([arm, target, area, difference, o.verdict or "reference"])
     if len(rows) > 1:
         columns(rows)
+        print(end="\n" if found.images or found.measures else "")
+    rows = [["arm", "target", "measure", "value (95% interval)", "difference", "margin", ""]]
+    for target, measures in found.measures.items():
+        for arm, m in measures.items():
+            value = _with_interval(*m.figure[1:], m.form)
+            difference = _with_interval(m.difference, m.difference_ci, "+" + m.form)
+            judged = [f"{m.margin:g}", m.verdict or "reference"]
+            rows.append([arm, target, m.figure[0], value, difference, *judged])
+    if found.measures:
+        columns(rows)
         print(end="\n" if found.images else "")
     rows = [["arm", "PSNR (95% interval)", "difference", "SSIM", "NMSE"]]
     rows[0].append(f"margin {found.margin_db:g} dB")
@@ -138,8 +148,11 @@ def dry_run(estimate: DryRun, json: bool) -> None:
 
 
 def predictions(table: pd.DataFrame, out: Path) -> None:
-    counts = ", ".join(f"{count} {call}" for call, count in table["call"].value_counts().items())
-    print(f"Wrote {out}: {counts}.")
+    cases = table.drop_duplicates(
+        table.columns.intersection(["patient", "scan", "slice", "target"])
+    )
+    counts = ", ".join(f"{count} {call}" for call, count in cases["call"].value_counts().items())
+    print(f"Wrote {out}: {counts or f'{len(table)} rows'}.")
     if "note" in table:
         strange = len(
             table[table["note"].notna()].drop_duplicates(

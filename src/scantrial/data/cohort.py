@@ -97,6 +97,13 @@ class Cohort:
         member = self.members[index]
         return open_segmentation(self.folder.joinpath("scans", member.folder), member.scan)
 
+    @cached_property
+    def outline_labels(self) -> tuple[int, ...]:
+        """The values above 0 that any outline has."""
+        outlines = (self.segmentation(index) for index in range(len(self)))
+        found = {int(n) for own in outlines if own is not None for n in np.unique(own[own > 0])}
+        return tuple(sorted(found))
+
     def outline_fingerprint(self, index: int) -> str:
         """Changes if a member's outlines do."""
         if index not in self._outline_fingerprints:

@@ -39,6 +39,11 @@ def as_viewed(volume: NDArray[Any], affine: Affine, slice_axis: int) -> tuple[ND
     return _turn(volume, affine, orientations.axcodes2ornt(codes))
 
 
+def as_stored(volume: NDArray[Any], affine: Affine, stored: Affine) -> tuple[NDArray[Any], Affine]:
+    """Turn a volume (rows, columns, slices, ...) back to the order of a file's `stored` affine."""
+    return _turn(volume, affine, _orientation(stored))
+
+
 def onto_grid(
     volume: NDArray[Any], affine: Affine, grid: Affine, shape: tuple[int, ...]
 ) -> NDArray[Any]:

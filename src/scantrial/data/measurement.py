@@ -22,7 +22,7 @@ class Measurement:
         shape: the rows and columns of the image that they encode.
         weights: (batch, lines) while a mask is being learned, how much of each line each slice
             has. The samples are already multiplied by it.
-        others: the same slices in further contrasts.
+        others: the same slices in further contrasts, or in the later frames of a cine.
     """
 
     samples: Tensor
@@ -36,7 +36,7 @@ class Measurement:
         return self.sampling.ndim == 1
 
     @property
-    def contrasts(self) -> list[Self]:
+    def parts(self) -> list[Self]:
         return [replace(self, others=()), *self.others]
 
     def keep(self, lines: Tensor) -> Self:
@@ -51,8 +51,8 @@ class Measurement:
         return replace(self, samples=self.samples[indices], others=others)
 
     def has_signal(self) -> Tensor:
-        """(batch,) whether anything at all was measured, in every contrast."""
-        each = [own.samples.flatten(1).any(dim=1) for own in self.contrasts]
+        """(batch,) whether anything at all was measured, in every part."""
+        each = [own.samples.flatten(1).any(dim=1) for own in self.parts]
         return torch.stack(each).all(dim=0)
 
     def encoding(self, maps: Tensor) -> Encoding:

@@ -68,6 +68,7 @@ class Scan:
             image has the readout down the rows and the phase encoding across the columns.
         acquired: (lines,) which lines hold signal: not those skipped, nor zero padding.
         affine: (4, 4) from (row, column, slice) of `image()` to RAS in mm; None if unknown.
+        file_affine: a NIfTI file's own, so that outlines can be written with its voxels' order.
         oriented: whether the affine places the scan in the patient, or only gives voxel sizes.
         simulated: whether the k-space was made from images, not measured.
         resliced: whether its slices are other planes than the file numbers.
@@ -98,6 +99,7 @@ class Scan:
     calibration: NDArray[np.complex64] | None = None
     added_noise: AddedNoise | None = None
     as_acquired: bool = False
+    file_affine: NDArray[np.float64] | None = None
 
     def __post_init__(self) -> None:
         if self.kspace.ndim != len(AXES) or self.acquired.shape != self.kspace.shape[-1:]:
@@ -138,6 +140,10 @@ class Scan:
     @property
     def slices(self) -> int:
         return self.kspace.shape[0]
+
+    @property
+    def frames(self) -> int:
+        return self.kspace.shape[2]
 
     @property
     def coils(self) -> int:

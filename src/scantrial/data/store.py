@@ -36,6 +36,7 @@ class StoredScan(Document):
     image_matrix: tuple[int, int] | None
     contrasts: tuple[str, ...]
     tissues: tuple[str, ...]
+    file_affine: list[list[float]] | None = None
     lesion: list[Value] | None = None  # these two come from the segmentation, if there is one
     lesion_areas_mm2: list[list[float]] | None = None
 
@@ -57,6 +58,7 @@ def store_scan(folder: Path, scan: Scan, segmentation: Segmentation | None) -> S
         shape=scan.kspace.shape,
         acquired="".join("01"[int(line)] for line in scan.acquired),
         affine=None if scan.affine is None else scan.affine.tolist(),
+        file_affine=None if scan.file_affine is None else scan.file_affine.tolist(),
         oriented=scan.oriented,
         cartesian=scan.trajectory is None,
         simulated=scan.simulated,
@@ -100,6 +102,7 @@ def open_scan(folder: Path, stored: StoredScan) -> Scan:
         kspace=by_line.transpose(0, 1, 2, 4, 5, 3),
         acquired=np.frombuffer(stored.acquired.encode(), np.uint8) == ord("1"),
         affine=None if stored.affine is None else np.array(stored.affine),
+        file_affine=None if stored.file_affine is None else np.array(stored.file_affine),
         oriented=stored.oriented,
         trajectory=None if stored.cartesian else _map(folder, "trajectory.npy", np.float32, places),
         simulated=stored.simulated,

@@ -2,19 +2,22 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from scantrial.acquisition.measuring import Slices, with_neighbours
 from scantrial.acquisition.protocol import Acquisition
 from scantrial.data.measurement import Measurement
 from scantrial.data.scan import Scan
 from scantrial.learning.device import best_device
+from scantrial.learning.structures import Outlines
+from scantrial.learning.variation import Variation
 
 Rows = NDArray[np.int64]
-Truth = NDArray[np.float32]  # (slices, targets): 1, 0, or NaN where unknown
+Truth = NDArray[np.float32]  # (slices, targets): 1 or 0, a number or a class; NaN where unknown
 LEAST_POSITIVE_SHARE = 0.25
 
 
@@ -24,14 +27,25 @@ class Scans(Protocol):
     def scan(self, index: int) -> Scan: ...
 
 
+class Batch(NamedTuple):
+    """Some examples, before sampling. The last two are as `outline_loss` takes them."""
+
+    rows: Rows
+    slices: Slices
+    classes: Tensor | None = None
+    omitted: Tensor | None = None
+
+
 @dataclass(frozen=True)
 class Examples:
-    """Slices with at least one known target."""
+    """Slices with at least one known target. Training meets them under `variation`, if any."""
 
     scans: Scans
     member: Rows
     slice: Rows
     truth: Truth
+    outlines: Outlines | None = None
+    variation: Variation | None = None
 
     @classmethod
     def of(cls, scans: Scans, truth: Mapping[int, Truth]) -> Self:
@@ -48,6 +62,15 @@ class Examples:
     def slices(self, rows: Rows, context: int = 0) -> Slices:
         own = [(self.scans.scan(self.member[row]), int(self.slice[row])) for row in rows]
         return with_neighbours(own, context)
+
+    def batch(self, rows: Rows, context: int, rng: np.random.Generator) -> Batch:
+        slices, classes, omitted = self.slices(rows, context), None, None
+        if self.outlines:
+            members, indices = self.member[rows].tolist(), self.slice[rows].tolist()
+            classes, omitted = self.outlines.batch(members, indices)
+        if self.variation:
+            slices, classes = self.variation(slices, classes, rng)
+        return Batch(rows, slices, classes, omitted)
 
     def measure(self, rows: Rows, acquisition: Acquisition, context: int = 0) -> Measurement:
         """These rows as the acquisition would have measured them, on the device."""

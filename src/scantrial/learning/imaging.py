@@ -1,6 +1,7 @@
 """Learning for image quality: a sampling, a reconstruction's weights, or its regularisation."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -18,13 +19,14 @@ from scantrial.base.settings import Settings, with_kind
 from scantrial.data.measurement import Measurement
 from scantrial.data.scan import Scan
 from scantrial.learning.device import best_device
-from scantrial.learning.examples import Examples, Rows, draw_order
+from scantrial.learning.examples import Batch, Examples, draw_order
 from scantrial.learning.loop import Training
 from scantrial.learning.samplers import Sampler, TrajectoryLearner, train_for_task
+from scantrial.learning.variation import Variation
 from scantrial.physics.fourier import to_kspace
 from scantrial.physics.similarity import log_error
 from scantrial.recon import ReconstructionSettings
-from scantrial.recon.base import Reconstruction
+from scantrial.recon.base import Reconstruction, SelfTaught
 from scantrial.recon.maps import measured_maps
 from scantrial.recon.regularised import SolverSettings
 from scantrial.recon.solvers import REGULARISATION
@@ -89,10 +91,17 @@ def train_imaging(
 ) -> None:
     """Train a reconstruction's weights and a sampling towards the full scan on this `grid`."""
     order = draw_order(np.ones(len(examples)), steps * batch_size, np.random.default_rng(seed))
+    settings = Training(learning_rate=learning_rate, weight_decay=0)
+    if isinstance(reconstruction, SelfTaught):
+        examples = replace(examples, variation=Variation(grid.still, flip=True))
+        settings = Training(learning_rate=learning_rate, optimiser="muon")
 
-    def loss(measured: Measurement, rows: Rows, rng: np.random.Generator) -> Tensor:
-        reference = grid.reference(examples.slices(rows)).to(best_device())
-        return reconstruction.loss(reconstruction(measured), reference)
+    def loss(measured: Measurement, batch: Batch, rng: np.random.Generator) -> Tensor:
+        if isinstance(reconstruction, SelfTaught):
+            full = grid.still.measure(batch.slices, rng, best_device())
+            return reconstruction.self_loss(measured, full)
+        reference = grid.references(batch.slices).to(best_device()).flatten(0, 1)
+        return reconstruction.loss(reconstruction.frames(measured).flatten(0, 1), reference)
 
     train_for_task(
         reconstruction,
@@ -100,7 +109,7 @@ def train_imaging(
         examples,
         order.reshape(steps, -1),
         loss,
-        settings=Training(learning_rate=learning_rate, weight_decay=0),
+        settings=settings,
         most_gradient=1.0,
         seed=seed,
         checkpoint=checkpoint,
@@ -144,12 +153,14 @@ def reconstructed(
     reconstruction: Reconstruction | None,
     indices: Sequence[int] | None = None,
 ) -> Tensor:
-    """Magnitudes (slices, rows, columns) of a prepared scan. With no reconstruction, they are the
-    zero-filled root sum of squares."""
+    """Magnitudes (slices, frames, rows, columns) of a prepared scan, in its first contrast. With no
+    reconstruction, they are the zero-filled root sum of squares."""
     method = (reconstruction or ZeroFilled()).to(best_device())
     slices = [(scan, index) for index in (range(scan.slices) if indices is None else indices)]
-    batches = (acquisition.measure(batch, device=best_device()) for batch in _batches(slices))
-    return torch.cat([method(measured).abs().cpu() for measured in batches])
+    imaged = acquisition if acquisition.cine else acquisition.parts[0]
+    size = 1 if acquisition.cine else _BATCH
+    batches = (imaged.measure(batch, device=best_device()) for batch in _batches(slices, size))
+    return torch.cat([method.frames(measured).abs().cpu() for measured in batches])
 
 
 def for_reader(
@@ -167,12 +178,14 @@ def for_reader(
         return scan, acquisition
     wanted = [(scan, index) for index in (range(scan.slices) if indices is None else indices)]
     needed = sorted({index for _, index in with_neighbours(wanted, context)})
-    kspace = np.zeros((scan.slices, 1, 1, 1, *acquisition.matrix), np.complex64)
-    kspace[needed, 0, 0, 0] = to_kspace(reconstructed(scan, acquisition, reconstruction, needed))
+    kspace = np.zeros(
+        (scan.slices, 1, acquisition.phases or 1, 1, *acquisition.matrix), np.complex64
+    )
+    kspace[needed, 0, :, 0] = to_kspace(reconstructed(scan, acquisition, reconstruction, needed))
     kspace[[index for index in needed if not scan.kspace[index].any()]] = 0  # and not added noise
     image = Scan(kspace, np.ones(acquisition.matrix[1], bool))
-    return image, Acquisition.full_scan([image])
+    return image, Acquisition.full_scan([image]).as_cine(acquisition.phases)
 
 
-def _batches(slices: Slices) -> Iterator[Slices]:
-    return (slices[start : start + _BATCH] for start in range(0, len(slices), _BATCH))
+def _batches(slices: Slices, size: int = _BATCH) -> Iterator[Slices]:
+    return (slices[start : start + size] for start in range(0, len(slices), size))

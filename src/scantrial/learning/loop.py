@@ -2,19 +2,21 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 import numpy as np
 import torch
 from pydantic import Field
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from scantrial.base.errors import InputError
 from scantrial.base.files import replacing
 from scantrial.base.settings import Settings
+from scantrial.learning import muon
 from scantrial.learning.device import best_device, mixed_precision, seeded
 
 CHECKPOINT_EVERY_S = 60.0
@@ -29,6 +31,7 @@ class Training(Settings):
     learning_rate: float = Field(2e-3, gt=0, le=1)
     weight_decay: float = Field(0.05, ge=0)
     flip: bool | None = None
+    optimiser: Literal["adamw", "muon"] = Field("adamw", exclude_if=lambda name: name == "adamw")
 
 
 class LoopOptions(TypedDict):
@@ -53,7 +56,7 @@ def train(
     checkpoint: Path | None = None,
     after_step: Callable[[int], None] = lambda steps: None,
 ) -> None:
-    """Minimise `loss_at(step, rng)` with AdamW, under a warm-up and a cosine decay.
+    """Minimise `loss_at(step, rng)` with AdamW or Muon, under a warm-up and a cosine decay.
 
     Each step has a generator of its own, so a fit resumed from `checkpoint` ends exactly where an
     unbroken one would. `after_step` is told how many more steps are done. The `params` of
@@ -63,26 +66,35 @@ def train(
     network.to(best_device()).to(memory_format=torch.channels_last).train()  # type: ignore[call-overload]
     own = {parameter for group in own_groups for parameter in group["params"]}
     shared = [parameter for parameter in network.parameters() if parameter not in own]
-    groups = [{"params": shared, "peak": settings.learning_rate}]
+    hidden = muon.hidden_weights(network) if settings.optimiser == "muon" else []
+    own.update(hidden)
+    rest = [parameter for parameter in shared if parameter not in own]
+    groups = [{"params": rest, "peak": settings.learning_rate}]
     groups += [group | {"weight_decay": 0} for group in own_groups]
-    optimiser = torch.optim.AdamW(groups, weight_decay=settings.weight_decay, fused=True)
-    first = _restore(checkpoint, network, optimiser) if checkpoint and checkpoint.exists() else 0
+    optimisers: list[Optimizer] = [
+        torch.optim.AdamW(groups, weight_decay=settings.weight_decay, fused=True)
+    ]
+    if hidden:
+        peak = muon.RATE * settings.learning_rate
+        optimisers.append(muon.Muon(hidden, peak, settings.weight_decay))
+    first = _restore(checkpoint, network, optimisers) if checkpoint and checkpoint.exists() else 0
     after_step(first)
     saved_at = time.monotonic()
     for step in range(first, steps):
-        for group in optimiser.param_groups:
+        for group in (group for optimiser in optimisers for group in optimiser.param_groups):
             group["lr"] = group["peak"] * _schedule((step + 0.5) / steps)
         with mixed_precision(), seeded(seed + step):  # dropout draws from torch
             loss = loss_at(step, np.random.default_rng([seed, step]))
-        optimiser.zero_grad()
         loss.backward()
         if most_gradient and shared:
             nn.utils.clip_grad_norm_(shared, most_gradient)
-        optimiser.step()
+        for optimiser in optimisers:
+            optimiser.step()
+            optimiser.zero_grad()
         after_step(1)
         if checkpoint and time.monotonic() - saved_at >= CHECKPOINT_EVERY_S:
             _check_finite(network)
-            _save(checkpoint, network, optimiser, step + 1)
+            _save(checkpoint, network, optimisers, step + 1)
             saved_at = time.monotonic()
     _check_finite(network)
     network.eval()
@@ -104,22 +116,30 @@ def _check_finite(network: nn.Module) -> None:
         raise InputError("Training diverged. Lower the study's learning_rate.")
 
 
-def _save(path: Path, network: nn.Module, optimiser: torch.optim.Optimizer, step: int) -> None:
+def _save(path: Path, network: nn.Module, optimisers: list[Optimizer], step: int) -> None:
     tensors = weights_of(network) | {"/step": torch.tensor(step)}
-    for name, parameter in network.named_parameters():
-        for key, value in optimiser.state[parameter].items():
-            tensors[f"{name}/{key}"] = value.cpu().contiguous()
+    for name, state, _ in _states(network, optimisers):
+        tensors |= {f"{name}/{key}": value.cpu().contiguous() for key, value in state.items()}
     with replacing(path) as scratch:
         save_file(tensors, scratch)
 
 
-def _restore(path: Path, network: nn.Module, optimiser: torch.optim.Optimizer) -> int:
+def _restore(path: Path, network: nn.Module, optimisers: list[Optimizer]) -> int:
     tensors = load_file(path, device=str(best_device()))
     network.load_state_dict({name: value for name, value in tensors.items() if "/" not in name})
-    for name, parameter in network.named_parameters():
-        if f"{name}/step" in tensors:
-            state = optimiser.state[parameter]
-            state["step"] = tensors[f"{name}/step"].clone()
-            for key in ("exp_avg", "exp_avg_sq"):  # the fused update needs the parameter's strides
-                state[key] = torch.empty_like(parameter).copy_(tensors[f"{name}/{key}"])
+    for name, state, parameter in _states(network, optimisers):
+        for key in ("step", "exp_avg", "exp_avg_sq", "momentum"):
+            if (stored := tensors.get(f"{name}/{key}")) is not None:
+                # The fused update needs the parameter's strides.
+                state[key] = torch.empty_like(stored if key == "step" else parameter).copy_(stored)
     return int(tensors["/step"])
+
+
+def _states(
+    network: nn.Module, optimisers: list[Optimizer]
+) -> Iterator[tuple[str, dict[str, Tensor], Tensor]]:
+    """Each parameter's name, what its optimiser keeps of it, and itself."""
+    names = {parameter: name for name, parameter in network.named_parameters()}
+    for optimiser in optimisers:
+        for parameter in (own for group in optimiser.param_groups for own in group["params"]):
+            yield names[parameter], optimiser.state[parameter], parameter

@@ -66,7 +66,7 @@ class MaskLearner(Learner):
         measured = needed.measure(slices, rng, best_device(), group=group)
         parts = [
             replace(own, samples=own.samples * w[:, None, None, kept], weights=w[:, kept])
-            for own, w, kept in zip(measured.contrasts, by_contrast, used, strict=True)
+            for own, w, kept in zip(measured.parts, by_contrast, used, strict=True)
         ]
         return replace(parts[0], others=tuple(parts[1:])), 0
 

@@ -13,11 +13,11 @@ from scantrial.acquisition.parametric import Parametric, Splines
 from scantrial.acquisition.protocol import Acquisition
 from scantrial.data.measurement import Measurement
 from scantrial.learning.device import best_device
-from scantrial.learning.examples import Examples, Rows
+from scantrial.learning.examples import Batch, Examples, Rows
 from scantrial.learning.loop import LoopOptions, train
 
 Acquire = Callable[[np.random.Generator], Acquisition]
-TaskLoss = Callable[[Measurement, Rows, np.random.Generator], Tensor]
+TaskLoss = Callable[[Measurement, Batch, np.random.Generator], Tensor]
 _PENALTY = 100.0  # beside a loss in nepers: 3% over a limit throughout weighs as 0.4 dB
 
 
@@ -110,14 +110,14 @@ def train_for_task(
 ) -> None:
     """Train a network and its sampling together, on `batches` (steps, batch) of the examples.
 
-    The task is whatever `loss(measurement, rows, rng)` makes it: finding, measuring, outlining or
+    The task is whatever `loss(measurement, batch, rng)` makes it: finding, measuring, outlining or
     imaging. Each slice is measured with `context` neighbours on either side.
     """
 
     def loss_at(step: int, rng: np.random.Generator) -> Tensor:
-        slices = examples.slices(batches[step], context)
-        measured, penalty = sampler(slices, rng, step / len(batches), 2 * context + 1)
-        return loss(measured, batches[step], rng) + penalty
+        batch = examples.batch(batches[step], context, rng)
+        measured, penalty = sampler(batch.slices, rng, step / len(batches), 2 * context + 1)
+        return loss(measured, batch, rng) + penalty
 
     both = nn.ModuleList([network, sampler]) if sampler.groups else network
     train(both, loss_at, steps=len(batches), own_groups=sampler.groups, **options)

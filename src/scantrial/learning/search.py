@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 
 from scantrial.acquisition.masks import Mask
 from scantrial.acquisition.protocol import Acquisition
-from scantrial.learning.classification import for_inference, negative_log_likelihood
 from scantrial.learning.device import mixed_precision
 from scantrial.learning.examples import Examples, Rows
+from scantrial.learning.supervised import for_inference
+from scantrial.learning.task import Task
 from scantrial.readers.base import Reader
 
 Losses = Callable[[Rows, Rows], NDArray[np.float64]]  # (candidates, slices) to their losses
@@ -19,10 +20,14 @@ _BATCH, _PILOTS, _FINALISTS = 16, 4, 3
 
 
 def mask_losses(
-    reader: Reader, examples: Examples, acquisition: Acquisition, masks: Sequence[Mask]
+    reader: Reader,
+    examples: Examples,
+    acquisition: Acquisition,
+    masks: Sequence[Mask],
+    task: Task | None = None,
 ) -> Losses:
     """A function that scores some of the masks on some of the slices, in nats."""
-    frozen = for_inference(reader)
+    frozen, loss = for_inference(reader), (task or Task(examples.truth.shape[1])).loss
 
     def losses(candidates: Rows, slices: Rows) -> NDArray[np.float64]:
         chosen = [masks[candidate] for candidate in candidates]
@@ -35,19 +40,23 @@ def mask_losses(
                 device = measured.samples.device
                 truth = torch.from_numpy(examples.truth[rows]).to(device)
                 logits = (frozen(measured.keep(torch.from_numpy(m).to(device))) for m in chosen)
-                columns.append(torch.stack([negative_log_likelihood(z, truth) for z in logits]))
+                columns.append(torch.stack([loss(z, truth) for z in logits]))
         return torch.cat(columns, dim=1).double().cpu().numpy()
 
     return losses
 
 
 def search_mask(
-    reader: Reader, examples: Examples, acquisition: Acquisition, masks: Sequence[Mask]
+    reader: Reader,
+    examples: Examples,
+    acquisition: Acquisition,
+    masks: Sequence[Mask],
+    task: Task | None = None,
 ) -> Mask:
     """The mask under which `reader` finds the examples' labels most likely."""
     distinct = list(np.unique(np.array(masks), axis=0, return_index=True)[1])
     masks = [masks[index] for index in sorted(distinct)]
-    losses = mask_losses(reader, examples, acquisition, masks)
+    losses = mask_losses(reader, examples, acquisition, masks, task)
     return masks[best_candidate(losses, len(masks), len(examples))]
 
 

@@ -12,11 +12,12 @@ from scantrial.acquisition.measuring import with_neighbours
 from scantrial.acquisition.protocol import Acquisition
 from scantrial.data.targets import Level
 from scantrial.learning.augmentation import Augmentation
-from scantrial.learning.classification import class_odds, negative_log_likelihood
 from scantrial.learning.device import best_device
 from scantrial.learning.examples import Scans, Truth, draw_order, draw_weights
 from scantrial.learning.loop import Training, train
-from scantrial.readers.base import Reader
+from scantrial.learning.supervised import class_odds
+from scantrial.learning.task import negative_log_likelihood
+from scantrial.readers.classifier import Classifier
 from scantrial.readers.pooling import START, learned_pool
 
 SHARE_OF_EPOCHS = 0.5
@@ -29,7 +30,7 @@ def volume_truth(truth: Truth) -> Truth:
 
 
 def train_on_volumes(
-    reader: Reader,
+    reader: Classifier,
     scans: Scans,
     truth: Mapping[int, Truth],
     levels: Sequence[Level],

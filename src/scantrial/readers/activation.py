@@ -5,10 +5,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from scantrial.data.measurement import Measurement
-from scantrial.readers.base import Reader
+from scantrial.readers.classifier import Classifier
 
 
-def activation_maps(reader: Reader, measurement: Measurement, target: int) -> Tensor:
+def activation_maps(reader: Classifier, measurement: Measurement, target: int) -> Tensor:
     """(batch, early and late, rows, columns) the evidence for a target, each with a peak of 1."""
     seen: list[Tensor] = []
 

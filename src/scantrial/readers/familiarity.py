@@ -1,44 +1,21 @@
 """Whether a scan is like those that a reader was trained on.
 
-A slice is described by the mean of every channel at the backbone's first two stages (later ones
+A slice is described by the mean of every channel at the network's first two stages (later ones
 keep little but the finding), and by a coarse map of where the first is active. Its strangeness is
 the Mahalanobis distance of that from the training slices (Lee et al. 2018).
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import Tensor
 
-from scantrial.readers.base import Reader
-
-_LAYOUT, _SHRINKAGE, _FOLDS = 4, 0.01, 5
+_SHRINKAGE, _FOLDS = 0.01, 5
 # A scan's limit lies this far, in nepers of distance, beyond the strangest held-out scans. A single
 # slice may be stranger still.
 _BEYOND, _FOR_A_SLICE = 0.1, 0.7
-
-
-@contextmanager
-def describing(reader: Reader) -> Iterator[list[Tensor]]:
-    """While open, the list gains the parts (batch, channels) of each description."""
-    parts: list[Tensor] = []
-    first, second = reader.backbone.stages[:2]
-
-    def describe(stage: nn.Module, _: object, maps: Tensor) -> None:
-        parts.append(maps.float().mean((2, 3)))
-        if stage is first:
-            parts.append(functional.adaptive_avg_pool2d(maps.float().mean(1), _LAYOUT).flatten(1))
-
-    hooks = [stage.register_forward_hook(describe) for stage in (first, second)]
-    try:
-        yield parts
-    finally:
-        for hook in hooks:
-            hook.remove()
 
 
 @dataclass(frozen=True)

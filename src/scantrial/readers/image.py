@@ -7,21 +7,22 @@ from torch.nn import functional
 
 from scantrial.data.measurement import Measurement
 from scantrial.physics.coils import matched_combination, root_sum_of_squares
-from scantrial.readers.base import NetworkSettings, Reader
+from scantrial.readers.base import Reader, Shape
+from scantrial.readers.classifier import Classifier, NetworkSettings
 
 
 class ImageSettings(NetworkSettings):
     kind: Literal["image", "densenet-paper", "multi-coil"]
 
-    def build(self, targets: int, contrasts: int = 1) -> Reader:
+    def build(self, shape: Shape) -> Reader:
         reader = MultiCoilReader if self.kind == "multi-coil" else ImageReader
-        return reader(self, targets, channels=contrasts)
+        return reader(self, shape)
 
 
 PAPER = {"backbone": "densenet121", "hidden": (512, 512, 512, 512)}  # of Arnold et al.
 
 
-class ImageReader(Reader):
+class ImageReader(Classifier):
     def magnitudes(self, measurement: Measurement, block: int) -> Tensor:
         return root_sum_of_squares(measurement.zero_filled(block))
 

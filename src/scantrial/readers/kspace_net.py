@@ -14,7 +14,8 @@ from torch.nn import functional
 from scantrial.base.errors import InputError
 from scantrial.data.measurement import Measurement
 from scantrial.physics.coils import matched_combination
-from scantrial.readers.base import Augment, NetworkSettings, Reader
+from scantrial.readers.base import Augment, Reader, Shape
+from scantrial.readers.classifier import Classifier, NetworkSettings
 
 
 class KSpaceNetSettings(NetworkSettings):
@@ -25,29 +26,27 @@ class KSpaceNetSettings(NetworkSettings):
     kernel_size: int = Field(5, ge=1, le=15)
     magnitude: bool = True
 
-    def check_matrix(self, smallest: int) -> None:
-        super().check_matrix(smallest)
+    def check(self, shape: Shape, smallest: int) -> None:
+        super().check(shape, smallest)
         if smallest // (self.downsample or 1) < self.kernel_size + 2:
             raise InputError(f"kernel_size is too large for a matrix of {smallest}. Lower it.")
+        if not self.magnitude and (shape.contrasts * shape.frames > 1 or self.context):
+            raise InputError(
+                "context, a cine and several contrasts need magnitude = true. Set that."
+            )
 
-    def check_contrasts(self, contrasts: int) -> None:
-        if not self.magnitude and (contrasts > 1 or self.context):
-            raise InputError("context and several contrasts need magnitude = true. Set that.")
-
-    def build(self, targets: int, contrasts: int = 1) -> Reader:
-        return KSpaceNet(self, targets, contrasts)
+    def build(self, shape: Shape) -> Reader:
+        return KSpaceNet(self, shape)
 
 
 PAPER = {"kernels": 8, "magnitude": False, "backbone": "preact-resnet18", "hidden": 128}
 PAPER |= {"weights": "none", "downsample": 1}
 
 
-class KSpaceNet(Reader):
-    def __init__(self, settings: KSpaceNetSettings, targets: int, contrasts: int) -> None:
+class KSpaceNet(Classifier):
+    def __init__(self, settings: KSpaceNetSettings, shape: Shape) -> None:
         count, size = settings.kernels, settings.kernel_size
-        super().__init__(
-            settings, targets, channels=count * (contrasts if settings.magnitude else 2)
-        )
+        super().__init__(settings, shape, channels=count * (1 if settings.magnitude else 2))
         self.magnitude = settings.magnitude
         # (kernels, size, size, real and imaginary); the first starts as the identity.
         kernels = torch.randn(count, size, size, 2) / size

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-Pooling = Literal["window", "mean", "max", "learned"]
+Pooling = Literal["window", "mean", "max", "learned", "volumes"]
 # The logarithms of a width in slices, of sharpness and of gain, and an offset.
 Weights = tuple[float, float, float, float]
 START: Weights = (math.log(0.7), math.log(3), 0, 0)

@@ -5,12 +5,18 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from scantrial.base.settings import with_kind
+from scantrial.recon.cine import InterpolationSettings
 from scantrial.recon.modl import ModlSettings
 from scantrial.recon.regularised import SolverSettings
+from scantrial.recon.transformer import KMAE, PAPER, TransformerSettings
 from scantrial.recon.varnet import SMALL, VarNetSettings
 from scantrial.recon.zero_filled import RssSettings
 
-PRESETS: dict[str, Any] = {"varnet-small": SMALL}
+PRESETS: dict[str, Any] = {
+    "varnet-small": SMALL,
+    "kmae": KMAE | {"learning_rate": 2e-3},
+    "kmae-paper": PAPER | {"learning_rate": 1e-4},
+}
 
 
 def _with_preset(given: Any) -> Any:
@@ -19,7 +25,12 @@ def _with_preset(given: Any) -> Any:
 
 
 ReconstructionSettings = Annotated[
-    RssSettings | SolverSettings | ModlSettings | VarNetSettings,
+    RssSettings
+    | SolverSettings
+    | ModlSettings
+    | VarNetSettings
+    | InterpolationSettings
+    | TransformerSettings,
     Field(discriminator="kind"),
     BeforeValidator(_with_preset),
 ]

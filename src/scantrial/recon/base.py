@@ -1,5 +1,6 @@
 """What all reconstructions share."""
 
+import torch
 from pydantic import Field
 from torch import Tensor, nn
 
@@ -13,15 +14,33 @@ from scantrial.recon.maps import measured_maps
 class Reconstruction(nn.Module):
     """A Measurement to complex images (batch, rows, columns). Subclasses supply `solve`."""
 
+    joins_frames = False  # whether it needs lines, and takes all the frames of a cine at once
+
     def solve(self, encoding: Encoding, samples: Tensor) -> Tensor:
         raise NotImplementedError
 
     def forward(self, measurement: Measurement) -> Tensor:
         return self.solve(measurement.encoding(measured_maps(measurement)), measurement.samples)
 
+    def frames(self, measurement: Measurement) -> Tensor:
+        """(batch, frames, rows, columns) of a cine."""
+        return torch.stack([self(part) for part in measurement.parts], dim=1)
+
     def loss(self, images: Tensor, reference: Tensor) -> Tensor:
         """What training minimises, for its images and true magnitudes (batch, rows, columns)."""
         return log_error(images, reference)
+
+
+class SelfTaught(Reconstruction):
+    """A network that learns to restore what is hidden from it. Subclasses supply `frames`."""
+
+    hides_itself = False  # else it is given a short scan
+
+    def self_loss(self, measured: Measurement, full: Measurement) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, measurement: Measurement) -> Tensor:
+        return self.frames(measurement)[:, 0]
 
 
 class MethodSettings(Settings):

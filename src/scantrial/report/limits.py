@@ -4,6 +4,7 @@ import numpy as np
 
 from scantrial.report.results import Results
 from scantrial.report.wording import percent
+from scantrial.stats.measures import OutlineOutcome
 
 FEW_PATIENTS = 20
 
@@ -72,7 +73,18 @@ def limits(results: Results) -> list[str]:
             f"The readers of {', '.join(reusing)} started from another arm's, so counting that "
             "one's epochs they trained for longer than the table says."
         )
-    if any(own.others for own in results.masks.values()):
+    if any(own.frames for own in results.protocols.values()):
+        found.append(
+            "A cine's scan time is that of its frames one after another. Gating, breath-holds and "
+            "changes from beat to beat are left out."
+        )
+    if any(isinstance(own[results.reference], OutlineOutcome) for own in results.measures.values()):
+        found.append(
+            "Dice counts only scans that have the structure, so it ignores false alarms in others."
+        )
+    if any(own[results.reference].patients < FEW_PATIENTS for own in results.measures.values()):
+        found.append(f"Fewer than {FEW_PATIENTS} test patients make the intervals unreliable.")
+    if any(own.contrast for own in results.masks.values()):
         found.append("Every contrast is timed under the one sequence, and pictured by the first.")
     found += _about_scanners(results)
     if results.images:
@@ -96,7 +108,9 @@ def limits(results: Results) -> list[str]:
                 f"No test patient has only lesions under {results.small_lesion_mm2:g} mm². The "
                 "small lesions here are small cross-sections in patients with larger ones."
             )
-        if facts.level == "patient":
+        if facts.level == "patient" and any(
+            a["pooling"] != "volumes" for a in study["arms"].values()
+        ):
             found.append(
                 f"{target} is known per patient, so its slices' scores were never checked against "
                 "a label. They are a guide to where it lies, and are not calibrated."

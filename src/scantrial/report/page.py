@@ -34,8 +34,11 @@ def embedded(figure: Figure, photographic: bool = False) -> str:
         figure.savefig(content, format="png", dpi=120)
     else:
         figure.savefig(content, format="svg", metadata={"Date": None, "Creator": None})
-    kind = "png" if photographic else "svg+xml"
-    return f"data:image/{kind};base64,{base64.b64encode(content.getvalue()).decode()}"
+    return data_url(content.getvalue(), "png" if photographic else "svg+xml")
+
+
+def data_url(image: bytes, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(image).decode()}"
 
 
 def render(template: str, **context: object) -> str:

@@ -35,7 +35,9 @@ def forest(results: Results, images: bool = False) -> Figure:
         (f"{arm}, {target}" if several and not images else arm, outcome)
         for arm, outcomes in results.arms.items()
         for target, outcome in outcomes.items()
-        if arm != results.reference and isinstance(outcome, ImageOutcome) == images
+        if isinstance(outcome, Outcome | ImageOutcome)
+        and isinstance(outcome, ImageOutcome) == images
+        and arm != results.reference
     ]
     margin, measure = (results.margin_db, "PSNR in dB") if images else (results.margin, "AUROC")
     figure = Figure(figsize=(9, 1 + 0.36 * len(rows)))
@@ -114,14 +116,22 @@ def _accuracy_by_cost(axes: Axes, results: Results, target: str) -> None:
 
 
 def masks(results: Results) -> Figure:
-    """Each arm's lines. Where folds chose differently, theirs lie under the model's."""
-    rows = [(arm, own) for arm, first in results.masks.items() for own in (first, *first.others)]
-    figure = Figure(figsize=(9, 0.7 + 0.5 * len(rows)))
+    """Each arm's lines. Where folds chose differently, theirs lie under the model's. A cine's
+    frames run down its row."""
+    rows = [
+        (arm, own)
+        for arm, first in results.masks.items()
+        for own in (first, *first.others)
+        if not own.frame
+    ]
+    figure = Figure(figsize=(9, 0.7 + (0.5 if rows[0][1].frame is None else 0.8) * len(rows)))
     axes = figure.subplots()
     colours = arm_colours(results)
     for place, (arm, own) in enumerate(rows):
-        folds = own.folds if set(own.folds) != {own.deployed} else []
-        strips = [(own.deployed, place - 0.4, 0.4 if folds else 0.8, 1.0)]
+        folds = own.folds if set(own.folds) != {own.deployed} and own.frame is None else []
+        frames = [own] if own.frame is None else [own, *own.others]
+        height = (0.4 if folds else 0.8) / len(frames)
+        strips = [(f.deployed, place - 0.4 + n * height, height, 1.0) for n, f in enumerate(frames)]
         for index, lines in enumerate(folds):
             strips.append(
                 (lines, place + 0.04 + 0.36 * index / len(folds), 0.36 / len(folds), 0.45)

@@ -13,7 +13,7 @@ from scantrial.acquisition.imperfections import Factor, Imperfections
 from scantrial.acquisition.scanner import Scanner
 from scantrial.acquisition.sequence import Cost, PulseSequence
 from scantrial.base.files import Document
-from scantrial.data.targets import Level
+from scantrial.data.targets import Level, Segmentation
 from scantrial.stats.comparison import Comparison
 from scantrial.stats.estimate import Interval
 from scantrial.stats.operating_point import OperatingPoint
@@ -36,7 +36,8 @@ class Masks(BaseModel):
     deployed: tuple[int, ...]
     folds: list[tuple[int, ...]]
     contrast: str | None = None
-    others: list["Masks"] = []  # those of its further contrasts
+    frame: int | None = None
+    others: list["Masks"] = []  # those of its further contrasts, or of a cine's later frames
 
 
 class Stress(BaseModel):
@@ -72,6 +73,8 @@ class Protocol(BaseModel):
     slew_t_m_s: float
     regularisation: float | None
     imperfections: Imperfections | None = None
+    frames: int | None = None
+    pretraining_psnr: float | None = None  # of validation scans
 
 
 class TargetFacts(BaseModel):
@@ -107,7 +110,7 @@ class Results(Comparison, Document):
 
     KIND: ClassVar[str] = "run"
     FILE: ClassVar[str] = "results.json"
-    VERSION: ClassVar[int] = 2  # version 1 had no images or protocols, and opens as it is
+    VERSION: ClassVar[int] = 3  # versions 1 and 2 lack only keys with defaults
 
     answer: str = ""
     limits: list[str] = []  # noqa: RUF012 (pydantic copies it)
@@ -154,6 +157,29 @@ class ImageCase:
 
 
 @dataclass(frozen=True)
+class OutlinePanel:
+    """Images and their classes (frames, rows, columns), on the source's grid. White is 1."""
+
+    images: NDArray[np.float32]
+    classes: Segmentation
+    dice: dict[str, float]
+
+
+@dataclass(frozen=True)
+class OutlineCase:
+    """One test slice: the full scan with the true outlines, and by arm what it saw and drew.
+
+    `still` is a frame that was outlined, and `aspect` a pixel's height over its width.
+    """
+
+    title: str
+    true: OutlinePanel
+    arms: dict[str, OutlinePanel]
+    still: int
+    aspect: float
+
+
+@dataclass(frozen=True)
 class PathExhibit:
     """A trajectory, what it was learned from, and its waveforms' sizes (times, shots)."""
 
@@ -173,4 +199,6 @@ class Exhibits:
     cases: list[Case]
     images: list[ImageCase]
     paths: list[PathExhibit]
+    outlines: list[OutlineCase]
+    structures: list[str]  # the names of the outlines' classes
     slice_scores: pd.DataFrame | None = None  # of the findings in patients

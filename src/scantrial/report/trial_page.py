@@ -1,11 +1,14 @@
 """A trial's report."""
 
+from itertools import cycle
+
 import pandas as pd
 
-from scantrial.report import detection, frontier, imaging, plots, risks
+from scantrial.report import detection, frontier, imaging, measures, overlays, plots, risks
 from scantrial.report.page import embedded, plot_style, render
-from scantrial.report.results import Exhibits, Results
+from scantrial.report.results import Exhibits, OutlineCase, Results
 from scantrial.report.wording import percent, seconds
+from scantrial.stats.measures import ClassOutcome, NumberOutcome
 from scantrial.stats.predictions import arrange
 
 _MOST_COLUMNS, _IMAGE_COLUMNS = 6, 5
@@ -25,7 +28,13 @@ def trial_page(results: Results, predictions: pd.DataFrame, exhibits: Exhibits) 
             if any(results.cost[arm].fraction < 1 for arm in results.masks)
             else None,
             paths=[(p.arms, embedded(imaging.path_figure(p), True)) for p in exhibits.paths],
+            frontiers={
+                target: embedded(frontier.frontier_figure(results, target))
+                for target in results.cohort.targets
+                if results.frontiers
+            },
             **(_findings(results, arms, predictions, exhibits) if results.cohort.targets else {}),
+            **(_measures(results, predictions, exhibits) if results.measures else {}),
             **(_images(results, arms, exhibits) if results.images else {}),
         )
 
@@ -37,17 +46,13 @@ def _in_rows(arms: list[str], length: int) -> list[list[str]]:
 def _findings(
     results: Results, arms: list[str], predictions: pd.DataFrame, exhibits: Exhibits
 ) -> dict[str, object]:
+    predictions = predictions[predictions["target"].isin(results.cohort.targets)]
     readings = arrange(predictions, "The predictions")
     columns = min(max(len(arms), 4), _MOST_COLUMNS)
     rows = _in_rows(arms, columns)
     targets, slices = results.cohort.targets, exhibits.slice_scores
     scans = predictions if "scan" in predictions else predictions.assign(scan=0)
     return {
-        "frontiers": {
-            target: embedded(frontier.frontier_figure(results, target))
-            for target in targets
-            if results.frontiers
-        },
         "robustness": {
             target: embedded(frontier.robustness_figure(results, target))
             for target in targets
@@ -76,12 +81,33 @@ def _findings(
         },
         "activations": [
             embedded(detection.activation_rows(exhibits.cases[0], row, columns), True)
-            for row in rows
+            for row in _in_rows([a for a in arms if a in exhibits.cases[0].activations], columns)
         ],
         "cases": [
             (case, [embedded(plots.case_row(case, row, columns), True) for row in rows])
             for case in exhibits.cases
         ],
+    }
+
+
+def _measures(results: Results, predictions: pd.DataFrame, exhibits: Exhibits) -> dict[str, object]:
+    agreement = {}
+    for target, outcomes in results.measures.items():
+        if isinstance(outcomes[results.reference], NumberOutcome):
+            rows = predictions[predictions["target"] == target]
+            agreement[target] = embedded(measures.bland_altman(results, target, rows))
+        elif isinstance(outcomes[results.reference], ClassOutcome):
+            agreement[target] = embedded(measures.confusions(results, target))
+
+    def panels(case: OutlineCase) -> list[object]:
+        named = [("Full scan, true outlines", case.true), *case.arms.items()]
+        return [(name, panel, overlays.overlay(panel, case)) for name, panel in named]
+
+    return {
+        "overview": embedded(measures.overview(results)),
+        "agreement": agreement,
+        "structures": list(zip(exhibits.structures, cycle(overlays.COLOURS))),
+        "overlays": [(case, panels(case)) for case in exhibits.outlines],
     }
 
 

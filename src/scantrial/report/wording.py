@@ -1,6 +1,8 @@
 """A run's answer in words, worked out from its results."""
 
 from scantrial.report.results import Results
+from scantrial.stats.comparison import Outcome
+from scantrial.stats.measures import MeasureOutcome
 
 
 def percent(fraction: float) -> str:
@@ -26,7 +28,56 @@ def conditions(results: Results, arm: str) -> str:
 
 def answer(results: Results) -> str:
     """The trial's answer in one sentence. Findings come before the look of the images."""
+    if results.measures:
+        return _about_measures(results)
     return _about_findings(results) if results.cohort.targets else _about_images(results)
+
+
+def _about_measures(results: Results) -> str:
+    """Targets differ in kind and in margin, so an arm is described by its least certain one."""
+    arms = {
+        arm: {t: o for t, o in outcomes.items() if isinstance(o, Outcome | MeasureOutcome)}
+        for arm, outcomes in results.arms.items()
+    }
+    name, reference = results.reference, arms.pop(results.reference)
+
+    def figure(outcome: Outcome | MeasureOutcome, named: bool = True) -> str:
+        if isinstance(outcome, Outcome):
+            return f"{'AUROC ' * named}{outcome.auc:.3f}"
+        return f"{(outcome.figure[0] + ' ') * named}{outcome.figure[1]:{outcome.form}}"
+
+    for target, own in reference.items():
+        floor = results.floor[target].auc if target in results.floor else 0.5
+        if own.auc_ci[0] <= max(floor, 0.5) if isinstance(own, Outcome) else not own.beats_floor:
+            return (
+                f"No answer: on {target} the reference, {name} ({figure(own)}), was not shown to "
+                "beat guessing, so matching it proves nothing."
+            )
+    arms = {arm: own for arm, own in arms.items() if len(own) == len(reference)}
+    if not arms:
+        return f"{name} reached {'; '.join(f'{figure(o)} on {t}' for t, o in reference.items())}."
+
+    def doubt(arm: str) -> tuple[float, str]:
+        return max((o.non_inferiority_p or 0, target) for target, o in arms[arm].items())
+
+    def described(arm: str) -> str:
+        target = doubt(arm)[1]
+        shown = sum(bool(own.non_inferior) for own in arms[arm].values())
+        some = f"it was on {shown} of the {len(reference)}; " * (0 < shown < len(reference))
+        return (
+            f"({some}{'least surely ' * (len(reference) > 1)}on {target}, "
+            f"{figure(arms[arm][target])} "
+            f"against {figure(reference[target], False)})."
+        )
+
+    standard = f"as good as {name}" + (" on every target" if len(reference) > 1 else "")
+    if passed := [arm for arm in arms if all(own.non_inferior for own in arms[arm].values())]:
+        arm = min(passed, key=lambda arm: (results.cost[arm].fraction, doubt(arm)))
+        return f"Yes: {arm}, {conditions(results, arm)}, was {standard} {described(arm)}"
+    undecided = [arm for arm in arms if all(o.verdict != "inferior" for o in arms[arm].values())]
+    arm = min(undecided or arms, key=doubt)
+    claim = "Inconclusive: no arm was shown to be" if undecided else "No: no arm was"
+    return f"{claim} {standard}. The closest was {arm}, {conditions(results, arm)} {described(arm)}"
 
 
 def _about_images(results: Results) -> str:

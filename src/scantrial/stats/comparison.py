@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 from pydantic import BaseModel
 
@@ -15,8 +16,16 @@ from scantrial.stats.detection import Detection, detection
 from scantrial.stats.estimate import Interval
 from scantrial.stats.frontier import Frontier, check_order, judge_arms
 from scantrial.stats.image_quality import IMAGE, MARGIN_DB, ImageOutcome, compare_images
+from scantrial.stats.measures import (
+    ClassOutcome,
+    MeasureOutcome,
+    NumberOutcome,
+    OutlineOutcome,
+    compare_measure,
+    measure_targets,
+)
 from scantrial.stats.non_inferiority import MarginTest, margin_test
-from scantrial.stats.operating_point import OperatingPoint, Rate, operating_point
+from scantrial.stats.operating_point import OperatingPoint, Rate, clustered_rate, operating_point
 from scantrial.stats.predictions import Readings, arrange, read_predictions
 from scantrial.stats.roc import estimable, roc_area
 from scantrial.stats.verdicts import ALPHA, Judgement, Verdict
@@ -36,6 +45,8 @@ class Accuracy(BaseModel):
     auc_se: float
     auc_ci: Interval
     operating_point: OperatingPoint | None = None
+    accuracy: float | None = None  # of the calls
+    accuracy_ci: Interval | None = None
     difference: float | None = None
     difference_se: float | None = None
     difference_ci: Interval | None = None
@@ -58,6 +69,9 @@ class Outcome(Accuracy):
     calibration: Calibration | None = None
 
 
+AnyOutcome = Outcome | ImageOutcome | NumberOutcome | ClassOutcome | OutlineOutcome
+
+
 class Comparison(BaseModel):
     """The statistics of a trial, as `arms[arm][target]`."""
 
@@ -67,16 +81,26 @@ class Comparison(BaseModel):
     small_lesion_mm2: float
     prevalence: float | None
     margin_db: float = MARGIN_DB
-    arms: dict[str, dict[str, Outcome | ImageOutcome]]
+    arms: dict[str, dict[str, AnyOutcome]]
     frontiers: dict[str, Frontier] = {}
 
     @property
     def findings(self) -> dict[str, dict[str, Outcome]]:
-        """`arms` without the image quality."""
+        """`arms` with the binary targets alone."""
         return {
             arm: {target: o for target, o in outcomes.items() if isinstance(o, Outcome)}
             for arm, outcomes in self.arms.items()
         }
+
+    @property
+    def measures(self) -> dict[str, dict[str, MeasureOutcome]]:
+        """The numbers, classes and outlines, by target and then by arm."""
+        found: dict[str, dict[str, MeasureOutcome]] = {}
+        for arm, outcomes in self.arms.items():
+            for target, outcome in outcomes.items():
+                if isinstance(outcome, MeasureOutcome):
+                    found.setdefault(target, {})[arm] = outcome
+        return found
 
     @property
     def images(self) -> dict[str, ImageOutcome]:
@@ -95,6 +119,7 @@ def compare(
     margin_db: float = MARGIN_DB,
     in_order: Mapping[str, Sequence[str]] | None = None,
     floors: Mapping[str, float] | None = None,
+    margins: Mapping[str, float | None] | None = None,
 ) -> Comparison:
     """AUROC for each arm and target, and a test of non-inferiority against `reference`.
 
@@ -102,6 +127,9 @@ def compare(
     `score`, and where they apply `target`, `scan`, `slice`, `repeat`, `threshold`,
     `lesion_area_mm2` and `lesion_intensity`. `margin` is the loss of AUROC that would not matter.
     Rows with a `psnr`, `ssim` and `nmse` are compared as the target "image", against `margin_db`.
+
+    A target whose truth is a number is compared by mean absolute error, one with a row for each
+    `class` by accuracy, and one with a `dice` by that. `margins` gives theirs, by target.
 
     `in_order` maps a label, such as a scanner's name, to arms in an order fixed before the trial,
     longest scan first. Each is tested down to its first failure, and gives one of `frontiers`.
@@ -113,53 +141,60 @@ def compare(
         raise InputError(f"The prevalence is {prevalence:g}. Give a fraction, such as 0.03.")
     if not 0 < margin_db < math.inf:
         raise InputError(f"The margin for images is {margin_db:g}. Give a loss in dB, such as 1.")
+    margins = margins or {}
     if isinstance(predictions, pd.DataFrame):
         source, frame = "The predictions", predictions
     else:
-        source, frame = str(predictions), read_predictions(Path(predictions))
+        source, frame = str(predictions), read_predictions(Path(predictions), margins)
     images = frame.dropna(subset="psnr") if "psnr" in frame else frame[:0]
-    only_images = len(images) > 0 and ("truth" not in frame or frame["truth"].isna().all())
-    readings = {} if only_images else arrange(frame, source)
-    names = list(dict.fromkeys([*readings, *map(str, images["arm"].unique())]))
-    if reference not in (choices := list(readings) or names):
+    kinds = measure_targets(frame, margins)
+    for target in margins.keys() - kinds.keys():
+        raise InputError(
+            f"{source} has no number, class or outline '{target}' to give a margin. "
+            + (suggest(target, kinds) if kinds else "Leave it out.")
+        )
+    targets = frame["target"] if "target" in frame else pd.Series("target", frame.index)
+    binary, others = frame[~targets.isin(kinds)], frame[targets.isin(kinds)]
+    no_binary = len(images) + len(others) and ("truth" not in frame or binary["truth"].isna().all())
+    readings = {} if no_binary else arrange(binary, source)
+    read = list(dict.fromkeys([*readings, *map(str, others["arm"].unique())]))
+    names = list(dict.fromkeys([*read, *map(str, images["arm"].unique())]))
+    if reference not in (choices := read or names):
         alike = [arm for arm in choices if arm.casefold() == reference.casefold()]
         if len(alike) != 1:
             raise InputError(f"{source} has no arm '{reference}'. {suggest(reference, choices)}")
         reference = alike[0]
     in_order = in_order or {}
-    check_order(in_order, readings, reference)
+    check_order(in_order, read, reference)
 
-    findings: dict[str, dict[str, Outcome]] = {arm: {} for arm in names}
+    findings: dict[str, dict[str, Outcome | MeasureOutcome]] = {arm: {} for arm in names}
     guessed = set()
     tests: dict[str, dict[str, MarginTest]] = {}
-    for arm, targets in readings.items():
-        for target, own in targets.items():
-            base = None if arm == reference else readings[reference].get(target)
+    for arm, own_readings in readings.items():
+        for target, own in own_readings.items():
+            base = None if arm == reference else readings.get(reference, {}).get(target)
             _check(own, base, arm == reference, f"{source}: arm '{arm}', target '{target}'")
-            accuracy, test = _accuracy(own, base, prevalence, margin)
-            outcome = findings[arm][target] = Outcome(**dict(accuracy))
-            if small := _small_lesions(own, small_lesion_mm2):
-                base_small = _small_lesions(base, small_lesion_mm2) if base else None
-                if base_small and outcome.paired and not base_small.cases.equals(small.cases):
-                    base_small = None  # the arms disagree on the lesions' areas
-                outcome.small_lesions = _accuracy(small, base_small, prevalence, margin)[0]
-            if own.call is not None and own.area_mm2 is not None:
-                rows, found = own.truth, own.call.mean(axis=0)
-                intensity = None if own.intensity is None else own.intensity[rows]
-                outcome.detection = detection(
-                    found[rows], own.area_mm2[rows], intensity, own.patient[rows]
-                )
-            if own.score.min() >= 0 and own.score.max() <= 1:
-                outcome.calibration = calibration(own.truth, own.score, own.patient)
+            outcome, test = _outcome(own, base, prevalence, margin, small_lesion_mm2)
+            findings[arm][target] = outcome
             if test:
                 tests.setdefault(arm, {})[target] = test
             if arm == reference and outcome.auc_ci[0] <= max((floors or {}).get(target, 0), 0.5):
+                guessed.add(target)
+    for name, kind in kinds.items():
+        rows = frame[targets == name]
+        for arm, target, measure, test in compare_measure(
+            rows, kind, reference, margins.get(name), source
+        ):
+            findings[arm][target] = measure
+            if test:
+                tests.setdefault(arm, {})[target] = test
+            elif not measure.beats_floor:
                 guessed.add(target)
     patients = {arm: {t: o.patients for t, o in found.items()} for arm, found in findings.items()}
     judgements, frontiers = judge_arms(tests, in_order, patients, guessed)
     for (arm, target), judgement in judgements.items():
         _record(findings[arm][target], judgement, None if target in guessed else tests[arm][target])
-    arms: dict[str, dict[str, Outcome | ImageOutcome]] = {arm: {**findings[arm]} for arm in names}
+    arms: dict[str, dict[str, object]] = {arm: {**findings[arm]} for arm in names}
     if len(images):
         for arm, quality in compare_images(images, reference, margin_db, source).items():
             arms[arm][IMAGE] = quality
@@ -173,6 +208,25 @@ def compare(
         arms=arms,
         frontiers=frontiers,
     )
+
+
+def _outcome(
+    own: Readings, base: Readings | None, prevalence: float | None, margin: float, small_mm2: float
+) -> tuple[Outcome, MarginTest | None]:
+    accuracy, test = _accuracy(own, base, prevalence, margin)
+    outcome = Outcome(**dict(accuracy))
+    if small := _small_lesions(own, small_mm2):
+        base_small = _small_lesions(base, small_mm2) if base else None
+        if base_small and outcome.paired and not base_small.cases.equals(small.cases):
+            base_small = None  # the arms disagree on the lesions' areas
+        outcome.small_lesions = _accuracy(small, base_small, prevalence, margin)[0]
+    if own.call is not None and own.area_mm2 is not None:
+        rows, found = own.truth, own.call.mean(axis=0)
+        intensity = None if own.intensity is None else own.intensity[rows]
+        outcome.detection = detection(found[rows], own.area_mm2[rows], intensity, own.patient[rows])
+    if own.score.min() >= 0 and own.score.max() <= 1:
+        outcome.calibration = calibration(own.truth, own.score, own.patient)
+    return outcome, test
 
 
 def _check(own: Readings, base: Readings | None, is_reference: bool, where: str) -> None:
@@ -214,6 +268,9 @@ def _accuracy(
     )
     if own.call is not None:
         accuracy.operating_point = operating_point(own.truth, own.call, own.patient, prevalence)
+        right = np.bincount(own.patient, (own.call == own.truth).mean(axis=0)).astype(float)
+        if rate := clustered_rate(right, np.bincount(own.patient).astype(float)):
+            accuracy.accuracy, accuracy.accuracy_ci = rate.value, rate.ci
     if base is None or not estimable(base.truth, base.patient):
         return accuracy, None
     base_area = roc_area(base.truth, base.score, base.patient)
@@ -248,7 +305,9 @@ def _small_lesions(readings: Readings, limit_mm2: float) -> Readings | None:
     )
 
 
-def _record(outcome: Outcome, judgement: Judgement, test: MarginTest | None) -> None:
+def _record(
+    outcome: Outcome | MeasureOutcome, judgement: Judgement, test: MarginTest | None
+) -> None:
     """Without `test`, more patients would not help."""
     outcome.non_inferiority_p, outcome.non_inferiority_p_adjusted, outcome.verdict = judgement
     outcome.non_inferior = outcome.verdict == "non-inferior"

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import ArrayLike
 from scipy import special
 
 Interval = tuple[float, float]
@@ -58,3 +60,16 @@ def add_variances(*parts: tuple[float, float]) -> tuple[float, float]:
     total = sum(variance for variance, _ in parts)
     spread = sum(variance**2 / df for variance, df in parts)
     return math.sqrt(total), total**2 / spread if spread else math.inf
+
+
+def patient_mean(table: ArrayLike) -> Estimate:
+    """Of (patients, repeats): Student's t over patients, with the seeds' variance added."""
+    values = np.asarray(table, float)
+    parts = [
+        (float(values.mean(axis=1 - axis).var(ddof=1)) / count, count - 1.0)
+        for axis, count in enumerate(values.shape)
+        if count > 1
+    ]
+    se, df = add_variances(*parts)
+    # Identical values give no spread, and that is exact: it is no accident of a small sample.
+    return Estimate(float(values.mean()), max(se, 1e-9), len(values), df)

@@ -114,7 +114,7 @@ def _holm(tests: Tests) -> dict[tuple[str, str], Judgement]:
     if not flat:
         return {}
     family = list(flat.values())
-    found = judge([t.difference for t in family], family[0].margin, [t.p for t in family])
+    found = judge([t.difference for t in family], [t.margin for t in family], [t.p for t in family])
     return dict(zip(flat, found, strict=True))
 
 

@@ -7,7 +7,7 @@ import pandas as pd
 from pydantic import BaseModel
 
 from scantrial.base.errors import InputError
-from scantrial.stats.estimate import Estimate, Interval, add_variances
+from scantrial.stats.estimate import Estimate, Interval, patient_mean
 from scantrial.stats.verdicts import Verdict, judge
 
 IMAGE = "image"
@@ -63,10 +63,10 @@ def compare_images(
             )
         fields: dict[str, object] = {"patients": len(table), "repeats": table["psnr"].shape[1]}
         for metric, bounds in METRICS.items():
-            own = _mean(table[metric])
+            own = patient_mean(table[metric])
             fields |= {metric: own.value, f"{metric}_ci": own.interval(*bounds)}
             if arm != reference:
-                gain = _mean(table[metric] - base[metric])
+                gain = patient_mean(table[metric] - base[metric])
                 name = "difference" if metric == "psnr" else f"{metric}_difference"
                 fields |= {name: gain.value, f"{name}_ci": gain.interval(-math.inf, math.inf)}
                 differences.setdefault(arm, gain)
@@ -80,16 +80,3 @@ def compare_images(
         outcome.verdict, outcome.non_inferior = within.verdict, within.verdict == "non-inferior"
         outcome.superior = above.verdict == "non-inferior"
     return outcomes
-
-
-def _mean(table: pd.DataFrame) -> Estimate:
-    """Of (patients, repeats): Student's t over patients, with the seeds' variance added."""
-    values = table.to_numpy(float)
-    parts = [
-        (float(values.mean(axis=1 - axis).var(ddof=1)) / count, count - 1.0)
-        for axis, count in enumerate(values.shape)
-        if count > 1
-    ]
-    se, df = add_variances(*parts)
-    # Identical images give no spread, and that is exact: it is no accident of a small sample.
-    return Estimate(float(values.mean()), max(se, 1e-9), len(values), df)

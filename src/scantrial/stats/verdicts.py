@@ -28,15 +28,18 @@ def holm(p_values: Sequence[float]) -> list[float]:
 
 
 def judge(
-    differences: Sequence[Estimate], margin: float, above: Sequence[float] | None = None
+    differences: Sequence[Estimate],
+    margin: float | Sequence[float],
+    above: Sequence[float] | None = None,
 ) -> list[Judgement]:
-    """Whether each difference is shown to lie above minus the margin, or below it.
+    """Whether each difference is shown to lie above minus its margin, or below it.
 
     `above` gives the p-values for the first claim, where a better test than Wald's has them.
     """
+    pairs = list(zip(differences, np.broadcast_to(margin, len(differences)).tolist(), strict=True))
     if above is None:
-        above = [difference.p_above(-margin) for difference in differences]
-    below = [difference.p_below(-margin) for difference in differences]
+        above = [difference.p_above(-own) for difference, own in pairs]
+    below = [difference.p_below(-own) for difference, own in pairs]
     adjusted = holm(above), holm(below)
     return [
         Judgement(

@@ -15,8 +15,11 @@ from scantrial.learning.loop import Training
 from scantrial.readers import ReaderSettings
 from scantrial.readers.pooling import Pooling
 from scantrial.recon import ReconstructionSettings
+from scantrial.recon.cine import InterpolationSettings
+from scantrial.recon.transformer import TransformerForm
 
 Contrast = str | Annotated[int, Field(ge=0)]
+Frames = Annotated[int, Field(ge=2, le=256)]
 Rate = Annotated[Fraction, Field(gt=0)]
 AnyPooling = Annotated[Pooling, BeforeValidator(lambda v: v.lower() if isinstance(v, str) else v)]
 
@@ -41,6 +44,8 @@ class Arm(Settings):
         Contrast | Annotated[tuple[Contrast, ...], Field(min_length=1, max_length=8)] | None
     ) = None
     frame: int | None = Field(None, ge=0)
+    frames: Frames | None = None
+    outlines: bool = True
 
     @property
     def contrasts(self) -> tuple[str | int | None, ...]:
@@ -80,6 +85,18 @@ class Arm(Settings):
         if self.train_rates and (shots or learned or self.reconstruction):
             raise ValueError(
                 "train_rates is for given or searched lines, read with no reconstruction. Drop it."
+            )
+        if self.frames and self.frame is not None:
+            raise ValueError("give either one frame to read, or a cine's number of frames.")
+        reads_lines = isinstance(self.reader, TransformerForm) and not self.reconstruction
+        methods = (self.reconstruction, self.learn and self.learn.reconstruction)
+        fills_lines = any(isinstance(m, TransformerForm | InterpolationSettings) for m in methods)
+        if (shots and (reads_lines or fills_lines)) or (
+            self.learns_with_reader and isinstance(self.reader, TransformerForm)
+        ):
+            raise ValueError(
+                "the transformer and interpolation fill in given lines. For this sampling, use "
+                'reader = "unet", or another reconstruction.'
             )
         if len(self.contrasts) > 1 and (shots or self.learns_for_image or self.reconstruction):
             raise ValueError(

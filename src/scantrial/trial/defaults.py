@@ -8,27 +8,39 @@ from pydantic import TypeAdapter
 
 from scantrial.acquisition.masks import centre, line_budget
 from scantrial.acquisition.protocol import Acquisition, OtherContrast
-from scantrial.acquisition.sampling import Learned, Loupe, Shots
+from scantrial.acquisition.sampling import Learned, Loupe, Searched, Shots
 from scantrial.acquisition.sequence import PulseSequence
 from scantrial.base.errors import InputError, about
 from scantrial.base.settings import Settings, validated
 from scantrial.data.cohort import Cohort
 from scantrial.networks import LAYOUTS
 from scantrial.readers import ReaderSettings
+from scantrial.readers.classifier import NetworkSettings
 from scantrial.recon.base import NetworkMethod
+from scantrial.recon.cine import InterpolationSettings
 from scantrial.recon.maps import check_centre
 from scantrial.recon.regularised import SolverSettings
+from scantrial.recon.transformer import TransformerForm
 from scantrial.recon.zero_filled import RssSettings
 from scantrial.trial.arm import Arm
 from scantrial.trial.study import Study
 
 _READER: TypeAdapter[ReaderSettings] = TypeAdapter(ReaderSettings)
+_DENSE_TRAINING = {"epochs": 20, "batch_size": 2, "learning_rate": 4e-3, "optimiser": "muon"}
 
 
 def start(
-    arm: Arm, study: Study, grid: Acquisition, geometry: dict[str, object], folder: Path
+    arm: Arm,
+    study: Study,
+    grid: Acquisition,
+    geometry: dict[str, object],
+    frames: int,
+    folder: Path,
 ) -> Acquisition:
-    """The arm's acquisition on this grid, before any learning. Raises if it cannot be played."""
+    """The arm's acquisition on this grid, before any learning. Raises if it cannot be played.
+
+    `frames` is the median scan's.
+    """
     scanner = study.scanner.resolved(folder)
     timing = (scanner.sequence or PulseSequence()).under(study.sequence)
     if named := arm.scanner:
@@ -44,6 +56,13 @@ def start(
         raise InputError(
             "a simulated field or voxel has one contrast. Give the scanner only an snr."
         )
+    phases = arm.frames or study.frames or (frames if frames > 1 else None)
+    phases = phases if arm.frame is None else None
+    if phases and (others or scanner.remakes_images or arm.lesion_contrast < 1):
+        raise InputError(
+            "a cine cannot have several contrasts, fainter lesions, or a scanner beyond its snr "
+            "and gradient limits. Drop those, or choose one frame with the arm's key 'frame'."
+        )
     stated = arm.imperfections or study.imperfections
     own = {
         "coils": arm.coils or study.coils,
@@ -53,12 +72,13 @@ def start(
         "imperfections": stated if stated and stated.factors else None,
     }
     sequence = validated(PulseSequence, geometry | timing, "sequence")
-    grid = grid.model_copy(update=own).on_scanner(scanner, sequence)
+    grid = grid.model_copy(update=own).as_cine(phases).on_scanner(scanner, sequence)
+    if study.outlines:  # which would stay behind when the head moved. Training moves both itself
+        grid = grid.still
     if isinstance(arm.sampling, Shots):
         begun = grid.with_trajectory(arm.sampling.design(grid.readout, folder))
     else:
-        rng = np.random.default_rng(study.seed)
-        begun = grid.with_lines(arm.sampling.draw(grid.available_lines, rng))
+        begun = grid.drawn(arm.sampling, np.random.default_rng(study.seed))
     if not arm.learn:
         return begun.timed()
     nearest = arm.learn.parametric(begun.coordinates, begun.readout).playable()
@@ -67,9 +87,11 @@ def start(
 
 def spelled_out(arm: Arm, study: Study, starts: list[Acquisition], by_patient: bool) -> Arm:
     solver = SolverSettings(kind="cg-sense")
-    reconstruction = arm.reconstruction or (None if study.findings else solver)
+    reconstruction = arm.reconstruction or (None if study.asked else solver)
     if isinstance(reconstruction, RssSettings):  # which is what having none means
         reconstruction = None
+    if isinstance(reconstruction, TransformerForm) and reconstruction.strip is None:
+        reconstruction = reconstruction.model_copy(update={"strip": starts[0].matrix[0]})
     own: dict[str, object] = {"coils": starts[0].coils, "reconstruction": reconstruction}
     if arm.learn and arm.learns_for_image:
         learned_for = arm.learn.reconstruction or arm.reconstruction or solver
@@ -78,19 +100,48 @@ def spelled_out(arm: Arm, study: Study, starts: list[Acquisition], by_patient: b
             budget = learned_for.model_dump(include={"steps", "batch_size"})
         update = budget | _given(arm.learn) | {"reconstruction": learned_for}
         own["learn"] = arm.learn.model_copy(update=update)
-    if not study.findings:
+    if not study.asked:
         return arm.model_copy(update=own)
-    reader = _READER.validate_python({"kind": "image"} | _given(study.reader) | _given(arm.reader))
-    coarse = min(starts[0].matrix) >= 192 and not reconstruction and _is_short(arm, starts)
+    outlines = len(study.outlines) * arm.outlines
+    own["reader"] = reader = _reader(arm, study, starts, bool(reconstruction), bool(outlines))
+    classifies = isinstance(reader, NetworkSettings)
+    # A patient-level target, or one structure of several, may be a side of the body, which
+    # mirroring would scramble.
+    training: dict[str, object] = {"flip": not by_patient and outlines < 2}
+    training |= (
+        ({} if classifies else _DENSE_TRAINING) | _given(study.training) | _given(arm.training)
+    )
+    learnable = classifies and not study.measures
+    usual = "volumes" if outlines and starts[0].cine else "learned" if learnable else "mean"
+    own["pooling"] = pooling = arm.pooling or study.pooling or (usual if by_patient else None)
+    if (pooling == "learned" and not learnable) or (pooling == "volumes" and not outlines):
+        raise InputError(
+            '"learned" pooling needs binary targets and a reader with a backbone, and "volumes" '
+            'needs outlines among the targets. Give pooling = "mean".'
+        )
+    if outlines and isinstance(arm.sampling, Searched):
+        raise InputError('the search of masks cannot score outlines. Use "learned" in its place.')
+    return arm.model_copy(update=own | {"training": study.training.model_copy(update=training)})
+
+
+def _reader(
+    arm: Arm, study: Study, starts: list[Acquisition], reconstructs: bool, outlines: bool
+) -> ReaderSettings:
+    of_lines = not (starts[0].trajectory or reconstructs or arm.learns_with_reader)
+    kind = "kspace-transformer" if starts[0].cine and of_lines else "unet" if outlines else "image"
+    reader = arm.reader or _READER.validate_python(kind)
+    if not isinstance(reader, NetworkSettings):
+        whole_lines = isinstance(reader, TransformerForm) and reader.strip is None
+        update: dict[str, object] = {"strip": starts[0].matrix[0]} if whole_lines else {}
+        return reader.model_copy(update=update | {"weights": reader.weights or "none"})
+    reader = _READER.validate_python(_given(study.reader) | _given(reader))
+    assert isinstance(reader, NetworkSettings)
+    coarse = min(starts[0].matrix) >= 192 and not reconstructs and _is_short(arm, starts)
     defaults = {
         "weights": "imagenet" if LAYOUTS[reader.backbone].imagenet else "none",
         "downsample": 2 if coarse else 1,
     }
-    # A patient-level target may be a side of the body, which mirroring would scramble.
-    training = {"flip": not by_patient} | _given(study.training) | _given(arm.training)
-    own["pooling"] = arm.pooling or study.pooling or ("learned" if by_patient else None)
-    own["reader"] = reader.model_copy(update=defaults | _given(reader))
-    return arm.model_copy(update=own | {"training": study.training.model_copy(update=training)})
+    return reader.model_copy(update=defaults | _given(reader))
 
 
 def _is_short(arm: Arm, starts: list[Acquisition]) -> bool:
@@ -105,9 +156,6 @@ def _is_short(arm: Arm, starts: list[Acquisition]) -> bool:
 
 def check_scans(arm: Arm, cohort: Cohort, used: list[int], starts: list[Acquisition]) -> None:
     """Every scan must be a full one, from which this arm's samples and coils can be made."""
-    if arm.reader:
-        arm.reader.check_matrix(min(min(begun.matrix) for begun in starts))
-        arm.reader.check_contrasts(len(arm.contrasts))
     if arm.train_rates:
         lines, counts = starts[0].available_lines, len(starts[0].lines)
         least, most = (line_budget(rate, lines) for rate in sorted(arm.train_rates))
@@ -128,11 +176,13 @@ def check_scans(arm: Arm, cohort: Cohort, used: list[int], starts: list[Acquisit
                     raise InputError(f"it has no contrast named '{name}'. Give an index.")
             for grid in grids:
                 most_coils = max(most_coils, grid.check(scan))
-    if most_coils > 1 and (arm.reconstruction or arm.learns_for_image):
+    no_maps = isinstance(arm.reconstruction, TransformerForm | InterpolationSettings | None)
+    if most_coils > 1 and (not no_maps or arm.learns_for_image):
         begun = starts[-1]
         if isinstance(arm.sampling, Learned | Loupe):  # which keep the centre, if they can
             begun = begun.with_lines(centre(begun.available_lines, len(begun.lines)))
-        check_centre(torch.from_numpy(begun.coordinates))
+        for part in begun.parts:
+            check_centre(torch.from_numpy(part.coordinates))
 
 
 def _given(settings: Settings | None) -> dict[str, object]:

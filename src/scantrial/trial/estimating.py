@@ -6,20 +6,22 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 from pydantic import BaseModel
 
 from scantrial.base.files import PathLike
 from scantrial.data.cohort import Cohort
-from scantrial.learning.classification import train_reader
 from scantrial.learning.device import best_device
 from scantrial.learning.imaging import reconstructed
+from scantrial.learning.supervised import train_reader
+from scantrial.readers.pretrainable import Pretrainable
 from scantrial.trial.fit import Fit, fits_of, pending
 from scantrial.trial.plan import make_plan
 from scantrial.trial.reading import Reading
 from scantrial.trial.running import refuse_change
 from scantrial.trial.study import Study
 
-_READER_STAGES = ("train", "search", "retrain", "pool", "familiar", "score", "stress")
+_READER_STAGES = ("pretrain", "train", "search", "retrain", "pool", "familiar", "score", "stress")
 
 
 class DryRun(BaseModel):
@@ -81,10 +83,14 @@ def _reading_rate(reading: Reading, warm_up: int = 2, timed: int = 4) -> float:
     """Seconds for each unit of work."""
     chain = reading.chain
     ends: list[float] = []
+    reader, examples = reading.untrained(), reading.examples(chain.train)
+    if isinstance(reader, Pretrainable):  # a unit of work is that of the whole network
+        reader.requires_grad_().only_heads_learn = False
     train_reader(
-        reading.untrained(),
-        chain.examples(chain.train[:3]),
+        reader,
+        reading.examples(np.unique(examples.member)[:3].tolist()),
         reading.sampler(),
+        task=reading.task,
         settings=chain.arm.training,
         seed=0,
         steps=warm_up + timed,

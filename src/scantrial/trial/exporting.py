@@ -34,12 +34,18 @@ def export(model: Model | PathLike, out: PathLike, *, force: bool = False) -> Ex
     acquisition = (model if isinstance(model, Model) else Model.load(model)).card.acquisition
     trajectory = acquisition.trajectory
     if path.suffix.lower() == ".csv":
-        rows = [(part.contrast, line) for part in acquisition.parts for line in part.lines]
-        lines = pd.DataFrame(rows, columns=["contrast", "line"])
+        key = "frame" if acquisition.cine else "contrast"
+        rows = [(getattr(part, key), line) for part in acquisition.parts for line in part.lines]
+        lines = pd.DataFrame(rows, columns=[key, "line"])
         lines = lines if acquisition.others else lines[["line"]]
         write_table(path, coordinates_table(trajectory.coordinates) if trajectory else lines)
         return Export(shots=acquisition.readouts)
 
+    if acquisition.cine:
+        raise InputError(
+            f"{source} reads a cine, which needs a sequence gated by the heartbeat. Export its "
+            "sampling as .csv."
+        )
     if acquisition.others:
         raise InputError(
             f"{source} reads several contrasts, and each needs a sequence of its own. Export its "

@@ -21,7 +21,7 @@ class Fit(Chain):
     def __init__(self, plan: Plan, name: str, split: int, repeat: int, folder: Path) -> None:
         super().__init__(plan, name, split, repeat, folder)
         self.reading = self.scoring = self.robustness = None
-        if plan.study.findings:
+        if plan.study.asked:
             earlier = self.arm.start_from and Fit(plan, self.arm.start_from, split, repeat, folder)
             self.reading = Reading(self, earlier.reading if earlier else None)
         self.imaging = Imaging(self)
@@ -29,21 +29,25 @@ class Fit(Chain):
             self.reading.add_stages(self.imaging)
             self.scoring = Scoring(self.reading)
             stated = self.start.imperfections
-            if stated and self.test and not repeat and plan.study.robustness_slices:
+            scores = plan.study.findings and self.arm.pooling != "volumes"
+            if stated and scores and self.test and not repeat and plan.study.robustness_slices:
                 self.robustness = Robustness(self.scoring, stated)
         if plan.study.rates_images:
             self.imaging.add_quality()
 
     def model(self) -> Model:
         reading, scans = self.reading, self.plan.cohort.members
+        seen = {scans[index].scan.fingerprint for index in self.train + self.validation}
         card = ModelCard(
             arm=self.name,
             acquisition=self.acquisition,
             reconstruction=self.imaging.settings,
             reader=reading.settings if reading else None,
             outputs=self.scoring.outputs if self.scoring else [],
+            measures=self.scoring.measures if self.scoring else [],
+            outlines=self.plan.study.outlines * self.arm.outlines,
             sensitivity=self.plan.study.sensitivity,
-            seen=sorted(scans[index].scan.fingerprint for index in self.train + self.validation),
+            seen=sorted(seen.union(reading.inherited if reading else ())),
         )
         weights = {}
         if reading:
@@ -55,7 +59,7 @@ class Fit(Chain):
 
     def predictions(self) -> Iterator[pd.DataFrame]:
         """For each target, the test patients' rows of `predictions.csv`."""
-        tables = list(self.scoring.rows()) if self.scoring else []
+        tables = [*self.scoring.rows(), *self.scoring.measure_rows()] if self.scoring else []
         tables += [self.imaging.rows()] if self.plan.study.rates_images else []
         return map(self._named, tables)
 

@@ -18,7 +18,16 @@ from scantrial.trial.arm import Arm
 from scantrial.trial.expansion import label
 
 _OF_SHOTS = ("radial", "golden-angle", "spiral", "dense-spiral")
-_OF_LINES = ("centre", "center", "equispaced", "random", "searched", "learned", "loupe")
+_OF_LINES: tuple[str, ...] = (
+    "centre",
+    "center",
+    "equispaced",
+    "random",
+    "searched",
+    "learned",
+    "loupe",
+)
+_OF_LINES += ("gaussian", "vista")
 _LISTED = BeforeValidator(lambda given: given if isinstance(given, list | tuple) else [given])
 Counts = Annotated[tuple[Annotated[int, Field(ge=1, le=2048)], ...], _LISTED]
 
@@ -28,7 +37,7 @@ def _unbudgeted(given: Any) -> Any:
     table = with_kind(given)
     if not isinstance(table, dict):
         return table
-    if table.keys() & {"rate", "readouts", "shots"}:
+    if table.keys() & {"rate", "acceleration", "readouts", "shots"}:
         raise ValueError("the frontier's readouts give its budget. Leave that out here.")
     if table.get("kind") not in _OF_SHOTS + _OF_LINES:
         raise ValueError(f"give one whose readouts can vary: {', '.join(_OF_SHOTS + _OF_LINES)}.")

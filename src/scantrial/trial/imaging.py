@@ -68,7 +68,12 @@ class Imaging:
         """For one slice."""
         rows, columns = self.chain.grid.matrix
         coils = self.chain.grid.check(self.chain.plan.cohort.scan(self.chain.train[0]))
-        return rows * columns * (settings.work(coils) if settings else 1)
+        return (
+            rows
+            * columns
+            * (self.chain.grid.phases or 1)
+            * (settings.work(coils) if settings else 1)
+        )
 
     @cached_property
     def settings(self) -> ReconstructionSettings | None:
@@ -85,8 +90,7 @@ class Imaging:
             return None
         network = self.untrained(self.settings)
         if isinstance(self.settings, NetworkMethod):
-            stored = (self.chain.stages.get("network") or self.chain.stages["design"]).result()
-            network.load_state_dict({name: stored[name] for name in network.state_dict()})
+            (self.chain.stages.get("network") or self.chain.stages["design"]).loaded(network)
         return network.eval()
 
     def untrained(self, settings: ReconstructionSettings) -> Reconstruction:
@@ -94,7 +98,7 @@ class Imaging:
             return settings.build()
 
     def images(self, scan: Scan, indices: list[int] | None = None) -> torch.Tensor:
-        """(slices, rows, columns) that this arm makes of a prepared scan."""
+        """(slices, frames, rows, columns) that this arm makes of a prepared scan."""
         return reconstructed(scan, self.chain.acquisition.still, self.reconstruction, indices)
 
     def rows(self) -> pd.DataFrame:
@@ -184,7 +188,9 @@ class Imaging:
         for index in chain.test:
             scan = chain.scans.scan(index)
             chosen = spread_over(scan.slices, chain.plan.study.image_slices).tolist()
-            reference = torch.cat([chain.grid.reference([(scan, own)]) for own in chosen])
-            rows.append(similarity(self.images(scan, chosen), reference))
+            reference = torch.cat([chain.grid.references([(scan, own)]) for own in chosen])
+            rows.append(
+                similarity(self.images(scan, chosen).flatten(0, 1), reference.flatten(0, 1))
+            )
             stage.progress.advance(stage.work / len(chain.test))
         return {"similarity": torch.from_numpy(np.array(rows))}

@@ -15,6 +15,7 @@ from scantrial.stats.calibration import Scaling, fit_scaling
 from scantrial.stats.operating_point import threshold_for
 from scantrial.stats.patient_calls import WINDOW_MM, patient_threshold, window_mean
 from scantrial.stats.roc import roc_curve
+from scantrial.stats.volumetry import FromVolumes
 from scantrial.trial.findings import Finding
 
 Floats = NDArray[np.float64]
@@ -22,13 +23,17 @@ _BLENDS = (0, 0.15, 0.3, 0.45)
 
 
 class Volume(NamedTuple):
-    """One scan's log odds (slices,) for one finding, and where it is known, the truth."""
+    """One scan's logits (slices, ...) for one target, and where it is known, the truth.
+
+    `sizes` are those of its outlined structures.
+    """
 
     logits: NDArray[np.float32]
     has_signal: NDArray[np.bool_]
     spacing_mm: float
     truth: NDArray[np.float32] = np.zeros(0, np.float32)
     patient: str = ""
+    sizes: Floats = np.zeros(0)
 
     @property
     def filled(self) -> Floats:
@@ -52,6 +57,7 @@ class Output(BaseModel):
     pooling: Pooling | None = None
     pooling_weights: Weights | None = None
     window_mm: float = WINDOW_MM
+    from_volumes: FromVolumes | None = None
 
     def risks(self, volume: Volume) -> Floats:
         """One for each slice, or one for the patient."""
@@ -74,14 +80,19 @@ class Output(BaseModel):
 
         return max((self.model_copy(update={"blend": share}) for share in _BLENDS), key=ranking)
 
-    def fitted(self, volumes: Sequence[Volume], sensitivity: float) -> "Output":
-        """With the calibration and thresholds that these validation scans give."""
+    def fitted(
+        self, volumes: Sequence[Volume], sensitivity: float, threshold: float | None = None
+    ) -> "Output":
+        """Calibrated on these validation scans, which also give the threshold unless stated."""
         parts = [self._at_level(own) for own in volumes]
         truth = np.concatenate([own.truth[: len(p)] for own, p in zip(volumes, parts, strict=True)])
         patients = np.repeat([own.patient for own in volumes], [len(part) for part in parts])
         logits, known = np.concatenate(parts), ~np.isnan(truth)
-        scaling = fit_scaling(logits, truth, patients)
-        threshold = threshold_for(truth[known] == 1, scaling.risk(logits[known]), sensitivity)
+        # A model of volumes has been fitted to these scans already, and to more.
+        scaling = Scaling() if self.from_volumes else fit_scaling(logits, truth, patients)
+        threshold = threshold or threshold_for(
+            truth[known] == 1, scaling.risk(logits[known]), sensitivity
+        )
         output = self.model_copy(update={"scaling": scaling, "threshold": threshold})
         if self.level == "slice":
             decided = [own for own in volumes if not np.isnan(volume_truth(own.truth))]
@@ -105,6 +116,8 @@ class Output(BaseModel):
         return logits
 
     def _pooled(self, volume: Volume) -> float:
+        if self.from_volumes:
+            return float(self.from_volumes(volume.sizes)[0])
         logits = volume.filled
         match self.pooling:
             case "learned":

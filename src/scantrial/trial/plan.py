@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median_high
 
 import numpy as np
 
@@ -18,21 +19,26 @@ from scantrial.data.targets import Level
 from scantrial.learning.device import seeded
 from scantrial.learning.examples import Truth, is_usable
 from scantrial.networks import LAYOUTS
-from scantrial.networks.pretrained import find_weights, load_weights
+from scantrial.networks.pretrained import find_weights
+from scantrial.readers.base import Shape
+from scantrial.readers.classifier import NetworkSettings
 from scantrial.trial import splits
 from scantrial.trial.arm import Arm
 from scantrial.trial.defaults import check_scans, spelled_out, start
 from scantrial.trial.frontier import longest_first, reusing
+from scantrial.trial.measures import structures_of
+from scantrial.trial.model import ModelCard
 from scantrial.trial.splits import Split
 from scantrial.trial.study import Study
 
 
 @dataclass(frozen=True)
 class Pretrained:
-    """A file of starting weights, and a name for its content."""
+    """A file of starting weights, a name for its content, and the fingerprints of scans it saw."""
 
     path: Path
     fingerprint: str
+    seen: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -41,7 +47,7 @@ class Plan:
 
     study: Study
     cohort: Cohort
-    levels: list[Level]  # by target
+    levels: list[Level]  # by target, as `study.asked` lists them
     truth: list[Truth]  # by member
     splits: list[Split]
     grids: list[Acquisition]  # by split: the full scan, as its non-test patients have it
@@ -56,7 +62,9 @@ class Plan:
     def fingerprint(self, members: Collection[int]) -> str:
         """Changes if any of these scans or their labels does."""
         scans = self.cohort.members
-        return digest([(scans[i].scan.fingerprint, self.truth[i].tolist()) for i in members])
+        outlines = [self.cohort.outline_fingerprint(i) for i in members if self.study.outlines]
+        labelled = [(scans[i].scan.fingerprint, self.truth[i].tolist()) for i in members]
+        return digest([*labelled, *outlines])
 
 
 def make_plan(study: Study | PathLike, cohort: Cohort | PathLike) -> Plan:
@@ -68,13 +76,14 @@ def make_plan(study: Study | PathLike, cohort: Cohort | PathLike) -> Plan:
     remedy = "Two patients cannot share one. Correct that, and import again with --force."
     raise_problems(cohort.folder, [f"{conflict} {remedy}" for conflict in cohort.conflicts])
     with about(f"{source}: targets"):
-        levels = [finding.level_in(cohort) for finding in study.findings]
+        study = _with_kinds(study, cohort)
+    levels = [finding.level_in(cohort) for finding in study.asked]
     truth = [_truth(study, member) for member in cohort.members]
     if study.homogeneous_share < 1:
         with about(f"{source}: homogeneous_share"):
             for index in _uneven(cohort, study):
                 truth[index] = np.full_like(truth[index], np.nan)
-    counts = splits.count_classes(cohort, truth)
+    counts = splits.count_classes(cohort, splits.strata(truth, study.asked))
     division = "split" if study.split else "test_share" if study.test_share else "folds"
     with about(f"{source}: {division}"):
         share, seed = study.validation_share, study.seed
@@ -85,10 +94,18 @@ def make_plan(study: Study | PathLike, cohort: Cohort | PathLike) -> Plan:
         else:
             divided = splits.cross_validation(counts, study.folds, share, seed)
         splits.check_classes(divided, counts, [finding.name for finding in study.findings])
+        for column, target in list(enumerate(study.asked))[len(study.findings) :]:
+            known = [
+                m
+                for m, own in zip(cohort.members, truth, strict=True)
+                if np.isfinite(own[:, column]).any()
+            ]
+            splits.check_known(divided, {member.patient for member in known}, target.name)
     seen = [_members(cohort, truth, split.train + split.validation) for split in divided]
     with about(cohort.folder):
         grids = [Acquisition.full_scan(map(cohort.scan, own), study.matrix) for own in seen]
     geometries = [typical_geometry(map(cohort.scan, own)) for own in seen]
+    frames = [median_high(cohort.members[index].scan.shape[2] for index in own) for own in seen]
     used = _members(cohort, truth, divided[0].patients)
 
     arms, starts, pretrained = {}, {}, {}
@@ -96,23 +113,28 @@ def make_plan(study: Study | PathLike, cohort: Cohort | PathLike) -> Plan:
     for name, given in [*study.arms.items(), *((name, arm) for _, name, arm in budgets)]:
         with about(f"{source}: {'arms.' if name in study.arms else 'frontier: '}{name}"):
             starts[name] = [
-                start(given, study, grid, geometry, folder)
-                for grid, geometry in zip(grids, geometries, strict=True)
+                start(given, study, *own, folder)
+                for own in zip(grids, geometries, frames, strict=True)
             ]
             arms[name] = arm = spelled_out(given, study, starts[name], "patient" in levels)
+            shape = reader_shape(study, arm, starts[name][0])
+            if arm.reader:
+                _check_answers(study, name, arm, shape)
+                arm.reader.check(shape, min(min(begun.matrix) for begun in starts[name]))
             check_scans(arm, cohort, used, starts[name])
+            pretrained[name] = weights = _pretrained(arm, shape, folder)
             for split, begun in zip(divided, starts[name], strict=True):
                 tested = {
                     cohort.members[i].scan.fingerprint for i in _members(cohort, truth, split.test)
                 }
-                if tested & set(begun.scanner.seen):
+                saw = {"scanner": begun.scanner.seen, "weights' model": weights and weights.seen}
+                if part := next((part for part in saw if tested & set(saw[part] or ())), None):
                     raise InputError(
-                        "its scanner was fitted to scans of patients whom this study tests. Fit it "
+                        f"its {part} was fitted to scans of patients whom this study tests. Fit it "
                         "to other patients, or leave those out of the cohort."
                     )
             if arm.start_from:
-                _check_earlier(name, arms)
-            pretrained[name] = _pretrained(arm, folder)
+                _check_earlier(name, arms, study, starts)
     orders = {}
     for scanner in dict.fromkeys(scanner for scanner, *_ in budgets):
         costs = {n: _cost(arms[n], starts[n][-1]) for own, n, _ in budgets if own == scanner}
@@ -126,25 +148,53 @@ def make_plan(study: Study | PathLike, cohort: Cohort | PathLike) -> Plan:
     return Plan(study, cohort, levels, truth, divided, grids, starts, pretrained, orders)
 
 
+def reader_shape(study: Study, arm: Arm, start: Acquisition) -> Shape:
+    logits = len(study.findings) + sum(len(own.classes) or 1 for own in study.measures)
+    structures = len(structures_of(study.outlines)) * arm.outlines
+    return Shape(logits, structures, len(arm.contrasts), start.phases or 1)
+
+
+def _with_kinds(study: Study, cohort: Cohort) -> Study:
+    targets = [
+        own
+        for given in study.targets
+        for own in (given.resolved(cohort) if given in study.asked else [given])
+    ]
+    if len({target.name for target in targets}) < len(targets):
+        raise InputError("a label's target has the name of another. Rename that one.")
+    return study.model_copy(update={"targets": tuple(targets)})
+
+
+def _check_answers(study: Study, name: str, arm: Arm, shape: Shape) -> None:
+    is_reference = name.casefold() == study.reference.casefold()
+    if study.outlines and not arm.outlines and (is_reference or not shape.logits):
+        raise InputError(
+            "the reference must answer every target, and any arm one. Leave out outlines = false."
+        )
+
+
 def _cost(arm: Arm, start: Acquisition) -> Cost:
     if arm.learn:  # whose start need not be playable
         start = arm.learn.learner(start).settled
     return start.cost()
 
 
-def _check_earlier(name: str, arms: dict[str, Arm]) -> None:
+def _check_earlier(
+    name: str, arms: dict[str, Arm], study: Study, starts: dict[str, list[Acquisition]]
+) -> None:
     arm, earlier = arms[name], [own for own in arms if own != name]
     if arm.start_from not in earlier:
         hint = suggest(str(arm.start_from), earlier) if earlier else ""
         raise InputError(f"start_from: no arm '{arm.start_from}' stands above this one. {hint}")
 
-    def shapes(own: Arm) -> object:
-        assert own.reader is not None
+    def shapes(own: str) -> object:
+        reader = arms[own].reader
+        assert reader is not None
         with seeded(0):
-            state = own.reader.build(1, len(own.contrasts)).state_dict()
+            state = reader.build(reader_shape(study, arms[own], starts[own][0])).state_dict()
         return {key: value.shape for key, value in state.items()}
 
-    if shapes(arm) != shapes(arms[arm.start_from]):
+    if shapes(name) != shapes(arm.start_from):
         raise InputError(f"start_from: '{arm.start_from}' has another kind of reader. Match them.")
 
 
@@ -158,7 +208,7 @@ def _members(cohort: Cohort, truth: list[Truth], patients: Collection[str]) -> l
 
 
 def _truth(study: Study, member: Member) -> Truth:
-    columns = np.array([finding.truth(member) for finding in study.findings], np.float32)
+    columns = np.array([finding.truth(member) for finding in study.asked], np.float32)
     return np.ascontiguousarray(columns.reshape(-1, member.scan.shape[0]).T)
 
 
@@ -175,15 +225,14 @@ def _uneven(cohort: Cohort, study: Study) -> list[int]:
     return ranked[round(study.homogeneous_share * len(ranked)) :]
 
 
-def _pretrained(arm: Arm, folder: Path) -> Pretrained | None:
-    if arm.reader is None:
+def _pretrained(arm: Arm, shape: Shape, folder: Path) -> Pretrained | None:
+    if arm.reader is None or arm.reader.weights in (None, "none"):
         return None
-    assert arm.reader.weights is not None
-    with about("reader.weights"):
-        path = find_weights(arm.reader.weights, LAYOUTS[arm.reader.backbone].imagenet, folder)
-        if path is None:
-            return None
-        with seeded(0):
-            load_weights(arm.reader.build(1).backbone, path)
+    layout = LAYOUTS[arm.reader.backbone] if isinstance(arm.reader, NetworkSettings) else None
+    with about("reader.weights"), seeded(0):
+        path = find_weights(str(arm.reader.weights), layout.imagenet if layout else None, folder)
+        assert path is not None
+        arm.reader.build(shape).start_from(path)
+        seen = () if layout else tuple(ModelCard.read(path.parent).seen)
     with path.open("rb") as file:
-        return Pretrained(path, hashlib.file_digest(file, "sha256").hexdigest())
+        return Pretrained(path, hashlib.file_digest(file, "sha256").hexdigest(), seen)

@@ -1,5 +1,6 @@
 """Applying a model to files and cohorts."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -16,10 +17,13 @@ from scantrial.base.tables import write_table
 from scantrial.data.cohort import Cohort, Member
 from scantrial.data.formats import read_scan, stem_of
 from scantrial.data.formats.options import ReadOptions
+from scantrial.data.formats.writing import write_segmentation
 from scantrial.data.scan import Scan
+from scantrial.stats.predictions import CLASS
 from scantrial.trial.model import CANNOT_ASSESS, Model
 
 _COLUMNS = ["arm", "patient", "slice", "target", "truth", "score", "threshold", "call"]
+_EXTRA = ["reason", "note", "patient_score", "patient_call", CLASS, "volume_ml"]
 
 
 class _Input(NamedTuple):
@@ -34,6 +38,7 @@ def predict(
     model: Model | PathLike,
     *inputs: Cohort | PathLike,
     out: PathLike | None = None,
+    masks: PathLike | None = None,
     as_acquired: bool = False,
     slices: bool = False,
     force: bool = False,
@@ -45,12 +50,14 @@ def predict(
     `truth` is filled in where a cohort knows it and the model never saw the scan. A scan that is
     unreadable or lacks the model's lines gets "cannot assess" and a `reason`; if all do, it raises.
     One that is unlike the training scans gets that call and a `note`. With `slices`, a finding in
-    patients gets a score for each slice too.
+    patients gets a score for each slice too. The folder `masks` gets each assessed scan's outlines,
+    as PATIENT.nii.gz.
     """
     check_output(out, force)
     model = model if isinstance(model, Model) else Model.load(model)
     _ = model.reader  # a model without one is refused once, not for every scan
     scans = list(_scans(inputs, options))
+    files = _mask_files(model, scans, Path(masks), force) if masks is not None else {}
     tables, refusals = [], []
     with Progress(len(scans), progress).showing() as bar:
         bar.begin(f"Reading {len(scans)} scans")
@@ -58,19 +65,24 @@ def predict(
             try:
                 scan = item.load()
                 with about(item.source):
-                    rows = model.predict(scan, as_acquired=as_acquired, slices=slices)
-                rows["truth"] = np.nan
-                rows.loc[rows["call"].notna(), "truth"] = _truth(model, item.member)
+                    rows, outlines = model.answer(scan, as_acquired=as_acquired, slices=slices)
+                rows["truth"] = _truth(model, item.member, rows)
             except InputError as error:
                 refusals.append(str(error))
-                names = [output.finding.name for output in model.card.outputs]
+                names, outlines = model.card.targets, None
                 rows = pd.DataFrame({"target": names, "call": CANNOT_ASSESS, "reason": str(error)})
             tables.append(rows.assign(arm=model.card.arm, patient=item.patient, scan=item.visit))
+            if file := files.get((item.patient, item.visit)):
+                file.unlink(missing_ok=True)  # an earlier model's must not pass for this one's
+                if outlines is not None:
+                    write_segmentation(file, outlines, scan)
             bar.advance()
     if len(refusals) == len(scans):
         raise InputError(listing(refusals, 5, "\n") or "Give at least one scan or cohort.")
-    table = pd.concat(tables, ignore_index=True).astype({"slice": "Int64", "truth": "Int64"})
-    extra = [name for name in ("reason", "note", "patient_score", "patient_call") if name in table]
+    table = pd.concat(tables, ignore_index=True)
+    numbers = any(measure.head.kind == "number" for measure in model.card.measures)
+    table = table.astype({"slice": "Int64", "truth": float if numbers else "Int64"})
+    extra = [name for name in _EXTRA if name in table]
     table = table[_COLUMNS + ["scan"] * bool(table["scan"].any()) + extra]
     if out is not None:
         write_table(Path(out), table)
@@ -99,8 +111,34 @@ def _scans(inputs: Sequence[Cohort | PathLike], options: ReadOptions) -> Iterato
             visits[patient] += 1
 
 
-def _truth(model: Model, member: Member | None) -> list[float] | float:
-    if member is None or member.scan.fingerprint in model.card.seen:
-        return float("nan")
-    truths = [(o.finding.truth(member).tolist(), o.level) for o in model.card.outputs]
-    return [value for truth, level in truths for value in truth[: None if level == "slice" else 1]]
+def _mask_files(
+    model: Model, scans: list[_Input], folder: Path, force: bool
+) -> dict[tuple[str, int], Path]:
+    """By patient and visit. An ID may be a path, or hold anything, so it is made a plain name."""
+    if not model.card.outlines:
+        raise InputError(f"The model '{model.card.arm}' does not outline. Leave out --masks.")
+    if folder.is_file():
+        raise InputError(f"{folder} is a file. Give a folder for the masks.")
+    files = {}
+    for patient, visit, *_ in scans:
+        name = re.sub(r"^\.|[^\w.+ -]", "_", patient)[:200] + f"_scan-{visit}" * bool(visit)
+        files[patient, visit] = folder / f"{name}.nii.gz"
+        check_output(files[patient, visit], force)
+    if len({file.name.casefold() for file in files.values()}) < len(files):
+        raise InputError("Two scans' masks would have one name. Give them in two commands.")
+    inputs = {Path(item.source).resolve() for item in scans}
+    if same := next((file for file in files.values() if file.resolve() in inputs), None):
+        raise InputError(f"{same} is one of the scans. Give another folder for the masks.")
+    return files
+
+
+def _truth(model: Model, member: Member | None, rows: pd.DataFrame) -> pd.Series:
+    truth = pd.Series(np.nan, rows.index)
+    if member is not None and member.scan.fingerprint not in model.card.seen:
+        for output in model.card.outputs:
+            own = (rows["target"] == output.finding.name) & rows["call"].notna()
+            truth[own] = output.finding.truth(member)[: own.sum()]
+        for measure in model.card.measures:
+            own = rows["target"] == measure.finding.name
+            truth[own] = np.where(rows.loc[own, "score"].isna(), np.nan, measure.truths(member))
+    return truth

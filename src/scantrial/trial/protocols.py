@@ -10,6 +10,7 @@ from scantrial.report.results import (
 )
 from scantrial.trial.fit import Fit
 from scantrial.trial.plan import Plan
+from scantrial.trial.pretraining import PSNR
 
 
 def start_fingerprint(plan: Plan, arm: str) -> str:
@@ -19,6 +20,7 @@ def start_fingerprint(plan: Plan, arm: str) -> str:
 
 def protocol_of(fit: Fit) -> Protocol:
     acquisition, settings = fit.acquisition, fit.imaging.settings
+    taught = fit.stages.get("pretrain")
     schedule = acquisition.schedule()
     noises = [fit.scans.scan(index).added_noise for index in fit.validation]
     gradient, slew = gradient_and_slew(schedule.waveforms.hz_m)
@@ -37,6 +39,8 @@ def protocol_of(fit: Fit) -> Protocol:
         samples=len(schedule.shots),
         gradient_mt_m=gradient.max(),
         slew_t_m_s=slew.max(),
+        frames=acquisition.phases,
+        pretraining_psnr=float(taught.result()[PSNR]) if taught else None,
         regularisation=settings.regularisation if isinstance(settings, SolverSettings) else None,
     )
 

@@ -1,9 +1,11 @@
 """The stages that make a reader: its training, the sampling that it chooses, and its pooling."""
 
+import math
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -15,16 +17,23 @@ from scantrial.acquisition.sampling import FromPrior, Learned, Searched
 from scantrial.data.scan import Scan
 from scantrial.data.store import StoredScan, open_scan, store_scan
 from scantrial.learning import search, volumes
-from scantrial.learning.classification import train_reader, training_steps
 from scantrial.learning.device import seeded
-from scantrial.learning.examples import Scans
+from scantrial.learning.examples import Examples, Scans
 from scantrial.learning.imaging import for_reader
 from scantrial.learning.loop import weights_of
 from scantrial.learning.masks import DiagnosisMask
 from scantrial.learning.samplers import Learner, Sampler
-from scantrial.networks.pretrained import load_weights
+from scantrial.learning.structures import Outlines
+from scantrial.learning.supervised import BANK, train_reader, training_steps
+from scantrial.learning.task import Head, Task
+from scantrial.learning.variation import Variation
 from scantrial.readers.base import Reader
+from scantrial.readers.classifier import Classifier, NetworkSettings
+from scantrial.readers.pretrainable import Pretrainable, PretrainableSettings, Pretraining
 from scantrial.trial.imaging import Imaging
+from scantrial.trial.measures import structures_of
+from scantrial.trial.plan import reader_shape
+from scantrial.trial.pretraining import pretrain
 from scantrial.trial.stage import Chain, Stage, Tensors, sampling_tensors
 
 SEARCH_COST = 0.27  # for one slice, relative to a training step's
@@ -37,25 +46,40 @@ class Reading:
 
     def __init__(self, chain: Chain, earlier: "Reading | None") -> None:
         self.chain, self._earlier, arm, plan = chain, earlier, chain.arm, chain.plan
-        assert arm.reader is not None and arm.reader.downsample is not None
+        assert arm.reader is not None
         self.settings = arm.reader.model_copy(update={"weights": None})  # a path stays out
-        self.pixels = chain.grid.matrix[0] * chain.grid.matrix[1] / arm.reader.downsample**2
+        self.shape = reader_shape(plan.study, arm, chain.start)
+        self.context = arm.reader.context if isinstance(arm.reader, NetworkSettings) else 0
+        coils = chain.grid.check(plan.cohort.scan(chain.train[0]))
+        self.pixels = math.prod(chain.grid.matrix) * self.shape.frames * arm.reader.work(coils)
+        self.structures = structures_of(plan.study.outlines * arm.outlines)
+        self.outlines = Outlines(plan.cohort, chain.grid, self.structures)
         pretrained = plan.pretrained[chain.name]
         parts = [part.model_dump(mode="json") for part in (self.settings, arm.training)]
-        self._common = [
+        self._common: list[object] = [
             [*parts, chain.grid.signature()],
             earlier.last.name if earlier else pretrained and pretrained.fingerprint,
             chain.seed,
             plan.fingerprint(chain.train),
         ]
-        steps = training_steps(len(chain.examples(chain.train)), arm.training)
-        self._work = steps * arm.training.batch_size * self.pixels
+        if plan.study.measures or self.structures:
+            self._common.append([self.shape, self.structures, arm.pooling == "volumes"])
+        count = len(self.examples(chain.train))
+        self._work = training_steps(count, arm.training) * arm.training.batch_size * self.pixels
+        if isinstance(self.settings, PretrainableSettings):
+            if self.settings.frozen and not self.structures:
+                self._work = SEARCH_COST * BANK * count * self.pixels
+            if (own := self.settings.pretraining).steps and not earlier:
+                form = self.settings.model_dump(exclude={"frozen"}), chain.grid.signature()
+                rest = *self._common[1:4], plan.fingerprint(chain.validation)
+                work = own.steps * own.batch_size * self.pixels
+                chain.add("pretrain", [form, rest], work, partial(self._pretrain, own))
         key: object = None
         if arm.train_rates:  # arms that differ only in their own lines share this stage
             key = [arm.train_rates, self._centre_share]
         elif isinstance(arm.sampling, Searched):
             key = arm.sampling.model_dump(
-                include={"rate", "readouts", "centre_share"}, exclude_none=True
+                include={"rate", "readouts", "acceleration", "centre_share"}, exclude_none=True
             )
         elif arm.learns_with_reader:
             key = [
@@ -67,10 +91,10 @@ class Reading:
             chain.add("train", [self._common, key], self._work, self._train_first)
         if isinstance(arm.sampling, Searched):
             candidates, slices = arm.sampling.candidates, len(chain.examples(chain.validation))
-            own = [len(chain.start.lines)] if arm.train_rates else []
+            lines = [len(chain.start.lines)] if arm.train_rates else []
             chain.add(
                 "search",
-                [candidates, plan.fingerprint(chain.validation), *own],
+                [candidates, plan.fingerprint(chain.validation), *lines],
                 SEARCH_COST * self.pixels * search.evaluations(candidates, slices),
                 partial(self._search, candidates),
             )
@@ -82,7 +106,8 @@ class Reading:
         reconstructing = self.imaging_work * chain.slices(chain.train)
         work, through = self._work + reconstructing, [imaging.signature] * bool(arm.reconstruction)
         if "train" not in chain.stages:
-            sampled = start.trajectory.data if start.trajectory else start.lines
+            sampled: object = start.trajectory.data if start.trajectory else start.lines
+            sampled = [sampled, [own.lines for own in start.others]] if start.cine else sampled
             chain.add("train", [self._common, sampled, *through], work, self._train_as_deployed)
         elif arm.reconstruction or (isinstance(arm.sampling, Searched) and arm.sampling.retrain):
             chain.add("retrain", through, work, self._train_as_deployed)
@@ -96,18 +121,56 @@ class Reading:
         stages = self.chain.stages
         return stages.get("pool") or stages.get("retrain") or stages["train"]
 
+    @cached_property
+    def task(self) -> Task:
+        """A number is standardised by the training patients' mean and SD."""
+        study, heads = self.chain.plan.study, []
+        truth = np.concatenate([self.chain.plan.truth[index] for index in self.chain.train])
+        for measure, own in zip(study.measures, truth.T[len(study.findings) :], strict=False):
+            if measure.classes:
+                heads.append(Head(kind="class", width=len(measure.classes)))
+            else:
+                heads.append(Head(kind="number", mean=np.nanmean(own), sd=np.nanstd(own) or 1))
+        return Task(len(study.findings), heads)
+
+    def examples(
+        self, members: list[int], scans: Scans | None = None, grid: Acquisition | None = None
+    ) -> Examples:
+        """What the network itself learns from: nothing that is to come from volumes."""
+        chain, columns = self.chain, self.task.columns
+        unused = (
+            np.array(chain.plan.levels) == "patient" if chain.arm.pooling == "volumes" else False
+        )
+        kept = None if self.structures else columns
+        truth = {i: np.where(unused, np.nan, chain.plan.truth[i])[:, :kept] for i in members}
+        examples = Examples.of(scans or chain.scans, truth)
+        zoom = not np.isfinite(examples.truth[:, :columns]).any()
+        variation = Variation((grid or chain.grid).full, bool(chain.arm.training.flip), zoom)
+        return replace(
+            examples,
+            outlines=self.outlines if self.structures else None,
+            variation=None if self.settings.varies_images else variation,
+        )
+
+    @property
+    def inherited(self) -> tuple[str, ...]:
+        """The fingerprints of the scans that its starting weights saw."""
+        if self._earlier:
+            return self._earlier.inherited
+        pretrained = self.chain.plan.pretrained[self.chain.name]
+        return pretrained.seen if pretrained else ()
+
     def untrained(self) -> Reader:
         with seeded(self.chain.seed):
-            reader = self.settings.build(len(self.chain.plan.levels), len(self.chain.grid.parts))
+            reader = self.settings.build(self.shape)
         if pretrained := self.chain.plan.pretrained[self.chain.name]:
-            load_weights(reader.backbone, pretrained.path)
+            reader.start_from(pretrained.path)
         return reader
 
     def trained(self, stage: Stage | None = None) -> Reader:
         """As that stage left it, or else as it is deployed."""
-        reader, stored = self.untrained(), (stage or self.last).result()
-        reader.load_state_dict({name: stored[name] for name in reader.state_dict()})
-        return reader
+        with seeded(0):
+            return (stage or self.last).loaded(self.settings.build(self.shape))
 
     def sampler(self) -> Sampler:
         """What measures the batches of the first training."""
@@ -123,9 +186,7 @@ class Reading:
     ) -> tuple[Scan, Acquisition]:
         """What the reader is to measure of a member, and how."""
         scan, acquisition = self.chain.scans.scan(member), under or self.chain.acquisition
-        return for_reader(
-            scan, acquisition, self.imaging.reconstruction, indices, self.settings.context
-        )
+        return for_reader(scan, acquisition, self.imaging.reconstruction, indices, self.context)
 
     @property
     def _centre_share(self) -> float:
@@ -139,24 +200,33 @@ class Reading:
         count = masks.line_budget(rate, grid.available_lines)
         return grid.with_lines(masks.random(grid.available_lines, count, self._centre_share, rng))
 
+    def _pretrain(self, settings: Pretraining, stage: Stage) -> Tensors:
+        reader = self.untrained()
+        assert isinstance(reader, Pretrainable)
+        return pretrain(reader.core, settings, self.chain, stage)
+
     def _train_first(self, stage: Stage) -> Tensors:
         sampler = self.sampler()
-        weights = self._train(self.chain.scans, sampler, stage)
+        weights = self._train(self.examples(self.chain.train), sampler, stage)
         return weights | (sampling_tensors(sampler.settled) if isinstance(sampler, Learner) else {})
 
     def _train_as_deployed(self, stage: Stage) -> Tensors:
         with self._as_deployed(stage) as (scans, acquisition):
-            return self._train(scans, Sampler(lambda _: acquisition), stage)
+            examples = self.examples(self.chain.train, scans, acquisition)
+            return self._train(examples, Sampler(lambda _: acquisition), stage)
 
-    def _train(self, scans: Scans, sampler: Sampler, stage: Stage) -> Tensors:
+    def _train(self, examples: Examples, sampler: Sampler, stage: Stage) -> Tensors:
         chain, reader = self.chain, self.untrained()
         if self._earlier:
-            reader.load_state_dict(self._earlier.trained().state_dict())
-        step_work = chain.arm.training.batch_size * self.pixels
+            self._earlier.last.loaded(reader)
+        elif "pretrain" in chain.stages and isinstance(reader, Pretrainable):
+            chain.stages["pretrain"].loaded(reader.core)
+        step_work = self._work / training_steps(len(examples), chain.arm.training)
         train_reader(
             reader,
-            chain.examples(chain.train, scans),
+            examples,
             sampler,
+            task=self.task,
             settings=chain.arm.training,
             seed=chain.seed,
             checkpoint=stage.checkpoint,
@@ -167,12 +237,14 @@ class Reading:
     def _pool(self, stage: Stage) -> Tensors:
         chain, work = self.chain, volumes.SHARE_OF_EPOCHS * self._work
         reader = self.trained(chain.stages.get("retrain") or chain.stages["train"])
+        assert isinstance(reader, Classifier)
+        binary = self.task.binary
         with self._as_deployed(stage) as (scans, acquisition):
             pooling = volumes.train_on_volumes(
                 reader,
                 scans,
-                {index: chain.plan.truth[index] for index in chain.train},
-                chain.plan.levels,
+                {index: chain.plan.truth[index][:, :binary] for index in chain.train},
+                chain.plan.levels[:binary],
                 acquisition,
                 settings=chain.arm.training,
                 seed=chain.seed,
@@ -201,7 +273,8 @@ class Reading:
         rng = np.random.default_rng([chain.seed, 0, 1])
         drawn = [np.array(chain.draw(rng).lines) for _ in range(candidates)]
         reader = self.trained(chain.stages["train"])
-        best = search.search_mask(reader, chain.examples(chain.validation), chain.grid, drawn)
+        examples = chain.examples(chain.validation)
+        best = search.search_mask(reader, examples, chain.grid, drawn, self.task)
         stage.progress.advance(stage.work)
         return {"lines": torch.from_numpy(best)}
 

@@ -7,9 +7,9 @@ import pandas as pd
 import torch
 
 from scantrial.acquisition.imperfections import Factor, Imperfections
-from scantrial.learning.classification import for_inference, read_slices
 from scantrial.learning.device import mixed_precision
 from scantrial.learning.imaging import spread_over
+from scantrial.learning.supervised import for_inference, read_slices
 from scantrial.report.results import Stress
 from scantrial.stats.roc import estimable, roc_area
 from scantrial.trial.scoring import Scoring

@@ -14,7 +14,7 @@ from scantrial.data.cohort import Cohort
 from scantrial.report.results import Results
 from scantrial.report.trial_page import trial_page
 from scantrial.stats.image_quality import METRICS
-from scantrial.stats.predictions import AREA, INTENSITY
+from scantrial.stats.predictions import AREA, CLASS, DICE, INTENSITY
 from scantrial.trial import summary
 from scantrial.trial.exhibits import exhibits
 from scantrial.trial.fit import Fit, fits_of, pending
@@ -25,6 +25,7 @@ from scantrial.trial.splits import folds_table
 from scantrial.trial.study import Study
 
 _DOING = {
+    "pretrain": "pre-training",
     "train": "training",
     "search": "searching masks",
     "retrain": "retraining",
@@ -37,7 +38,7 @@ _DOING = {
     "quality": "rating images",
 }
 _COLUMNS = ["arm", "patient", "slice", "target", "truth", "score", "scan", AREA, "threshold"]
-_COLUMNS += [*METRICS, "fold", "repeat", INTENSITY]
+_COLUMNS += [*METRICS, "fold", "repeat", INTENSITY, CLASS, DICE]
 
 
 class Run:
@@ -152,7 +153,8 @@ def _write_outputs(plan: Plan, fits: list[Fit], folder: Path) -> None:
 def _table(rows: pd.DataFrame) -> pd.DataFrame:
     """In the files' order of columns, without those that say nothing."""
     rows = rows.reindex(columns=_COLUMNS)
-    unused = [name for name in (AREA, INTENSITY, "threshold", *METRICS) if rows[name].isna().all()]
+    optional = (AREA, INTENSITY, "threshold", CLASS, DICE, *METRICS)
+    unused = [name for name in optional if rows[name].isna().all()]
     return rows.drop(columns=unused + [name for name in ("scan", "repeat") if not rows[name].any()])
 
 

@@ -1,6 +1,6 @@
 """Dividing patients into those that train, validate and test."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +11,7 @@ from scantrial.base.errors import InputError, suggest
 from scantrial.base.tables import column_name
 from scantrial.data.cohort import Cohort
 from scantrial.learning.examples import Truth
+from scantrial.trial.findings import Finding
 
 Counts = Mapping[str, NDArray[np.int64]]  # by patient: (targets, 2) negative and positive slices
 _ROLES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
@@ -31,6 +32,21 @@ class Split:
     def patients(self) -> tuple[str, ...]:
         """Everyone who takes part. It is the same in every split of a run."""
         return self.train + self.validation + self.test
+
+
+def strata(truth: Sequence[Truth], targets: Sequence[Finding]) -> list[Truth]:
+    """Truth as 0 and 1: a number is above its median or not, and each class has a column."""
+    whole = np.concatenate(truth)
+    columns = [whole[:, :0]]
+    for own, target in zip(whole.T[..., None], targets, strict=True):
+        known = np.isfinite(own)
+        if target.kind in ("number", "class") and known.any():
+            flags = (
+                own == range(len(target.classes)) if target.classes else own > np.median(own[known])
+            )
+            own = np.where(known, flags, np.nan)
+        columns.append(own)
+    return np.split(np.hstack(columns), np.cumsum([len(own) for own in truth])[:-1])
 
 
 def count_classes(cohort: Cohort, truth: Sequence[Truth]) -> Counts:
@@ -107,11 +123,22 @@ def check_classes(splits: Sequence[Split], counts: Counts, names: Sequence[str])
         groups += [("training", list(split.train), 1), ("validation", list(split.validation), 1)]
     for role, patients, least in groups:
         having = np.sum([counts[patient] > 0 for patient in patients], axis=0)
-        for target, positive in np.argwhere(np.broadcast_to(having < least, (len(names), 2))):
+        for target, positive in np.argwhere(np.reshape(having, (-1, 2))[: len(names)] < least):
             everyone = sum(own[target, positive] > 0 for own in counts.values())
             raise InputError(
                 f"too few {role} patients have a {'positive' if positive else 'negative'} "
                 f"'{names[target]}' ({everyone} in the whole cohort). Add patients, or drop it."
+            )
+
+
+def check_known(splits: Sequence[Split], having: Collection[str], name: str) -> None:
+    """Every fit must train on two of the patients `having` a target, and two must be tested."""
+    groups = [("test", [patient for split in splits for patient in split.test])]
+    for role, patients in groups + [("training", list(split.train)) for split in splits]:
+        if sum(patient in having for patient in patients) < 2:
+            raise InputError(
+                f"too few {role} patients have a known '{name}' ({len(having)} in the whole "
+                "cohort). Add patients, or drop it."
             )
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from scantrial.learning.examples import Examples, Scans
 from scantrial.trial.plan import Plan
 
 Tensors = dict[str, torch.Tensor]
+Network = TypeVar("Network", bound=torch.nn.Module)
 STAGE_VERSION = 1  # raise it when a stage would give another result from the same settings
 
 
@@ -47,6 +49,12 @@ class Stage:
             save_file(result, scratch)
         self.checkpoint.unlink(missing_ok=True)
         return result
+
+    def loaded(self, network: Network) -> Network:
+        """The network, with the weights that this stage gave."""
+        stored = self.result()
+        network.load_state_dict({name: stored[name] for name in network.state_dict()})
+        return network
 
 
 def sampling_tensors(acquisition: Acquisition) -> Tensors:
@@ -96,7 +104,7 @@ class Chain:
         """A mask of this arm's sampling, or its trajectory before any learning."""
         if isinstance(self.arm.sampling, Shots):
             return self.start
-        return self.grid.with_lines(self.arm.sampling.draw(self.grid.available_lines, rng))
+        return self.grid.drawn(self.arm.sampling, rng)
 
     @cached_property
     def acquisition(self) -> Acquisition:
@@ -108,8 +116,8 @@ class Chain:
         stored = self.stages["train" if self.arm.learns_with_reader else "design"].result()
         if self.start.trajectory:
             return self.start.with_trajectory(stored["/k"].numpy())
-        contrasts = range(len(self.start.parts))
-        return self.start.with_masks([stored[f"/lines-{n}"].numpy() for n in contrasts])
+        parts = range(len(self.start.parts))
+        return self.start.with_masks([stored[f"/lines-{n}"].numpy() for n in parts])
 
     @cached_property
     def least_centre(self) -> int:

@@ -15,11 +15,11 @@ from scantrial.base.errors import suggest
 from scantrial.base.files import PathLike, read_toml
 from scantrial.base.settings import Fraction, Settings, validated
 from scantrial.learning.loop import Training
-from scantrial.readers.base import NetworkSettings
+from scantrial.readers.classifier import NetworkSettings
 from scantrial.stats.comparison import MARGIN, SMALL_LESION_MM2
 from scantrial.stats.image_quality import IMAGE, MARGIN_DB
 from scantrial.stats.patient_calls import WINDOW_MM
-from scantrial.trial.arm import AnyPooling, Arm
+from scantrial.trial.arm import AnyPooling, Arm, Frames
 from scantrial.trial.expansion import MOST_ARMS, expanded
 from scantrial.trial.findings import Finding
 from scantrial.trial.frontier import FrontierSettings
@@ -42,9 +42,11 @@ class Study(Settings):
     repeats: int = Field(1, ge=1, le=100)
     seed: int = Field(0, ge=0)
     sensitivity: Fraction = Field(0.85, gt=0)
+    threshold: Annotated[Fraction, Field(gt=0, lt=1)] | None = None
     prevalence: Annotated[Fraction, Field(gt=0, lt=1)] | None = None
     small_lesion_mm2: float = Field(SMALL_LESION_MM2, gt=0)
     matrix: tuple[MatrixSize, MatrixSize] | None = None
+    frames: Frames | None = None
     patient_window_mm: float = Field(WINDOW_MM, gt=0)
     blend_slices: bool = False
     sham_edits: bool = True
@@ -68,12 +70,27 @@ class Study(Settings):
 
     @property
     def findings(self) -> list[Finding]:
-        """The targets that a reader is to find."""
-        return [target for target in self.targets if target.name.casefold() != IMAGE]
+        """The binary targets: until a plan has resolved their kinds, any that states none."""
+        return [target for target in self.asked if target.kind is None]
+
+    @property
+    def measures(self) -> list[Finding]:
+        return [target for target in self.targets if target.kind in ("number", "class")]
+
+    @property
+    def outlines(self) -> list[Finding]:
+        return [target for target in self.targets if target.kind == "mask"]
+
+    @property
+    def asked(self) -> list[Finding]:
+        """All that a reader is to answer, in the order of truth's columns."""
+        places = {None: 0, "number": 1, "class": 1, "mask": 2}
+        own = (target for target in self.targets if target.name.casefold() != IMAGE)
+        return sorted(own, key=lambda target: places[target.kind])
 
     @property
     def rates_images(self) -> bool:
-        return len(self.findings) < len(self.targets)
+        return len(self.asked) < len(self.targets)
 
     @field_validator("targets", mode="before")
     @classmethod
@@ -109,7 +126,7 @@ class Study(Settings):
         if self.split and self.test_share:
             raise ValueError("give either split or test_share, not both.")
         needy = [f"arms.{name}" for name, arm in self.arms.items() if arm.needs_finding]
-        if not self.findings and (needy or self.frontier):
+        if not self.asked and (needy or self.frontier):
             raise ValueError(
                 f"{[*needy, 'frontier'][0]}: a reader, or a sampling that one chooses, needs a "
                 "finding. Add one to targets."

@@ -67,6 +67,8 @@ def results(
         for target, finding in enumerate(study.findings)
         if plan.levels[target] == "slice"
     }
+    predicted = set(predictions["target"])
+    binary = predictions[predictions["target"].isin([own.name for own in study.findings])]
     comparison = compare(
         predictions,
         reference=study.reference,
@@ -76,6 +78,7 @@ def results(
         margin_db=study.margin_db,
         in_order=plan.orders,
         floors={name: floor.auc for name, floor in floors.items()},
+        margins={t.name: t.margin for t in study.asked if t.kind and t.name in predicted},
     )
     found = Results(
         **dict(comparison),
@@ -87,7 +90,7 @@ def results(
         floor=floors,
         chance={
             name: chance(rows["truth"].to_numpy(float) == 1, study.seed)
-            for name, rows in _one_reading(predictions, study.reference).groupby("target")
+            for name, rows in _one_reading(binary, study.reference).groupby("target")
         },
         patient_calls=_patient_calls(scans),
         patient_ranking={
@@ -101,7 +104,7 @@ def results(
         declined={
             name: float(np.mean([own for f in fits if f.scoring for own in f.scoring.declined()]))
             for name, fits in by_arm.items()
-            if study.findings
+            if study.asked
         },
         robustness={
             name: stresses(folds)
@@ -147,7 +150,8 @@ def _masks(deployed: Fit, folds: list[Fit]) -> Masks:
             available=part.available,
             deployed=part.lines,
             folds=[fit.acquisition.parts[number].lines for fit in folds],
-            contrast=str(part.contrast) if deployed.grid.others else None,
+            contrast=str(part.contrast) if deployed.grid.others and not part.cine else None,
+            frame=part.frame if part.cine else None,
         )
         for number, part in enumerate(deployed.acquisition.parts)
     )

@@ -23,7 +23,8 @@ def read(path: Path, options: ReadOptions) -> Scan:
     """Simulate k-space from a NIfTI image."""
     volume, affine, resliced = read_volume(path)
     scan = Scan.from_image(volume.transpose(2, 3, 0, 1)[:, None], affine)
-    return replace(scan, format="nifti", resliced=resliced)
+    stated = affine_of(path, as_stated=True)
+    return replace(scan, format="nifti", resliced=resliced, file_affine=stated)
 
 
 def read_volume(path: Path) -> tuple[NDArray[Any], Affine, bool]:
@@ -81,12 +82,13 @@ def load(path: Path) -> tuple[NDArray[Any], Affine]:
     return volume, affine_of(path)
 
 
-def affine_of(path: Path) -> Affine:
-    """A file's affine in mm."""
+def affine_of(path: Path, as_stated: bool = False) -> Affine:
+    """A file's affine in mm. Unless `as_stated`, one that lacks the voxels' size gets it."""
     header: Any = nibabel.load(path).header
     affine = np.array(header.get_best_affine(), dtype=float)
     voxel = np.array((*header.get_zooms(), 1)[:3], dtype=float)
-    if np.allclose(np.linalg.norm(affine[:3, :3], axis=0), 1) and (voxel > 0).all():
+    unsized = np.allclose(np.linalg.norm(affine[:3, :3], axis=0), 1) and (voxel > 0).all()
+    if unsized and not as_stated:
         affine[:3, :3] *= voxel  # ACDC's affines give directions only
     affine[:3] *= _MM.get(header.get_xyzt_units()[0], 1)
     return affine

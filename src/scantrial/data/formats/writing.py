@@ -8,7 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scantrial.base.files import replacing
+from scantrial.data.geometry import Affine, as_stored
 from scantrial.data.scan import Scan
+from scantrial.data.targets import Segmentation
 
 
 def write_npy(path: Path, array: NDArray[Any]) -> None:
@@ -24,14 +26,34 @@ def write_nifti(path: Path, image: NDArray[Any], scan: Scan) -> None:
     the patient, neither does the file: it has voxel sizes, and orientation codes of 0.
     """
     volume = image.transpose(3, 4, 0, 1, 2).reshape(*image.shape[3:], len(image), -1)
-    placed = scan.affine if scan.oriented else None
+    _write_volume(path, volume, scan.affine if scan.oriented else None, scan.voxel_mm, True)
+
+
+def write_segmentation(path: Path, outlines: Segmentation, scan: Scan) -> None:
+    """Write (slices, frames, rows, columns). For a NIfTI scan, voxels are in its file's order."""
+    if scan.file_affine is None or scan.affine is None:
+        write_nifti(path, outlines[:, None], scan)
+        return
+    volume, affine = as_stored(outlines.transpose(2, 3, 0, 1), scan.affine, scan.file_affine)
+    voxel_mm = tuple(np.linalg.norm(affine[:3, :3], axis=0))
+    _write_volume(path, volume, scan.file_affine, voxel_mm, False)
+
+
+def _write_volume(
+    path: Path,
+    volume: NDArray[Any],
+    placed: Affine | None,
+    voxel_mm: tuple[float, ...] | None,
+    readout_first: bool,
+) -> None:
     nifti = nibabel.Nifti1Image(volume[..., 0] if volume.shape[3] == 1 else volume, placed)
     if placed is not None:
         nifti.set_sform(placed, "scanner")
         nifti.set_qform(placed, "scanner")
-    if scan.voxel_mm:
-        nifti.header.set_zooms((*scan.voxel_mm, 1)[: nifti.ndim])
+    if voxel_mm:
+        nifti.header.set_zooms((*voxel_mm, 1)[: nifti.ndim])
         nifti.header.set_xyzt_units("mm")
-    nifti.header.set_dim_info(freq=0, phase=1, slice=2)
+    if readout_first:
+        nifti.header.set_dim_info(freq=0, phase=1, slice=2)
     with replacing(path) as scratch:
         nibabel.save(nifti, scratch)

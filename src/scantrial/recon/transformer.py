@@ -1,0 +1,195 @@
+"""The k-space transformer: it sees the measured lines as tokens, and fills in the others.
+
+`kmae` is the form of Pan et al.'s K-GIN, on which KMAE builds. The default form needs far less
+data. Its tokens are strips of lines in hybrid space, it corrects the interpolation in time, and
+small U-Nets refine its images.
+"""
+
+from typing import Literal, NamedTuple, Self
+
+import torch
+from pydantic import Field, model_validator
+from torch import Tensor, nn
+from torch.nn import functional
+
+from scantrial.base.settings import Settings
+from scantrial.data.measurement import Measurement
+from scantrial.networks.light_unet import LightUNet
+from scantrial.networks.transformer import Decoder, Encoder
+from scantrial.physics.coils import root_sum_of_squares
+from scantrial.physics.fourier import to_image, to_kspace
+from scantrial.recon.base import NetworkMethod, SelfTaught
+from scantrial.recon.cine import CineLines, hybrid_of, images_of
+
+KMAE = {"width": 128, "layers": 4, "heads": 4, "decoder_layers": 2, "cascades": 0, "strip": None}
+PAPER = KMAE | {"width": 512, "layers": 8, "heads": 8, "decoder_layers": 8}
+VIEWS = 10  # the channels in which a U-Net gets a frame
+_MAP_CYCLES, _FRAME_STEPS = 4.0, 32
+
+
+class TransformerSize(Settings):
+    width: int = Field(64, ge=8, le=2048)
+    layers: int = Field(1, ge=1, le=48)
+    heads: int = Field(2, ge=1, le=64)
+    decoder_layers: int = Field(1, ge=1, le=48)
+
+    @model_validator(mode="after")
+    def _divisible(self) -> Self:
+        if self.width % self.heads:
+            raise ValueError("give a width that is a multiple of heads.")
+        return self
+
+
+class TransformerForm(TransformerSize):
+    """A token holds `strip` samples of a line. Where that is None, a study makes it all of them."""
+
+    kind: Literal["kspace-transformer", "kmae", "kmae-paper"]
+    strip: int | None = Field(16, ge=1, le=4096)
+    cascades: int = Field(2, ge=0, le=12)
+    channels: int = Field(16, ge=2, le=256)
+
+    @property
+    def hybrid(self) -> bool:
+        return self.kind == "kspace-transformer"
+
+    def work(self, coils: int) -> float:
+        """As `MethodSettings.work`."""
+        attention = (self.layers / 4 + self.decoder_layers) * self.width**2 / (self.strip or 128)
+        return coils * (0.1 + 3e-4 * attention) + 7e-4 * self.cascades * self.channels**2
+
+
+class TransformerSettings(TransformerForm, NetworkMethod):
+    learning_rate: float = Field(4e-3, gt=0, le=1)
+
+    def build(self) -> "KSpaceTransformer":
+        return KSpaceTransformer(self)
+
+
+class Filled(NamedTuple):
+    """`images` and their last `change` are complex (batch, frames, coils, rows, columns), in the
+    units of `lines`."""
+
+    lines: CineLines
+    images: Tensor
+    change: Tensor
+    memory: Tensor | None
+
+
+class KSpaceTransformer(SelfTaught):
+    """Each coil is read alone, with the same weights, so any number and order will do."""
+
+    joins_frames = True
+
+    def __init__(self, form: TransformerForm) -> None:
+        super().__init__()
+        assert form.strip is not None
+        self.hybrid, self.strip, features = form.hybrid, form.strip, 2 * form.strip
+        given = 2 * features if self.hybrid else features
+        self.encoder = Encoder(given, form.width, form.layers, form.heads)
+        hints = given * self.hybrid
+        self.decoder = Decoder(features, form.width, form.decoder_layers, form.heads, hints)
+        self.cascades = nn.ModuleList(
+            LightUNet(VIEWS, 2, channels=form.channels, levels=2) for _ in range(form.cascades)
+        )
+        for name, parameter in self.cascades.named_parameters():
+            if ".head." in name:  # so that training starts from the interpolation
+                nn.init.zeros_(parameter)
+
+    def encode(self, lines: CineLines) -> Tensor:
+        """(batch x coils x strips, 1 + measured lines, width). Nothing else is ever embedded."""
+        tokens = self._tokens(lines, lines.values, lines.taken)
+        return self.encoder(tokens, _places(lines.taken))
+
+    def fill(self, lines: CineLines, encoded: Tensor | None = None) -> Filled:
+        """Every frame's coil images. Their measured lines are exactly those of `lines`."""
+        guess = lines.from_neighbours if self.hybrid else torch.zeros_like(lines.values)
+        change = images_of((lines.values - guess) * lines.taken[:, None, None])
+        if not lines.taken.all():
+            guess = guess + self._missing(lines, guess, encoded)
+        images, memory = images_of(lines.restored(guess)), None
+        for cascade in self.cascades:
+            maps = coil_maps(images)
+            outputs, memory, _ = cascade(views(images, change, maps), memory)
+            step = torch.complex(*outputs.unbind(1)).unflatten(0, images.shape[:2])
+            refined = images + step[:, :, None] * maps
+            images = images_of(lines.restored(hybrid_of(refined)))
+            change = images - refined
+        return Filled(lines, images, change, memory)
+
+    def frames(self, measurement: Measurement) -> Tensor:
+        filled = self.fill(CineLines.of(measurement))
+        return root_sum_of_squares(filled.images) * filled.lines.scale[:, 0]
+
+    def self_loss(self, measured: Measurement, full: Measurement) -> Tensor:
+        return self.error(self.fill(CineLines.of(measured)), full)
+
+    def error(self, filled: Filled, full: Measurement) -> Tensor:
+        """The mean absolute error: in the image, or for the paper's form in k-space."""
+        true = CineLines.of(full, filled.lines.scale).values
+        wrong = (filled.images - images_of(true)) * (filled.lines.scale > 0)
+        parts = torch.view_as_real(wrong if self.hybrid else to_kspace(wrong))
+        return parts.abs().mean() * true.shape[2] ** 0.5
+
+    def _missing(self, lines: CineLines, guess: Tensor, encoded: Tensor | None) -> Tensor:
+        """What the decoder adds to the guess."""
+        wanted = ~lines.taken
+        tokens = self.decoder(
+            self.encode(lines) if encoded is None else encoded,
+            _places(lines.taken),
+            _places(wanted),
+            self._tokens(lines, guess, wanted) if self.hybrid else None,
+        )
+        batch, frames, coils, rows, width = guess.shape
+        strips = torch.view_as_complex(tokens.unflatten(2, (-1, 2))).unflatten(
+            0, (batch, coils, -1)
+        )
+        found = strips.permute(3, 0, 1, 2, 4).flatten(3)[..., :rows]
+        grid = found.new_zeros(frames, width, batch, coils, rows).index_put((wanted,), found)
+        grid = grid.permute(2, 0, 3, 4, 1) * self._unit(lines)
+        return grid if self.hybrid else to_image(grid, (-2,))
+
+    def _tokens(self, lines: CineLines, values: Tensor, chosen: Tensor) -> Tensor:
+        """(batch x coils x strips, chosen lines, features)."""
+        parts = (
+            [values, lines.mean.expand_as(values)] if self.hybrid else [to_kspace(values, (-2,))]
+        )
+        unit = self._unit(lines)
+        inverse = unit.conj() / (unit.abs().square() + 1e-12)
+        picked = torch.stack([(own * inverse).permute(1, 4, 0, 2, 3)[chosen] for own in parts], -1)
+        real = torch.view_as_real(picked).flatten(4)  # (lines, batch, coils, rows, numbers)
+        real = functional.pad(real, (0, 0, 0, -real.shape[3] % self.strip))
+        return real.reshape(len(real), -1, self.strip * real.shape[4]).transpose(0, 1)
+
+    def _unit(self, lines: CineLines) -> Tensor:
+        """The size of each coil's lines, and in hybrid space their phase and decay from DC."""
+        mean, width = lines.mean, lines.taken.shape[1]
+        size = mean.abs().square().mean(dim=(3, 4), keepdim=True).sqrt()
+        if not self.hybrid:
+            return size
+        offsets = torch.arange(width, device=mean.device) - width // 2
+        phase = torch.exp(1j * mean[..., width // 2, None].angle())
+        return size * phase * (0.7 * width**0.5 / (1 + offsets.abs()))
+
+
+def _places(chosen: Tensor) -> Tensor:
+    """(count, 2) each line's offset from DC, and its place in the heartbeat."""
+    frame, line = chosen.nonzero().T
+    return torch.stack([line - chosen.shape[1] // 2, frame * _FRAME_STEPS / len(chosen)], dim=1)
+
+
+def coil_maps(images: Tensor) -> Tensor:
+    """(batch, 1, coils, rows, columns) from the frames' blurred mean: for one coil, its phase."""
+    rows, columns = (torch.arange(n, device=images.device) - n // 2 for n in images.shape[3:])
+    window = torch.exp(-(rows[:, None] ** 2 + columns**2) / (2 * _MAP_CYCLES**2))
+    smooth = to_image(to_kspace(images.detach().mean(dim=1, keepdim=True)) * window)
+    return smooth / (root_sum_of_squares(smooth)[:, :, None] + 1e-4)
+
+
+def views(images: Tensor, change: Tensor, maps: Tensor) -> Tensor:
+    """(batch x frames, `VIEWS`, rows, columns): a frame and what the data last changed in it, the
+    same of the frames beside it, and the mean of all frames."""
+    own = torch.stack([(part * maps.conj()).sum(dim=2) for part in (images, change)], dim=-1)
+    beside = (own.roll(1, 1) + own.roll(-1, 1)) / 2
+    mean = own[..., :1].mean(dim=1, keepdim=True).expand_as(own[..., :1])
+    channels = torch.view_as_real(torch.cat([own, beside, mean], dim=-1))
+    return channels.flatten(-2).flatten(0, 1).permute(0, 3, 1, 2)

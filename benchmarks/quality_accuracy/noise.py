@@ -56,7 +56,9 @@ def _nearest(levels, values):
 
 def _verdicts(model, image, versions):
     """(4, versions, 2) ranks and scores: as they are, scaled both ways, and with the air zeroed."""
-    body = ndimage.binary_fill_holes(ndimage.uniform_filter(image, 3) > 0.2 * scans.signal_of(image))
+    body = ndimage.binary_fill_holes(
+        ndimage.uniform_filter(image, 3) > 0.2 * scans.signal_of(image)
+    )
     limits = [model.ruler.border(model.ruler.pass_level + step) for step in (-1, 1)]
     scores = [
         model.score(torch.from_numpy(versions * factor)).numpy() for factor in (1, 1e-6, 1e6, body)

@@ -72,12 +72,18 @@ def solved(
     """The magnitude (slices, contrasts, frames, rows, columns) that `method` gives."""
     images = np.empty((*scan.kspace.shape[:3], *scan.image_shape), np.float32)
     for plane in np.ndindex(images.shape[:3]):
-        samples = torch.from_numpy(scan.kspace[plane].copy()).to(device)
-        own = torch.from_numpy(maps[plane[0], None]).to(device)
-        if scan.trajectory is None:
-            encoding = Encoding.of(own, mask=samples.any(dim=0))
-        else:
-            path = torch.from_numpy(scan.trajectory[plane].copy()).to(device)
-            encoding = Encoding.of(own, trajectory=path)
-        images[plane] = scan.cropped(method.solve(encoding, samples[None])[0]).abs().cpu().numpy()
+        image = method.solve(*encoded(scan, maps, plane, device))[0]
+        images[plane] = scan.cropped(image).abs().cpu().numpy()
     return images
+
+
+def encoded(
+    scan: Scan, maps: Maps, plane: tuple[int, ...], device: torch.device
+) -> tuple[Encoding, Tensor]:
+    """The operator of one slice, contrast and frame, and its samples as a batch of one."""
+    samples = torch.from_numpy(scan.kspace[plane].copy()).to(device)
+    own = torch.from_numpy(maps[plane[0], None]).to(device)
+    if scan.trajectory is None:
+        return Encoding.of(own, mask=samples.any(dim=0)), samples[None]
+    path = torch.from_numpy(scan.trajectory[plane].copy()).to(device)
+    return Encoding.of(own, trajectory=path), samples[None]

@@ -18,7 +18,7 @@ SLICES = 10
 def phantoms(rng: np.random.Generator) -> Iterator[Tensor]:
     """Endless stacks (slices, rows, columns) with no noise, of which half are brains."""
     while True:
-        matrix = int(rng.choice([96, 128, 160, 192, 256]))
+        matrix = int(rng.choice([48, 64, 96, 128, 160, 192, 256, 256]))
         patient = virtual_patient(rng, matrix=matrix, slices=int(rng.integers(SLICES, 25)))[0]
         maps = torch.from_numpy(np.stack(list(patient.tissues.values()))).float()
         for _ in range(6):

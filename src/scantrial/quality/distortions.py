@@ -23,12 +23,14 @@ def noise_like(images: Tensor, rng: np.random.Generator, window: Tensor | None =
 
 def windowed(images: Tensor, window: Tensor) -> Tensor:
     """Complex images whose k-space was multiplied by `window` (rows, columns)."""
+    if bool((window == 1).all()):
+        return images.to(torch.complex64)
     return to_image(to_kspace(images) * window)
 
 
 def random_window(rows: int, columns: int, rng: np.random.Generator) -> Tensor:
     """(rows, columns) what a scanner keeps of k-space: it may interpolate, filter or skip lines."""
-    kept = 1.0 if rng.random() < 0.6 else rng.uniform(0.33, 1)
+    kept = 1.0 if rng.random() < 0.6 else rng.uniform(0.28, 1)
     narrower = 1.0 if rng.random() < 0.7 else rng.uniform(0.55, 1)
     down = (torch.arange(rows) - rows // 2).abs()[:, None] / (kept * rows / 2)
     across = (torch.arange(columns) - columns // 2).abs() / (kept * narrower * columns / 2)
@@ -48,9 +50,9 @@ def random_window(rows: int, columns: int, rng: np.random.Generator) -> Tensor:
     return window
 
 
-def random_motion(images: Tensor, rng: np.random.Generator) -> Tensor:
-    """Complex images of a patient who moved once or a few times, by up to 6 pixels and degrees."""
-    dim = 0 if len(images) > 3 and rng.random() < 0.25 else int(rng.integers(1, 3))
+def random_motion(images: Tensor, dim: int, rng: np.random.Generator) -> Tensor:
+    """Complex images of a patient who moved once or a few times, by up to 6 pixels and degrees,
+    between lines that are counted along `dim`."""
     count, size = images.shape[dim], math.exp(rng.uniform(math.log(1), math.log(6)))
     times = (torch.arange(count) + 0.5) / count
     if dim and rng.random() < 0.2:  # an echo train measures every so many lines in one shot
@@ -62,7 +64,7 @@ def random_motion(images: Tensor, rng: np.random.Generator) -> Tensor:
             (periods == period).nonzero()[:, 0],
             (size * rng.uniform(-1, 1), size * rng.uniform(-1, 1)),
             math.radians(size * rng.uniform(-1, 1)),
-            rng.uniform(-0.5, 0.5) * rng.integers(2),
+            rng.uniform(-0.6, 0.6) * (not dim or rng.random() < 0.5),
         )
         for period in periods.unique()
         if period != periods[count // 2]  # the centre of k-space says where the patient is
@@ -77,7 +79,7 @@ def interpolated_slices(images: Tensor, rng: np.random.Generator) -> Tensor:
 
 
 def magnitude(images: Tensor, sd: Tensor, window: Tensor, rng: np.random.Generator) -> Tensor:
-    """With noise of this `sd` (slices,) in each part, as one coil or the RSS of several gives it."""
+    """With noise of this `sd` (slices,) in each part, from one coil or the RSS of several."""
     sd = sd[:, None, None]
     noise = noise_like(images, rng, window)
     if rng.random() < 0.25:  # some of it came after the window

@@ -118,7 +118,8 @@ class QualityModel:
             scores, logits = torch.full((2, len(kept)), torch.nan)
             if kept.any():
                 seen = seen if kept.all() else Levelled(*(part[kept] for part in seen))
-                scores[kept], logits[kept] = self._scores(seen), self.motion(*marks_of(seen.images))
+                scores[kept] = self._scores(seen)
+                logits[kept] = self.motion(*marks_of(seen.images)).logsumexp(dim=1)
         return Measures(scores, logits)
 
     def assess(self, source: Scan | Images, expected: Expected | None = None) -> Assessment:

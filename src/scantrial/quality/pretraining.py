@@ -49,7 +49,7 @@ def noise_examples(scans: Sequence[Scan], stacks: int, seed: int) -> list[Exampl
             images = _some(stack, 4, rng)
             window = distortions.random_window(images.shape[1], images.shape[2], rng)
             kind = 2 if rng.random() < 0.12 else int((window != 1).any())
-            images = distortions.random_motion(images, rng) if kind == 2 else images
+            images = distortions.random_motion(images, 2, rng) if kind == 2 else images
             images = distortions.windowed(images, window)
             level = levelled(images.abs()).level
             sd = level * torch.from_numpy(10 ** (-rng.uniform(3, 42, len(images)) / 20)).float()
@@ -62,25 +62,36 @@ def noise_examples(scans: Sequence[Scan], stacks: int, seed: int) -> list[Exampl
 
 
 def motion_examples(scans: Sequence[Scan], stacks: int, seed: int) -> list[Example]:
-    """The `Marks` of slices, and whether their patient moved."""
+    """The `Marks` of slices, and along which axes (3,) their patient moved."""
     rng, examples = np.random.default_rng([seed, 1]), []
-    for stack, _ in islice(_stacks(scans, 0.6, rng), stacks):
-        for moves in (False, True, False, True):
-            images = stack[: int(rng.choice([1, 2, 3, 4, 6, 6, 10, 10]))]
-            level = levelled(images).level
-            window = distortions.random_window(images.shape[1], images.shape[2], rng)
-            shown = still = distortions.windowed(images, window)
-            if moves:
-                shown = distortions.windowed(distortions.random_motion(images, rng), window)
-            artefact = (shown.abs() - still.abs()).square().mean(dim=(1, 2)).sqrt() / level
-            sd = level * 10 ** (-rng.uniform(12, 45) / 20)
-            noisy = distortions.magnitude(shown, sd, window, rng)
-            if len(images) > 3 and rng.random() < 0.08:
-                noisy = distortions.interpolated_slices(noisy, rng)
-            marks = zip(*marks_of(levelled(noisy).images), artefact, strict=True)
-            label = torch.tensor(float(moves))
-            examples += [(a, b, label) for a, b, size in marks if size > _VISIBLE or not moves]
+    for stack, _ in islice(_stacks(scans, 0.5, rng), stacks):
+        for dim in (None, None, None, 0, 1, 2, int(rng.integers(3))):
+            images, moved = _motion_volume(stack, dim, rng)
+            spectra, likeness = marks_of(levelled(images).images)
+            examples += zip(spectra.half(), likeness, moved, strict=True)
     return examples
+
+
+def _motion_volume(
+    stack: Tensor, dim: int | None, rng: np.random.Generator
+) -> tuple[Tensor, Tensor]:
+    """Some slices as scanned, and their labels (slices, 3): a half where the artefact is faint."""
+    count = min(int(rng.choice([3, 4, 6, 10] if dim == 0 else [1, 1, 3, 3, 4, 6, 8])), len(stack))
+    images = stack[rng.integers(len(stack) - count + 1) :][:count]
+    level, labels = levelled(images).level, torch.zeros(count, 3)
+    window = distortions.random_window(images.shape[1], images.shape[2], rng)
+    shown = distortions.windowed(images, window)
+    if dim is not None:
+        still, shown = shown, distortions.random_motion(shown, dim, rng) 
+        if dim and rng.random() < 0.3:  # slices may be measured one after another
+            other = still if rng.random() < 0.5 else distortions.random_motion(still, dim, rng)
+            shown = shown.where(torch.from_numpy(rng.random((count, 1, 1)) < 0.5), other)
+        artefact = (shown.abs() - still.abs()).square().mean(dim=(1, 2)).sqrt() / level
+        labels[:, 2 - dim] = ((artefact > 0).float() + (artefact > _VISIBLE)) / 2
+    noisy = distortions.magnitude(shown, level * 10 ** (-rng.uniform(12, 45) / 20), window, rng)
+    if count > 3 and rng.random() < 0.06:
+        noisy = distortions.interpolated_slices(noisy, rng)
+    return noisy, labels
 
 
 def noise_network(examples: list[Example], steps: int, seed: int, progress: Progress) -> GdnNetwork:
@@ -116,7 +127,10 @@ def motion_network(
         network = MotionNetwork()
 
     def loss(spectra: Tensor, likeness: Tensor, moved: Tensor) -> Tensor:
-        return functional.binary_cross_entropy_with_logits(network(spectra, likeness), moved)
+        # Motion along one axis marks the others too, and a faint artefact is neither class.
+        counts = (moved == 1) | (moved == 0).all(dim=1, keepdim=True)
+        logits = network(spectra, likeness)
+        return functional.binary_cross_entropy_with_logits(logits, moved, counts.float())
 
     settings = Training(batch_size=64, learning_rate=3e-3, weight_decay=0.1)
     fit(network, examples, loss, steps=steps, settings=settings, seed=seed, progress=progress)

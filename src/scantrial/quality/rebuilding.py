@@ -19,7 +19,7 @@ from scantrial.quality.sources import scans_in
 from scantrial.quality.training import model_folder
 
 _RULER_SIGNAL = {"scalp": 1.3, "csf": 0.2, "grey": 1.0, "white": 0.8, "lesion": 1.3}
-_NOISE_STACKS, _NOISE_STEPS, _MOTION_STACKS, _MOTION_STEPS = 1200, 14_000, 3000, 14_000
+_NOISE_STACKS, _NOISE_STEPS, _MOTION_STACKS, _MOTION_STEPS = 800, 8000, 2000, 8000
 
 
 def rebuild_quality(
@@ -62,8 +62,9 @@ def rebuild_quality(
 
 def _card(real: Sequence[Scan]) -> QualityCard:
     anatomy = f"virtual anatomy and {len(real)} real scans" if real else "virtual anatomy"
+    learned = f"it learned the true SNR of noise added to {anatomy}"
     return QualityCard(
-        basis=f"No person calibrated this model: it learned the true SNR of noise added to {anatomy}.",
+        basis=f"No person calibrated this model: {learned}.",
         calibrated=False,
         scans=[scan.fingerprint() for scan in real],
     )

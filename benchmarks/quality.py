@@ -18,10 +18,9 @@ def plain_chen(image):
     patches = sliding_window_view(image, (8, 8)).reshape(-1, 64)
     patches = patches - patches.mean(axis=0)
     values = np.linalg.eigvalsh(patches.T @ patches / len(patches))
-    for count in range(64, 0, -1):
-        mean = values[:count].mean()
-        if (values[:count] > mean).sum() >= (values[:count] < mean).sum():
-            return np.sqrt(mean)
+    while (values > values.mean()).sum() < (values < values.mean()).sum():
+        values = values[:-1]
+    return np.sqrt(values.mean())
 
 
 def quality_score(folder):

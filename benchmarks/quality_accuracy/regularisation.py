@@ -1,1 +1,58 @@
-def against_fixed_weights(data): ...
+"""`recon --regularisation auto` against every fixed weight, at three levels of noise."""
+
+import numpy as np
+import torch
+
+from benchmarks.quality_accuracy import scans
+from scantrial import Scan, reconstruct
+from scantrial.acquisition import masks
+from scantrial.physics.coils import simulated_sensitivities
+from scantrial.physics.fourier import resampled, to_kspace
+from scantrial.physics.similarity import similarity
+from scantrial.physics.simulation import smooth_phase
+from scantrial.recon.regularised import SOLVERS, SolverSettings
+from scantrial.recon.scans import coil_maps, solved
+
+SIDE, SNRS_DB, PATIENTS = 128, (12, 21, 30), 2
+SCANS = {"1 coil, all lines": (1, 128), "1 coil, 40%": (1, 52), "4 coils, 40%": (4, 52)}
+WEIGHTS = 2.0 ** np.arange(-10, 1.1, 0.5)
+
+
+def against_fixed_weights(data):
+    truths = []
+    for kind in scans.PATTERNS:
+        for file in data.files(kind)[::7][: 1 if data.tuning else PATIENTS]:
+            volume = torch.from_numpy(scans.volume_of(file)[0])
+            truths.append(resampled(volume[len(volume) // 2], (SIDE, SIDE)).abs()[None])
+    for name, (coils, lines) in SCANS.items():
+        rng = np.random.default_rng(0)
+        cases = [(own, _scan(own, coils, lines, snr, rng)) for snr in SNRS_DB for own in truths]
+        for method in SOLVERS:
+            found = np.reshape([_psnrs(*case, method) for case in cases], (3, len(truths), -1))
+            chosen, fixed = found[..., 0], found[..., 1:]
+            short = fixed.max(axis=2) - chosen
+            print(
+                f"{name:18} {method:11} chosen {chosen.mean():.2f} dB, best fixed "
+                f"{fixed.mean(axis=(0, 1)).max():.2f}; short of each scan's best by "
+                f"{short.mean(axis=1).round(2)} at {SNRS_DB} dB, at most {short.max():.2f}",
+                flush=True,
+            )
+
+
+def _scan(truth, coils, lines, snr_db, rng):
+    maps = simulated_sensitivities(coils, SIDE, SIDE) if coils > 1 else 1
+    kspace = to_kspace(truth * maps * torch.exp(1j * smooth_phase(SIDE, SIDE, rng))).numpy()
+    sd = scans.signal_of(truth.numpy()) * 10 ** (-snr_db / 20)
+    kspace = kspace + sd * rng.standard_normal((*kspace.shape, 2)) @ [1, 1j]
+    offsets = np.arange(SIDE) - SIDE // 2
+    kspace *= np.isin(offsets, masks.random(offsets, lines, 0.4, rng))
+    return Scan.from_kspace(kspace[None, None, None])
+
+
+def _psnrs(truth, scan, method):
+    """With the chosen weight, then with each fixed one."""
+    images, maps = [reconstruct(scan, method=method, regularisation="auto")], coil_maps(scan)
+    for weight in WEIGHTS:
+        solver = SolverSettings(kind=method, regularisation=weight).build()
+        images.append(solved(scan, maps, solver, torch.device("cpu")))
+    return [similarity(torch.from_numpy(own[:, 0, 0]), truth).psnr for own in images]

@@ -40,7 +40,7 @@ def signal_of(image):
 
 
 def own_noise(image, kind):
-    """The SD in tissue's finest detail, or by Rayleigh's law in a head's corners if that is more."""
+    """The SD in tissue's finest detail, or if more, by Rayleigh's law in a head's corners."""
     corners = [image[::down, ::across][4:24, 4:24] for down in (1, -1) for across in (1, -1)]
     in_air = np.median([corner.std() for corner in corners]) / 0.655 if kind == "glioma" else 0
     return max(noise_sd(image[None]), in_air)

@@ -113,6 +113,7 @@ def recon(
         iterations=iterations,
         as_acquired=as_acquired,
         force=force,
+        chosen=lambda weight: print(f"Chose --regularisation {weight:g}."),
         **options,
     )
     print(f"Wrote {out}.")

@@ -1,5 +1,6 @@
 """`scantrial quality`: whether a scan is good enough."""
 
+import gc
 import json as serialise
 import sys
 from pathlib import Path
@@ -37,8 +38,12 @@ def score(
     trajectory_units: Units = None,
 ) -> None:
     """Give each scan and slice pass, moderate or fail, with the reason."""
+    # Collecting garbage among torch's modules, as they load and at exit, takes longer than scoring.
+    gc.disable()
     from scantrial.quality.scoring import score_quality
 
+    gc.freeze()
+    gc.enable()
     options = reading(axes, domain, part, trajectory_units)
     report = score_quality(
         paths, model=model, ruler=ruler, out=out, force=force, progress=True, **options
@@ -52,11 +57,8 @@ def score(
             figures = [f"{scan.score:.1f}", f"{scan.motion:.2f}", failing]
             rows.append([scan.file, scan.verdict, scan.reason or "-", *figures])
         show.columns(rows)
-        first = report.scans[0]
-        print(
-            f"\nA score passes from {first.passes_from:.1f} and fails below {first.fails_below:.1f}."
-        )
-        print(report.basis)
+        passes, fails = report.scans[0].passes_from, report.scans[0].fails_below
+        print(f"\nA score passes from {passes:.1f} and fails below {fails:.1f}.\n{report.basis}")
         if out:
             print(f"Wrote {out}.")
         elif len(report.scans) > 1:

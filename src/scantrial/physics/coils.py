@@ -5,7 +5,6 @@ from functools import lru_cache
 
 import numpy as np
 import torch
-from scipy import optimize
 from torch import Tensor
 from torch.nn import functional
 
@@ -91,6 +90,8 @@ def single_coil_weights(pixels: Tensor) -> Tensor:
         return error @ error / rss.sum(), gradient.view(float) / rss.sum()
 
     start = np.linalg.lstsq(coils, rss.astype(complex), rcond=None)[0]
+    from scipy import optimize  # slow to import, and few commands come here
+
     best = optimize.minimize(distance, start.view(float), jac=True, method="L-BFGS-B")
     return torch.from_numpy(best.x.view(complex))[None]
 

@@ -31,6 +31,7 @@ SHIPPED = Path(__file__).with_name("shipped")
 RULER = "ruler"
 _WEIGHTS = "quality.safetensors"
 _MOST_FRAMES, _MOST_EXPECTED, _RULER_DRAWS = 4, 32, 4
+_LEAST_SIDE = 4
 _PIXELS_AT_ONCE = 2**19  # what stays in the processor's cache
 Images = Tensor | NDArray[np.float32]
 
@@ -97,11 +98,19 @@ class QualityModel:
     def score(self, images: Tensor) -> Tensor:
         """(batch,) the noise score of magnitudes (batch, rows, columns), on their device.
 
-        It is differentiable in the images, so its negative is a training loss. Alone, that
-        rewards blur: add it to a loss that holds the image to the truth.
+        It is differentiable in the images.
         """
         with torch.autocast(images.device.type, enabled=False):
             return self._scores(levelled(images.float()))
+
+    def loss(self, images: Tensor, reference: Tensor) -> Tensor:
+        """The mean dB by which images (..., rows, columns) score below their reference.
+
+        Nothing is gained by being smoother than the reference. It does not compare their content,
+        so add it to a loss that does.
+        """
+        found, wanted = (own.abs().reshape(-1, *own.shape[-2:]) for own in (images, reference))
+        return (self.score(wanted.detach()) - self.score(found)).relu().mean()
 
     def _scores(self, seen: Levelled) -> Tensor:
         network = self.noise if seen.images.is_cpu else deepcopy(self.noise).to(seen.images.device)
@@ -111,56 +120,58 @@ class QualityModel:
 
     @torch.no_grad()
     def measure(self, images: Images) -> Measures:
-        """The scores, with no verdict, of one volume of magnitudes (slices, rows, columns)."""
+        """The scores, with no verdict, of magnitudes (slices, [frames,] rows, columns).
+
+        Of a cine, up to four frames are averaged.
+        """
         with torch.autocast("cpu", enabled=False):
-            seen = levelled(_volume(images))
-            kept = has_anatomy(seen)
-            scores, logits = torch.full((2, len(kept)), torch.nan)
-            if kept.any():
-                seen = seen if kept.all() else Levelled(*(part[kept] for part in seen))
-                scores[kept] = self._scores(seen)
-                logits[kept] = self.motion(*marks_of(seen.images)).logsumexp(dim=1)
+            each = zip(*map(self._measure, _volumes(images)), strict=True)
+            return Measures(*(torch.stack(part).nanmean(dim=0) for part in each))
+
+    def _measure(self, volume: Tensor) -> Measures:
+        seen = levelled(volume)
+        kept = has_anatomy(seen)
+        scores, logits = torch.full((2, len(kept)), torch.nan)
+        if kept.any():
+            seen = seen if kept.all() else Levelled(*(part[kept] for part in seen))
+            scores[kept] = self._scores(seen)
+            logits[kept] = self.motion(*marks_of(seen.images)).logsumexp(dim=1)
         return Measures(scores, logits)
 
     def assess(self, source: Scan | Images, expected: Expected | None = None) -> Assessment:
-        """The verdict on a scan, or on one volume of magnitudes (slices, rows, columns).
+        """The verdict on a scan, or on magnitudes (slices, [[contrasts,] frames,] rows, columns).
 
-        It is by the ruler, or by what is `expected` of a short acquisition. Of a scan, up to four
-        frames are averaged, and the worst contrast is given.
+        It is by the ruler, or by what is `expected` of a short acquisition. Of several contrasts,
+        the worst is given.
         """
-        if not isinstance(source, Scan):
-            return judged(self.measure(source), self.ruler, expected)
-        found = []
-        for contrast in source.image().swapaxes(0, 1):
-            frames = contrast.swapaxes(0, 1)[:: -(-contrast.shape[1] // _MOST_FRAMES)]
-            parts = zip(*map(self.measure, frames), strict=True)
-            means = Measures(*(torch.stack(part).nanmean(dim=0) for part in parts))
-            found.append(judged(means, self.ruler, expected))
+        images = source.image() if isinstance(source, Scan) else source
+        contrasts = images.swapaxes(0, 1) if images.ndim == 5 else [images]
+        found = [judged(self.measure(own), self.ruler, expected) for own in contrasts]
         return min(found, key=lambda assessment: assessment.rank)
 
-    def expect(self, volumes: Iterable[Images]) -> Expected:
+    def expect(self, volumes: Iterable[Images]) -> Expected | None:
         """What to expect of an acquisition, from the images that it gives of training patients.
 
-        Only the first 32 volumes (slices, rows, columns) are drawn from the iterable.
+        Only the first 32 volumes, as for `measure`, are drawn from the iterable. If none holds
+        anatomy, there is nothing to expect.
         """
         measured = (self.measure(volume) for volume in islice(volumes, _MOST_EXPECTED))
         whole = [own.overall() for own in measured if own.scores.isfinite().any()]
-        if not whole:
-            raise InputError(
-                "None of the images holds anatomy, so nothing can be expected of them."
-            )
-        return Expected.of(*zip(*whole, strict=True))
+        return Expected.of(*zip(*whole, strict=True)) if whole else None
 
 
-def _volume(images: Images) -> Tensor:
-    volume = images.detach().cpu() if isinstance(images, Tensor) else torch.tensor(images.copy())
-    if volume.ndim != 3 or not len(volume) or min(volume.shape[1:]) < 4:
+def _volumes(images: Images) -> Tensor:
+    """(some frames, slices, rows, columns)."""
+    if images.ndim not in (3, 4) or not min(images.shape) or min(images.shape[-2:]) < _LEAST_SIDE:
         raise InputError(
-            f"Quality needs images (slices, rows, columns) of 4 x 4 or more, not {(*volume.shape,)}."
+            f"Quality needs images (slices, rows, columns) of {_LEAST_SIDE} x {_LEAST_SIDE} or "
+            f"more, and these are {' x '.join(map(str, images.shape))}."
         )
-    volume = volume.abs().float()
-    check_finite(volume.max().numpy())
-    return volume
+    frames = images[None] if images.ndim == 3 else images.swapaxes(0, 1)
+    frames = abs(frames[:: -(-len(frames) // _MOST_FRAMES)])
+    volumes = torch.as_tensor(frames, dtype=torch.float32, device="cpu").detach().contiguous()
+    check_finite(volumes.max().numpy())
+    return volumes
 
 
 def _frozen(network: nn.Module) -> nn.Module:

@@ -82,7 +82,7 @@ def _motion_volume(
     window = distortions.random_window(images.shape[1], images.shape[2], rng)
     shown = distortions.windowed(images, window)
     if dim is not None:
-        still, shown = shown, distortions.random_motion(shown, dim, rng) 
+        still, shown = shown, distortions.random_motion(shown, dim, rng)
         if dim and rng.random() < 0.3:  # slices may be measured one after another
             other = still if rng.random() < 0.5 else distortions.random_motion(still, dim, rng)
             shown = shown.where(torch.from_numpy(rng.random((count, 1, 1)) < 0.5), other)

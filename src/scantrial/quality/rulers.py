@@ -63,10 +63,15 @@ def make_ruler(
 
 
 def write_ruler(
-    folder: Path, image: Tensor, own_db: float, model: QualityModel, pass_level: int | None = None
+    folder: Path,
+    image: Tensor,
+    own_db: float,
+    model: QualityModel,
+    pass_level: int | None = None,
+    top_db: float = TOP_DB,
 ) -> Ruler:
     """Write the ruler of an `image` whose SNR is `own_db`, and give it to the model."""
-    top = min(own_db, TOP_DB)
+    top = min(own_db, top_db)
     snr_db = np.linspace(max(top - STEP_DB * (LEVELS - 1), _LEAST_DB), top, LEVELS).tolist()
     unscored = Ruler(
         snr_db=snr_db,

@@ -24,7 +24,8 @@ def scans_in(paths: Sequence[PathLike], options: ReadOptions) -> Iterator[Source
         if Cohort.is_at(path):
             cohort = Cohort(path)
             for index, member in enumerate(cohort.members):
-                yield Source(f"{path}, {member.source}", partial(cohort.scan, index))
+                visit = f", visit {member.visit}" if member.visit else ""
+                yield Source(f"{path}, {member.patient}{visit}", partial(cohort.scan, index))
         elif path.is_dir() and not options.get("part"):
             yield from _in_folder(path, options)
         else:

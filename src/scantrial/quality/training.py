@@ -1,5 +1,6 @@
 """`quality train`: a model for one's own scans, from heuristic scores and perhaps labels."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,7 +22,8 @@ from scantrial.quality.calibration import ETA, anchors, calibrated
 from scantrial.quality.fitting import fit, patches
 from scantrial.quality.heuristics import HEURISTICS
 from scantrial.quality.model import RULER, SHIPPED, QualityCard, QualityModel
-from scantrial.quality.ruler import LEVELS, read_slice, write_slice
+from scantrial.quality.ruler import LEVELS, read_slice
+from scantrial.quality.rulers import STEP_DB, TOP_DB, write_ruler
 from scantrial.quality.sets import Case, Labels, draw_sets, versions_of
 from scantrial.quality.tissue import levelled
 
@@ -48,7 +50,7 @@ def train_quality(
     force: bool = False,
     progress: bool = False,
 ) -> QualityModel:
-    """Train the noise score on a cohort, starting from the shipped model, whose motion score it keeps.
+    """Train the noise score on a cohort. It starts from the shipped model, and keeps its motion.
 
     Args:
         labels: a folder from `label_quality`. Its labelled sets are then the training sets, and
@@ -124,10 +126,10 @@ def _card(start: QualityCard, cases: list[Case], heuristic: str, eta: float) -> 
 
 
 def _write_ruler(folder: Path, model: QualityModel, limit: Tensor | None) -> None:
-    """The shipped ruler, which shows no patient. Its mark goes where the raters' `limit` is."""
-    model.use_ruler(SHIPPED / RULER)
+    """From the shipped ruler's slice, which is no patient's. The mark is the raters' `limit`."""
+    image = read_slice(SHIPPED / RULER)
+    ruler = write_ruler(folder, image, math.inf, model)
     if limit is not None:
-        level = min(range(1, LEVELS), key=lambda own: abs(model.ruler.border(own) - float(limit)))
-        model.ruler = model.ruler.model_copy(update={"pass_level": level, "chosen": True})
-    write_slice(folder, read_slice(SHIPPED / RULER))
-    model.ruler.write(folder)
+        place = float(np.interp(float(limit), ruler.scores, range(LEVELS))) + 0.5
+        level = min(max(round(place), 1), LEVELS - 1)
+        write_ruler(folder, image, math.inf, model, level, TOP_DB + STEP_DB * (place - level))

@@ -1,5 +1,6 @@
 """From scores to pass, moderate or fail."""
 
+import statistics
 from typing import NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from scantrial.report.quality import (
 )
 
 _MOTION_PASSES_BELOW, _MOTION_BAND = 1.0, 1.0  # logits
+_MOST_FAILING = 0.2  # of the slices of a scan that passes
 
 
 class Measures(NamedTuple):
@@ -75,5 +77,8 @@ def judged(measures: Measures, ruler: Ruler, expected: Expected | None) -> Asses
     whole = Judgement(score=0, motion=0, level=0, verdict="fail", reason="no anatomy")
     if slices:
         whole = judgement(*measures.overall())
+    reasons = [own.reason for own in slices if own.verdict == "fail"]
+    if whole.verdict == "pass" and len(reasons) > _MOST_FAILING * len(slices):
+        whole.verdict, whole.reason = "moderate", statistics.mode(reasons)
     left_out = (~kept).nonzero()[:, 0].tolist()
     return Assessment(**dict(whole), **dict(limits), slices=slices, left_out=left_out)

@@ -38,7 +38,8 @@ def label_quality(
 
     Each set is five versions of a slice, and takes one key: the least acceptable version. With a
     `ruler`, it shows one version, to be matched to a level. A folder `out` that was begun is
-    carried on, and `force` only allows one that holds other files. The rest is as for `serve_rating`.
+    carried on, and `force` only allows one that holds other files. The rest is as for
+    `serve_rating`.
     """
     folder = Path(out)
     prepare_labels(cohort, folder, sets=sets, ruler=ruler, seed=seed, force=force)

@@ -47,7 +47,8 @@ class Limits(BaseModel):
 
 
 class Assessment(Limits, Judgement):
-    """A scan's verdict, from its median slice. Slices with no anatomy are `left_out`."""
+    """A scan's verdict is its median slice's, but no better than moderate if over a fifth of its
+    slices fail. Slices with no anatomy are `left_out`."""
 
     slices: list[SliceQuality]
     left_out: list[int]

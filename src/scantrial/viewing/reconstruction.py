@@ -1,5 +1,6 @@
 """From a scan's file to an image's."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
@@ -16,8 +17,9 @@ from scantrial.data.formats.options import ReadOptions
 from scantrial.data.formats.writing import write_npy
 from scantrial.data.scan import Scan
 from scantrial.learning.device import best_device
+from scantrial.recon.base import Reconstruction
 from scantrial.recon.regularised import SOLVERS, SolverSettings
-from scantrial.recon.scans import by_network, coil_maps, combined_by_maps, solved
+from scantrial.recon.scans import Maps, by_network, coil_maps, combined_by_maps, encoded, solved
 from scantrial.recon.varnet import VarNet
 from scantrial.report.images import IMAGE_SUFFIXES, write_image
 
@@ -35,10 +37,11 @@ def reconstruct(
     maps: PathLike | None = None,
     whiten: bool = False,
     compress: int | None = None,
-    regularisation: float | None = None,
+    regularisation: float | str | None = None,
     iterations: int | None = None,
     as_acquired: bool = False,
     force: bool = False,
+    chosen: Callable[[float], object] = lambda weight: None,
     **options: Unpack[ReadOptions],
 ) -> NDArray[np.float32]:
     """A magnitude image (slices, contrasts, frames, rows, columns).
@@ -51,7 +54,8 @@ def reconstruct(
         maps: a `.npy` file to write coil maps (slices, coils, rows, columns) to.
         whiten: first decorrelate the coils' noise, by the file's noise scan.
         compress: then keep this many virtual coils.
-        regularisation, iterations: for the three solvers.
+        regularisation, iterations: for the three solvers. A `regularisation` of "auto" is chosen
+            with the quality score, and `chosen` is called with it.
     """
     name, model = _named(method)
     given = {"regularisation": regularisation, "iterations": iterations}
@@ -59,8 +63,11 @@ def reconstruct(
     if given and name not in SOLVERS:
         raise InputError(f"Only {', '.join(SOLVERS)} take {' and '.join(given)}. Leave it out.")
     solver = model.reconstruction if model else None
+    automatic = str(regularisation).strip().lower() == "auto"
     if name in SOLVERS:
-        solver = validated(SolverSettings, {"kind": name} | given, name).build()
+        given |= {"kind": name} | ({"regularisation": None} if automatic else {})
+        settings = validated(SolverSettings, given, name)
+        solver = settings.build()
     if compress is not None and compress < 1:
         raise InputError("Compress to one coil or more.")
     check_output(out, force, IMAGE_SUFFIXES)
@@ -71,12 +78,16 @@ def reconstruct(
             raise InputError("it has no noise scan of several coils to whiten by.")
         scan = coil_arrays.whitened(scan) if whiten else scan
         scan = coil_arrays.compressed(scan, compress) if compress else scan
-        simulates = model is not None and model.card.acquisition.is_full(scan) and not as_acquired
+        by_model = model is not None and _needs_its_acquisition(model, scan, as_acquired)
         own_maps = isinstance(solver, VarNet)
-        if name == "espirit" or maps is not None or (solver and not simulates and not own_maps):
+        if name == "espirit" or maps is not None or (solver and not by_model and not own_maps):
             sensitivities = coil_maps(scan)
-        if model and simulates:
-            image = model.image(scan)[:, None, None]
+        if automatic:
+            chosen(weight := _automatic(scan, sensitivities, settings))
+            solver = _weighted(settings, weight)
+        if model and by_model:
+            frames = model.image(scan, as_acquired=as_acquired)
+            image = frames.reshape(len(frames), 1, -1, *frames.shape[-2:])
         elif solver and own_maps:
             image = by_network(scan, solver, best_device())
         elif solver:
@@ -90,6 +101,28 @@ def reconstruct(
     if out is not None:
         write_image(Path(out), image, scan)
     return image
+
+
+def _needs_its_acquisition(model: "Model", scan: Scan, as_acquired: bool) -> bool:
+    """Or else its reconstruction can solve each slice and frame from whatever samples that has."""
+    acquisition, method = model.card.acquisition, model.reconstruction
+    simulates = acquisition.is_full(scan) and not as_acquired
+    return simulates or acquisition.cine or (method is not None and method.joins_frames)
+
+
+def _weighted(settings: SolverSettings, weight: float) -> Reconstruction:
+    return settings.model_copy(update={"regularisation": weight}).build()
+
+
+def _automatic(scan: Scan, maps: Maps, settings: SolverSettings) -> float:
+    """One weight for the scan, from three slices of its first contrast and frame."""
+    from scantrial.quality.regularisation import chosen_weight
+
+    indices = sorted({scan.slices * tenths // 10 for tenths in (3, 5, 7)})
+    return chosen_weight(
+        [encoded(scan, maps, (index, 0, 0), best_device()) for index in indices],
+        lambda encoding, samples, weight: _weighted(settings, weight).solve(encoding, samples),
+    )
 
 
 def _named(method: "str | Model | PathLike") -> "tuple[str | None, Model | None]":

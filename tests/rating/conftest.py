@@ -1,3 +1,4 @@
+import shutil
 import signal
 import subprocess
 import sys
@@ -6,6 +7,7 @@ from contextlib import contextmanager
 import nibabel
 import numpy as np
 import pytest
+from playwright.sync_api import expect, sync_playwright
 
 from scantrial.rating.answers import AnswerStore
 from scantrial.rating.reader_study.key import Key
@@ -68,15 +70,32 @@ def rate():
     return record
 
 
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("needs chromium on the PATH (Debian's chromium package)")
+    expect.set_options(timeout=30_000)
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as b:
+        yield b
+
+
+@pytest.fixture
+def page(browser):
+    with browser.new_page() as page:
+        errors = []
+        page.on("pageerror", lambda error: errors.append(error))
+        yield page
+    assert not errors
+
+
 @pytest.fixture
 def served():
-    """`rate serve` in a process of its own on a free port, and its address."""
+    """A command that serves, in a process of its own on a free port, and its address."""
 
     @contextmanager
-    def serve(folder):
-        code = "from scantrial.cli.rating import app; app()"
+    def serve(*arguments, command=("rate", "serve")):
         with subprocess.Popen(
-            [sys.executable, "-c", code, "serve", folder, "--port", "0"],
+            [sys.executable, "-m", "scantrial", *command, *arguments, "--port", "0"],
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,

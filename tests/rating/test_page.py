@@ -1,32 +1,11 @@
 """The rating page, in real Chromium against a real server."""
 
-import shutil
-
 import numpy as np
-import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from scantrial.rating.answers import AnswerStore, rater_id
 from scantrial.rating.booklet import Booklet, Choice, Item, Question, new_token, write_picture
 from scantrial.rating.reader_study.analysis import analyse_rating
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("needs chromium on the PATH (Debian's chromium package)")
-    expect.set_options(timeout=30_000)
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as b:
-        yield b
-
-
-@pytest.fixture
-def page(browser):
-    with browser.new_page() as page:
-        errors = []
-        page.on("pageerror", lambda error: errors.append(error))
-        yield page
-    assert not errors
 
 
 def begin(page, url, rater):

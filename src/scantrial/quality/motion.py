@@ -63,7 +63,7 @@ class MotionNetwork(nn.Module):
             likeness[:, -_LAGS:].sum(dim=1).repeat_interleave(2)[:, None, None].expand_as(place)
         )
         with torch.autocast(own.device.type, enabled=False):
-            features = self.trunk(torch.cat([own, 6 * peaks, others, place, pooled], dim=1))
+            features = self.trunk(torch.cat([own, 6 * peaks, others, place, count], dim=1))
             within = self.within(torch.cat([features.mean(dim=2), features.amax(dim=2)], dim=1))
             between = 4 * self.between(6 * likeness) - 2
         return torch.cat([within.view(-1, 2), between], dim=1)

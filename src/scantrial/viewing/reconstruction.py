@@ -63,7 +63,7 @@ def reconstruct(
     if given and name not in SOLVERS:
         raise InputError(f"Only {', '.join(SOLVERS)} take {' and '.join(given)}. Leave it out.")
     solver = model.reconstruction if model else None
-    automatic = str(regularisation).strip().lower() == "auto"
+    automatic = _is_automatic(regularisation)
     if name in SOLVERS:
         given |= {"kind": name} | ({"regularisation": None} if automatic else {})
         settings = validated(SolverSettings, given, name)
@@ -108,6 +108,18 @@ def _needs_its_acquisition(model: "Model", scan: Scan, as_acquired: bool) -> boo
     acquisition, method = model.card.acquisition, model.reconstruction
     simulates = acquisition.is_full(scan) and not as_acquired
     return simulates or acquisition.cine or (method is not None and method.joins_frames)
+
+
+def _is_automatic(regularisation: float | str | None) -> bool:
+    if str(regularisation).strip().lower() == "auto":
+        return True
+    try:
+        float(regularisation or 0)
+    except ValueError:
+        raise InputError(
+            f"The regularisation must be a number or auto, not '{regularisation}'."
+        ) from None
+    return False
 
 
 def _weighted(settings: SolverSettings, weight: float) -> Reconstruction:

@@ -1,0 +1,93 @@
+"""The quality gate's pages, in real Chromium."""
+
+import numpy as np
+import pytest
+from playwright.sync_api import expect
+
+from scantrial import InputError, virtual_cohort
+from scantrial.quality.agreement import quality_agreement
+from scantrial.quality.ruler import Ruler
+from scantrial.quality.rulers import make_ruler
+from scantrial.quality.scoring import score_quality
+from scantrial.quality.sets import Labels
+from scantrial.rating.answers import AnswerStore, rater_id
+from scantrial.rating.booklet import Booklet
+from scantrial.rating.quality import collect_labels, prepare_labels
+
+
+@pytest.fixture(scope="module")
+def heads(tmp_path_factory):
+    return virtual_cohort(tmp_path_factory.mktemp("heads"), patients=2, matrix=64, slices=3)
+
+
+def begin(page, url, rater):
+    page.goto(url)
+    page.get_by_label("Your name").fill(rater)
+    page.keyboard.press("Enter")
+
+
+def test_one_key_labels_a_set_and_agreement_shows_it(page, served, heads, tmp_path):
+    folder, rater = tmp_path / "labels", "<b>r1</b>"
+    arguments = heads.folder, "--out", folder, "--sets", "2"
+    with served(*arguments, command=("quality", "label")) as (_, url):
+        begin(page, url, rater)
+        items = Booklet.read(folder).order(rater_id(rater))
+        for item, keys in zip(items, ("73", "6"), strict=True):  # 7 is no answer
+            expect(page.locator(f"img[src$='{item.pictures[0]}']")).to_be_visible()
+            expect(page.locator("figcaption")).to_have_text(list("12345"))
+            page.keyboard.type(keys)
+        expect(page.get_by_text("Finished")).to_be_visible()
+    given = {case.item: case.labels for case in Labels.read(folder).cases}
+    assert [given[item.id] for item in items] == [{rater: 3}, {rater: 6}]
+
+    quality_agreement(heads, folder, out=tmp_path / "agreement.html")
+    page.goto((tmp_path / "agreement.html").as_uri())
+    expect(page.get_by_role("cell", name=rater)).to_be_visible()
+    counts = [own.locator("td").all_inner_texts() for own in page.locator(".matrix").all()]
+    assert [sum(map(int, own)) for own in counts] == [10, 2]
+
+
+def test_one_key_sets_a_rulers_pass_mark(page, served, heads, tmp_path):
+    make_ruler(heads.scan(0), tmp_path)
+    with served(tmp_path, command=("quality", "mark")) as (_, url):
+        begin(page, url, "r1")
+        expect(page.locator("figcaption")).to_have_text(list("01234567"))
+        page.keyboard.press("6")
+        expect(page.get_by_text("Finished")).to_be_visible()
+    assert (Ruler.read(tmp_path).pass_level, Ruler.read(tmp_path).chosen) == (6, True)
+
+
+def test_raters_match_images_to_a_ruler(heads, tmp_path):
+    ruler, folder = tmp_path / "ruler", tmp_path / "labels"
+    make_ruler(heads.scan(0), ruler)
+    prepare_labels(heads, folder, sets=2, ruler=ruler, seed=0, force=False)
+    store = AnswerStore(folder)
+    for rater, levels in {"a": (3, 6), "b": (4, 7)}.items():
+        for item, level in zip(store.booklet.items, levels, strict=True):
+            assert len(item.pictures) == 9
+            store.record(rater, item.id, "quality", level)
+    collect_labels(folder)
+    raters = quality_agreement(heads, folder).comparisons[0]
+    assert (raters.accuracy, raters.class_error, np.shape(raters.confusion)) == (0.5, 1, (8, 8))
+    with pytest.raises(InputError, match="another cohort or ruler"):
+        prepare_labels(heads, folder, sets=2, ruler=None, seed=0, force=False)
+
+
+def test_a_folders_page_begins_with_the_worst_and_sorts(page, head, tmp_path):
+    names = [
+        head(f"{name}.nii", noise=sd) for name, sd in {"<i>a": 0.1, "b": 0.02, "c": 0.3}.items()
+    ]
+    score_quality(tmp_path, out=tmp_path / "page.html")
+    page.goto((tmp_path / "page.html").as_uri())
+
+    def shown():
+        cells = page.locator("#scans td:first-child").all()
+        cells.sort(key=lambda cell: cell.bounding_box()["y"])
+        return [names.index(cell.inner_text().split("/")[-1]) for cell in cells]
+
+    assert shown() == [2, 0, 1]
+    page.get_by_label("File").check()
+    assert shown() == [0, 1, 2]
+    page.get_by_label("Reverse").check()
+    assert shown() == [2, 1, 0]
+    assert page.evaluate("[...document.images].filter(image => image.naturalWidth).length") == 3

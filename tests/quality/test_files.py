@@ -46,7 +46,7 @@ def test_the_plots_are_written_once(nifti, clean, noisy, tmp_path):
 def test_what_is_missing_is_named(tmp_path):
     with pytest.raises(InputError, match="holds no scan"):
         score_quality(tmp_path)
-    with pytest.raises(InputError, match="a.nii does not exist"):
+    with pytest.raises(InputError, match=r"a\.nii does not exist"):
         score_quality(tmp_path / "a.nii")
     with pytest.raises(InputError, match="not a scantrial ruler"):
         score_quality(tmp_path / "a.nii", ruler=tmp_path)

@@ -35,8 +35,9 @@ def test_each_heuristic_follows_the_noise_under_a_zeroed_background(name, clean,
 
 
 @pytest.mark.parametrize(
-    ("snr_db", "verdict"), [(13, ("fail", "noise")), (19, ("moderate", "noise")), (27, ("pass", None))]
-)  # fmt: skip
+    ("snr_db", "verdict"),
+    [(13, ("fail", "noise")), (19, ("moderate", "noise")), (27, ("pass", None))],
+)
 def test_neither_scale_nor_background_changes_a_verdict(gate, clean, noisy, snr_db, verdict):
     images = noisy(clean, snr_db)
     plain = gate.assess(images)
@@ -104,8 +105,12 @@ def test_any_matrix_gets_finite_scores(gate, shape):
 
 @pytest.mark.parametrize(
     ("images", "message"),
-    [(np.ones((8, 8)), "are 8 x 8"), (np.ones((2, 3, 9)), "4 x 4"), (np.full((1, 8, 8), np.nan), "NaN")],
-)  # fmt: skip
+    [
+        (np.ones((8, 8)), "are 8 x 8"),
+        (np.ones((2, 3, 9)), "4 x 4"),
+        (np.full((1, 8, 8), np.nan), "NaN"),
+    ],
+)
 def test_what_is_no_volume_is_refused(gate, images, message):
     with pytest.raises(InputError, match=message):
         gate.assess(images)

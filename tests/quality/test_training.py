@@ -78,8 +78,12 @@ def test_agreement_is_as_counted_by_hand(heads, tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"heuristic": "chem"}, "Did you mean 'chen'"), ({"eta": 85}, "eta"), ({"labels": "."}, "labels")],
-)  # fmt: skip
+    [
+        ({"heuristic": "chem"}, "Did you mean 'chen'"),
+        ({"eta": 85}, "eta"),
+        ({"labels": "."}, "labels"),
+    ],
+)
 def test_a_wrong_option_is_explained_before_any_work(heads, tmp_path, options, message):
     with pytest.raises(InputError, match=message):
         train_quality(heads, tmp_path / "model", **options)

@@ -59,9 +59,7 @@ class MotionNetwork(nn.Module):
         peaks = own - functional.avg_pool1d(own, 15, 1, 7, count_include_pad=False)
         place = torch.linspace(-1, 1, own.shape[2], device=own.device).expand(len(own), 1, -1)
         # How many slices were pooled says how much of a peak may be chance.
-        pooled = (
-            likeness[:, -_LAGS:].sum(dim=1).repeat_interleave(2)[:, None, None].expand_as(place)
-        )
+        count = likeness[:, -_LAGS:].sum(dim=1).repeat_interleave(2)[:, None, None].expand_as(place)
         with torch.autocast(own.device.type, enabled=False):
             features = self.trunk(torch.cat([own, 6 * peaks, others, place, count], dim=1))
             within = self.within(torch.cat([features.mean(dim=2), features.amax(dim=2)], dim=1))

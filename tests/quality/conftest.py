@@ -12,10 +12,11 @@ def gate():
 
 @pytest.fixture(scope="session")
 def clean():
-    """A head (slices, rows, columns) with no noise, whose brain is about 1."""
+    """A head (slices, rows, columns) with no noise, whose tissue has a mean of 1."""
     tissues = virtual_patient(np.random.default_rng(7), matrix=128, slices=12)[0].tissues
     signal = {"scalp": 1.2, "csf": 0.15, "grey": 1.1, "white": 0.9, "lesion": 1.3}
-    return sum(level * tissues[name][3:9].astype(np.float32) for name, level in signal.items())
+    images = sum(level * tissues[name][3:9].astype(np.float32) for name, level in signal.items())
+    return images / images[images > 0.3].mean()
 
 
 @pytest.fixture

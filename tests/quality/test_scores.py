@@ -29,9 +29,13 @@ def test_the_score_is_the_snr_even_if_the_noise_was_interpolated(gate, clean, no
 
 
 @pytest.mark.parametrize("name", HEURISTICS)
-def test_each_heuristic_follows_the_noise_under_a_zeroed_background(name, clean, noisy):
-    images = np.stack([noisy(clean[2], snr_db) for snr_db in (16, 22, 28)]) * (clean[2] > 0.05)
-    np.testing.assert_allclose(HEURISTICS[name](torch.from_numpy(images)), (16, 22, 28), atol=3)
+def test_each_heuristic_follows_the_noise_under_a_zeroed_background(name, noisy):
+    radius = np.hypot(*np.ogrid[-64:64, -64:64])
+    images = np.stack([noisy(radius < 56, snr_db) for snr_db in (16, 22, 28)]) * (radius < 56)
+    scores = HEURISTICS[name](torch.from_numpy(images))
+    if name != "meon":  # which has learned on anatomy, and is less exact
+        np.testing.assert_allclose(scores, (16, 22, 28), atol=2)
+    np.testing.assert_allclose(scores.diff(), 6, atol=3 if name == "meon" else 1)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import pytest
 
 import scantrial
 from scantrial import InputError
+from scantrial.data.virtual_hearts import virtual_hearts
 
 
 def correlation(first, second):
@@ -73,3 +74,29 @@ def test_several_coils_with_no_centre_are_refused(coil_images):
 def test_a_wrong_option_is_explained(options, message):
     with pytest.raises(InputError, match=message):
         scantrial.reconstruct("any.npy", **options)
+
+
+def test_a_cine_model_interpolates_a_full_scan_and_a_short_one_alike(tmp_path):
+    hearts = virtual_hearts(tmp_path / "hearts", patients=6, matrix=32, slices=1, frames=4)
+    arms = {
+        "full": {"sampling": "full"},
+        "short": {
+            "sampling": {"kind": "vista", "acceleration": 2},
+            "reconstruction": "interpolation",
+        },
+    }
+    study = scantrial.Study(targets=["image"], reference="full", test_share=0.5, arms=arms)
+    model = scantrial.Model.load(
+        scantrial.run(study, hearts, tmp_path / "run").folder / "models/short"
+    )
+    scan = hearts.scan(0)
+    kspace = np.array(scan.kspace)
+    for frame, part in enumerate(model.card.acquisition.parts):
+        kspace[:, :, frame] *= np.isin(np.arange(32) - 16, part.lines)
+    short = scantrial.Scan.from_kspace(kspace)
+    for given in (scan, short):
+        image = scantrial.reconstruct(given, method=model)
+        assert image.shape == scan.image().shape
+        assert correlation(image, scan.image()) > max(
+            0.95, correlation(short.image(), scan.image())
+        )

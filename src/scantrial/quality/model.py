@@ -91,7 +91,7 @@ class QualityModel:
         if min(np.diff(ruler.scores)) <= 0:
             raise InputError(
                 f"{folder}: this model's scores do not rise along the ruler. Make the ruler from "
-                "a cleaner scan, or train the model for more steps."
+                "a cleaner scan, or train the model for longer."
             )
         self.ruler = ruler
 

@@ -48,6 +48,8 @@ class _Slice:
         blocks = functional.avg_pool2d(change.abs().square() / 2, BLOCK, ceil_mode=True)
         gain = float((blocks * seen.tissue).sum() / seen.tissue.sum()) ** 0.5 / (_NUDGE * in_image)
         self.level, self.sd = float(seen.level), in_image / gain
+        smooth = (functional.avg_pool2d(part, 5, 1, 2) for part in (image.real, image.imag))
+        self.air = torch.hypot(*smooth) < in_image / 2
         # The score takes aliasing for noise, which cannot exceed the outer samples' misfit.
         outer = radii >= radii[held[0].any(dim=0)].quantile(1 - _OUTER_SHARE)
         misfit = encoding.forward(image) - samples
@@ -64,8 +66,9 @@ class _Slice:
         passed = encoding.forward(nudged - image) / nudge
         misfit = (encoding.forward(image) - self.samples).abs().square()
         lost = self.areas * (misfit - self.sd**2 * (self.probe - passed).abs().square())
-        left = (nudged.abs() - image.abs()).square().sum() / _NUDGE**2
-        return float((1 if self.is_whole else _UNSEEN) * lost.sum() + left)
+        # Tissue's magnitude takes in only the noise that is in phase with it. Air's takes in all.
+        left = torch.where(self.air, (nudged - image).abs(), nudged.abs() - image.abs()) / _NUDGE
+        return float((1 if self.is_whole else _UNSEEN) * lost.sum() + left.square().sum())
 
 
 @torch.no_grad()

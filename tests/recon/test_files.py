@@ -81,7 +81,7 @@ def test_a_cine_model_interpolates_a_full_scan_and_a_short_one_alike(tmp_path):
     arms = {
         "full": {"sampling": "full"},
         "short": {
-            "sampling": {"kind": "vista", "acceleration": 2},
+            "sampling": {"kind": "gaussian", "acceleration": 2},
             "reconstruction": "interpolation",
         },
     }

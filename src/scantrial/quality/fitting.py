@@ -24,7 +24,7 @@ def patches(seen: Levelled, rng: np.random.Generator, *targets: Tensor) -> list[
     blocks, found = _SIDE // BLOCK, []
     for image, tissue, *own in zip(seen.images, seen.tissue, *targets, strict=True):
         corners = rng.integers(np.maximum(np.subtract(tissue.shape, blocks), 0) + 1, size=(3, 2))
-        top, left = max(corners, key=lambda corner: float(_cut(tissue, *corner, blocks).sum()))
+        top, left = max(corners, key=lambda at: float(_cut(tissue, at[0], at[1], blocks).sum()))
         pair = _cut(image, top * BLOCK, left * BLOCK, _SIDE), _cut(tissue, top, left, blocks)
         turns = int(rng.integers(4))
         if pair[1].any():

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from copy import deepcopy
 from itertools import islice
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import ClassVar, Self, TypeVar
 
 import numpy as np
 import torch
@@ -34,6 +34,7 @@ _MOST_FRAMES, _MOST_EXPECTED, _RULER_DRAWS = 4, 32, 4
 _LEAST_SIDE = 4
 _PIXELS_AT_ONCE = 2**19  # what stays in the processor's cache
 Images = Tensor | NDArray[np.float32]
+_Network = TypeVar("_Network", bound=nn.Module)
 
 
 class QualityCard(Document):
@@ -168,13 +169,13 @@ def _volumes(images: Images) -> Tensor:
             f"more, and these are {' x '.join(map(str, images.shape))}."
         )
     frames = images[None] if images.ndim == 3 else images.swapaxes(0, 1)
-    frames = abs(frames[:: -(-len(frames) // _MOST_FRAMES)])
-    volumes = torch.as_tensor(frames, dtype=torch.float32, device="cpu").detach().contiguous()
+    some = abs(frames[:: -(-len(frames) // _MOST_FRAMES)])
+    volumes = torch.as_tensor(some, dtype=torch.float32, device="cpu").detach().contiguous()
     check_finite(volumes.max().numpy())
     return volumes
 
 
-def _frozen(network: nn.Module) -> nn.Module:
+def _frozen(network: _Network) -> _Network:
     return network.eval().requires_grad_(False)
 
 

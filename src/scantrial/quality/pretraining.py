@@ -63,7 +63,7 @@ def noise_examples(scans: Sequence[Scan], stacks: int, seed: int) -> list[Exampl
 
 def motion_examples(scans: Sequence[Scan], stacks: int, seed: int) -> list[Example]:
     """The `Marks` of slices, and along which axes (3,) their patient moved."""
-    rng, examples = np.random.default_rng([seed, 1]), []
+    rng, examples = np.random.default_rng([seed, 1]), list[Example]()
     for stack, _ in islice(_stacks(scans, 0.5, rng), stacks):
         for dim in (None, None, None, 0, 1, 2, int(rng.integers(3))):
             images, moved = _motion_volume(stack, dim, rng)

@@ -6,7 +6,7 @@ import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks import files, reconstruction, scanners, triage, varnet
+from benchmarks import cardiac, files, reconstruction, scanners, triage, varnet
 from benchmarks.timing import Result
 
 CASES = {
@@ -24,6 +24,8 @@ CASES = {
         reconstruction.trajectory_step,
         reconstruction.other_workloads,
         varnet.varnet_step,
+        cardiac.pretraining_step,
+        cardiac.frozen_training,
         scanners.simulation,
     )
 }

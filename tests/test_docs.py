@@ -42,6 +42,7 @@ def test_every_key_of_a_study_is_documented():
     pages = [
         "studies",
         "readers",
+        "cardiac",
         "shortest-scan",
         "trajectories",
         "reconstruction",

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from scantrial.rating.reader_study.analysis import analyse_rating
     from scantrial.rating.reader_study.preparation import prepare_rating
     from scantrial.rating.server import serve_rating
+    from scantrial.readers.custom import register_network
     from scantrial.scanning.calibration import fit_scanner
     from scantrial.scanning.simulation import simulate
     from scantrial.stats.bootstrap import bootstrap
@@ -52,6 +53,7 @@ _MODULES = {
     "prepare_rating": "rating.reader_study.preparation",
     "read_scan": "data.formats",
     "reconstruct": "viewing.reconstruction",
+    "register_network": "readers.custom",
     "run": "trial.running",
     "serve_rating": "rating.server",
     "simulate": "scanning.simulation",
@@ -60,10 +62,33 @@ _MODULES = {
 }
 
 __all__ = [
-    "Cohort", "InputError", "Model", "Run", "Scan", "Scanner", "Study", "__version__",
-    "analyse_rating", "bootstrap", "compare", "demo", "dry_run", "export", "fit_scanner",
-    "import_cohort", "inspect", "predict", "prepare_rating", "read_scan", "reconstruct", "run",
-    "serve_rating", "simulate", "virtual_cohort", "virtual_hearts",
+    "Cohort",
+    "InputError",
+    "Model",
+    "Run",
+    "Scan",
+    "Scanner",
+    "Study",
+    "__version__",
+    "analyse_rating",
+    "bootstrap",
+    "compare",
+    "demo",
+    "dry_run",
+    "export",
+    "fit_scanner",
+    "import_cohort",
+    "inspect",
+    "predict",
+    "prepare_rating",
+    "read_scan",
+    "reconstruct",
+    "register_network",
+    "run",
+    "serve_rating",
+    "simulate",
+    "virtual_cohort",
+    "virtual_hearts",
 ]  # fmt: skip
 
 

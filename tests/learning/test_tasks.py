@@ -39,7 +39,8 @@ def test_a_spoke_turns_towards_the_stripes_that_the_task_depends_on(task, rng):
     with seeded(0):
         network = torch.nn.Linear(48 if task == "regression" else 96, truth.shape[1])
 
-    def loss(measured, rows, rng):
+    def loss(measured, batch, rng):
+        rows = batch.rows
         samples = measured.samples.flatten(1) * (measured.sampling.detach().norm(dim=2).T > 4)
         if task == "regression":
             return functional.mse_loss(network(samples.abs()).float(), truth[rows])

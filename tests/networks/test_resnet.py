@@ -5,14 +5,13 @@ from safetensors.torch import save_file
 from scantrial import InputError
 from scantrial.networks import LAYOUTS
 from scantrial.networks.pretrained import find_weights, load_weights
-from scantrial.readers.base import Shape
 
 
 @pytest.mark.parametrize(
     ("name", "published"), [("resnet18", 11_689_512), ("resnet50", 25_557_032)]
 )
 def test_parameter_counts_are_the_published_ones(name, published):
-    network = LAYOUTS[name].build(Shape(3))
+    network = LAYOUTS[name].build(3)
     classifier = (network.features // 2 + 1) * 1000
     assert sum(parameter.numel() for parameter in network.parameters()) + classifier == published
 
@@ -20,7 +19,7 @@ def test_parameter_counts_are_the_published_ones(name, published):
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_folding_batch_norm_changes_no_output(name):
     torch.manual_seed(0)
-    network, images = LAYOUTS[name].build(Shape(1)), 3 * torch.randn(4, 1, 40, 33) + 1
+    network, images = LAYOUTS[name].build(1), 3 * torch.randn(4, 1, 40, 33) + 1
     network(images)  # gives the norms statistics of their own
     torch.testing.assert_close(
         network.folded()(images), network.eval()(images), atol=1e-3, rtol=1e-3
@@ -28,26 +27,23 @@ def test_folding_batch_norm_changes_no_output(name):
 
 
 def test_colour_weights_from_a_folder_give_the_response_to_grey(tmp_path):
-    colour, grey = (
-        LAYOUTS["resnet18"].build(Shape(3)).eval(),
-        LAYOUTS["resnet18"].build(Shape(1)).eval(),
-    )
+    colour, grey = LAYOUTS["resnet18"].build(3).eval(), LAYOUTS["resnet18"].build(1).eval()
     save_file(colour.state_dict(), tmp_path / "model.safetensors")
     load_weights(grey, find_weights(tmp_path.name, None, tmp_path.parent))
     images = torch.randn(1, 1, 32, 32)
     torch.testing.assert_close(grey(images), colour(images.expand(1, 3, 32, 32)))
     with pytest.raises(InputError, match="does not fit"):
-        load_weights(LAYOUTS["resnet-small"].build(Shape(1)), tmp_path / "model.safetensors")
+        load_weights(LAYOUTS["resnet-small"].build(1), tmp_path / "model.safetensors")
 
 
 def test_a_pickle_is_never_loaded(tmp_path):
     torch.save({}, tmp_path / "weights.pt")
     with pytest.raises(InputError, match="not a safetensors file"):
-        load_weights(LAYOUTS["resnet-small"].build(Shape(1)), tmp_path / "weights.pt")
+        load_weights(LAYOUTS["resnet-small"].build(1), tmp_path / "weights.pt")
 
 
 def test_the_hubs_imagenet_weights_fit():
-    network = LAYOUTS["resnet14"].build(Shape(1))
+    network = LAYOUTS["resnet14"].build(1)
     try:
         path = find_weights("imagenet", network.layout.imagenet)
     except InputError:
@@ -58,7 +54,7 @@ def test_the_hubs_imagenet_weights_fit():
 
 def test_densenet_121_has_the_published_size_and_takes_the_published_weights():
     layout = LAYOUTS["densenet121"]
-    network = layout.build(Shape(3))
+    network = layout.build(3)
     classifier = 1024 * 1000 + 1000
     assert sum(p.numel() for p in network.parameters()) + classifier == 7_978_856
     try:

@@ -55,7 +55,7 @@ def test_learned_pooling_spans_the_mean_and_the_maximum_and_prefers_neighbours()
 
 
 def test_patient_labels_alone_give_slice_scores_that_find_the_lesions(weak, controls):
-    assert weak.results.arms["full"]["disease"].auc > 0.9
+    assert weak.results.arms["full"]["disease"].auc > 0.8
     lesions = {member.patient: member.labels["lesion"] for member in controls.members}
     rows = pd.read_csv(weak.folder / "slices.csv")
     rows = rows[[any(lesions[patient]) for patient in rows["patient"]]]

@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import pytest
 
 import scantrial
@@ -98,12 +96,6 @@ def test_a_rule_makes_a_binary_target_and_keeps_the_unknown(manifest, tmp_path, 
     (finding,) = Study(targets=[{"name": "x"} | rule], reference="full", arms=arms).targets
     truth = [finding.truth(member)[0] for member in cohort.members]
     assert [None if value != value else value for value in truth] == expected
-
-
-@pytest.mark.parametrize("path", sorted(Path(__file__).parents[2].glob("examples/*.toml")), ids=str)
-def test_every_example_is_a_valid_study(path):
-    study = Study.read(path)
-    assert len(study.arms) > 1 or study.frontier
 
 
 def test_lists_multiply_into_arms_and_an_arm_can_undo_the_studys_context(edited_study, cohort):

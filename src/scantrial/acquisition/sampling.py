@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from scantrial.acquisition import masks, trajectories, vista
 from scantrial.acquisition.gradients import Coordinates, Readout
@@ -146,6 +146,19 @@ class Lines(Cartesian):
 
     kind: Literal["lines"]
     lines: _Offsets | Annotated[tuple[_Offsets, ...], Field(min_length=1)]
+
+    @field_validator("lines", mode="before")
+    @classmethod
+    def _as_offsets(cls, given: Any) -> Any:
+        """Take arrays too, and masks that have a flag for each line, with DC at `len // 2`."""
+        given = given.tolist() if hasattr(given, "tolist") else given
+        if not isinstance(given, list | tuple | range):
+            return given
+        if all(np.ndim(own) for own in given):
+            listed = [cls._as_offsets(own) for own in given]
+            return listed[0] if listed and listed.count(listed[0]) == len(listed) else listed
+        flags = len(given) > 2 and all(own in (0, 1) for own in given)
+        return (np.flatnonzero(given) - len(given) // 2).tolist() if flags else list(given)
 
     def draw(self, available: Mask, rng: np.random.Generator) -> Mask:
         return self.draw_cine(available, 1, rng)[0]

@@ -16,7 +16,7 @@ def vista(available: Mask, count: int, frames: int, rng: np.random.Generator) ->
     """
     width = len(available)
     charge = 1 - _CENTRE_FAVOUR * np.exp(-(available**2) / (2 * (width / 5) ** 2))
-    kernel = _repulsion(frames, width, max(width / count / 10 + 0.25, 1))
+    kernel = _repulsion(frames, width, max(width / count / 10 + 0.25, 1.0))
     within = np.array([np.roll(kernel[0], place) for place in range(width)])
     spectrum = np.fft.rfft2(kernel)
     taken = np.array([rng.permutation(width) < count for _ in range(frames)])

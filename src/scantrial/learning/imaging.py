@@ -94,7 +94,7 @@ def train_imaging(
     settings = Training(learning_rate=learning_rate, weight_decay=0)
     if isinstance(reconstruction, SelfTaught):
         examples = replace(examples, variation=Variation(grid.still, flip=True))
-        settings = Training(learning_rate=learning_rate, optimiser="muon")
+        settings = Training(learning_rate=learning_rate, optimiser=reconstruction.optimiser)
 
     def loss(measured: Measurement, batch: Batch, rng: np.random.Generator) -> Tensor:
         if isinstance(reconstruction, SelfTaught):

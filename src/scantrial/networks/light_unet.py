@@ -40,7 +40,9 @@ class LightUNet(nn.Module):
         if rows % self.multiple or columns % self.multiple:
             images = functional.pad(images, (0, -columns % self.multiple, 0, -rows % self.multiple))
         features = self.stem(images.contiguous(memory_format=torch.channels_last))
-        features = features if memory is None else features + memory
+        if memory is not None:  # which one of fewer levels may have padded less
+            down, across = (features.shape[axis] - memory.shape[axis] for axis in (2, 3))
+            features = features + functional.pad(memory, (0, across, 0, down))
         levels = []
         for stage in self.down:
             levels.append(features := stage(features))

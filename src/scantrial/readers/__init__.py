@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field
 
 from scantrial.base.settings import plain_keys, with_kind
 from scantrial.readers import image, kspace_net, kspace_resnet
+from scantrial.readers.custom import CustomSettings
 from scantrial.readers.image_mae import ImageMaeSettings
 from scantrial.readers.transformer import TransformerReaderSettings
 from scantrial.readers.unet import UNetSettings
@@ -39,7 +40,8 @@ ReaderSettings = Annotated[
     | kspace_resnet.KSpaceResNetSettings
     | UNetSettings
     | TransformerReaderSettings
-    | ImageMaeSettings,
+    | ImageMaeSettings
+    | CustomSettings,
     Field(discriminator="kind"),
     BeforeValidator(_with_preset),
 ]

@@ -1,5 +1,7 @@
 """What all reconstructions share."""
 
+from typing import Literal
+
 import torch
 from pydantic import Field
 from torch import Tensor, nn
@@ -13,8 +15,6 @@ from scantrial.recon.maps import measured_maps
 
 class Reconstruction(nn.Module):
     """A Measurement to complex images (batch, rows, columns). Subclasses supply `solve`."""
-
-    joins_frames = False  # whether it needs lines, and takes all the frames of a cine at once
 
     def solve(self, encoding: Encoding, samples: Tensor) -> Tensor:
         raise NotImplementedError
@@ -35,6 +35,7 @@ class SelfTaught(Reconstruction):
     """A network that learns to restore what is hidden from it. Subclasses supply `frames`."""
 
     hides_itself = False  # else it is given a short scan
+    optimiser: Literal["adamw", "muon"] = "muon"
 
     def self_loss(self, measured: Measurement, full: Measurement) -> Tensor:
         raise NotImplementedError

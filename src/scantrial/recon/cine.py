@@ -87,8 +87,6 @@ class InterpolationSettings(MethodSettings):
 
 
 class Interpolation(Reconstruction):
-    joins_frames = True
-
     def frames(self, measurement: Measurement) -> Tensor:
         lines = CineLines.of(measurement)
         images = images_of(lines.restored(lines.from_neighbours))

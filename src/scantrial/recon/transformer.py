@@ -78,12 +78,11 @@ class Filled(NamedTuple):
 class KSpaceTransformer(SelfTaught):
     """Each coil is read alone, with the same weights, so any number and order will do."""
 
-    joins_frames = True
-
     def __init__(self, form: TransformerForm) -> None:
         super().__init__()
         assert form.strip is not None
         self.hybrid, self.strip, features = form.hybrid, form.strip, 2 * form.strip
+        self.optimiser = "adamw" if form.kind == "kmae-paper" else "muon"
         given = 2 * features if self.hybrid else features
         self.encoder = Encoder(given, form.width, form.layers, form.heads)
         hints = given * self.hybrid

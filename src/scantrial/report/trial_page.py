@@ -5,6 +5,7 @@ from itertools import cycle
 import pandas as pd
 
 from scantrial.report import detection, frontier, imaging, measures, overlays, plots, risks
+from scantrial.report.methods import methods
 from scantrial.report.page import embedded, plot_style, render
 from scantrial.report.results import Exhibits, OutlineCase, Results
 from scantrial.report.wording import percent, seconds
@@ -20,6 +21,7 @@ def trial_page(results: Results, predictions: pd.DataFrame, exhibits: Exhibits) 
     with plot_style():
         return render(
             "trial.html",
+            methods=methods(results),
             results=results,
             study=results.study,
             percent=percent,

@@ -16,6 +16,7 @@ from scantrial.data.cohort import Cohort
 from scantrial.networks import LAYOUTS
 from scantrial.readers import ReaderSettings
 from scantrial.readers.classifier import NetworkSettings
+from scantrial.readers.custom import CustomSettings
 from scantrial.recon.base import NetworkMethod
 from scantrial.recon.cine import InterpolationSettings
 from scantrial.recon.maps import check_centre
@@ -108,9 +109,8 @@ def spelled_out(arm: Arm, study: Study, starts: list[Acquisition], by_patient: b
     # A patient-level target, or one structure of several, may be a side of the body, which
     # mirroring would scramble.
     training: dict[str, object] = {"flip": not by_patient and outlines < 2}
-    training |= (
-        ({} if classifies else _DENSE_TRAINING) | _given(study.training) | _given(arm.training)
-    )
+    training |= {} if classifies or isinstance(reader, CustomSettings) else _DENSE_TRAINING
+    training |= _given(study.training) | _given(arm.training)
     learnable = classifies and not study.measures
     usual = "volumes" if outlines and starts[0].cine else "learned" if learnable else "mean"
     own["pooling"] = pooling = arm.pooling or study.pooling or (usual if by_patient else None)

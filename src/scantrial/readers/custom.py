@@ -1,0 +1,89 @@
+"""A network of the user's own as the reader.
+
+A model's file only names the network. Its code comes from the program that registered it, or from
+an installed package, so opening a model never runs code that came with it.
+"""
+
+from collections.abc import Callable
+from importlib.metadata import entry_points
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from scantrial.base.errors import InputError
+from scantrial.base.files import digest
+from scantrial.data.measurement import Measurement
+from scantrial.readers.base import Augment, Findings, Reader, ReaderOptions, Shape
+from scantrial.readers.unet import magnitudes
+
+Builder = Callable[[int, int], nn.Module]
+ENTRY_POINTS = "scantrial.networks"
+_REGISTERED: dict[str, Builder] = {}
+_LAYOUT = 6
+
+
+def register_network(name: str, build: Builder) -> None:
+    """Let a study say `reader = { kind = "custom", network = NAME }`.
+
+    `build(channels, logits)` makes an untrained module, which takes magnitude images (batch,
+    channels, rows, columns), or with `input = "measurement"` a `Measurement`, to (batch, logits).
+    """
+    _REGISTERED[name] = build
+
+
+class CustomSettings(ReaderOptions):
+    """A network from `register_network`, or from a package's `scantrial.networks` entry points."""
+
+    kind: Literal["custom"]
+    network: str
+    input: Literal["images", "measurement"] = "images"
+
+    def build(self, shape: Shape) -> Reader:
+        return CustomReader(self, shape)
+
+    def check(self, shape: Shape, smallest: int) -> None:
+        self.module(shape)
+        if shape.structures:
+            raise InputError('a custom network cannot outline. Use "unet", or outlines = false.')
+
+    def module(self, shape: Shape) -> nn.Module:
+        installed = (own.load() for own in entry_points(group=ENTRY_POINTS, name=self.network))
+        if not (build := _REGISTERED.get(self.network) or next(installed, None)):
+            raise InputError(
+                f"the network {self.network!r:.60} is unknown. Call scantrial.register_network "
+                "first, or install the package that provides it."
+            )
+        return build(shape.contrasts * shape.frames, shape.logits)
+
+    def fingerprint(self, shape: Shape) -> str:
+        """Changes with the network's layers or their code, so that no stale fit is reused."""
+        module = self.module(shape)
+        own = (part for part in module.modules() if not part.__module__.startswith("torch."))
+        codes = [part.forward.__code__ for part in own]
+        plain = (int, float, str, tuple)
+        numbers = [[c for c in code.co_consts if isinstance(c, plain)] for code in codes]
+        return digest(repr([module, numbers, [(code.co_code, code.co_names) for code in codes]]))
+
+
+class CustomReader(Reader):
+    def __init__(self, settings: CustomSettings, shape: Shape) -> None:
+        super().__init__(shape)
+        self.network, self.of_images = settings.module(shape), settings.input == "images"
+
+    def read(self, measurement: Measurement, augment: Augment | None = None) -> Findings:
+        logits = self.network(magnitudes(measurement) if self.of_images else measurement)
+        wanted = len(measurement.samples), len(self.prior_logits)
+        if not isinstance(logits, Tensor) or logits.shape != wanted:
+            found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+            raise InputError(f"The custom network gave {found}. It must give logits of {wanted}.")
+        return Findings(logits.float() + self.prior_logits, lambda: _described(measurement))
+
+
+def _described(measurement: Measurement) -> Tensor:
+    """Coarse maps of brightness and of edges, since nothing is known of the network's insides."""
+    images = magnitudes(measurement).mean(dim=1)
+    maps = images, images.diff(dim=1).abs(), images.diff(dim=2).abs()
+    pooled = [functional.adaptive_avg_pool2d(own, _LAYOUT).flatten(1) for own in maps]
+    return torch.cat(pooled, dim=1)

@@ -1,0 +1,114 @@
+"""Every example study runs, with its budgets cut to almost nothing."""
+
+import tomllib
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import scantrial
+from scantrial.data.building import build_cohort
+from scantrial.data.entries import Entry, Listing, SliceLabels
+
+EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.toml"))
+FASTMRI = ["enlarged_ventricles", "any_mass", "meniscus_tear", "acl_sprain", "significant_cancer"]
+LEAST = {"epochs": 1, "steps": 1, "candidates": 2}
+
+
+def relabelled(cohort, folder, values, copies=1):
+    """With other labels, and so many copies of its one contrast."""
+
+    def entry(index, member):
+        scan, outlines = cohort.scan(index), cohort.segmentation(index)
+        if copies > 1:
+            scan = replace(scan, kspace=np.repeat(scan.kspace, copies, axis=1))
+        lesions = SliceLabels(dict(enumerate(map(float, member.scan.lesion))))
+        labels = values(index, member), dict.fromkeys(FASTMRI, lesions)
+        return Entry(member.patient, member.patient, index, lambda: (scan, outlines), *labels)
+
+    return build_cohort(Listing([entry(*own) for own in enumerate(cohort.members)]), folder)
+
+
+@pytest.fixture(scope="module")
+def cohorts(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("examples")
+    size = {"patients": 16, "matrix": 32, "slices": 3}
+    brains = scantrial.virtual_cohort(folder / "a", **size, healthy_share=0, diameter_mm=(20, 30))
+    hearts = scantrial.virtual_hearts(folder / "b", **size | {"slices": 1}, frames=2)
+
+    def split(index, member):
+        return {"split": ["train", "train", "validation", "test"][index % 4]}
+
+    def as_acdc(index, member):
+        return member.labels | {"group": member.labels["group"].replace("normal", "NOR")}
+
+    return {
+        "brains": relabelled(brains, folder / "c", split),
+        "contrasts": relabelled(brains, folder / "d", split, copies=4),
+        "hearts": relabelled(hearts, folder / "e", as_acdc),
+    }
+
+
+def shrunk(table):
+    """A study's tables with the least training, and at most two entries of a list of numbers."""
+    table = {key: LEAST.get(key, value) for key, value in table.items()}
+    for key, value in table.items():
+        if isinstance(value, dict):
+            table[key] = shrunk(value)
+        elif key in ("rate", "lesion_contrast") and isinstance(value, list):
+            table[key] = value[:2]
+    return table
+
+
+def small_reader(reader):
+    table = {"kind": reader} if isinstance(reader, str) else reader
+    if isinstance(table, list):
+        return list(map(small_reader, table))
+    if table.get("kind") in ("kmae", "image-mae"):
+        return {"pretraining": {"steps": 1}, "layers": 1, "width": 16} | table
+    dense = table.get("kind") in ("unet", "kspace-transformer")
+    return table | ({"channels": 4} if dense else {"backbone": "resnet-small", "weights": "none"})
+
+
+def small_method(method):
+    if isinstance(method, list):
+        return list(map(small_method, method))
+    if method in ("modl", "varnet-small"):
+        return {"kind": method, "steps": 1}
+    if method in ("cg-sense", "qpls", "l1-wavelet"):
+        return {"kind": method, "iterations": 2, "regularisation": 0.01}
+    return method
+
+
+def miniature(path):
+    study = shrunk(tomllib.loads(path.read_text()))
+    study |= {"repeats": 1, "robustness_slices": 1, "validation_share": 0.25, "image_slices": 1}
+    study |= {} if "split" in study else {"test_share": 0.3}
+    study["reader"] = small_reader(study.get("reader", {}))
+    study["training"] = study.get("training", {}) | {"epochs": 1}
+    for arm in study["arms"].values():
+        if arm["sampling"] == "radial-paper":
+            arm["sampling"] = {"kind": "radial", "shots": 4}
+        if "searched" in str(arm["sampling"]):
+            arm["sampling"]["candidates"] = 2
+        if "reader" in arm:
+            arm["reader"] = small_reader(arm["reader"])
+        if "learn" in arm:
+            arm["learn"]["steps"] = 1
+        for table in (arm, arm.get("learn", {})):
+            if "reconstruction" in table:
+                table["reconstruction"] = small_method(table["reconstruction"])
+    return scantrial.Study(**study)
+
+
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
+def test_an_example_is_valid_and_runs_in_miniature(path, cohorts, tmp_path):
+    whole, study = scantrial.Study.read(path), miniature(path)
+    assert len(whole.arms) > 1 or whole.frontier
+    hearts = path.stem.startswith(("cardiac", "cine"))
+    cohort = cohorts["hearts"] if hearts else cohorts.get(path.stem, cohorts["brains"])
+    run = scantrial.run(study, cohort, tmp_path)
+    assert set(study.arms) <= set(run.results.arms)
+    assert set(run.results.arms[study.reference]) == {target.name for target in whole.targets}
+    assert whole.title in run.report.read_text().replace("&#39;", "'")

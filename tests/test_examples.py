@@ -24,7 +24,7 @@ def relabelled(cohort, folder, values, copies=1):
         if copies > 1:
             scan = replace(scan, kspace=np.repeat(scan.kspace, copies, axis=1))
         lesions = SliceLabels(dict(enumerate(map(float, member.scan.lesion))))
-        labels = values(index, member), dict.fromkeys(FASTMRI, lesions)
+        labels = values(index, member), dict.fromkeys(["lesion", *FASTMRI], lesions)
         return Entry(member.patient, member.patient, index, lambda: (scan, outlines), *labels)
 
     return build_cohort(Listing([entry(*own) for own in enumerate(cohort.members)]), folder)

@@ -26,13 +26,15 @@ if TYPE_CHECKING:
     from scantrial.trial.exporting import export
     from scantrial.trial.model import Model
     from scantrial.trial.prediction import predict
-    from scantrial.trial.running import Run, run
+    from scantrial.trial.running import ArmsFailed, Run, run
+    from scantrial.trial.status import status
     from scantrial.trial.study import Study
     from scantrial.viewing.inspection import inspect
     from scantrial.viewing.reconstruction import reconstruct
 
 # Imported on first use, so that `scantrial --help` and the statistics do not wait for torch.
 _MODULES = {
+    "ArmsFailed": "trial.running",
     "Cohort": "data.cohort",
     "Model": "trial.model",
     "Run": "trial.running",
@@ -55,15 +57,40 @@ _MODULES = {
     "run": "trial.running",
     "serve_rating": "rating.server",
     "simulate": "scanning.simulation",
+    "status": "trial.status",
     "virtual_cohort": "data.virtual",
     "virtual_hearts": "data.virtual_hearts",
 }
 
 __all__ = [
-    "Cohort", "InputError", "Model", "Run", "Scan", "Scanner", "Study", "__version__",
-    "analyse_rating", "bootstrap", "compare", "demo", "dry_run", "export", "fit_scanner",
-    "import_cohort", "inspect", "predict", "prepare_rating", "read_scan", "reconstruct", "run",
-    "serve_rating", "simulate", "virtual_cohort", "virtual_hearts",
+    "ArmsFailed",
+    "Cohort",
+    "InputError",
+    "Model",
+    "Run",
+    "Scan",
+    "Scanner",
+    "Study",
+    "__version__",
+    "analyse_rating",
+    "bootstrap",
+    "compare",
+    "demo",
+    "dry_run",
+    "export",
+    "fit_scanner",
+    "import_cohort",
+    "inspect",
+    "predict",
+    "prepare_rating",
+    "read_scan",
+    "reconstruct",
+    "run",
+    "serve_rating",
+    "simulate",
+    "status",
+    "virtual_cohort",
+    "virtual_hearts",
 ]  # fmt: skip
 
 

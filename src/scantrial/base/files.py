@@ -1,11 +1,14 @@
 """Reading and writing files so that a crash or a slip loses nothing."""
 
+import errno
 import hashlib
 import json
 import os
+import secrets
+import shutil
 import tomllib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -15,6 +18,7 @@ from pydantic import BaseModel, ValidationError
 from scantrial.base.errors import InputError
 
 PathLike = str | os.PathLike[str]
+SCRATCH = ".partial-"  # starts the name of whatever is not yet whole
 
 
 def expanded(typed: str) -> Path:
@@ -49,15 +53,37 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path, which takes the place of `path` once it is whole."""
+def replacing(path: Path, shared: bool = False) -> Iterator[Path]:
+    """Yield a scratch path, which takes the place of `path` once it is whole.
+
+    If `shared`, other processes may be writing the same path, and each gets a scratch of its own.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".partial-{path.name}")
+    scratch = own_scratch(path) if shared else path.with_name(SCRATCH + path.name)
     try:
         yield scratch
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def own_scratch(path: Path) -> Path:
+    """A name beside `path` that no other process has."""
+    return path.with_name(f"{SCRATCH}{secrets.token_hex(6)}-{path.name}")
+
+
+def remove_scratch(folder: Path) -> None:
+    """Remove what killed processes left half written, in this folder and those directly in it."""
+    for path in [*folder.glob(f"{SCRATCH}*"), *folder.glob(f"[!.]*/{SCRATCH}*")]:
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink(missing_ok=True)
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """Whether the disk, or the user's quota of it, has run out."""
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -89,16 +115,33 @@ def owning(folder: Path, kind: str, force: bool) -> Iterator[None]:
             f"{folder} holds other files and is not a scantrial {kind}. "
             "Choose an empty folder, or pass --force to write into it."
         )
-    marker.mkdir(parents=True, exist_ok=True)
-    (marker / "README").write_text(f"Marks this folder as a scantrial {kind}.\n")
     try:
-        held = filelock.FileLock(marker / "lock").acquire(blocking=False)
+        marker.mkdir(parents=True, exist_ok=True)
+        (marker / "README").write_text(f"Marks this folder as a scantrial {kind}.\n")
+        with filelock.FileLock(marker / "lock", timeout=0.5):  # `is_held` takes it for a moment
+            yield
     except filelock.Timeout:
         raise InputError(
             f"Another scantrial process is writing to {folder}. Wait for it, or stop it."
         ) from None
-    with held:
-        yield
+    except OSError as error:
+        if not is_disk_full(error):
+            raise
+        raise InputError(
+            f"The disk that holds {folder} is full. Free some space, and the same command resumes: "
+            "no finished work is lost."
+        ) from None
+
+
+def is_held(folder: Path, kind: str) -> bool:
+    """Whether some process is `owning` this folder."""
+    if (lock := folder / f".scantrial-{kind}" / "lock").exists():
+        try:
+            with suppress(PermissionError), filelock.FileLock(lock, blocking=False):
+                pass
+        except filelock.Timeout:
+            return True
+    return False
 
 
 def digest(*parts: object) -> str:

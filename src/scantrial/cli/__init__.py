@@ -9,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 import scantrial
-from scantrial.cli import rating, scanners, show
+from scantrial.cli import rating, runs, scanners, show
 from scantrial.cli.options import Axes, Domain, Force, Json, Part, RunFolder, Units, reading
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -116,22 +116,8 @@ def recon(
     print(f"Wrote {out}.")
 
 
-@app.command()
-def run(
-    study: Annotated[Path, Argument(help="The study's TOML file.")],
-    cohort: Annotated[Path, Option(help="A folder made by `import`.")],
-    out: RunFolder,
-    dry_run: Annotated[
-        bool, Option("--dry-run", help="Only check, and estimate the time.")
-    ] = False,
-    force: Force = False,
-    json: Json = False,
-) -> None:
-    """Run or resume a study, and write its report."""
-    if dry_run:
-        show.dry_run(scantrial.dry_run(study, cohort, out, force=force), json)
-    else:
-        show.run(scantrial.run(study, cohort, out, force=force, progress=True), json)
+app.command()(runs.run)
+app.command()(runs.status)
 
 
 @app.command()

@@ -12,7 +12,6 @@ if TYPE_CHECKING:
 
     from scantrial.scanning.calibration import ScannerFit
     from scantrial.stats.comparison import Comparison
-    from scantrial.trial.estimating import DryRun
     from scantrial.trial.exporting import Export
     from scantrial.trial.running import Run
     from scantrial.viewing.inspection import Contents
@@ -134,17 +133,6 @@ def run(finished: Run, json: bool) -> None:
     comparison(finished.results, json)
     if not json:
         print(f"\n{finished.results.answer}\n\nReport: {finished.report}")
-
-
-def dry_run(estimate: DryRun, json: bool) -> None:
-    from scantrial.base.progress import duration
-
-    if json:
-        print(estimate.model_dump_json(indent=1))
-        return
-    print(f"The study is valid: {estimate.fits} fits on {estimate.patients} patients.")
-    columns([(arm, duration(seconds)) for arm, seconds in estimate.seconds_by_arm.items()])
-    print(f"About {duration(estimate.seconds)} to go on this {estimate.device.upper()}.")
 
 
 def predictions(table: pd.DataFrame, out: Path) -> None:

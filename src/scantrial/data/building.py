@@ -10,7 +10,7 @@ from pathlib import Path
 import pandas as pd
 
 from scantrial.base.errors import InputError, listing, raise_problems
-from scantrial.base.files import digest, owning
+from scantrial.base.files import digest, owning, remove_scratch
 from scantrial.base.progress import Progress
 from scantrial.base.tables import write_table
 from scantrial.data.cohort import Cohort, CohortIndex, Member, Skipped
@@ -29,6 +29,7 @@ def build_cohort(
     entries = found.entries
     folders = [digest(entry.identity) for entry in entries]
     with owning(out, "cohort", force):
+        remove_scratch(out / "scans")
         stored = _store_all(dict(zip(folders, entries, strict=True)), out / "scans", progress)
         members, unread = _members(entries, folders, stored)
         skipped = unread + found.skipped

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scantrial.base.errors import InputError
-from scantrial.base.files import Document
+from scantrial.base.files import Document, own_scratch
 from scantrial.data.scan import Scan
 from scantrial.data.targets import Segmentation, Value, lesion_areas_mm2, lesion_labels
 
@@ -52,7 +52,23 @@ class StoredScan(Document):
 
 
 def store_scan(folder: Path, scan: Scan, segmentation: Segmentation | None) -> StoredScan:
-    """Write a scan. Its JSON comes last, so a folder that has one is whole."""
+    """Write a scan, whole or not at all. If another process stores it first, that copy stays."""
+    scratch = own_scratch(folder)
+    try:
+        stored = _write(scratch, scan, segmentation)
+        if folder.exists() and not (folder / StoredScan.FILE).exists():
+            shutil.rmtree(folder, ignore_errors=True)
+        try:
+            scratch.rename(folder)
+        except OSError:
+            if not (folder / StoredScan.FILE).exists():
+                raise
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+    return stored
+
+
+def _write(folder: Path, scan: Scan, segmentation: Segmentation | None) -> StoredScan:
     stored = StoredScan(
         fingerprint=scan.fingerprint(),
         shape=scan.kspace.shape,
@@ -68,27 +84,28 @@ def store_scan(folder: Path, scan: Scan, segmentation: Segmentation | None) -> S
         contrasts=scan.contrasts,
         tissues=tuple(scan.tissues),
     )
-    shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    by_line = np.moveaxis(scan.kspace, -1, 3)
-    with (folder / "kspace.npy").open("wb") as file:
-        header = {"descr": "<c8", "fortran_order": False, "shape": by_line.shape}
-        np.lib.format.write_array_header_1_0(file, header)
-        for planes in by_line:  # a slice at a time, to spare a second copy of the scan
-            file.write(np.ascontiguousarray(planes, dtype="<c8").data)
+    _save(folder / "kspace.npy", np.moveaxis(scan.kspace, -1, 3), "<c8")
     if scan.trajectory is not None:
-        np.save(folder / "trajectory.npy", np.ascontiguousarray(scan.trajectory, np.float32))
+        _save(folder / "trajectory.npy", scan.trajectory, "<f4")
     if scan.tissues:
-        np.save(
-            folder / "tissues.npy", np.array(list(scan.tissues.values()), np.float16, order="C")
-        )
+        _save(folder / "tissues.npy", np.array(list(scan.tissues.values()), np.float16), "<f2")
     if segmentation is not None:
-        np.save(folder / "segmentation.npy", np.ascontiguousarray(segmentation, np.int16))
+        _save(folder / "segmentation.npy", segmentation, "<i2")
         stored.lesion = lesion_labels(segmentation)
         if stored.pixel_mm2:
             stored.lesion_areas_mm2 = lesion_areas_mm2(segmentation, stored.pixel_mm2)
     stored.write(folder)
     return stored
+
+
+def _save(path: Path, array: NDArray[Any], dtype: str) -> None:
+    """A slice at a time, to spare a second copy. `np.save` would not say that a disk is full."""
+    with path.open("wb") as file:
+        header = {"descr": dtype, "fortran_order": False, "shape": array.shape}
+        np.lib.format.write_array_header_1_0(file, header)
+        for planes in array:
+            file.write(np.ascontiguousarray(planes, dtype).data)
 
 
 def open_scan(folder: Path, stored: StoredScan) -> Scan:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import cache
 
 import torch
+from threadpoolctl import threadpool_limits
 
 
 @cache
@@ -24,6 +25,23 @@ def has_bfloat16() -> bool:
 def mixed_precision() -> torch.autocast:
     """Run convolutions in bfloat16 where that is fast. Complex arithmetic stays in float32."""
     return torch.autocast(best_device().type, torch.bfloat16, enabled=has_bfloat16())
+
+
+def hardware() -> str:
+    """The kind of device and the precision that training has here, as in "cuda bfloat16"."""
+    return f"{best_device().type} {'bfloat16' if has_bfloat16() else 'float32'}"
+
+
+@contextmanager
+def threads(count: int) -> Iterator[None]:
+    """Compute with so many threads, in torch and in NumPy."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        with threadpool_limits(count, "blas"):
+            yield
+    finally:
+        torch.set_num_threads(before)
 
 
 @contextmanager

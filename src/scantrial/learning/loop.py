@@ -1,6 +1,7 @@
 """The one training loop."""
 
 import math
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -9,17 +10,18 @@ from typing import Any, Literal, NotRequired, TypedDict
 import numpy as np
 import torch
 from pydantic import Field
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from scantrial.base.errors import InputError
-from scantrial.base.files import replacing
 from scantrial.base.settings import Settings
 from scantrial.learning import muon
 from scantrial.learning.device import best_device, mixed_precision, seeded
+from scantrial.learning.storing import store_tensors
 
-CHECKPOINT_EVERY_S = 60.0
+CHECKPOINT_EVERY_S = float(os.environ.get("SCANTRIAL_CHECKPOINT_S", 60))
 StepLoss = Callable[[int, np.random.Generator], Tensor]
 
 
@@ -77,7 +79,7 @@ def train(
     if hidden:
         peak = muon.RATE * settings.learning_rate
         optimisers.append(muon.Muon(hidden, peak, settings.weight_decay))
-    first = _restore(checkpoint, network, optimisers) if checkpoint and checkpoint.exists() else 0
+    first = _restore(checkpoint, network, optimisers) if checkpoint else 0
     after_step(first)
     saved_at = time.monotonic()
     for step in range(first, steps):
@@ -120,12 +122,14 @@ def _save(path: Path, network: nn.Module, optimisers: list[Optimizer], step: int
     tensors = weights_of(network) | {"/step": torch.tensor(step)}
     for name, state, _ in _states(network, optimisers):
         tensors |= {f"{name}/{key}": value.cpu().contiguous() for key, value in state.items()}
-    with replacing(path) as scratch:
-        save_file(tensors, scratch)
+    store_tensors(path, tensors)
 
 
 def _restore(path: Path, network: nn.Module, optimisers: list[Optimizer]) -> int:
-    tensors = load_file(path, device=str(best_device()))
+    try:
+        tensors = load_file(path, device=str(best_device()))
+    except (FileNotFoundError, SafetensorError):
+        return 0
     network.load_state_dict({name: value for name, value in tensors.items() if "/" not in name})
     for name, state, parameter in _states(network, optimisers):
         for key in ("step", "exp_avg", "exp_avg_sq", "momentum"):

@@ -113,6 +113,7 @@ class Results(Comparison, Document):
     VERSION: ClassVar[int] = 3  # versions 1 and 2 lack only keys with defaults
 
     answer: str = ""
+    failed: dict[str, str] = {}  # noqa: RUF012 (why, for each arm that is missing from the rest)
     limits: list[str] = []  # noqa: RUF012 (pydantic copies it)
     cost: dict[str, Cost]
     masks: dict[str, Masks]

@@ -13,6 +13,7 @@ from scantrial.trial.reading import Reading
 from scantrial.trial.robustness import Robustness
 from scantrial.trial.scoring import Scoring
 from scantrial.trial.stage import Chain, Stage
+from scantrial.trial.status import STAGES
 
 
 class Fit(Chain):
@@ -27,6 +28,8 @@ class Fit(Chain):
         self.imaging = Imaging(self)
         if self.reading:
             self.reading.add_stages(self.imaging)
+            if earlier and earlier.reading:
+                self.stages["train"].needs.append(earlier.reading.last.name)
             self.scoring = Scoring(self.reading)
             stated = self.start.imperfections
             scores = plan.study.findings and self.arm.pooling != "volumes"
@@ -78,7 +81,7 @@ class Fit(Chain):
 def fits_of(plan: Plan, out: Path) -> list[Fit]:
     """Every fit of a run, arm by arm. The last fit on all patients is not repeated."""
     return [
-        Fit(plan, name, index, repeat, out / "stages")
+        Fit(plan, name, index, repeat, out / STAGES)
         for name in plan.study.arms
         for index, split in enumerate(plan.splits)
         for repeat in range(1 if split.fold is None else plan.study.repeats)

@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from numpy.typing import ArrayLike, NDArray
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 
 from scantrial.acquisition.protocol import Acquisition
 from scantrial.acquisition.remaking import NOMINAL_VOXEL_MM
@@ -104,7 +104,7 @@ class Model:
 
     def save(self, folder: Path) -> None:
         with replacing(folder / WEIGHTS) as scratch:
-            save_file(self.weights, scratch)
+            scratch.write_bytes(save(self.weights))  # so that a full disk is an OSError
         self.card.write(folder)
 
     @cached_property

@@ -14,6 +14,7 @@ import torch
 from scantrial.acquisition import masks
 from scantrial.acquisition.protocol import Acquisition
 from scantrial.acquisition.sampling import FromPrior, Learned, Searched
+from scantrial.base.files import SCRATCH
 from scantrial.data.scan import Scan
 from scantrial.data.store import StoredScan, open_scan, store_scan
 from scantrial.learning import search, volumes
@@ -260,7 +261,8 @@ class Reading:
         if chain.arm.reconstruction is None:
             yield chain.scans, chain.acquisition
             return
-        with tempfile.TemporaryDirectory(prefix="scantrial-") as folder:
+        chain.folder.mkdir(parents=True, exist_ok=True)  # a system's own may be held in memory
+        with tempfile.TemporaryDirectory(prefix=SCRATCH, dir=chain.folder) as folder:
             images = _Stored(Path(folder))
             for index in chain.train:
                 scan, whole = self.input(index)

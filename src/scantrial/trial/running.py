@@ -1,13 +1,15 @@
 """Running a study, or resuming it."""
 
 import re
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 
 import pandas as pd
 
-from scantrial.base.errors import InputError
+from scantrial.base.errors import InputError, listing
 from scantrial.base.files import PathLike, owning, write_text
-from scantrial.base.progress import Progress
 from scantrial.base.settings import validated
 from scantrial.base.tables import write_table
 from scantrial.data.cohort import Cohort
@@ -17,26 +19,15 @@ from scantrial.stats.image_quality import METRICS
 from scantrial.stats.predictions import AREA, CLASS, DICE, INTENSITY
 from scantrial.trial import summary
 from scantrial.trial.exhibits import exhibits
-from scantrial.trial.fit import Fit, fits_of, pending
+from scantrial.trial.fit import Fit, fits_of
 from scantrial.trial.model import WEIGHTS, Model, ModelCard
 from scantrial.trial.plan import Plan, make_plan
 from scantrial.trial.protocols import start_fingerprint
+from scantrial.trial.resources import Resources
+from scantrial.trial.scheduling import Schedule
 from scantrial.trial.splits import folds_table
 from scantrial.trial.study import Study
 
-_DOING = {
-    "pretrain": "pre-training",
-    "train": "training",
-    "search": "searching masks",
-    "retrain": "retraining",
-    "pool": "training on volumes",
-    "familiar": "learning what is familiar",
-    "stress": "testing robustness",
-    "design": "learning the sampling",
-    "network": "training the reconstruction",
-    "tune": "tuning the reconstruction",
-    "quality": "rating images",
-}
 _COLUMNS = ["arm", "patient", "slice", "target", "truth", "score", "scan", AREA, "threshold"]
 _COLUMNS += [*METRICS, "fold", "repeat", INTENSITY, CLASS, DICE]
 
@@ -58,6 +49,17 @@ class Run:
         return Model.load(self.folder / "models" / arm)
 
 
+class ArmsFailed(InputError):
+    """Some arms failed. The report and results of the others are written, and are its `run`."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(
+            f"{_failures(run.results.failed)}\n{run.report} has the other arms. Put the cause "
+            "right, and the same command resumes."
+        )
+        self.run = run
+
+
 def run(
     study: Study | PathLike,
     cohort: Cohort | PathLike,
@@ -65,30 +67,61 @@ def run(
     *,
     force: bool = False,
     progress: bool = False,
+    jobs: int | None = None,
+    threads: int = 1,
+    devices: int = 1,
+    slurm: bool | Mapping[str, object] = False,
 ) -> Run:
     """Run a study on a cohort, and write its report, results, predictions and models to `out`.
 
     Whatever `out` already holds of the work is reused. Arms can be added to a finished run; any
     other change would replace its results, and needs `force`.
+
+    Args:
+        jobs: how many fits run at once. By default, as many as the GPUs or cores allow.
+        threads, devices: those of each fit. Several devices share each batch, through DDP.
+        slurm: run the fits on a cluster. A mapping gives options of sbatch, such as `partition`.
+
+    Raises:
+        ArmsFailed: once the results of the arms that did not fail are written.
     """
+    resources = Resources.of(jobs, threads, devices, slurm)
     plan, folder = make_plan(study, cohort), Path(out)
+    resources.check(plan)
     with owning(folder, "run", force):
         if not force:
             refuse_change(plan, folder)
         fits = fits_of(plan, folder)
-        todo = pending(fits)
-        with Progress(sum(stage.work for *_, stage in todo), progress).showing() as bar:
-            for fit, name, stage in todo:
-                bar.begin(f"{fit.name}, {_fit_name(fit)}: {_DOING.get(name, 'scoring')}")
-                stage.progress = bar
-                stage.result()
-        _write_outputs(plan, fits, folder)
+        schedule = Schedule(plan, fits, folder, resources)
+        failed = schedule.complete(progress)
+        _write_outputs(plan, [fit for fit in fits if fit.name not in failed], failed, folder)
+        schedule.tidy()
+    if failed:
+        raise ArmsFailed(Run(folder))
     return Run(folder)
 
 
-def _fit_name(fit: Fit) -> str:
-    name = "last fit" if fit.split.fold is None else f"fold {fit.split.fold}"
-    return f"{name}, repeat {fit.repeat}" if fit.repeat else name
+def _failures(failed: Mapping[str, str]) -> str:
+    reasons = listing(list(dict.fromkeys(failed.values())), separator="\n  ")
+    return f"{listing(list(failed))} failed:\n  {reasons}"
+
+
+def _without(plan: Plan, failed: Mapping[str, str]) -> Plan:
+    """The plan of the other arms. One of them stands in for a failed reference, and a frontier
+    ends before its first failure, as its order of testing demands."""
+    study = plan.study
+    arms = {name: arm for name, arm in study.arms.items() if name not in failed}
+    able = [name for name, arm in arms.items() if arm.outlines or not study.outlines]
+    if not able:
+        raise InputError(_failures(failed))
+    reference = study.reference if study.reference in arms else able[0]
+    orders = {
+        scanner: kept
+        for scanner, order in plan.orders.items()
+        if (kept := [name for name in takewhile(arms.__contains__, order) if name != reference])
+    }
+    study = study.model_copy(update={"arms": arms, "reference": reference})
+    return replace(plan, study=study, orders=orders)
 
 
 def refuse_change(plan: Plan, folder: Path) -> None:
@@ -102,6 +135,8 @@ def refuse_change(plan: Plan, folder: Path) -> None:
     was = stored.model_dump(mode="json")
     was["frontier"] = old.study.get("frontier")
     new = plan.study.model_dump(mode="json")
+    if plan.study.reference in old.failed:  # another arm stood in for it
+        was["reference"] = plan.study.reference
     changed = [key for key in new if key not in ("arms", "title") and new[key] != was[key]]
     changed += [f"arms.{name}" for name, arm in was["arms"].items() if new["arms"].get(name) != arm]
     if old.cohort.fingerprint != summary.cohort_fingerprint(plan):
@@ -118,14 +153,22 @@ def refuse_change(plan: Plan, folder: Path) -> None:
         )
 
 
-def _write_outputs(plan: Plan, fits: list[Fit], folder: Path) -> None:
+def _write_outputs(plan: Plan, fits: list[Fit], failed: dict[str, str], folder: Path) -> None:
+    reference, plan = plan.study.reference, _without(plan, failed)
+    for fit in fits:
+        fit.plan = plan
     tested = [fit for fit in fits if fit.test]
     rows = [rows for fit in tested for rows in fit.predictions()]
     predictions = _table(summary.with_intensities(plan, pd.concat(rows, ignore_index=True)))
     by_patient = [rows for fit in tested for rows in fit.patient_calls()]
     patients = _table(pd.concat(by_patient, ignore_index=True)) if by_patient else None
     deployed = {fit.name: fit for fit in fits if fit.repeat == 0}  # each arm's last
-    results = summary.results(plan, tested, deployed, predictions, patients)
+    results = summary.results(plan, tested, deployed, predictions, patients, failed)
+    if reference in failed:
+        results.answer = (
+            f"No answer: the reference, {reference}, failed. The other arms are set beside "
+            f"{plan.study.reference} in its place, which is not the comparison that was planned."
+        )
     shown = exhibits(plan, tested, deployed, predictions)
     page = trial_page(results, predictions, shown)
 

@@ -7,15 +7,17 @@ from typing import TypeVar
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
 
 from scantrial.acquisition.prepared import Fading, PreparedScans
 from scantrial.acquisition.protocol import Acquisition
 from scantrial.acquisition.sampling import Shots
-from scantrial.base.files import digest, replacing
+from scantrial.base.files import digest
 from scantrial.base.progress import Progress
+from scantrial.learning.device import hardware
 from scantrial.learning.examples import Examples, Scans
+from scantrial.learning.storing import store_tensors
 from scantrial.trial.plan import Plan
 
 Tensors = dict[str, torch.Tensor]
@@ -27,6 +29,7 @@ class Stage:
     """Work whose result is stored under a name made of everything that it depends on.
 
     `work` is in pixels of a reader's training, for the progress bar and the estimate of time.
+    `needs` names the stages that must be stored before it can begin.
     """
 
     def __init__(
@@ -37,18 +40,24 @@ class Stage:
         self.checkpoint = folder / f"{self.name}-checkpoint.safetensors"
         self.work = work
         self.progress = Progress()
-        self._compute = compute
+        self.needs: list[str] = []
+        self.compute = compute
 
     def result(self) -> Tensors:
         try:
             return load_file(self.path)
         except (FileNotFoundError, SafetensorError):
             pass
-        result = self._compute(self)
-        with replacing(self.path) as scratch:
-            save_file(result, scratch)
+        result = self.compute(self)
+        store_tensors(self.path, result, {"hardware": hardware()})
         self.checkpoint.unlink(missing_ok=True)
         return result
+
+    @property
+    def hardware(self) -> str:
+        """What computed the stored result, which on a cluster is not what writes the report."""
+        with safe_open(self.path, "pt") as stored:
+            return (stored.metadata() or {}).get("hardware", hardware())
 
     def loaded(self, network: Network) -> Network:
         """The network, with the weights that this stage gave."""
@@ -92,6 +101,7 @@ class Chain:
         outlines = map(self.plan.cohort.outline_fingerprint, members)
         edits = [self.fading, list(outlines)] if self.fading else []
         self.stages[name] = Stage(self.folder, [name, earlier, key, *edits], work, compute)
+        self.stages[name].needs = earlier[-1:]
 
     def examples(self, members: list[int], scans: Scans | None = None) -> Examples:
         truth = {index: self.plan.truth[index] for index in members}

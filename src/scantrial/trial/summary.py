@@ -1,6 +1,7 @@
 """From a run's fits and predictions to what its report needs."""
 
 import platform
+from collections.abc import Mapping
 from importlib.metadata import version
 
 import numpy as np
@@ -10,7 +11,6 @@ from scantrial.acquisition.prepared import outlined
 from scantrial.base.files import digest
 from scantrial.base.version import VERSION
 from scantrial.data.targets import LESION
-from scantrial.learning.device import best_device, has_bfloat16
 from scantrial.report import wording
 from scantrial.report.limits import limits
 from scantrial.report.results import (
@@ -58,8 +58,10 @@ def results(
     deployed: dict[str, Fit],
     predictions: pd.DataFrame,
     patients: pd.DataFrame | None,
+    failed: Mapping[str, str],
 ) -> Results:
     study = plan.study
+    hardware = [stage.hardware.split() for fit in tested for stage in fit.stages.values()]
     by_arm = {name: [fit for fit in tested if fit.name == name] for name in deployed}
     scans = {} if patients is None else arrange(patients, "The patients' calls")
     floors = {
@@ -116,8 +118,9 @@ def results(
         study=study.model_dump(mode="json"),
         versions={"scantrial": VERSION, "python": platform.python_version()}
         | {name: version(name) for name in ("torch", "numpy", "scipy")},
-        device=best_device().type,
-        precision="bfloat16" if has_bfloat16() else "float32",
+        device=" and ".join(sorted({device for device, _ in hardware})),
+        precision=" and ".join(sorted({precision for _, precision in hardware})),
+        failed=dict(failed),
     )
     found.answer, found.limits = wording.answer(found), limits(found)
     return found

@@ -1,0 +1,107 @@
+"""`scantrial run` and `scantrial status`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+import scantrial
+from scantrial.cli import show
+from scantrial.cli.options import Force, Json, RunFolder
+
+if TYPE_CHECKING:
+    from scantrial.trial.estimating import DryRun
+
+_WHERE = "Where it runs"
+
+
+def run(
+    study: Annotated[Path, Argument(help="The study's TOML file.")],
+    cohort: Annotated[Path, Option(help="A folder made by `import`.")],
+    out: RunFolder,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Only check, and estimate time, memory and disk.")
+    ] = False,
+    force: Force = False,
+    json: Json = False,
+    jobs: Annotated[
+        int | None,
+        Option(help="Fits at once. By default, one for each GPU or core.", rich_help_panel=_WHERE),
+    ] = None,
+    threads: Annotated[int, Option(help="Threads for each fit.", rich_help_panel=_WHERE)] = 1,
+    devices: Annotated[
+        int, Option(help="GPUs or processes that share each fit.", rich_help_panel=_WHERE)
+    ] = 1,
+    slurm: Annotated[
+        bool, Option("--slurm", help="Run the fits as Slurm jobs.", rich_help_panel=_WHERE)
+    ] = False,
+    sbatch: Annotated[
+        list[str] | None,
+        Option(
+            help="An option of sbatch, as in gpus=1. Implies --slurm. May be repeated.",
+            rich_help_panel=_WHERE,
+        ),
+    ] = None,
+) -> None:
+    """Run or resume a study, and write its report."""
+    cluster = {key: value for key, _, value in (own.partition("=") for own in sbatch or [])}
+    where: dict[str, Any] = {"jobs": jobs, "threads": threads, "devices": devices}
+    where |= {"slurm": cluster or slurm, "force": force}
+    if dry_run:
+        _show_estimate(scantrial.dry_run(study, cohort, out, force=force), json)
+        return
+    try:
+        show.run(scantrial.run(study, cohort, out, progress=True, **where), json)
+    except scantrial.ArmsFailed as error:
+        show.run(error.run, json)
+        raise
+
+
+def status(run: Annotated[Path, Argument(help="The run's folder.")], json: Json = False) -> None:
+    """Show how far a run has come."""
+    from scantrial.base.progress import duration
+
+    found = scantrial.status(run)
+    if json:
+        print(found.model_dump_json(indent=1))
+        return
+    rows = [
+        [
+            name,
+            arm.state,
+            f"{arm.fits_done} of {arm.fits} fits" if arm.fits else "",
+            _percent(arm.share_done),
+        ]
+        for name, arm in found.arms.items()
+    ]
+    show.columns(rows)
+    said = (
+        line for arm in found.arms.values() for line in ([arm.error] if arm.error else arm.doing)
+    )
+    if lines := list(dict.fromkeys(said)):
+        print("", *lines, sep="\n")
+    left = f", about {duration(found.seconds_left)} left" if found.seconds_left else ""
+    summary = {
+        "running": f"Running: {_percent(found.share_done)} done{left}.",
+        "stopped": f"Stopped at {_percent(found.share_done)}. The same command resumes it.",
+        "failed": "Some arms failed. Put the cause right, and the same command resumes it.",
+        "finished": f"Finished. Report: {run / 'report.html'}",
+    }
+    print("\n" * bool(rows) + summary[found.state])
+
+
+def _percent(share: float) -> str:
+    return f"{int(100 * share + 1e-6)}%"
+
+
+def _show_estimate(estimate: DryRun, json: bool) -> None:
+    from scantrial.base.progress import duration
+
+    if json:
+        print(estimate.model_dump_json(indent=1))
+        return
+    print(f"The study is valid: {estimate.fits} fits on {estimate.patients} patients.")
+    show.columns([(arm, duration(seconds)) for arm, seconds in estimate.seconds_by_arm.items()])
+    print(f"About {duration(estimate.seconds)} to go on this {estimate.device.upper()}.")

@@ -1,0 +1,118 @@
+"""A run's stages, gathered into jobs that any process can do."""
+
+import time
+import traceback
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from scantrial.base.errors import InputError
+from scantrial.base.files import is_disk_full
+from scantrial.base.progress import Progress
+from scantrial.learning.device import threads
+from scantrial.trial.fit import Fit, pending
+from scantrial.trial.plan import Plan
+from scantrial.trial.resources import Resources
+from scantrial.trial.status import JOBS, STAGES, Note
+
+_DOING = {
+    "pretrain": "pre-training",
+    "train": "training",
+    "search": "searching masks",
+    "retrain": "retraining",
+    "pool": "training on volumes",
+    "familiar": "learning what is familiar",
+    "stress": "testing robustness",
+    "design": "learning the sampling",
+    "network": "training the reconstruction",
+    "tune": "tuning the reconstruction",
+    "quality": "rating images",
+}
+_NOTE_EVERY_S = 1.0
+
+
+@dataclass(eq=False)
+class Job:
+    """Stages in a row of one fit. Only the first waits for other jobs, which give its `needs`."""
+
+    arm: str
+    split: int
+    repeat: int
+    title: str
+    needs: list[str]
+    stages: dict[str, str] = field(default_factory=dict)  # by kind, their names
+    work: float = 0
+
+    @property
+    def name(self) -> str:
+        return list(self.stages.values())[-1]
+
+
+def jobs_of(fits: list[Fit]) -> list[Job]:
+    """What is left to do, in an order that can be followed. A job ends where work branches."""
+    todo = pending(fits)
+    users = Counter(need for *_, stage in todo for need in stage.needs)
+    missing = {stage.name for *_, stage in todo}
+    jobs: list[Job] = []
+    for fit, kind, stage in todo:
+        needs = [name for name in stage.needs if name in missing]
+        title, last = _title(fit), jobs[-1] if jobs else None
+        if not (last and last.title == title and needs == [last.name] and users[last.name] == 1):
+            jobs.append(Job(fit.name, fit.plan.splits.index(fit.split), fit.repeat, title, needs))
+        jobs[-1].stages[kind] = stage.name
+        jobs[-1].work += stage.work
+    return jobs
+
+
+def _title(fit: Fit) -> str:
+    name = "last fit" if fit.split.fold is None else f"fold {fit.split.fold}"
+    return f"{fit.name}, {name}" + (f", repeat {fit.repeat}" if fit.repeat else "")
+
+
+def perform(
+    plan: Plan,
+    folder: Path,
+    resources: Resources,
+    job: Job,
+    noted: Callable[[], None] | None = None,
+) -> None:
+    """Do a job in this process. How it goes, and any error, is left in its note."""
+    try:
+        with threads(resources.threads):
+            fit = Fit(plan, job.arm, job.split, job.repeat, folder / STAGES)
+            for kind, name in job.stages.items():
+                stage = fit.stages[kind]
+                if stage.name != name:
+                    raise InputError("scantrial changed while the study ran. Run it again.")
+                note = Note(stage=name, doing=f"{job.title}: {_DOING.get(kind, 'scoring')}")
+                stage.progress = _Noting(note, folder, job, noted)
+                stage.result()
+    except Exception as error:
+        note = Note(error=str(error), cause="mistake")
+        if is_disk_full(error):
+            note.cause = "disk"
+        elif not isinstance(error, InputError):
+            log, first = Path(JOBS, f"{job.name}.log"), str(error).partition("\n")[0].rstrip(".")
+            note = Note(error=f"{type(error).__name__}: {first}. See {log} in the run's folder.")
+            with suppress(OSError):
+                (folder / log).write_text(traceback.format_exc(), encoding="utf-8")
+        with suppress(OSError):  # without a note, it counts as killed
+            note.write(folder, job.name)
+
+
+class _Noting(Progress):
+    """Keeps a job's note up to date."""
+
+    def __init__(self, note: Note, folder: Path, job: Job, noted: Callable[[], None] | None):
+        super().__init__()
+        self._note, self._folder, self._job, self._noted = note, folder, job, noted
+        self.advance(0)
+
+    def advance(self, work: float = 1) -> None:
+        self._note.done += work
+        if time.time() - self._note.written >= _NOTE_EVERY_S:
+            self._note.write(self._folder, self._job.name)
+            if self._noted:
+                self._noted()

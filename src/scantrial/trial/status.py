@@ -1,0 +1,144 @@
+"""How far a run has come, from its folder alone. Nothing here waits for torch."""
+
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import ClassVar, Literal, Self
+
+from pydantic import BaseModel, ValidationError
+
+from scantrial.base.errors import InputError
+from scantrial.base.files import Document, PathLike, is_held, replacing
+
+JOBS, STAGES = "jobs", "stages"  # in a run's folder
+_SILENCE_S = 300  # after which a cluster's job that nobody watches is taken to have ended
+
+
+class Note(BaseModel):
+    """What a job says of itself: its stage, and the work done in that; or why it ended.
+
+    A `mistake` would only happen again, and a full `disk` ends the whole run.
+    """
+
+    stage: str = ""
+    doing: str = ""
+    done: float = 0
+    error: str | None = None
+    cause: Literal["mistake", "disk", "crash"] = "crash"
+    written: float = 0
+
+    def write(self, folder: Path, job: str) -> None:
+        self.written = time.time()
+        with replacing(folder / JOBS / f"{job}.json", shared=True) as scratch:
+            scratch.write_text(self.model_dump_json(), encoding="utf-8")
+
+    @classmethod
+    def read(cls, folder: Path, job: str) -> Self:
+        with suppress(OSError, ValidationError):
+            return cls.model_validate_json((folder / JOBS / f"{job}.json").read_bytes())
+        return cls()
+
+
+class Ledger(Document):
+    """A run's work: by arm, each fit's stages, and how much each stage is. It goes with success."""
+
+    KIND: ClassVar[str] = "ledger"
+    FILE: ClassVar[str] = "ledger.json"
+
+    fits: dict[str, list[list[str]]]
+    work: dict[str, float]
+    jobs: dict[str, list[str]]  # the stages of each
+    slurm: bool
+    started: float
+    work_before: float  # what earlier attempts had done
+
+
+class ArmStatus(BaseModel):
+    state: Literal["done", "running", "waiting", "failed"]
+    fits: int | None = None
+    fits_done: int | None = None
+    share_done: float = 1
+    doing: list[str] = []
+    error: str | None = None
+
+
+class Status(BaseModel):
+    """A run is `stopped` if no command is steering it, though a cluster's jobs may go on."""
+
+    state: Literal["running", "stopped", "finished", "failed"]
+    share_done: float
+    seconds_left: float | None = None
+    arms: dict[str, ArmStatus]
+
+
+class _Finished(Document):
+    KIND: ClassVar[str] = "run"
+    FILE: ClassVar[str] = "results.json"
+    VERSION: ClassVar[int] = 2**31  # these keys are the same in every version
+
+    arms: dict[str, object]
+    failed: dict[str, str] = {}  # noqa: RUF012 (pydantic copies it)
+
+
+def status(run: PathLike) -> Status:
+    """The progress of the run in this folder, which any process may ask for at any time."""
+    folder = Path(run)
+    held = is_held(folder, "run")
+    try:
+        ledger = Ledger.read(folder / JOBS)
+    except InputError:
+        return _without_ledger(folder, held)
+    stored = {path.stem for path in (folder / STAGES).glob("*.safetensors")}
+    done = {name: work * (name in stored) for name, work in ledger.work.items()}
+    doing, errors = {}, {}
+    for job, stages in ledger.jobs.items():
+        note = Note.read(folder, job)
+        if note.error and note.cause != "disk":
+            errors |= {stage: note.error for stage in stages if stage not in stored}
+        elif note.stage in done and note.stage not in stored:
+            done[note.stage] = min(note.done, ledger.work[note.stage])
+            if held or (ledger.slurm and time.time() - note.written < _SILENCE_S):
+                doing[note.stage] = note.doing
+
+    def share(names: list[str]) -> float:
+        total = sum(ledger.work[name] for name in names)
+        return sum(done[name] for name in names) / total if total else 1
+
+    arms = {}
+    for arm, fits in ledger.fits.items():
+        own = list(dict.fromkeys(name for fit in fits for name in fit))
+        found = arms[arm] = ArmStatus(
+            state="done" if stored.issuperset(own) else "waiting",
+            fits=len(fits),
+            fits_done=sum(map(stored.issuperset, fits)),
+            share_done=share(own),
+            doing=[doing[name] for name in own if name in doing],
+            error=next((errors[name] for name in own if name in errors), None),
+        )
+        found.state = "failed" if found.error else "running" if found.doing else found.state
+    since, left = sum(done.values()) - ledger.work_before, None
+    if held and since > 0:
+        left = (
+            (sum(ledger.work.values()) - sum(done.values()))
+            / since
+            * (time.time() - ledger.started)
+        )
+    over = errors and all(own.state in ("done", "failed") for own in arms.values())
+    state: Literal["running", "failed", "stopped"] = "failed" if over else "stopped"
+    return Status(
+        state="running" if held else state,
+        share_done=share(list(done)),
+        seconds_left=left,
+        arms=arms,
+    )
+
+
+def _without_ledger(folder: Path, held: bool) -> Status:
+    if held or ((folder / ".scantrial-run").is_dir() and not (folder / _Finished.FILE).exists()):
+        return Status(state="running" if held else "stopped", share_done=0, arms={})
+    results = _Finished.read(folder)
+    arms = {name: ArmStatus(state="done") for name in results.arms}
+    for name, error in results.failed.items():
+        arms[name] = ArmStatus(state="failed", share_done=0, error=error)
+    share = len(results.arms) / len(arms)
+    return Status(state="failed" if results.failed else "finished", share_done=share, arms=arms)

@@ -39,6 +39,11 @@ reader = "kspace-net"
 """
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
 @pytest.fixture(scope="session")
 def shared():
     folder = ROOT.parent / "shared" / "data"

@@ -17,7 +17,7 @@ from scantrial.acquisition.coil_array import CoilArray
 from scantrial.acquisition.gradients import RASTER_S, Coordinates, Readout
 from scantrial.acquisition.imperfections import Imperfections
 from scantrial.acquisition.masks import Mask
-from scantrial.acquisition.measuring import Slices
+from scantrial.acquisition.measuring import CPU, Slices
 from scantrial.acquisition.sampling import Cartesian
 from scantrial.acquisition.scanner import Scanner
 from scantrial.acquisition.schedule import Schedule
@@ -29,8 +29,6 @@ from scantrial.data.measurement import Measurement
 from scantrial.data.scan import Scan
 from scantrial.physics.coils import root_sum_of_squares
 from scantrial.physics.fourier import resampled
-
-CPU = torch.device("cpu")
 
 
 class OtherContrast(BaseModel, frozen=True):
@@ -278,16 +276,16 @@ class Acquisition(BaseModel, frozen=True):
         """
         return measuring.measure(self, slices, rng, device, positions, group)
 
-    def reference(self, slices: Slices) -> Tensor:
+    def reference(self, slices: Slices, device: torch.device = CPU) -> Tensor:
         """(batch, rows, columns) the full scan's magnitude on this grid, with no noise added."""
-        images = measuring.coil_images(self, slices)
+        images = measuring.coil_images(self, slices, device=device)
         peak = torch.view_as_real(images).abs().max().clamp_min(1e-30)
         return peak * root_sum_of_squares(images / peak)  # squares must fit in float32
 
-    def references(self, slices: Slices) -> Tensor:
+    def references(self, slices: Slices, device: torch.device = CPU) -> Tensor:
         """(batch, frames, rows, columns) the same for each frame that is imaged."""
         parts = self.parts if self.cine else [self]
-        return torch.stack([part.reference(slices) for part in parts], dim=1)
+        return torch.stack([part.reference(slices, device) for part in parts], dim=1)
 
     def on_grid_of(self, source: Scan, images: Tensor) -> Tensor:
         """Magnitudes (..., rows, columns) on this matrix, back on that of the source's image."""

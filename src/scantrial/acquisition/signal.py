@@ -13,6 +13,7 @@ from scantrial.acquisition.imperfections import TRAINING_REACH, Flaws
 from scantrial.physics.encoding import Encoding
 from scantrial.physics.fourier import image_to_lines
 from scantrial.physics.off_resonance import GAMMA_HZ_T, Magnet, Segments, segments, turned
+from scantrial.physics.transfer import sent
 
 if TYPE_CHECKING:
     from scantrial.acquisition.protocol import Acquisition
@@ -41,22 +42,22 @@ def real_samples(
     else:  # every line is read with the same gradient, so one plan serves all masks
         plan = acquisition.with_lines(np.zeros(1, int)) if cartesian else acquisition
         parts = _fixed_segments(plan, shape, training)
-    maps = parts.images[None].to(device)  # (batch, segments, rows, columns)
+    maps = sent(parts.images[None], device)  # (batch, segments, rows, columns)
     gains = turned(np.multiply.outer((heights_mm / 1000) ** 2, parts.cycles_per_m2))
     if flaws:
         dwell = acquisition.readout.dwell_s(gains.shape[1])
         gains = gains * _decay(acquisition, flaws, gains.shape[1])[:, :, None]
         if flaws.peak_hz.any():
-            field = flaws.field_hz(shape).to(device)[:, None]
-            angles = field * (-2 * math.pi * parts.times_s.to(device).view(-1, 1, 1))
+            field = sent(flaws.field_hz(shape), device)[:, None]
+            angles = field * (-2 * math.pi * sent(parts.times_s, device).view(-1, 1, 1))
             maps = maps * torch.complex(angles.cos(), angles.sin())
-        late = (flaws.delay_s / dwell).to(device)  # in samples
+        late = flaws.delay_s / dwell  # in samples
         if cartesian:  # all of a line lies early by as much, which is a phase ramp down the image
             rows = (torch.arange(shape[0], device=device) - shape[0] // 2) / shape[0]
             images = images * torch.exp(2j * math.pi * float(late[0]) * rows)[:, None]
         else:
-            sampling = sampling - late * torch.gradient(sampling, dim=0)[0]
-    weights = (gains[:, None] * parts.weights).to(device)  # (batch, segments, samples, shots)
+            sampling = sampling - sent(late, device) * torch.gradient(sampling, dim=0)[0]
+    weights = sent(gains[:, None] * parts.weights, device)  # (batch, segments, samples, shots)
     if cartesian:
         return image_to_lines(_distorted(images, maps, weights[..., 0]), sampling)
     # The segments stand in for coils, and each coil's image for a slice.

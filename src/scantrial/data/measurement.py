@@ -9,6 +9,7 @@ from torch import Tensor
 from scantrial.physics.encoding import Encoding, TrajectoryEncoding
 from scantrial.physics.fourier import lines_to_image
 from scantrial.physics.gridding import sample_areas
+from scantrial.physics.transfer import sent
 
 
 @dataclass(frozen=True)
@@ -45,10 +46,11 @@ class Measurement:
         others = tuple(other.keep(lines) for other in self.others)
         return replace(self, samples=samples, sampling=lines, others=others)
 
-    def of_slices(self, indices: list[int]) -> Self:
+    def of_slices(self, indices: list[int] | slice | Tensor) -> Self:
         """These slices of the batch, which may repeat."""
         others = tuple(other.of_slices(indices) for other in self.others)
-        return replace(self, samples=self.samples[indices], others=others)
+        weights = None if self.weights is None else self.weights[indices]
+        return replace(self, samples=self.samples[indices], weights=weights, others=others)
 
     def has_signal(self) -> Tensor:
         """(batch,) whether anything at all was measured, in every part."""
@@ -71,7 +73,7 @@ class Measurement:
         rows, columns = (-(-length // block) for length in self.shape)
         areas = sample_areas(self.sampling, self.shape)
         if block > 1:  # samples beyond the coarse grid would fold back onto it
-            within = self.sampling.abs() <= self.sampling.new_tensor([rows, columns]) / 2
+            within = self.sampling.abs() <= sent(torch.tensor([rows, columns]) / 2, areas.device)
             areas = areas * within.all(dim=2) / block
         channels = self.samples.flatten(0, 1)[:, None]
         flat = TrajectoryEncoding(channels.new_ones(len(channels), 1, rows, columns), self.sampling)

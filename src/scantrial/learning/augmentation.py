@@ -6,6 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from scantrial.learning import sharing
+from scantrial.physics.transfer import sent
+
 
 @dataclass(frozen=True)
 class Augmentation:
@@ -20,9 +23,10 @@ class Augmentation:
 
     def __call__(self, images: Tensor) -> Tensor:
         def each(values: np.ndarray) -> Tensor:
-            return torch.from_numpy(values.astype(np.float32)).to(images.device).view(-1, 1, 1, 1)
+            own = values[sharing.own(batch)].astype(np.float32)
+            return sent(own, images.device).view(-1, 1, 1, 1)
 
-        batch = len(images)
+        batch = sharing.whole(len(images))
         if self.flip:
             mirrored = each(self.rng.random(batch)) < 0.5
             images = torch.where(mirrored, images.flip(-1).conj(), images)

@@ -1,6 +1,6 @@
 """Where and at what precision networks run."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 
@@ -47,6 +47,19 @@ def threads(count: int) -> Iterator[None]:
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed the initial weights of networks built inside, and leave the caller's generator alone."""
-    with torch.random.fork_rng(devices=[]):
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(devices=gpus):
         torch.default_generator.manual_seed(seed)
+        for gpu in gpus:  # dropout there draws from it
+            torch.cuda.default_generators[gpu].manual_seed(seed)
         yield
+
+
+@contextmanager
+def forwarding(module: torch.nn.Module, forward: Callable[..., torch.Tensor]) -> Iterator[None]:
+    """Compute a module in another way for a while. Its parameters keep their names."""
+    module.forward = forward
+    try:
+        yield
+    finally:
+        del module.forward

@@ -12,6 +12,7 @@ from scantrial.acquisition.measuring import Slices, with_neighbours
 from scantrial.acquisition.protocol import Acquisition
 from scantrial.data.measurement import Measurement
 from scantrial.data.scan import Scan
+from scantrial.learning import sharing
 from scantrial.learning.device import best_device
 from scantrial.learning.structures import Outlines
 from scantrial.learning.variation import Variation
@@ -34,6 +35,12 @@ class Batch(NamedTuple):
     slices: Slices
     classes: Tensor | None = None
     omitted: Tensor | None = None
+
+    def share(self) -> "Batch":
+        """The part that falls to this process, which is all of it unless devices share it."""
+        own = sharing.own(len(self.rows))
+        outlines = (None if part is None else part[own] for part in (self.classes, self.omitted))
+        return Batch(self.rows[own], self.slices[sharing.own(len(self.slices))], *outlines)
 
 
 @dataclass(frozen=True)

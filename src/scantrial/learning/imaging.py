@@ -100,7 +100,7 @@ def train_imaging(
         if isinstance(reconstruction, SelfTaught):
             full = grid.still.measure(batch.slices, rng, best_device())
             return reconstruction.self_loss(measured, full)
-        reference = grid.references(batch.slices).to(best_device()).flatten(0, 1)
+        reference = grid.references(batch.slices, best_device()).flatten(0, 1)
         return reconstruction.loss(reconstruction.frames(measured).flatten(0, 1), reference)
 
     train_for_task(

@@ -17,12 +17,13 @@ from torch.optim import Optimizer
 
 from scantrial.base.errors import InputError
 from scantrial.base.settings import Settings
-from scantrial.learning import muon
+from scantrial.learning import muon, sharing
+from scantrial.learning.compiling import tuned
 from scantrial.learning.device import best_device, mixed_precision, seeded
+from scantrial.learning.sharing import StepLoss
 from scantrial.learning.storing import store_tensors
 
 CHECKPOINT_EVERY_S = float(os.environ.get("SCANTRIAL_CHECKPOINT_S", 60))
-StepLoss = Callable[[int, np.random.Generator], Tensor]
 
 
 class Training(Settings):
@@ -82,24 +83,30 @@ def train(
     first = _restore(checkpoint, network, optimisers) if checkpoint else 0
     after_step(first)
     saved_at = time.monotonic()
-    for step in range(first, steps):
-        for group in (group for optimiser in optimisers for group in optimiser.param_groups):
-            group["lr"] = group["peak"] * _schedule((step + 0.5) / steps)
-        with mixed_precision(), seeded(seed + step):  # dropout draws from torch
-            loss = loss_at(step, np.random.default_rng([seed, step]))
-        loss.backward()
-        if most_gradient and shared:
-            nn.utils.clip_grad_norm_(shared, most_gradient)
-        for optimiser in optimisers:
-            optimiser.step()
-            optimiser.zero_grad()
-        after_step(1)
-        if checkpoint and time.monotonic() - saved_at >= CHECKPOINT_EVERY_S:
-            _check_finite(network)
-            _save(checkpoint, network, optimisers, step + 1)
-            saved_at = time.monotonic()
+    loss_at = sharing.averaged(network, loss_at)
+    with tuned(network, steps):
+        for step in range(first, steps):
+            for group in (group for optimiser in optimisers for group in optimiser.param_groups):
+                group["lr"] = group["peak"] * _schedule((step + 0.5) / steps)
+            with mixed_precision(), seeded(seed + step):  # dropout draws from torch
+                loss = loss_at(step, step_generator(seed, step))
+            loss.backward()
+            if most_gradient and shared:
+                nn.utils.clip_grad_norm_(shared, most_gradient)
+            for optimiser in optimisers:
+                optimiser.step()
+                optimiser.zero_grad()
+            after_step(1)
+            if checkpoint and sharing.leads() and time.monotonic() - saved_at >= CHECKPOINT_EVERY_S:
+                _check_finite(network)
+                _save(checkpoint, network, optimisers, step + 1)
+                saved_at = time.monotonic()
     _check_finite(network)
     network.eval()
+
+
+def step_generator(seed: int, step: int) -> np.random.Generator:
+    return np.random.default_rng([seed, step])
 
 
 def weights_of(network: nn.Module) -> dict[str, Tensor]:
@@ -114,7 +121,7 @@ def _schedule(done: float, warm_up: float = 0.2) -> float:
 
 
 def _check_finite(network: nn.Module) -> None:
-    if not all(parameter.isfinite().all() for parameter in network.parameters()):
+    if not torch.stack([own.isfinite().all() for own in network.parameters()]).all():
         raise InputError("Training diverged. Lower the study's learning_rate.")
 
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import ExitStack, closing
 from functools import cached_property
 from typing import Any, Unpack
 
@@ -12,12 +13,15 @@ from scantrial.acquisition.measuring import Slices
 from scantrial.acquisition.parametric import Parametric, Splines
 from scantrial.acquisition.protocol import Acquisition
 from scantrial.data.measurement import Measurement
+from scantrial.learning import sharing
 from scantrial.learning.device import best_device
 from scantrial.learning.examples import Batch, Examples, Rows
-from scantrial.learning.loop import LoopOptions, train
+from scantrial.learning.loop import LoopOptions, step_generator, train
+from scantrial.learning.prefetching import prefetched, touch
 
 Acquire = Callable[[np.random.Generator], Acquisition]
 TaskLoss = Callable[[Measurement, Batch, np.random.Generator], Tensor]
+_Measured = tuple[Measurement, Tensor | float, Batch]
 _PENALTY = 100.0  # beside a loss in nepers: 3% over a limit throughout weighs as 0.4 dB
 
 
@@ -32,6 +36,10 @@ class Sampler(nn.Module):
     def groups(self) -> list[dict[str, Any]]:
         """Its parameters, with their own options for the optimiser."""
         return []
+
+    def draws_for(self, slices: Slices) -> bool:
+        """Whether measuring takes random numbers for each slice: a mask, noise or flaws."""
+        return bool(self.groups) or any(scan.added_noise for scan, _ in slices)
 
     def forward(
         self, slices: Slices, rng: np.random.Generator, done: float, group: int = 1
@@ -113,11 +121,36 @@ def train_for_task(
     The task is whatever `loss(measurement, batch, rng)` makes it: finding, measuring, outlining or
     imaging. Each slice is measured with `context` neighbours on either side.
     """
+    seed, steps, group = options["seed"], len(batches), 2 * context + 1
 
-    def loss_at(step: int, rng: np.random.Generator) -> Tensor:
+    def measured(step: int, batch: Batch, rng: np.random.Generator) -> _Measured:
+        """This process's share. Where slices draw in turn, it must measure the others' too."""
+        own = batch.share()
+        if len(own.rows) == len(batch.rows) or not sampler.draws_for(batch.slices):
+            return *sampler(own.slices, rng, step / steps, group), own
+        every, penalty = sampler(batch.slices, rng, step / steps, group)
+        return every.of_slices(sharing.own(len(batch.slices))), penalty, own
+
+    def prepared(step: int) -> tuple[Batch, np.random.Generator, _Measured | None]:
+        rng = step_generator(seed, step)
         batch = examples.batch(batches[step], context, rng)
-        measured, penalty = sampler(batch.slices, rng, step / len(batches), 2 * context + 1)
-        return loss(measured, batch, rng) + penalty
+        if sampler.groups:  # what it measures waits for the step before
+            touch(batch.slices)
+            return batch, rng, None
+        return batch, rng, measured(step, batch, rng)
 
-    both = nn.ModuleList([network, sampler]) if sampler.groups else network
-    train(both, loss_at, steps=len(batches), own_groups=sampler.groups, **options)
+    with ExitStack() as stack:
+        coming = None
+
+        def loss_at(step: int, _: np.random.Generator) -> Tensor:
+            nonlocal coming  # only the loop knows the step that it resumes from
+            coming = coming or stack.enter_context(
+                closing(prefetched(prepared, range(step, steps)))
+            )
+            batch, rng, ready = next(coming)
+            measurement, penalty, own = ready or measured(step, batch, rng)
+            return loss(measurement, own, rng) + penalty
+
+        stack.enter_context(sharing.splitting(network, batches.shape[1]))
+        both = nn.ModuleList([network, sampler]) if sampler.groups else network
+        train(both, loss_at, steps=steps, own_groups=sampler.groups, **options)

@@ -6,17 +6,21 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from scantrial.acquisition.masks import Mask
 from scantrial.acquisition.protocol import Acquisition
-from scantrial.learning.device import mixed_precision
+from scantrial.data.measurement import Measurement
+from scantrial.learning.device import best_device, mixed_precision
 from scantrial.learning.examples import Examples, Rows
+from scantrial.learning.prefetching import prefetched
 from scantrial.learning.supervised import for_inference
 from scantrial.learning.task import Task
+from scantrial.physics.transfer import sent
 from scantrial.readers.base import Reader
 
 Losses = Callable[[Rows, Rows], NDArray[np.float64]]  # (candidates, slices) to their losses
-_BATCH, _PILOTS, _FINALISTS = 16, 4, 3
+_PILOTS, _FINALISTS = 4, 3
 
 
 def mask_losses(
@@ -25,22 +29,27 @@ def mask_losses(
     acquisition: Acquisition,
     masks: Sequence[Mask],
     task: Task | None = None,
+    after_pairs: Callable[[int], None] = lambda pairs: None,
 ) -> Losses:
     """A function that scores some of the masks on some of the slices, in nats."""
     frozen, loss = for_inference(reader), (task or Task(examples.truth.shape[1])).loss
+    size = 16 if best_device().type == "cpu" else 64  # what a cache holds, or what fills a GPU
 
     def losses(candidates: Rows, slices: Rows) -> NDArray[np.float64]:
         chosen = [masks[candidate] for candidate in candidates]
         needed = acquisition.with_lines(np.unique(np.concatenate(chosen)))
-        columns = []
+        lines, columns = [sent(mask, best_device()) for mask in chosen], []
+
+        def read(start: int) -> tuple[Measurement, Tensor]:  # each slice once, for all masks
+            rows = slices[start : start + size]
+            measured = examples.measure(rows, needed, reader.context)
+            return measured, sent(examples.truth[rows], best_device())
+
         with torch.no_grad(), mixed_precision():
-            for start in range(0, len(slices), _BATCH):  # each slice is read once, for all masks
-                rows = slices[start : start + _BATCH]
-                measured = examples.measure(rows, needed, reader.context)
-                device = measured.samples.device
-                truth = torch.from_numpy(examples.truth[rows]).to(device)
-                logits = (frozen(measured.keep(torch.from_numpy(m).to(device))) for m in chosen)
+            for measured, truth in prefetched(read, range(0, len(slices), size)):
+                logits = (frozen(measured.keep(own)) for own in lines)
                 columns.append(torch.stack([loss(z, truth) for z in logits]))
+                after_pairs(len(lines) * len(truth))
         return torch.cat(columns, dim=1).double().cpu().numpy()
 
     return losses
@@ -52,11 +61,15 @@ def search_mask(
     acquisition: Acquisition,
     masks: Sequence[Mask],
     task: Task | None = None,
+    after_pairs: Callable[[int], None] = lambda pairs: None,
 ) -> Mask:
-    """The mask under which `reader` finds the examples' labels most likely."""
+    """The mask under which `reader` finds the examples' labels most likely.
+
+    `after_pairs` is told how many more pairs of a mask and a slice have been scored.
+    """
     distinct = list(np.unique(np.array(masks), axis=0, return_index=True)[1])
     masks = [masks[index] for index in sorted(distinct)]
-    losses = mask_losses(reader, examples, acquisition, masks, task)
+    losses = mask_losses(reader, examples, acquisition, masks, task, after_pairs)
     return masks[best_candidate(losses, len(masks), len(examples))]
 
 

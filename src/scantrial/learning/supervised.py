@@ -25,6 +25,7 @@ from scantrial.learning.examples import Batch, Examples, Rows, Truth, draw_order
 from scantrial.learning.loop import LoopOptions, Training, train
 from scantrial.learning.samplers import Sampler, train_for_task
 from scantrial.learning.task import Task, outline_loss
+from scantrial.physics.transfer import sent
 from scantrial.readers.base import Reader
 from scantrial.readers.pretrainable import Pretrainable
 
@@ -78,14 +79,14 @@ def train_reader(
     )
 
     def of_logits(logits: Tensor, rows: Rows) -> Tensor:
-        truth = torch.from_numpy(examples.truth[rows]).to(device)
+        truth = sent(examples.truth[rows], device)
         return task.loss(logits + oversampling, truth).mean()
 
     def loss(measured: Measurement, batch: Batch, rng: np.random.Generator) -> Tensor:
         found = reader.read(measured, Augmentation(rng, bool(settings.flip)))
         total = of_logits(found.logits, batch.rows)
         if found.outlines is not None and batch.classes is not None and batch.omitted is not None:
-            classes, omitted = batch.classes.to(device), batch.omitted.to(device)
+            classes, omitted = sent(batch.classes, device), sent(batch.omitted, device)
             total = total + outline_loss(found.outlines, classes, omitted)
         if found.error and examples.variation:
             full = examples.variation.grid.measure(batch.slices, rng, device)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from scantrial.learning.examples import Truth
+from scantrial.learning.sharing import summed
 
 
 class Head(BaseModel, frozen=True):
@@ -82,7 +83,9 @@ def outline_loss(logits: Tensor, classes: Tensor, omitted: Tensor) -> Tensor:
     chances, known = logits.contiguous().softmax(dim=2), (classes >= 0)[:, :, None]
     true, omitted = classes[:, :, None] == numbers, functional.pad(omitted, (1, 0))[..., None, None]
     likelihood = (chances * (true | (omitted & true[:, :, :1]))).sum(dim=2, keepdim=True)
-    entropy = -((likelihood + 1e-12).log() * known).sum() / known.sum().clamp_min(1)
+    entropy = -summed(((likelihood + 1e-12).log() * known).sum()) / summed(known.sum()).clamp_min(1)
     found, true, over = (chances * (known & ~omitted))[:, :, 1:], true[:, :, 1:], (0, 1, 3, 4)
-    dice = (2 * (found * true).sum(over) + 1) / (found.sum(over) + true.sum(over) + 1)
+    dice = (2 * summed((found * true).sum(over)) + 1) / (
+        summed(found.sum(over) + true.sum(over)) + 1
+    )
     return entropy + 1 - dice.mean()

@@ -17,6 +17,7 @@ from scantrial.learning.examples import Scans, Truth, draw_order, draw_weights
 from scantrial.learning.loop import Training, train
 from scantrial.learning.supervised import class_odds
 from scantrial.learning.task import negative_log_likelihood
+from scantrial.physics.transfer import sent
 from scantrial.readers.classifier import Classifier
 from scantrial.readers.pooling import START, learned_pool
 
@@ -67,13 +68,16 @@ def train_on_volumes(
             slices = [(scan, index) for index in range(scan.slices)]
             measured = acquisition.measure(slices, rng, device, group=len(slices))
             stacks = [index for _, index in with_neighbours(slices, reader.context)]
-            logits = reader(measured.of_slices(stacks), Augmentation(rng, bool(settings.flip)))
+            logits = reader(
+                measured.of_slices(sent(np.array(stacks), device)),
+                Augmentation(rng, bool(settings.flip)),
+            )
             known = np.where(by_patient & (known == 1), np.nan, known)
             losses.append(
-                negative_log_likelihood(logits, torch.from_numpy(known).to(device)).mean()
+                negative_log_likelihood(logits, sent(known, device)).mean()
                 + negative_log_likelihood(
                     learned_pool(logits, weights)[None] + oversampling,
-                    torch.from_numpy(patients[place, None]).to(device),
+                    sent(patients[place, None], device),
                 )[0]
             )
         return torch.stack(losses).mean()

@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 from scantrial.physics.fourier import image_to_lines, lines_to_image, to_image, to_kspace
 from scantrial.physics.gridding import sample_density
 from scantrial.physics.nufft import Nufft, add_combined, channel_groups, fast_length
+from scantrial.physics.transfer import sent
 
 
 class Encoding:
@@ -120,7 +121,7 @@ class _Lines(Encoding):
     def __init__(self, maps: Tensor, lines: Tensor) -> None:
         super().__init__(maps)
         self.lines, width = lines, self.shape[1]
-        if lines.min() < -(width // 2) or lines.max() > (width - 1) // 2:
+        if lines.is_cpu and (lines.min() < -(width // 2) or lines.max() > (width - 1) // 2):
             raise ValueError(f"lines are offsets from DC, and must lie within a width of {width}")
 
     def forward(self, images: Tensor) -> Tensor:
@@ -131,7 +132,8 @@ class _Lines(Encoding):
 
     @cached_property
     def _transfer(self) -> Tensor:
-        return torch.bincount(self.lines % self.shape[1], minlength=self.shape[1])
+        places = self.lines % self.shape[1]  # `bincount` would make the host wait for a GPU
+        return places.new_zeros(self.shape[1]).index_add_(0, places, torch.ones_like(places))
 
 
 class _Mask(Encoding):
@@ -237,7 +239,7 @@ class TrajectoryEncoding(Encoding):
         # of that is the adjoint of a shifted point, so the one plan serves.
         device, size = self.maps.device, torch.tensor(self.shape)
         corners = torch.tensor([[0, 0], [0, -1], [-1, 0], [-1, -1]])
-        shifts = ((size // 2 + corners * size) / size.double()).to(device)
+        shifts = sent((size // 2 + corners * size) / size.double(), device)
         angles = 2 * math.pi * (self.points.detach().double() @ shifts.T).frac().float()
         waves = torch.polar(torch.ones_like(angles), angles)[:, :, None]
         taper = self._plan.taper.to(torch.complex64).expand(4, 1, -1, -1)

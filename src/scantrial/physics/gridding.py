@@ -52,7 +52,8 @@ def sample_areas(trajectory: Tensor, shape: tuple[int, int], rounds: int = 4) ->
     stands for more than a strip of one cell along its path, so the rim and gaps do not ring.
     """
     points = trajectory.flatten(0, 1)
-    reach = (points.detach().abs().amax(dim=0) + 3).tolist()
+    # A grid that just holds them spares a CPU work. A GPU would lose more in saying its size.
+    reach = (points.detach().abs().amax(dim=0) + 3).tolist() if points.is_cpu else shape
     rows, columns = (2 * min(2 * math.ceil(k), n) for k, n in zip(reach, shape, strict=True))
     shares, cells = _corners(2 * points, (rows, columns))
     areas = shares.new_ones(len(points))

@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from scantrial.physics.transfer import sent
+
 
 def moved(
     images: Tensor, shift_mm: Tensor, turn_rad: Tensor, fov_mm: tuple[float, float]
@@ -18,7 +20,7 @@ def moved(
         (torch.arange(n, device=images.device) - n // 2) * (fov / n)
         for n, fov in zip(images.shape[2:], fov_mm, strict=True)
     )
-    turn, shift = turn_rad.to(down)[:, None], shift_mm.to(down)
+    turn, shift = (sent(own, down.device).to(down) for own in (turn_rad[:, None], shift_mm))
     outer, inner = -(turn / 2).tan() * across, turn.sin() * down
     # The shift across comes before the last shear, which would otherwise tilt it.
     last = outer + shift[:, :1] + (turn / 2).tan() * shift[:, 1:]

@@ -18,6 +18,7 @@ from numpy.polynomial import polynomial
 from torch import Tensor
 
 from scantrial.physics.sparse import Sparse
+from scantrial.physics.transfer import sent
 
 _DEGREE = 9
 # Oversampling and kernel width. The first errs by 7e-5 on white noise, and less on anatomy. A
@@ -94,10 +95,13 @@ class Nufft:
         self.taper = torch.outer(down, across)
         # Only the cells that some sample touches are ever read or written.
         cell = (rows[:, :, None] * self.grid[1] + columns[:, None]).flatten()
-        touched = cell.new_zeros(math.prod(self.grid), dtype=torch.bool)
-        touched[cell] = True
-        self._cells = touched.nonzero()[:, 0]
-        place = (touched.cumsum(0, dtype=torch.int32) - 1).index_select(0, cell)
+        if cell.is_cpu:
+            touched = cell.new_zeros(math.prod(self.grid), dtype=torch.bool)
+            touched[cell] = True
+            self._cells = touched.nonzero()[:, 0]
+            place = (touched.cumsum(0, dtype=torch.int32) - 1).index_select(0, cell)
+        else:  # counting them would make the host wait
+            self._cells, place = torch.arange(math.prod(self.grid), device=cell.device), cell
         starts = torch.arange(len(points) + 1, dtype=torch.int32, device=cell.device) * width**2
         self._interpolation = Sparse(starts, place, self._weights(0, 0))
         self._buffers: dict[object, Tensor] = {}
@@ -108,7 +112,7 @@ class Nufft:
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Image weights, then for each sample its weights (2, n, width) and cells (n, width)."""
         image_weights, polynomials = (
-            part.to(positions.device) for part in _kernel(pixels, cells, width)
+            sent(part, positions.device) for part in _kernel(pixels, cells, width)
         )
         place = positions.double() * (cells / pixels)
         first = (place - width / 2).ceil()

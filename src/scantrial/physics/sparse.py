@@ -26,9 +26,19 @@ class Sparse:
         return cls(starts.int().to(device), columns.int().to(device), values.float().to(device))
 
     def transposed(self, width: int) -> Self:
-        parts = tuple(part.cpu().numpy() for part in (self.values, self.columns, self.starts))
+        if not self.values.is_cpu:
+            return self.transposed_by_sorting(width)
+        parts = tuple(part.numpy() for part in (self.values, self.columns, self.starts))
         matrix = sparse.csr_array(parts, shape=(len(self.starts) - 1, width))
         return self.of(matrix.tocsc(), self.values.device)
+
+    def transposed_by_sorting(self, width: int) -> Self:
+        """Slower than SciPy on a CPU, but it never leaves the device."""
+        columns, order = self.columns.sort(stable=True)
+        every = torch.arange(width + 1, dtype=columns.dtype, device=columns.device)
+        rows = torch.searchsorted(self.starts, order.int(), right=True, out_int32=True) - 1
+        starts = torch.searchsorted(columns, every, out_int32=True)
+        return type(self)(starts, rows, self.values[order])
 
     def __matmul__(self, dense: Tensor) -> Tensor:
         """The product with complex64 (columns, ...)."""

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from scantrial.data.measurement import Measurement
 from scantrial.networks.transformer import Decoder, Encoder
+from scantrial.physics.transfer import sent
 from scantrial.readers.base import Augment, Findings, Reader, Shape
 from scantrial.readers.pretrainable import Pretrainable, PretrainableSettings
 from scantrial.readers.unet import magnitudes
@@ -67,7 +68,7 @@ class ImageMae(SelfTaught):
         return functional.mse_loss(self._restored(tokens, places), tokens) / (1.001 - self.shown)
 
     def _restored(self, tokens: Tensor, places: Tensor) -> Tensor:
-        order = torch.randperm(len(places)).to(places.device)
+        order = sent(torch.randperm(len(places)), places.device)
         seen, hidden = order.tensor_split(
             [min(round(self.shown * len(order)) or 1, len(order) - 1)]
         )

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from scantrial.base.errors import InputError
@@ -15,7 +16,9 @@ from scantrial.learning.device import threads
 from scantrial.trial.fit import Fit, pending
 from scantrial.trial.plan import Plan
 from scantrial.trial.resources import Resources
+from scantrial.trial.stage import Stage
 from scantrial.trial.status import JOBS, STAGES, Note
+from scantrial.trial.team import SHARED_KINDS, train_together
 
 _DOING = {
     "pretrain": "pre-training",
@@ -79,27 +82,39 @@ def perform(
     noted: Callable[[], None] | None = None,
 ) -> None:
     """Do a job in this process. How it goes, and any error, is left in its note."""
+    log = Path(JOBS, f"{job.name}.log")
     try:
         with threads(resources.threads):
-            fit = Fit(plan, job.arm, job.split, job.repeat, folder / STAGES)
+            fit = _fit(plan, folder, job)
             for kind, name in job.stages.items():
                 stage = fit.stages[kind]
                 if stage.name != name:
                     raise InputError("scantrial changed while the study ran. Run it again.")
                 note = Note(stage=name, doing=f"{job.title}: {_DOING.get(kind, 'scoring')}")
                 stage.progress = _Noting(note, folder, job, noted)
+                if resources.devices > 1 and kind in SHARED_KINDS and not stage.path.exists():
+                    remake = partial(_stage, plan, folder, job, kind)
+                    train_together(stage, remake, resources, folder / log)
                 stage.result()
     except Exception as error:
         note = Note(error=str(error), cause="mistake")
         if is_disk_full(error):
             note.cause = "disk"
         elif not isinstance(error, InputError):
-            log, first = Path(JOBS, f"{job.name}.log"), str(error).partition("\n")[0].rstrip(".")
+            first = str(error).partition("\n")[0].rstrip(".")
             note = Note(error=f"{type(error).__name__}: {first}. See {log} in the run's folder.")
             with suppress(OSError):
                 (folder / log).write_text(traceback.format_exc(), encoding="utf-8")
         with suppress(OSError):  # without a note, it counts as killed
             note.write(folder, job.name)
+
+
+def _fit(plan: Plan, folder: Path, job: Job) -> Fit:
+    return Fit(plan, job.arm, job.split, job.repeat, folder / STAGES)
+
+
+def _stage(plan: Plan, folder: Path, job: Job, kind: str) -> Stage:
+    return _fit(plan, folder, job).stages[kind]
 
 
 class _Noting(Progress):

@@ -276,8 +276,11 @@ class Reading:
         drawn = [np.array(chain.draw(rng).lines) for _ in range(candidates)]
         reader = self.trained(chain.stages["train"])
         examples = chain.examples(chain.validation)
-        best = search.search_mask(reader, examples, chain.grid, drawn, self.task)
-        stage.progress.advance(stage.work)
+
+        def after(pairs: int) -> None:
+            stage.progress.advance(SEARCH_COST * self.pixels * pairs)
+
+        best = search.search_mask(reader, examples, chain.grid, drawn, self.task, after)
         return {"lines": torch.from_numpy(best)}
 
 

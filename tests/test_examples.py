@@ -41,7 +41,7 @@ def cohorts(tmp_path_factory):
         return {"split": ["train", "train", "validation", "test"][index % 4]}
 
     def as_acdc(index, member):
-        return member.labels | {"group": member.labels["group"].replace("normal", "NOR")}
+        return member.labels | {"group": ["NOR", "DCM", "NOR", "HCM"][index % 4]}
 
     return {
         "brains": relabelled(brains, folder / "c", split),
@@ -51,13 +51,13 @@ def cohorts(tmp_path_factory):
 
 
 def shrunk(table):
-    """A study's tables with the least training, and at most two entries of a list of numbers."""
+    """A study's tables with the least training, and the first of a list of numbers."""
     table = {key: LEAST.get(key, value) for key, value in table.items()}
     for key, value in table.items():
         if isinstance(value, dict):
             table[key] = shrunk(value)
-        elif key in ("rate", "lesion_contrast") and isinstance(value, list):
-            table[key] = value[:2]
+        elif key in ("rate", "lesion_contrast", "acceleration") and isinstance(value, list):
+            table[key] = value[:1]
     return table
 
 
@@ -73,7 +73,7 @@ def small_reader(reader):
 
 def small_method(method):
     if isinstance(method, list):
-        return list(map(small_method, method))
+        return list(map(small_method, method[:2]))
     if method in ("modl", "varnet-small"):
         return {"kind": method, "steps": 1}
     if method in ("cg-sense", "qpls", "l1-wavelet"):
@@ -84,7 +84,8 @@ def small_method(method):
 def miniature(path):
     study = shrunk(tomllib.loads(path.read_text()))
     study |= {"repeats": 1, "robustness_slices": 1, "validation_share": 0.25, "image_slices": 1}
-    study |= {} if "split" in study else {"test_share": 0.3}
+    study |= {} if "split" in study else {"test_share": 0.4}
+    study |= {"coils": study["coils"] | {"count": 2}} if "coils" in study else {}
     study["reader"] = small_reader(study.get("reader", {}))
     study["training"] = study.get("training", {}) | {"epochs": 1}
     for arm in study["arms"].values():

@@ -1,5 +1,6 @@
 """What all reconstructions share."""
 
+import operator
 from typing import Literal
 
 import torch
@@ -59,6 +60,7 @@ class NetworkMethod(MethodSettings):
     steps: int = Field(300, ge=1, le=10_000_000)
     batch_size: int = Field(1, ge=1, le=256)
     learning_rate: float = Field(2e-3, gt=0, le=1)
+    quality_weight: float = Field(0, ge=0, le=1, exclude_if=operator.not_)
 
 
 def steps_work(steps: int, coils: int) -> float:

@@ -30,6 +30,10 @@ def plot_style() -> Iterator[None]:
 def embedded(figure: Figure, photographic: bool = False) -> str:
     """A figure as a data URL."""
     content = io.BytesIO()
+    if engine := figure.get_layout_engine():  # else saving draws it all twice, once to lay it out
+        engine.execute(figure)
+        with matplotlib.rc_context({"figure.constrained_layout.use": False}):
+            figure.set_layout_engine(None)
     if photographic:
         figure.savefig(content, format="png", dpi=120)
     else:

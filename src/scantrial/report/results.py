@@ -75,6 +75,7 @@ class Protocol(BaseModel):
     imperfections: Imperfections | None = None
     frames: int | None = None
     pretraining_psnr: float | None = None  # of validation scans
+    quality: float | None = None  # the median score of its images, of patients that it did not test
 
 
 class TargetFacts(BaseModel):

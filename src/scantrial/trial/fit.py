@@ -6,6 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from scantrial.learning.loop import weights_of
+from scantrial.trial.grading import Grading
 from scantrial.trial.imaging import Imaging
 from scantrial.trial.model import FAMILIARITY, RECONSTRUCTION, Model, ModelCard
 from scantrial.trial.plan import Plan
@@ -37,6 +38,8 @@ class Fit(Chain):
                 self.robustness = Robustness(self.scoring, stated)
         if plan.study.rates_images:
             self.imaging.add_quality()
+        is_deployed = self.split is plan.splits[-1] and not repeat
+        self.grading = Grading(self.imaging) if is_deployed else None
 
     def model(self) -> Model:
         reading, scans = self.reading, self.plan.cohort.members
@@ -49,6 +52,7 @@ class Fit(Chain):
             outputs=self.scoring.outputs if self.scoring else [],
             measures=self.scoring.measures if self.scoring else [],
             outlines=self.plan.study.outlines * self.arm.outlines,
+            quality=self.grading.expected if self.grading else None,
             sensitivity=self.plan.study.sensitivity,
             seen=sorted(seen.union(reading.inherited if reading else ())),
         )

@@ -1,6 +1,6 @@
 """The stages that lead to images: a sampling, a reconstruction, and their quality."""
 
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 import pandas as pd
@@ -22,6 +22,7 @@ from scantrial.learning.loop import weights_of
 from scantrial.learning.masks import LoupeMask
 from scantrial.learning.samplers import Learner, Sampler
 from scantrial.physics.similarity import Similarity, similarity
+from scantrial.quality.model import QualityModel
 from scantrial.recon import ReconstructionSettings
 from scantrial.recon.base import NetworkMethod, Reconstruction
 from scantrial.recon.regularised import SolverSettings
@@ -30,6 +31,11 @@ from scantrial.stats.image_quality import IMAGE
 from scantrial.trial.stage import Chain, Stage, Tensors, sampling_tensors
 
 _TRAINING_COST, _WEIGHTS_TRIED = 2.5, 5  # a step beside a reconstruction; tries in a tuning
+
+
+@cache
+def gate() -> QualityModel:
+    return QualityModel.load()
 
 
 class Imaging:
@@ -161,6 +167,7 @@ class Imaging:
             weight = tuned_regularisation(settings, chain.examples(chain.train), chain.start.still)
             settings = settings.model_copy(update={"regularisation": weight})
         network = self.untrained(settings)
+        reward = settings.quality_weight if isinstance(settings, NetworkMethod) else 0
         train_imaging(
             network,
             chain.examples(chain.train),
@@ -170,6 +177,7 @@ class Imaging:
             batch_size=budget.batch_size,
             learning_rate=settings.learning_rate if isinstance(settings, NetworkMethod) else 1,
             seed=chain.seed,
+            penalty=(lambda images: -reward * gate().score(images).mean()) if reward else None,
             checkpoint=stage.checkpoint,
             after_step=lambda steps: stage.progress.advance(stage.work * steps / budget.steps),
         )

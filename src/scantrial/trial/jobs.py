@@ -28,6 +28,7 @@ _DOING = {
     "pool": "training on volumes",
     "familiar": "learning what is familiar",
     "stress": "testing robustness",
+    "grade": "scoring quality",
     "design": "learning the sampling",
     "network": "training the reconstruction",
     "tune": "tuning the reconstruction",

@@ -22,6 +22,7 @@ from scantrial.learning.device import best_device, seeded
 from scantrial.learning.imaging import for_reader, reconstructed
 from scantrial.learning.supervised import for_inference, read_slices
 from scantrial.learning.task import Task
+from scantrial.quality.expected import Expected
 from scantrial.readers import ReaderSettings
 from scantrial.readers.base import Reader, Shape
 from scantrial.readers.familiarity import Familiarity
@@ -43,7 +44,8 @@ _LEAST_OF_FILLED, _LEAST_OF_ALL = 0.75, 0.5
 
 
 class ModelCard(Document):
-    """All of a model but its weights. `seen` holds the fingerprints of the scans that it saw."""
+    """All of a model but its weights. `seen` holds the fingerprints of the scans that it saw, and
+    `quality` what its images ordinarily score."""
 
     KIND: ClassVar[str] = "model"
     FILE: ClassVar[str] = "model.json"
@@ -57,6 +59,7 @@ class ModelCard(Document):
     outputs: list[Output]
     measures: list[Measure] = []  # noqa: RUF012 (pydantic copies it)
     outlines: list[Finding] = []  # noqa: RUF012
+    quality: Expected | None = None
     sensitivity: float
     seen: list[str]
 

@@ -21,6 +21,7 @@ def start_fingerprint(plan: Plan, arm: str) -> str:
 def protocol_of(fit: Fit) -> Protocol:
     acquisition, settings = fit.acquisition, fit.imaging.settings
     taught = fit.stages.get("pretrain")
+    expected = fit.grading.expected if fit.grading else None
     schedule = acquisition.schedule()
     noises = [fit.scans.scan(index).added_noise for index in fit.validation]
     gradient, slew = gradient_and_slew(schedule.waveforms.hz_m)
@@ -39,6 +40,7 @@ def protocol_of(fit: Fit) -> Protocol:
         samples=len(schedule.shots),
         gradient_mt_m=gradient.max(),
         slew_t_m_s=slew.max(),
+        quality=expected.score if expected else None,
         frames=acquisition.phases,
         pretraining_psnr=float(taught.result()[PSNR]) if taught else None,
         regularisation=settings.regularisation if isinstance(settings, SolverSettings) else None,

@@ -13,7 +13,7 @@ import scantrial
 from scantrial import InputError, Study
 from scantrial.base.settings import validated
 from scantrial.data.building import build_cohort
-from scantrial.data.entries import Entry, Listing
+from scantrial.data.entries import Entry, Listing, SliceLabels
 from scantrial.trial.fit import fits_of
 from scantrial.trial.plan import make_plan
 
@@ -38,7 +38,7 @@ PARTS = {
     },
     "sampling": {
         **kinds("sampling", full={}, radial={"shots": 3}, lines={"lines": [-1, 0, 1, 5]}),
-        **kinds("sampling", **dict.fromkeys(["gaussian", "learned", "loupe"], {"rate": 0.4})),  # noqa: RUF024
+        **kinds("sampling", **dict.fromkeys(["gaussian", "learned", "loupe"], {"rate": 0.4})),
         **kinds("sampling", searched={"rate": 0.4, "candidates": 2}),
         "for the image": {"sampling": SPIRAL, "learn": {"kind": "angles", "steps": 1}},
         "for the diagnosis": {"sampling": SPIRAL, "learn": {"kind": "shape", "goal": "diagnosis"}},
@@ -73,7 +73,8 @@ def cohorts(tmp_path_factory):
 
         def entry(index):
             values = {"ill": float(index % 2), "age": 30.0 + index, "group": "abc"[index % 3]}
-            return Entry(f"p{index}", f"p{index}", index, lambda: load(index), values)
+            slices = {"lesion": SliceLabels()}
+            return Entry(f"p{index}", f"p{index}", index, lambda: load(index), values, slices)
 
         return build_cohort(Listing(list(map(entry, range(12)))), tmp_path_factory.mktemp("pairs"))
 

@@ -44,18 +44,21 @@ class CustomSettings(ReaderOptions):
         return CustomReader(self, shape)
 
     def check(self, shape: Shape, smallest: int) -> None:
-        self.module(shape)
+        self._builder()
         if shape.structures:
             raise InputError('a custom network cannot outline. Use "unet", or outlines = false.')
 
     def module(self, shape: Shape) -> nn.Module:
+        return self._builder()(shape.contrasts * shape.frames, shape.logits)
+
+    def _builder(self) -> Builder:
         installed = (own.load() for own in entry_points(group=ENTRY_POINTS, name=self.network))
         if not (build := _REGISTERED.get(self.network) or next(installed, None)):
             raise InputError(
                 f"the network {self.network!r:.60} is unknown. Call scantrial.register_network "
                 "first, or install the package that provides it."
             )
-        return build(shape.contrasts * shape.frames, shape.logits)
+        return build
 
     def fingerprint(self, shape: Shape) -> str:
         """Changes with the network's layers or their code, so that no stale fit is reused."""

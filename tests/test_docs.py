@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 import typer
+from typer.testing import CliRunner
 
+from docs import reference
 from scantrial import Study
 from scantrial.cli import app
 
@@ -13,9 +15,9 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def blocks(language):
+def blocks(language, pages=PAGES):
     fence = re.compile(rf"^```{language}\n(.*?)^```", re.DOTALL | re.MULTILINE)
-    return [block for page in PAGES for block in fence.findall(page.read_text())]
+    return [block for page in pages for block in fence.findall(page.read_text())]
 
 
 def commands():
@@ -37,19 +39,23 @@ def test_every_study_in_the_docs_is_valid(block):
     assert Study(**least | tomllib.loads(block)).targets
 
 
+def test_the_reference_is_the_schemas():
+    assert (ROOT / "docs" / "study-reference.md").read_text() == reference.page()
+
+
+def test_the_tutorial_runs_as_it_is_written(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = [ROOT / "docs" / "tutorial.md"]
+    Path("study.toml").write_text(*blocks("toml", page))
+    for line in "".join(blocks("sh", page)).splitlines():
+        done = CliRunner().invoke(app, shlex.split(line)[1:], catch_exceptions=False)
+        assert done.exit_code == 0, done.output
+    assert Path("runs/first/report.html").exists() and "[ADC]" in Path("spiral.seq").read_text()
+
+
 def test_every_key_of_a_study_is_documented():
     schema = Study.model_json_schema()
-    pages = [
-        "studies",
-        "readers",
-        "cardiac",
-        "shortest-scan",
-        "trajectories",
-        "reconstruction",
-        "sequences",
-        "scanners",
-    ]
-    page = "".join((ROOT / "docs" / f"{name}.md").read_text() for name in pages)
+    page = "".join(own.read_text() for own in PAGES if own.name != "study-reference.md")
     keys = {key for table in [schema, *schema["$defs"].values()] for key in table["properties"]}
     assert [key for key in keys if not re.search(rf"\b{key}\b", page)] == []
 

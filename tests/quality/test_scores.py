@@ -85,7 +85,8 @@ def test_a_short_scan_is_judged_against_its_like(gate, clean, noisy):
     assert gate.assess(noisy(clean, 15)).verdict == "fail"
     assert gate.assess(noisy(clean, 15), expected).verdict == "pass"
     assert outcome(gate.assess(noisy(clean, 8), expected)) == ("fail", "noise")
-    assert gate.expect([0 * clean]) is None
+    with pytest.raises(InputError, match="No image holds anatomy"):
+        gate.expect([0 * clean])
 
 
 def test_the_loss_removes_noise_and_does_not_reward_blur(gate, clean, noisy):

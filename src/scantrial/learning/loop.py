@@ -1,6 +1,7 @@
 """The one training loop."""
 
 import math
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -9,18 +10,20 @@ from typing import Any, Literal, NotRequired, TypedDict
 import numpy as np
 import torch
 from pydantic import Field
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from scantrial.base.errors import InputError
-from scantrial.base.files import replacing
 from scantrial.base.settings import Settings
-from scantrial.learning import muon
+from scantrial.learning import muon, sharing
+from scantrial.learning.compiling import tuned
 from scantrial.learning.device import best_device, mixed_precision, seeded
+from scantrial.learning.sharing import StepLoss
+from scantrial.learning.storing import store_tensors
 
-CHECKPOINT_EVERY_S = 60.0
-StepLoss = Callable[[int, np.random.Generator], Tensor]
+CHECKPOINT_EVERY_S = float(os.environ.get("SCANTRIAL_CHECKPOINT_S", 60))
 
 
 class Training(Settings):
@@ -77,27 +80,33 @@ def train(
     if hidden:
         peak = muon.RATE * settings.learning_rate
         optimisers.append(muon.Muon(hidden, peak, settings.weight_decay))
-    first = _restore(checkpoint, network, optimisers) if checkpoint and checkpoint.exists() else 0
+    first = _restore(checkpoint, network, optimisers) if checkpoint else 0
     after_step(first)
     saved_at = time.monotonic()
-    for step in range(first, steps):
-        for group in (group for optimiser in optimisers for group in optimiser.param_groups):
-            group["lr"] = group["peak"] * _schedule((step + 0.5) / steps)
-        with mixed_precision(), seeded(seed + step):  # dropout draws from torch
-            loss = loss_at(step, np.random.default_rng([seed, step]))
-        loss.backward()
-        if most_gradient and shared:
-            nn.utils.clip_grad_norm_(shared, most_gradient)
-        for optimiser in optimisers:
-            optimiser.step()
-            optimiser.zero_grad()
-        after_step(1)
-        if checkpoint and time.monotonic() - saved_at >= CHECKPOINT_EVERY_S:
-            _check_finite(network)
-            _save(checkpoint, network, optimisers, step + 1)
-            saved_at = time.monotonic()
+    loss_at = sharing.averaged(network, loss_at)
+    with tuned(network, steps):
+        for step in range(first, steps):
+            for group in (group for optimiser in optimisers for group in optimiser.param_groups):
+                group["lr"] = group["peak"] * _schedule((step + 0.5) / steps)
+            with mixed_precision(), seeded(seed + step):  # dropout draws from torch
+                loss = loss_at(step, step_generator(seed, step))
+            loss.backward()
+            if most_gradient and shared:
+                nn.utils.clip_grad_norm_(shared, most_gradient)
+            for optimiser in optimisers:
+                optimiser.step()
+                optimiser.zero_grad()
+            after_step(1)
+            if checkpoint and sharing.leads() and time.monotonic() - saved_at >= CHECKPOINT_EVERY_S:
+                _check_finite(network)
+                _save(checkpoint, network, optimisers, step + 1)
+                saved_at = time.monotonic()
     _check_finite(network)
     network.eval()
+
+
+def step_generator(seed: int, step: int) -> np.random.Generator:
+    return np.random.default_rng([seed, step])
 
 
 def weights_of(network: nn.Module) -> dict[str, Tensor]:
@@ -112,7 +121,7 @@ def _schedule(done: float, warm_up: float = 0.2) -> float:
 
 
 def _check_finite(network: nn.Module) -> None:
-    if not all(parameter.isfinite().all() for parameter in network.parameters()):
+    if not torch.stack([own.isfinite().all() for own in network.parameters()]).all():
         raise InputError("Training diverged. Lower the study's learning_rate.")
 
 
@@ -120,12 +129,14 @@ def _save(path: Path, network: nn.Module, optimisers: list[Optimizer], step: int
     tensors = weights_of(network) | {"/step": torch.tensor(step)}
     for name, state, _ in _states(network, optimisers):
         tensors |= {f"{name}/{key}": value.cpu().contiguous() for key, value in state.items()}
-    with replacing(path) as scratch:
-        save_file(tensors, scratch)
+    store_tensors(path, tensors)
 
 
 def _restore(path: Path, network: nn.Module, optimisers: list[Optimizer]) -> int:
-    tensors = load_file(path, device=str(best_device()))
+    try:
+        tensors = load_file(path, device=str(best_device()))
+    except (FileNotFoundError, SafetensorError):
+        return 0
     network.load_state_dict({name: value for name, value in tensors.items() if "/" not in name})
     for name, state, parameter in _states(network, optimisers):
         for key in ("step", "exp_avg", "exp_avg_sq", "momentum"):

@@ -1,5 +1,8 @@
 """What all reconstructions share."""
 
+import operator
+from typing import Literal
+
 import torch
 from pydantic import Field
 from torch import Tensor, nn
@@ -13,8 +16,6 @@ from scantrial.recon.maps import measured_maps
 
 class Reconstruction(nn.Module):
     """A Measurement to complex images (batch, rows, columns). Subclasses supply `solve`."""
-
-    joins_frames = False  # whether it needs lines, and takes all the frames of a cine at once
 
     def solve(self, encoding: Encoding, samples: Tensor) -> Tensor:
         raise NotImplementedError
@@ -35,6 +36,7 @@ class SelfTaught(Reconstruction):
     """A network that learns to restore what is hidden from it. Subclasses supply `frames`."""
 
     hides_itself = False  # else it is given a short scan
+    optimiser: Literal["adamw", "muon"] = "muon"
 
     def self_loss(self, measured: Measurement, full: Measurement) -> Tensor:
         raise NotImplementedError
@@ -58,6 +60,7 @@ class NetworkMethod(MethodSettings):
     steps: int = Field(300, ge=1, le=10_000_000)
     batch_size: int = Field(1, ge=1, le=256)
     learning_rate: float = Field(2e-3, gt=0, le=1)
+    quality_weight: float = Field(0, ge=0, le=1, exclude_if=operator.not_)
 
 
 def steps_work(steps: int, coils: int) -> float:

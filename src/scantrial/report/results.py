@@ -75,6 +75,7 @@ class Protocol(BaseModel):
     imperfections: Imperfections | None = None
     frames: int | None = None
     pretraining_psnr: float | None = None  # of validation scans
+    quality: float | None = None  # the median score of its images, of patients that it did not test
 
 
 class TargetFacts(BaseModel):
@@ -113,6 +114,7 @@ class Results(Comparison, Document):
     VERSION: ClassVar[int] = 3  # versions 1 and 2 lack only keys with defaults
 
     answer: str = ""
+    failed: dict[str, str] = {}  # noqa: RUF012 (why, for each arm that is missing from the rest)
     limits: list[str] = []  # noqa: RUF012 (pydantic copies it)
     cost: dict[str, Cost]
     masks: dict[str, Masks]

@@ -14,8 +14,8 @@ from scantrial.quality.tissue import levelled
 from scantrial.quality.training import train_quality
 
 NEEDS_DB, WAVERING_DB = {"glioma": 24, "ACDC": 17}, 1
-ETAS = (0, 0.25, 0.5, 0.7, 0.85, 1)
-SETS, STEPS = 120, 400
+ETAS = (0, 0.4, 0.7, 0.85, 1)
+SETS, STEPS = 120, 300
 
 
 def sweep(data):

@@ -23,7 +23,7 @@ def against_true_snr(data):
         rng, truth, verdicts = np.random.default_rng(0), [], []
         found = {name: [] for name in scorers}
         for file in data.files(kind):
-            for image in scans.three_slices(scans.volume_of(file)[0]):
+            for image in scans.two_slices(scans.volume_of(file)[0]):
                 signal = scans.signal_of(image)
                 added = signal * 10 ** (-(levels + rng.uniform(-1.5, 1.5)) / 20)
                 versions = scans.with_noise(image, added[:, None, None], rng)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from scipy.interpolate import CubicSpline
 
 from benchmarks.quality_accuracy import scans
 from scantrial import Scan, reconstruct
@@ -15,7 +16,7 @@ from scantrial.recon.scans import coil_maps, solved
 
 SIDE, SNRS_DB, PATIENTS = 128, (12, 21, 30), 2
 SCANS = {"1 coil, all lines": (1, 128), "1 coil, 40%": (1, 52), "4 coils, 40%": (4, 52)}
-WEIGHTS = 2.0 ** np.arange(-10, 1.1, 0.5)
+OCTAVES = np.arange(-10, 2)
 
 
 def against_fixed_weights(data):
@@ -29,7 +30,8 @@ def against_fixed_weights(data):
         cases = [(own, _scan(own, coils, lines, snr, rng)) for snr in SNRS_DB for own in truths]
         for method in SOLVERS:
             found = np.reshape([_psnrs(*case, method) for case in cases], (3, len(truths), -1))
-            chosen, fixed = found[..., 0], found[..., 1:]
+            between = np.linspace(OCTAVES[0], OCTAVES[-1], 111)
+            chosen, fixed = found[..., 0], CubicSpline(OCTAVES, found[..., 1:], axis=2)(between)
             short = fixed.max(axis=2) - chosen
             print(
                 f"{name:18} {method:11} chosen {chosen.mean():.2f} dB, best fixed "
@@ -52,7 +54,7 @@ def _scan(truth, coils, lines, snr_db, rng):
 def _psnrs(truth, scan, method):
     """With the chosen weight, then with each fixed one."""
     images, maps = [reconstruct(scan, method=method, regularisation="auto")], coil_maps(scan)
-    for weight in WEIGHTS:
+    for weight in 2.0**OCTAVES:
         solver = SolverSettings(kind=method, regularisation=weight).build()
         images.append(solved(scan, maps, solver, torch.device("cpu")))
     return [similarity(torch.from_numpy(own[:, 0, 0]), truth).psnr for own in images]

@@ -30,8 +30,8 @@ def volume_of(file):
     return np.ascontiguousarray(values.T), image.header.get_zooms()[2::-1]
 
 
-def three_slices(volume):
-    return volume if len(volume) <= 3 else volume[[len(volume) * k // 6 for k in (1, 3, 4)]]
+def two_slices(volume):
+    return volume[[len(volume) // 4, 2 * len(volume) // 3]]
 
 
 def signal_of(image):

@@ -67,7 +67,7 @@ def _field(
     return (field - field.mean()) / field.std()
 
 
-def _textured(image: Tensor, rng: np.random.Generator) -> Tensor:
+def textured(image: Tensor, rng: np.random.Generator) -> Tensor:
     """With the grain of tissue, which is not noise, a coil's shading and partial volumes."""
     side = image.shape[-1]
     grain = _field(side, rng.uniform(15, 60), rng.uniform(1.8, 2.8), rng)
@@ -90,7 +90,7 @@ def _brain(tissues: dict[str, Tensor], rng: np.random.Generator) -> Tensor:
     image = torch.stack([level * tissues[name] for name, level in signal.items()]).sum(dim=0)
     if rng.random() < 0.9:  # else the skull was stripped
         image += tissues["scalp"] * rng.uniform(0.4, 3) * (0.2 * _field(side, 20, 3, rng)).exp()
-    return _textured(image, rng)
+    return textured(image, rng)
 
 
 def _body(rng: np.random.Generator) -> Tensor:
@@ -121,4 +121,4 @@ def _body(rng: np.random.Generator) -> Tensor:
             image = (signal * uneven).lerp(image, (depth / rng.uniform(0.2, 0.7)).sigmoid())
             depth = depth + rng.uniform(1.5, 5) * uneven.mT
         image = image * (depth / rng.uniform(0.2, 0.7)).sigmoid()
-    return _textured(image, rng)
+    return textured(image, rng)

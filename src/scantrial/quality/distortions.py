@@ -72,9 +72,19 @@ def random_motion(images: Tensor, dim: int, rng: np.random.Generator) -> Tensor:
     return moved_between_lines(images, poses, dim)
 
 
-def interpolated_slices(images: Tensor, rng: np.random.Generator) -> Tensor:
+def thinner_slices(images: Tensor, spacing: float) -> Tensor:
+    """As many slices again, only `spacing` (0 to 1) of the images' own apart."""
+    places = spacing * torch.arange(len(images))
+    return images[places.long()].lerp(images[places.ceil().long()], (places % 1)[:, None, None])
+
+
+def interpolated_slices(
+    images: Tensor, rng: np.random.Generator, least_kept: float = 0.5
+) -> Tensor:
     """As from a 3-D scan that measured fewer partitions than it shows."""
-    kept = band_limited(len(images), len(images), round(len(images) * rng.uniform(0.5, 0.9)))
+    kept = band_limited(
+        len(images), len(images), max(round(len(images) * rng.uniform(least_kept, 0.9)), 1)
+    )
     return (torch.from_numpy(kept).float() @ images.flatten(1)).view(images.shape).abs()
 
 

@@ -72,6 +72,22 @@ def motion_examples(scans: Sequence[Scan], stacks: int, seed: int) -> list[Examp
     return examples
 
 
+def alike_examples(scans: Sequence[Scan], stacks: int, seed: int) -> list[Example]:
+    """As `motion_examples`, of still patients whose slices are alike: thin, or interpolated."""
+    rng, examples = np.random.default_rng([seed, 2]), list[Example]()
+    for stack, _ in islice(_stacks(scans, 0.5, rng), stacks):
+        for interpolated in (False, False, True, True):
+            images = distortions.thinner_slices(stack, rng.uniform(0, 1 if interpolated else 0.4))
+            window = distortions.random_window(images.shape[1], images.shape[2], rng)
+            sd = levelled(images).level * 10 ** (-rng.uniform(15, 45) / 20)
+            images = distortions.magnitude(distortions.windowed(images, window), sd, window, rng)
+            if interpolated:
+                images = distortions.interpolated_slices(images, rng, least_kept=0.3)
+            spectra, likeness = marks_of(levelled(images[: rng.choice([3, 4, 6, 10])]).images)
+            examples += zip(spectra.half(), likeness, torch.zeros(3, 3), strict=False)
+    return examples
+
+
 def _motion_volume(
     stack: Tensor, dim: int | None, rng: np.random.Generator
 ) -> tuple[Tensor, Tensor]:

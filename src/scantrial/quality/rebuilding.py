@@ -12,6 +12,7 @@ from scantrial.base.progress import Progress
 from scantrial.data.scan import Scan
 from scantrial.data.virtual import virtual_patient
 from scantrial.quality import pretraining
+from scantrial.quality.anatomy import SLICES, textured
 from scantrial.quality.heuristics import MEON_WEIGHTS
 from scantrial.quality.model import RULER, QualityCard, QualityModel, write_weights
 from scantrial.quality.rulers import write_ruler
@@ -52,6 +53,7 @@ def rebuild_quality(
         meon = pretraining.meon_network(examples, noise_steps // 2, seed, bar)
         bar.begin("Motion")
         examples = pretraining.motion_examples(real, motion_stacks, seed)
+        examples += pretraining.alike_examples(real, math.ceil(motion_stacks / 4), seed)
         motion = pretraining.motion_network(examples, motion_steps, seed, bar)
         model = QualityModel(_card(real), noise, motion)
         write_ruler(folder / RULER, _virtual_slice(), math.inf, model)
@@ -71,6 +73,7 @@ def _card(real: Sequence[Scan]) -> QualityCard:
 
 
 def _virtual_slice() -> torch.Tensor:
-    tissues = virtual_patient(np.random.default_rng(1), matrix=192, lesions=6)[0].tissues
-    parts = [level * tissues[name][5].astype(np.float32) for name, level in _RULER_SIGNAL.items()]
-    return torch.from_numpy(np.sum(parts, axis=0))
+    rng = np.random.default_rng(1)
+    tissues = virtual_patient(rng, matrix=192, slices=SLICES, lesions=6)[0].tissues
+    parts = [level * tissues[name].astype(np.float32) for name, level in _RULER_SIGNAL.items()]
+    return textured(torch.from_numpy(np.sum(parts, axis=0)), rng)[SLICES // 2]

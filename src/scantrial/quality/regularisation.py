@@ -42,14 +42,15 @@ class _Slice:
             self.is_whole = bool(held.float().mean() > 0.9)
 
         image = qpls(encoding, samples)
-        seen = levelled(image.abs())
-        in_image = float(seen.level * 10 ** (-model.score(image.abs()) / 20))
+        share = 10 ** (-model.score(image.abs()) / 20)
+        smooth = (functional.avg_pool2d(part, 5, 1, 2) for part in (image.real, image.imag))
+        self.air = torch.hypot(*smooth) < share * levelled(image.abs()).level / 2
+        seen = levelled(image.abs() * ~self.air)  # noisy air would pull the level down
+        in_image = float(share * seen.level)
         change = qpls(encoding, samples + _NUDGE * in_image * self.probe) - image
         blocks = functional.avg_pool2d(change.abs().square() / 2, BLOCK, ceil_mode=True)
         gain = float((blocks * seen.tissue).sum() / seen.tissue.sum()) ** 0.5 / (_NUDGE * in_image)
         self.level, self.sd = float(seen.level), in_image / gain
-        smooth = (functional.avg_pool2d(part, 5, 1, 2) for part in (image.real, image.imag))
-        self.air = torch.hypot(*smooth) < in_image / 2
         # The score takes aliasing for noise, which cannot exceed the outer samples' misfit.
         outer = radii >= radii[held[0].any(dim=0)].quantile(1 - _OUTER_SHARE)
         misfit = encoding.forward(image) - samples

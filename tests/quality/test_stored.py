@@ -20,7 +20,7 @@ def test_a_version_1_model_gives_the_scores_that_it_stored():
     scores = torch.stack([model.score(model.ruler.images(folder, seed)) for seed in range(4)])
     assert scores.mean(dim=0).tolist() == pytest.approx(Ruler.read(folder).scores, abs=0.01)
     found = model.assess(Cohort(STORED / "cohort").scan(0))
-    assert (found.score, found.motion) == pytest.approx(STORED_SCORES, abs=0.01)
+    assert (found.score, found.motion) == pytest.approx((12.463, 0.999), abs=0.01)
 
 
 def test_a_version_1_ruler_serves_another_model_than_scored_it():

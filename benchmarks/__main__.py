@@ -6,7 +6,7 @@ import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks import files, reconstruction, scanners, triage, varnet
+from benchmarks import files, reconstruction, scanners, serving, triage, varnet
 from benchmarks.timing import Result
 
 CASES = {
@@ -19,6 +19,7 @@ CASES = {
         files.ismrmrd_loading,
         files.espirit_maps,
         files.import_scaling,
+        serving.server,
         reconstruction.cg_sense,
         reconstruction.l1_wavelet,
         reconstruction.trajectory_step,

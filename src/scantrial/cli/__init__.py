@@ -9,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 import scantrial
-from scantrial.cli import rating, scanners, show
+from scantrial.cli import rating, scanners, serving, show
 from scantrial.cli.options import Axes, Domain, Force, Json, Part, RunFolder, Units, reading
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -232,6 +232,8 @@ def compare(
     show.comparison(comparison, json)
 
 
+app.command()(serving.serve)
+app.command()(serving.send)
 app.command()(scanners.simulate)
 app.add_typer(scanners.app, name="scanner")
 app.add_typer(rating.app, name="rate")

@@ -1,24 +1,38 @@
 """A raw file's account of its grid: what was encoded, and what is to be shown."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 from xml.etree import ElementTree
 
 from scantrial.base.errors import InputError
+from scantrial.data.scan import MOST_SAMPLES, check_size
 
 Size = tuple[int, int, int]  # readout, phase, partition
 Extent = tuple[float, float, float]
 _MOST_HEADER_BYTES = 10_000_000
 
 
-def header_field(header: bytes | str) -> Callable[[str], str]:
-    """A function from a path such as "encoding/trajectory" to its text, under any namespace."""
+def parse_xml(header: bytes | str) -> ElementTree.Element:
+    """The root of an XML text that declares no entities, so that none is expanded or fetched."""
     if len(header) > _MOST_HEADER_BYTES:
         raise InputError("its XML header is over the limit of 10 MB. Export it again.")
     text = header.encode() if isinstance(header, str) else bytes(header)
-    root = ElementTree.fromstring(text.strip(b"\0 \r\n"))
-    return lambda path: (root.findtext("{*}" + path.replace("/", "/{*}")) or "").strip()
+    if b"<!DOCTYPE" in text.replace(b"\0", b""):  # in UTF-16 too
+        raise InputError("its XML has a DOCTYPE, which ISMRMRD never needs. Remove it.")
+    return ElementTree.fromstring(text.strip(b"\0 \r\n"))
+
+
+def texts_at(root: ElementTree.Element, path: str) -> list[str]:
+    """The texts at a path such as "encoding/trajectory", under any namespace."""
+    return [(own.text or "").strip() for own in root.iterfind("{*}" + path.replace("/", "/{*}"))]
+
+
+def header_field(header: bytes | str) -> Callable[[str], str]:
+    """A function from a path to its first text, which is empty if there is none."""
+    root = parse_xml(header)
+    return lambda path: next(iter(texts_at(root, path)), "")
 
 
 @dataclass(frozen=True)
@@ -29,6 +43,9 @@ class Encoding:
         centre: the counters of the line and the partition that pass through DC, if stated.
         last_line: the highest line counter, if stated.
         mirrored: whether the image runs against the readout and phase directions.
+        contrasts, trajectory_units: from the user parameters of these names, if it has them.
+        reach: how far its trajectory is known to go, as a share of the way to k-space's edge.
+        most_samples: the size past which the scan is refused, before it is allocated.
     """
 
     encoded: Size
@@ -39,6 +56,10 @@ class Encoding:
     last_line: int | None = None
     trajectory: str = "cartesian"
     mirrored: bool = False
+    contrasts: tuple[str, ...] = ()
+    trajectory_units: str | None = None
+    reach: float = 1
+    most_samples: int = MOST_SAMPLES
 
     @classmethod
     def from_xml(cls, header: bytes | str) -> Self:
@@ -52,6 +73,9 @@ class Encoding:
         def limit(path: str) -> int | None:
             value = find(f"encoding/encodingLimits/kspace_encoding_step_{path}")
             return int(value) if value else None
+
+        def parameter(name: str) -> str:
+            return find(f"userParameters/userParameterString[{{*}}name='{name}']/value")
 
         x, y, z = triple("encodedSpace/matrixSize")
         if not x:
@@ -67,7 +91,17 @@ class Encoding:
             trajectory=find("encoding/trajectory").lower() or "cartesian",
             # Siemens' own reconstruction takes the opposite sign of the Fourier transform.
             mirrored="siemens" in find("acquisitionSystemInformation/systemVendor").lower(),
+            contrasts=tuple(filter(None, map(str.strip, parameter("contrasts").split(",")))),
+            trajectory_units=parameter("trajectory_units") or None,
         )
+
+    def check_size(self, shape: Sequence[int]) -> None:
+        check_size(shape)
+        if (samples := math.prod(int(n) for n in shape)) > self.most_samples:
+            raise InputError(
+                f"it would fill {samples:,} samples, and there is room for {self.most_samples:,}. "
+                "If its header is right, raise the limit on a scan's size."
+            )
 
     def padded(self, axis: int) -> int:
         """The length to zero-pad an axis to, for pixels of the size that is to be shown."""

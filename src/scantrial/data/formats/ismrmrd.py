@@ -1,6 +1,8 @@
-"""ISMRMRD raw data."""
+"""ISMRMRD raw data, from a file or a stream."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
@@ -15,13 +17,32 @@ from scantrial.data.scan import MOST_SAMPLES, Scan
 MOST_READOUTS = 5_000_000
 
 
-def _flags(*numbers: int) -> np.uint64:
-    return np.uint64(sum(1 << (number - 1) for number in numbers))
+def _flags(*numbers: int) -> int:
+    return sum(1 << (number - 1) for number in numbers)
 
 
-_NOISE, _CALIBRATION, _CALIBRATION_AND_IMAGE, _REVERSE = (_flags(n) for n in (19, 20, 21, 22))
+LAST_IN_SLICE, NOISE = _flags(8), _flags(19)
+_CALIBRATION, _CALIBRATION_AND_IMAGE, _REVERSE = (_flags(n) for n in (20, 21, 22))
 # Navigators, phase correction, feedback, dummy scans, surface-coil correction, phase stabilisation
-_NOT_IMAGE = _NOISE | _flags(23, 24, 26, 27, 28, 29, 30, 31)
+_NOT_IMAGE = NOISE | _flags(23, 24, 26, 27, 28, 29, 30, 31)
+
+
+class Records(NamedTuple):
+    """Each readout's header, and its samples and coordinates as flat float32."""
+
+    head: NDArray[np.void]
+    data: Sequence[NDArray[np.float32]]
+    traj: Sequence[NDArray[np.float32]]
+
+
+def is_image(flags: Any, space: Any) -> Any:
+    """Whether a readout belongs in the image, from its flags and encoding space. Takes arrays."""
+    alone = (flags & (_CALIBRATION | _CALIBRATION_AND_IMAGE)) == _CALIBRATION
+    return _is_usable(flags, space) > alone
+
+
+def _is_usable(flags: Any, space: Any) -> Any:
+    return ((flags & _NOT_IMAGE) == 0) & (space == 0)
 
 
 def header_of(group: h5py.Group) -> bytes:
@@ -30,24 +51,37 @@ def header_of(group: h5py.Group) -> bytes:
 
 def read(group: h5py.Group, options: ReadOptions) -> Scan:
     encoding = Encoding.from_xml(header_of(group))
+    return scan_of(records_of(group), encoding, options.get("trajectory_units"))
+
+
+def records_of(group: h5py.Group) -> Records:
     if len(group["data"]) > MOST_READOUTS or group.file.id.get_filesize() > 12 * MOST_SAMPLES:
         raise InputError(f"it is over the limit of {MOST_READOUTS:,} readouts or 12 GB. Split it.")
     records = group["data"][:]  # in one read: one at a time is about 50 times slower
-    flags = records["head"]["flags"]
-    only_calibration = ((flags & _CALIBRATION) > 0) & ((flags & _CALIBRATION_AND_IMAGE) == 0)
-    usable = ((flags & _NOT_IMAGE) == 0) & (records["head"]["encoding_space_ref"] == 0)
-    if not (usable & ~only_calibration).any():
+    return Records(records["head"], records["data"], records["traj"])
+
+
+def scan_of(
+    records: Records,
+    encoding: Encoding,
+    trajectory_units: str | None = None,
+    finished: Mapping[int, Samples] | None = None,
+) -> Scan:
+    """The scan that these readouts make. `finished` is as in `Readouts`."""
+    flags, space = records.head["flags"], records.head["encoding_space_ref"]
+    usable, imaging = _is_usable(flags, space), is_image(flags, space)
+    if not imaging.any():
         raise InputError("it holds no image readouts, only noise or calibration. Give the scan.")
-    readouts = _readouts(records, usable & ~only_calibration)
-    scan = assemble(readouts, encoding, options.get("trajectory_units"))
-    if (usable & only_calibration).any():
+    readouts = replace(_readouts(records, imaging), finished=finished)
+    scan = assemble(readouts, encoding, trajectory_units)
+    if (usable & ~imaging).any():
         reference = usable & ((flags & (_CALIBRATION | _CALIBRATION_AND_IMAGE)) > 0)
         scan = with_calibration(scan, _readouts(records, reference), encoding)
     return replace(scan, format="ismrmrd")
 
 
-def _readouts(records: NDArray[np.void], chosen: NDArray[np.bool_]) -> Readouts:
-    head, data, trajectories = records["head"], records["data"], records["traj"]
+def _readouts(records: Records, chosen: NDArray[np.bool_]) -> Readouts:
+    head, data, trajectories = records
     flags, channels = head["flags"], head["active_channels"].tolist()
     rows, head = np.flatnonzero(chosen).tolist(), head[chosen]
 
@@ -75,7 +109,7 @@ def _readouts(records: NDArray[np.void], chosen: NDArray[np.bool_]) -> Readouts:
         repeat=counters("average", "segment"),
         position=head["position"].astype(float),
         directions=np.stack(directions, axis=1).astype(float),
-        noise=[samples(row) for row in np.flatnonzero(flags & _NOISE).tolist()],
+        noise=[samples(row) for row in np.flatnonzero(flags & NOISE).tolist()],
         trajectory=(lambda index: trajectories[rows[index]].reshape(length[index], -1))
         if has_trajectory
         else None,

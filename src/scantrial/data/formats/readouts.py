@@ -1,7 +1,7 @@
 """From a scanner's stream of readouts to a Scan. ISMRMRD and twix both come through here."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from scantrial.base.errors import InputError, suggest
 from scantrial.data.formats.encoding import Encoding
 from scantrial.data.geometry import Affine, centred_affine
-from scantrial.data.scan import Scan, check_finite, check_size
+from scantrial.data.scan import Scan, check_finite
 from scantrial.physics.coils import covariance
 from scantrial.physics.fourier import crop_field_of_view, crop_image, to_image
 
@@ -30,6 +30,8 @@ class Readouts:
         discard: samples to ignore at the start and the end.
         position, directions: of the slice's centre and its readout, phase and normal, in LPS mm.
         trajectory: reads one's (samples, 2 or more) coordinates, if the file has any.
+        finished: by slice counter, the k-space of slices that were each assembled as they arrived,
+            from the same lines.
     """
 
     samples: Callable[[int], Samples]
@@ -48,6 +50,7 @@ class Readouts:
     directions: NDArray[np.float64]
     noise: Sequence[Samples]
     trajectory: Callable[[int], NDArray[np.float32]] | None = None
+    finished: Mapping[int, Samples] | None = None
 
 
 def assemble(readouts: Readouts, encoding: Encoding, trajectory_units: str | None = None) -> Scan:
@@ -55,8 +58,8 @@ def assemble(readouts: Readouts, encoding: Encoding, trajectory_units: str | Non
     coils = int(readouts.coils[0])
     if (readouts.coils != coils).any():
         raise InputError("its readouts come from different numbers of coils. Export one scan.")
-    slices, centres = _slice_order(readouts)
-    planes = np.stack([slices, _ranks(readouts.contrast), _ranks(readouts.frame)], axis=1)
+    slices, centres = slice_order(readouts.slice, readouts.position, readouts.directions)
+    planes = np.stack([slices, ranks(readouts.contrast), ranks(readouts.frame)], axis=1)
     if encoding.trajectory == "cartesian" and not _oblique(readouts):
         scan = _cartesian(readouts, encoding, planes, centres)
     elif readouts.trajectory is None:
@@ -65,8 +68,12 @@ def assemble(readouts: Readouts, encoding: Encoding, trajectory_units: str | Non
             "sequence's coordinates are needed: convert it to ISMRMRD with them stored."
         )
     else:
-        scan = _non_cartesian(readouts, encoding, planes, centres, trajectory_units)
-    check_finite(scan.kspace)
+        units = trajectory_units or encoding.trajectory_units
+        scan = _non_cartesian(readouts, encoding, planes, centres, units)
+    if not readouts.finished:
+        check_finite(scan.kspace)
+    if len(encoding.contrasts) == scan.kspace.shape[1]:
+        scan = replace(scan, contrasts=encoding.contrasts)
     noise = [samples for samples in readouts.noise if len(samples) == coils]
     if coils == 1 or sum(samples.shape[1] for samples in noise) < 4 * coils:
         return scan
@@ -76,12 +83,12 @@ def assemble(readouts: Readouts, encoding: Encoding, trajectory_units: str | Non
 
 def with_calibration(scan: Scan, readouts: Readouts, encoding: Encoding) -> Scan:
     """An accelerated scan with its reference lines, if they lie on its own slices and coils."""
-    slices, centres = _slice_order(readouts)
+    slices, centres = slice_order(readouts.slice, readouts.position, readouts.directions)
     if scan.trajectory is not None or not np.ptp(readouts.line):
         return scan
     # A reference scan may number its lines from zero. It always lies around the centre.
     middle = [(int(c.min()) + int(c.max()) + 1) // 2 for c in (readouts.line, readouts.partition)]
-    planes = np.stack([slices, _ranks(readouts.contrast), np.zeros_like(slices)], axis=1)
+    planes = np.stack([slices, ranks(readouts.contrast), np.zeros_like(slices)], axis=1)
     averaged = replace(readouts, repeat=np.column_stack([readouts.repeat, readouts.frame]))
     centred = replace(encoding, centre=(middle[0], middle[1]))
     lines = _cartesian(averaged, centred, planes, centres).kspace[:, 0, 0]
@@ -98,20 +105,22 @@ def _oblique(readouts: Readouts) -> bool:
     return bool(spans.min() > 0.2 * spans.max())
 
 
-def _ranks(counters: Ints) -> Ints:
+def ranks(counters: Ints) -> Ints:
     """Number the distinct rows of counters from 0, in order."""
     columns = counters.reshape(len(counters), -1).T
     key = np.ravel_multi_index(tuple(columns), tuple(columns.max(axis=1) + 1))
     return np.unique(key, return_inverse=True)[1]
 
 
-def _slice_order(readouts: Readouts) -> tuple[Ints, NDArray[np.float64] | None]:
+def slice_order(
+    counters: Ints, position: NDArray[np.float64], directions: NDArray[np.float64]
+) -> tuple[Ints, NDArray[np.float64] | None]:
     """Each readout's slice, and the slices' centres if they are a parallel stack.
 
     A scanner counts slices as it acquires them, often interleaved, so they are sorted by place.
     """
-    _, first, slices = np.unique(readouts.slice, return_index=True, return_inverse=True)
-    directions, centres = readouts.directions[first], readouts.position[first]
+    _, first, slices = np.unique(counters, return_index=True, return_inverse=True)
+    directions, centres = directions[first], position[first]
     parallel = np.allclose(directions, directions[0], atol=1e-3)
     if not parallel or not abs(np.linalg.det(directions[0])) > 0.9:
         return slices, None
@@ -139,8 +148,8 @@ def _cartesian(
     partitions, depth = np.zeros_like(lines), 1
     if np.ptp(readouts.partition):
         partitions, depth = _placed(readouts.partition, encoding.centre[1], encoding.encoded[2])
-    distinct = _ranks(np.column_stack([planes, readouts.line, readouts.partition]))
-    repeats = np.bincount(_ranks(np.column_stack([distinct, readouts.repeat])))
+    distinct = ranks(np.column_stack([planes, readouts.line, readouts.partition]))
+    repeats = np.bincount(ranks(np.column_stack([distinct, readouts.repeat])))
     if not np.ptp(readouts.line) or np.median(repeats) > 2:
         raise InputError(
             "its readouts have no line counters, so where they lie in k-space is known only to "
@@ -160,17 +169,20 @@ def _cartesian(
     rows, columns, thick = (min(pair) for pair in zip(encoding.shown, padded, strict=True))
     outer = (*(planes.max(axis=0) + 1).tolist(), padded[2], padded[1])
     coils = int(readouts.coils[0])
-    check_size((*outer, coils, padded[0]))
+    encoding.check_size((*outer, coils, padded[0]))
     cells = np.ravel_multi_index(
         (*planes.T, partitions + padded[2] // 2, lines + padded[1] // 2), outer
     )
     counts = np.bincount(cells, minlength=math.prod(outer))
-    by_line = _averaged_lines(readouts, cells, counts, length, padded[0], rows)
-
-    kspace = by_line.view(*outer, coils, rows)
-    if depth > 1:  # a 3-D scan's partitions become its slices
-        kspace = crop_image(to_image(kspace, (3,)), thick, 3)
-    kspace = kspace.movedim(3, 1).flatten(0, 1).movedim(3, -1)
+    if readouts.finished:
+        counters = readouts.slice[np.unique(planes[:, 0], return_index=True)[1]].tolist()
+        kspace = torch.from_numpy(np.concatenate([readouts.finished[n] for n in counters]))
+    else:
+        by_line = _averaged_lines(readouts, cells, counts, length, padded[0], rows)
+        kspace = by_line.view(*outer, coils, rows)
+        if depth > 1:  # a 3-D scan's partitions become its slices
+            kspace = crop_image(to_image(kspace, (3,)), thick, 3)
+        kspace = kspace.movedim(3, 1).flatten(0, 1).movedim(3, -1)
     filled = counts.reshape(outer)[:, :, :, partitions.min() + padded[2] // 2 :] > 0
     filled = filled[:, :, :, : np.ptp(partitions) + 1]
     acquired = np.asarray(filled[filled.any(axis=(3, 4))].all(axis=(0, 1)))
@@ -250,8 +262,8 @@ def _non_cartesian(
         raise InputError("its shots differ in length, or its frames in shots. Export it again.")
     # The encoded field of view may be oversampled; coordinates count cycles over the one shown.
     rows, columns = encoding.shown[:2]
-    check_size((*outer, shots[0], readouts.coils[0], kept[0]))
-    check_size((*outer, readouts.coils[0], rows, columns))
+    encoding.check_size((*outer, shots[0], readouts.coils[0], kept[0]))
+    encoding.check_size((*outer, readouts.coils[0], rows, columns))
     order = np.argsort(plane, kind="stable")
     spans = [slice(readouts.discard[i, 0], readouts.discard[i, 0] + kept[0]) for i in order]
     samples = np.array([readouts.samples(i)[:, s] for i, s in zip(order, spans, strict=True)])
@@ -276,7 +288,7 @@ def _cycles_per_fov(
     """What to multiply stored coordinates by.
 
     ISMRMRD names no units. They are known if just one convention ends k-space where the header's
-    matrix does.
+    matrix does, or where the trajectory is known to.
     """
     pixels, fov_m = np.array(encoding.shown[:2], float), np.array(encoding.shown_mm[:2]) / 1000
     scales = {
@@ -292,7 +304,10 @@ def _cycles_per_fov(
             raise InputError(f"unknown trajectory units '{units}'. {suggest(units, scales)}")
         return scales[units.lower()]
     reach = np.abs(places).max(axis=(0, 1))
-    fitting = [s for s in scales.values() if 0.8 < (reach * s / (pixels / 2)).max() < 1.1]
+    shares = [(s, (reach * s / (pixels / 2)).max()) for s in scales.values()]
+    fitting = [s for s, share in shares if abs(share / encoding.reach - 1) < 0.01]
+    if encoding.reach == 1 or not fitting:
+        fitting = [s for s, share in shares if 0.8 < share < 1.1]
     if not fitting or not np.allclose(fitting, fitting[0]):
         raise InputError(
             f"its trajectory reaches {reach.max():g}, in units that the header does not settle. "

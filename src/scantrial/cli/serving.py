@@ -1,0 +1,121 @@
+"""`scantrial serve` and `send`: beside the scanner."""
+
+import logging
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from scantrial.cli import show
+from scantrial.cli.options import Axes, Domain, Force, Json, Part, Units, reading
+
+_LIMITS = "Limits"
+
+
+def _limit(words: str) -> object:
+    return Option(help=words, rich_help_panel=_LIMITS)
+
+
+def serve(
+    model: Annotated[
+        Path | None, Argument(help="A model's folder. Without one, it is a quality gate.")
+    ] = None,
+    out: Annotated[Path, Option(help="The folder that keeps the results.")] = Path("runs/server"),
+    host: Annotated[
+        str, Option(help="This computer's address. Any but loopback needs --allow.")
+    ] = "127.0.0.1",
+    port: Annotated[int, Option(help="For MRD. 0 takes any free port.")] = 9002,
+    page_port: Annotated[
+        int | None, Option(help="For the operator's page. By default, the next port.")
+    ] = None,
+    allow: Annotated[
+        list[str] | None, Option(help="An address or network that may send scans. Repeatable.")
+    ] = None,
+    watch: Annotated[
+        Path | None, Option(help="Also assess the DICOM and raw files put into this folder.")
+    ] = None,
+    trajectory_units: Units = None,
+    scan_mb: Annotated[float, _limit("The largest scan.")] = 2000,
+    connections: Annotated[int, _limit("At once, from one address.")] = 8,
+    idle_s: Annotated[float, _limit("How long a client may be silent.")] = 120,
+    session_s: Annotated[float, _limit("How long a connection may last.")] = 7200,
+    settle_s: Annotated[float, _limit("How long a watched file must stay unchanged.")] = 5,
+) -> None:
+    """Run beside the scanner: raw lines in, finding and quality verdict out."""
+    from scantrial.serving.server import Server
+
+    handler, log = logging.StreamHandler(), logging.getLogger("scantrial")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    server = Server(
+        model,
+        out=out,
+        host=host,
+        port=port,
+        page_port=page_port,
+        allow=allow or (),
+        watch=watch,
+        trajectory_units=trajectory_units,
+        scan_mb=scan_mb,
+        connections=connections,
+        idle_s=idle_s,
+        session_s=session_s,
+        settle_s=settle_s,
+    )
+    try:
+        with server:
+            print(f"Listening for MRD on {server.host}:{server.port}")
+            print(f"Operator's page: {server.page}")
+            print(f"Results are kept in {out}. Ctrl-C stops.", flush=True)
+            server.wait()
+    except KeyboardInterrupt:
+        print("Stopped. The same command carries on.")
+
+
+def send(
+    file: Annotated[Path, Argument(help="Any scan that scantrial opens.")],
+    host: Annotated[str, Option(help="The server's address.")] = "127.0.0.1",
+    port: Annotated[int, Option(help="The server's MRD port.")] = 9002,
+    model: Annotated[
+        Path | None, Option(help="Send only what this model's acquisition would measure.")
+    ] = None,
+    images: Annotated[bool, Option("--images", help="Send images, not readouts.")] = False,
+    out: Annotated[Path | None, Option(help="Save the summary image as a .png file.")] = None,
+    force: Force = False,
+    json: Json = False,
+    axes: Axes = None,
+    domain: Domain = None,
+    part: Part = None,
+    trajectory_units: Units = None,
+) -> None:
+    """Play a scan to the server, as a scanner would. Exits with 1 if it calls for a rescan."""
+    from scantrial.serving import sending
+
+    result = sending.send(
+        file,
+        host=host,
+        port=port,
+        model=model,
+        images=images,
+        out=out,
+        force=force,
+        **reading(axes, domain, part, trajectory_units),
+    ).result
+    if json:
+        print(result.model_dump_json(indent=1))
+    else:
+        rows = [(own.target, own.answer, own.detail) for own in result.findings]
+        quality = result.quality
+        rows.append(
+            ("quality", quality.verdict, quality.detail)
+            if quality
+            else ("quality", "cannot assess", "")
+        )
+        show.columns(rows)
+        for words in [f"Rescan. {result.reason}"] * result.rescan + [
+            f"Note: {n}" for n in result.notes
+        ]:
+            print(f"\n{words}")
+    if result.rescan:
+        raise Exit(1)

@@ -1,0 +1,185 @@
+"""The messages of the MRD streaming protocol: little-endian, each led by a 16-bit ID."""
+
+import math
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from typing import IO, Any, NamedTuple
+from xml.etree import ElementTree
+
+import numpy as np
+from numpy.lib.recfunctions import require_fields
+from numpy.typing import NDArray
+
+from scantrial.base.errors import InputError
+from scantrial.data.formats.encoding import parse_xml, texts_at
+from scantrial.data.formats.ismrmrd import Records
+
+CONFIG_NAME, CONFIG_TEXT, HEADER, CLOSE, TEXT = 1, 2, 3, 4, 5
+_READOUT, _IMAGE, _WAVEFORM = 1008, 1022, 1026
+MOST_MESSAGE_BYTES, MOST_TEXT_BYTES = 64_000_000, 2_000_000
+COUNTERS = ("average", "slice", "contrast", "phase", "repetition", "set")
+LINE, PARTITION = "kspace_encode_step_1", "kspace_encode_step_2"
+DIRECTIONS = ("read_dir", "phase_dir", "slice_dir")
+
+
+def _fields(kind: str, *names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names]
+
+
+_PLACE = _fields("<3f4", "position", *DIRECTIONS, "patient_table_position")
+_TIME = [("acquisition_time_stamp", "<u4"), ("physiology_time_stamp", "<3u4")]
+_USER = [("user_int", "<8i4"), ("user_float", "<8f4")]
+READOUT_HEAD = np.dtype([
+    ("version", "<u2"), ("flags", "<u8"), *_fields("<u4", "measurement_uid", "scan_counter"),
+    *_TIME, *_fields("<u2", "number_of_samples", "available_channels", "active_channels"),
+    ("channel_mask", "<16u8"), *_fields("<u2", "discard_pre", "discard_post", "center_sample"),
+    *_fields("<u2", "encoding_space_ref", "trajectory_dimensions"), ("sample_time_us", "<f4"),
+    *_PLACE, ("idx", [*_fields("<u2", LINE, PARTITION, *COUNTERS, "segment"), ("user", "<8u2")]),
+    *_USER,
+])  # fmt: skip
+IMAGE_HEAD = np.dtype([
+    ("version", "<u2"), ("data_type", "<u2"), ("flags", "<u8"), ("measurement_uid", "<u4"),
+    ("matrix_size", "<3u2"), ("field_of_view", "<3f4"), ("channels", "<u2"), *_PLACE,
+    *_fields("<u2", *COUNTERS), *_TIME,
+    *_fields("<u2", "image_type", "image_index", "image_series_index"), *_USER,
+    ("attribute_string_len", "<u4"),
+])  # fmt: skip
+_PIXELS = dict(
+    enumerate(map(np.dtype, ["<u2", "<i2", "<u4", "<i4", "<f4", "<f8", "<c8", "<c16"]), start=1)
+)
+# A header's samples, channels and trajectory dimensions; a waveform's samples and channels.
+_READOUT_SIZES, _WAVEFORM_HEAD = struct.Struct("<34xH2xH136xH"), struct.Struct("<28xHH8x")
+
+Attributes = Mapping[str, str | Sequence[str]]
+
+
+class Text(NamedTuple):
+    """A config's name or text, the XML header, or a line for a log, as `kind` says."""
+
+    kind: int
+    content: bytes
+
+    def __bytes__(self) -> bytes:
+        if self.kind == CONFIG_NAME:
+            return struct.pack("<H1023sx", self.kind, self.content)
+        return struct.pack("<HI", self.kind, len(self.content) + 1) + self.content + b"\0"
+
+
+class Readout(NamedTuple):
+    """A header laid out as `READOUT_HEAD`, and the bytes of its coordinates and samples."""
+
+    head: bytes
+    traj: bytes
+    data: bytes
+
+    def __bytes__(self) -> bytes:
+        return b"".join((struct.pack("<H", _READOUT), *self))
+
+
+class Image(NamedTuple):
+    """An `IMAGE_HEAD`, its attributes as XML, and pixels (channels, z, y, x)."""
+
+    head: NDArray[np.void]
+    meta: bytes
+    pixels: NDArray[Any]
+
+    @classmethod
+    def of(cls, pixels: NDArray[Any], attributes: Attributes, **fields: object) -> "Image":
+        """A magnitude image (y, x), with these fields of its header set."""
+        root = ElementTree.Element("ismrmrdMeta")
+        for name, values in attributes.items():
+            meta = ElementTree.SubElement(root, "meta")
+            ElementTree.SubElement(meta, "name").text = name
+            for value in [values] if isinstance(values, str) else values:
+                ElementTree.SubElement(meta, "value").text = printable(value)
+        text, head = ElementTree.tostring(root, encoding="utf-8"), np.zeros((), IMAGE_HEAD)
+        own = {"version": 1, "channels": 1, "image_type": 1, "attribute_string_len": len(text)}
+        kind = next(number for number, dtype in _PIXELS.items() if dtype == pixels.dtype)
+        sizes = {"data_type": kind, "matrix_size": (*pixels.shape[::-1], 1)}
+        for name, field in (own | sizes | fields).items():
+            head[name] = field
+        return cls(head, text, pixels[None, None])
+
+    @property
+    def attributes(self) -> dict[str, list[str]]:
+        if not self.meta:
+            return {}
+        metas = parse_xml(self.meta).iterfind("{*}meta")
+        return {"".join(texts_at(meta, "name")): texts_at(meta, "value") for meta in metas}
+
+    def __bytes__(self) -> bytes:
+        start = struct.pack("<H198sQ", _IMAGE, self.head.tobytes(), len(self.meta))
+        return start + self.meta + self.pixels.tobytes()
+
+
+Message = Text | Readout | Image
+CLOSING = struct.pack("<H", CLOSE)
+
+
+def printable(text: str) -> str:
+    """Without the characters that XML cannot hold and terminals obey."""
+    return "".join(own if own.isprintable() else " " for own in text)
+
+
+def messages(stream: IO[bytes], most_bytes: float = math.inf) -> Iterator[Message]:
+    """A buffered stream's messages up to its close, without waveforms.
+
+    A declared length is checked against the limits before any of it is read or allocated.
+    """
+    left = most_bytes
+
+    def take(count: int, most: int = MOST_MESSAGE_BYTES) -> bytes:
+        nonlocal left
+        if count > most:
+            raise InputError(f"a message declares {count:,} bytes, over the limit of {most:,}.")
+        if (left := left - count) < 0:
+            raise InputError(f"it is over the limit of {most_bytes:,.0f} bytes for one scan.")
+        if len(content := stream.read(count)) < count:
+            raise InputError("it is incomplete: the connection ended before the scan did.")
+        return content
+
+    def text(length: int) -> bytes:
+        return take(length, MOST_TEXT_BYTES).partition(b"\0")[0]
+
+    while (kind := int.from_bytes(take(2), "little")) != CLOSE:
+        if kind == _READOUT:
+            head = take(READOUT_HEAD.itemsize)
+            samples, channels, dimensions = _READOUT_SIZES.unpack_from(head)
+            traj = take(4 * samples * dimensions)
+            data = take(8 * samples * channels, MOST_MESSAGE_BYTES - len(traj))
+            yield Readout(head, traj, data)
+        elif kind == _IMAGE:
+            fields = np.frombuffer(take(IMAGE_HEAD.itemsize), IMAGE_HEAD).reshape(())
+            if (dtype := _PIXELS.get(int(fields["data_type"]))) is None:
+                raise InputError(f"an image has the unknown data type {fields['data_type']}.")
+            meta = text(int.from_bytes(take(8), "little"))
+            shape = (int(fields["channels"]), *fields["matrix_size"][::-1].tolist())
+            pixels = np.frombuffer(take(math.prod(shape) * dtype.itemsize), dtype)
+            yield Image(fields, meta, pixels.reshape(shape))
+        elif kind == _WAVEFORM:
+            take(4 * math.prod(_WAVEFORM_HEAD.unpack(take(_WAVEFORM_HEAD.size))))
+        elif kind == CONFIG_NAME:
+            yield Text(kind, text(1024))
+        elif kind in (CONFIG_TEXT, HEADER, TEXT):
+            yield Text(kind, text(int.from_bytes(take(4), "little")))
+        else:  # messages carry no overall length, so there is no skipping one
+            raise InputError(f"a message has the ID {kind}, which MRD does not define.")
+
+
+def as_records(readouts: Sequence[Readout]) -> Records:
+    """Streamed readouts as a file holds them, with no sample copied."""
+    return Records(
+        np.frombuffer(b"".join(own.head for own in readouts), READOUT_HEAD),
+        [np.frombuffer(own.data, "<f4") for own in readouts],
+        [np.frombuffer(own.traj, "<f4") for own in readouts],
+    )
+
+
+def as_readouts(records: Records) -> Iterator[Readout]:
+    """A file's readouts as they would be streamed."""
+    heads = require_fields(records.head, READOUT_HEAD)
+    for head, data, traj in zip(heads, records.data, records.traj, strict=True):
+        samples, channels, dimensions = _READOUT_SIZES.unpack_from(packed := head.tobytes())
+        if data.nbytes != 8 * samples * channels or traj.nbytes < 4 * samples * dimensions:
+            raise InputError("a readout is not as long as its header says. Export it again.")
+        yield Readout(packed, traj[: samples * dimensions].tobytes(), data.tobytes())

@@ -1,0 +1,97 @@
+"""From a scan that has arrived to its result: completeness, match, quality, then findings."""
+
+import hashlib
+import json
+import logging
+import threading
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors.torch import save
+
+from scantrial.base.errors import InputError
+from scantrial.data.scan import Scan
+from scantrial.serving import completeness, suitability
+from scantrial.serving.intake import Arrival, Intake, Part
+from scantrial.serving.limits import Limits
+from scantrial.serving.result import Finding, Quality, Result, findings_of
+from scantrial.trial.model import CANNOT_ASSESS, Model
+
+Images = NDArray[np.float32]  # (slices, rows, columns)
+_log = logging.getLogger(__name__)
+
+
+def log_fault(error: BaseException) -> None:
+    """Log where an unexpected error arose, and not its text, which may quote a header or a path."""
+    frames = traceback.extract_tb(error.__traceback__)[-3:]
+    places = ", ".join(f"{Path(own.filename).name}:{own.lineno}" for own in frames)
+    _log.error("Unexpected %s at %s", type(error).__name__, places)
+
+
+def log_result(result: Result) -> None:
+    _log.info("Scan %s: %s. %s", result.id, result.headline, result.reason or "")
+
+
+class Assessor:
+    """One model, or none, for every client."""
+
+    def __init__(self, model: Model | None, limits: Limits, units: str | None) -> None:
+        self.model, self.limits, self.units = model, limits, units
+        self.name = self.version = None
+        self._reach = 1.0
+        self._lock = threading.Lock()  # a reader is hooked while it reads
+        if model:
+            content = model.card.model_dump_json().encode() + save(model.weights)
+            self.name, self.version = model.card.arm, hashlib.sha256(content).hexdigest()[:12]
+            self._reach = suitability.reach_of(model.card.acquisition)
+
+    def intake(self, made: Callable[[Part], object] = lambda part: None) -> Intake:
+        return Intake(self.limits, self.units, self._reach, made)
+
+    def begun(self, **fields: object) -> Result:
+        """The result of a scan that is still arriving."""
+        outputs = self.model.card.outputs if self.model else []
+        findings = [Finding(target=output.finding.name) for output in outputs]
+        own = {"model": self.name, "model_version": self.version, "findings": findings}
+        return Result.model_validate(own | fields)
+
+    def assess(self, begun: Result, arrival: Arrival) -> tuple[Result, Images | None]:
+        """The result, and the images that a model read, if it came to that. Never raises."""
+        scan = arrival.scan
+        facts = {"protocol": arrival.facts.protocol, "slices": scan and scan.slices}
+        result = begun.model_copy(update=facts | {"status": "assessed"})
+        try:
+            if arrival.problem or scan is None:
+                return result.declined(arrival.problem or "it holds nothing."), None
+            if self.model:
+                return self._with_model(self.model, result, arrival, scan)
+            completeness.check_lines(scan, arrival.facts)
+            result.quality = Quality(verdict="pass")
+            return result, None
+        except InputError as error:
+            return result.declined(str(error)), None
+        except Exception as error:
+            log_fault(error)
+            return result.declined("The server failed on this scan. Its log says where."), None
+
+    def _with_model(
+        self, model: Model, result: Result, arrival: Arrival, scan: Scan
+    ) -> tuple[Result, Images]:
+        if unchecked := suitability.check(model.card.acquisition, arrival):
+            names = ", ".join(unchecked)
+            result.notes = [f"Not checked, as the scan or the model does not state it: {names}."]
+        with self._lock:
+            images = model.image(scan, as_acquired=True)
+            result.quality = Quality(verdict="pass")
+            if model.card.reader is None:
+                return result, images
+            table = model.predict(scan, as_acquired=True)
+        result.rows = json.loads(table.to_json(orient="records", double_precision=15))
+        result.findings = findings_of(result.rows)
+        if any(finding.call == CANNOT_ASSESS for finding in result.findings):
+            result.status = "cannot assess"
+            result.reason = str(result.rows[0].get("note") or "The model could not read the scan.")
+        return result, images

@@ -1,0 +1,227 @@
+"""Gathering one scan's messages, and assembling each slice as soon as it is whole."""
+
+import math
+import struct
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scantrial.base.errors import InputError
+from scantrial.data.formats import ismrmrd, mrd, mrd_images
+from scantrial.data.formats.encoding import Encoding
+from scantrial.data.formats.readouts import slice_order
+from scantrial.data.scan import Scan, check_finite
+from scantrial.serving import completeness
+from scantrial.serving.facts import Facts
+from scantrial.serving.limits import MOST_IMAGES, Limits
+
+# A readout's flags, its encoding space, and these counters.
+_ROUTING, _ROUTED = struct.Struct("<2xQ164xH68x7H"), (mrd.PARTITION, *mrd.COUNTERS)
+_SLICE = _ROUTED.index("slice")
+_MOST_READOUTS = 1_000_000
+
+
+class Part(NamedTuple):
+    """Slices as a scan of their own, the number of the first, and their images."""
+
+    scan: Scan
+    first: int
+    images: NDArray[np.float32]
+
+
+@dataclass
+class Arrival:
+    """A scan as far as it arrived, and why it cannot be assessed, if that is already known.
+
+    Attributes:
+        images: of `scan`, as `Scan.image` gives them, if they have been made.
+        scattered: whether its slices are known not to be an even, parallel stack.
+    """
+
+    facts: Facts = field(default_factory=Facts)
+    scan: Scan | None = None
+    images: NDArray[np.float32] | None = None
+    problem: str | None = None
+    scattered: bool = False
+
+
+@contextmanager
+def unquoted(what: str) -> Iterator[None]:
+    """Parsers quote what they stumble on, which may be a patient's name. This does not."""
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{what} cannot be read ({type(error).__name__}).") from None
+
+
+def checked_images(scan: Scan) -> NDArray[np.float32]:
+    _check_planes(math.prod(scan.kspace.shape[:3]))
+    images = scan.image()
+    check_finite(images)
+    return images
+
+
+def _check_planes(count: int) -> None:
+    if count > MOST_IMAGES:
+        raise InputError(f"it is over the limit of {MOST_IMAGES:,} images.")
+
+
+class Intake:
+    """Takes a session's messages in turn. `made` is called with each slice that is finished early.
+
+    Args:
+        units: of a trajectory whose header names none.
+        reach: as in `Encoding`.
+    """
+
+    def __init__(
+        self,
+        limits: Limits,
+        units: str | None = None,
+        reach: float = 1,
+        made: Callable[[Part], object] = lambda part: None,
+    ) -> None:
+        self.facts = Facts()
+        self.has_header = False
+        self.parts: dict[int, Part] = {}
+        self.head: NDArray[np.void] | None = None  # of the first image or image readout
+        self.noise: list[mrd.Readout] = []
+        self._units, self._reach, self._made = units, reach, made
+        self._room = limits.scan_bytes // 8
+        self._encoding: Encoding | str = "its readouts came before any XML header."
+        self._slices: dict[int, list[mrd.Readout]] = defaultdict(list)
+        self._images: list[mrd.Image] = []
+        self._tried: dict[int, int] = {}  # how many readouts each slice had when it was assembled
+        self._readouts = self._per_slice = self._filled = self._planes = 0
+        self._last: list[int] = []
+
+    def add(self, message: mrd.Message) -> None:
+        if isinstance(message, mrd.Readout):
+            self._add_readout(message)
+        elif isinstance(message, mrd.Image):
+            if message.head["image_type"] in mrd_images.MAGNITUDES and message.pixels.size:
+                self.head = message.head if self.head is None else self.head
+                self._images.append(message)
+            _check_planes(len(self._images))
+        elif message.kind == mrd.HEADER:
+            self._add_header(message.content)
+
+    def _add_header(self, header: bytes) -> None:
+        if self.has_header:
+            raise InputError("it has two XML headers. Send one scan in each session.")
+        self.has_header = True
+        try:
+            with unquoted("its XML header"):
+                self.facts = Facts.from_xml(header)
+                stated = Encoding.from_xml(header)
+        except InputError as error:  # images do without one
+            self._encoding = str(error)
+            return
+        units = stated.trajectory_units or self._units
+        self._encoding = replace(
+            stated, trajectory_units=units, reach=self._reach, most_samples=self._room
+        )
+        self._last = [self.facts.counters.get(name, [0])[-1] for name in _ROUTED]
+        if self.facts.count(mrd.LINE) > 1:
+            loops = [name for name in (mrd.LINE, *_ROUTED) if name != "slice"]
+            self._per_slice = math.prod(map(self.facts.count, loops))
+
+    def _add_readout(self, readout: mrd.Readout) -> None:
+        self._readouts += 1
+        if self._readouts > _MOST_READOUTS:
+            raise InputError(f"it is over the limit of {_MOST_READOUTS:,} readouts.")
+        flags, space, *counters = _ROUTING.unpack_from(readout.head)
+        if flags & ismrmrd.NOISE and readout.data:
+            self.noise.append(readout)
+        if not ismrmrd.is_image(flags, space):
+            return
+        if self.head is None:
+            self.head = np.frombuffer(readout.head, mrd.READOUT_HEAD).reshape(())
+        number, counters[_SLICE] = counters[_SLICE], 2**16
+        (own := self._slices[number]).append(readout)
+        # The flag alone will not do: it may be missing, or set in every frame and average.
+        if len(own) == self._per_slice or (
+            flags & ismrmrd.LAST_IN_SLICE and all(map(int.__ge__, counters, self._last))
+        ):
+            self._finish_slice(number)
+
+    def _finish_slice(self, number: int) -> None:
+        if number in self._tried or self._planes > MOST_IMAGES or isinstance(self._encoding, str):
+            return
+        self._tried[number] = len(self._slices[number])
+        encoding = replace(self._encoding, most_samples=self._room - self._filled)
+        # Whatever is wrong with a slice comes up again, and is reported, with the whole scan.
+        with suppress(InputError), unquoted("a slice"):
+            scan = ismrmrd.scan_of(mrd.as_records(self._slices[number]), encoding)
+            self._planes += math.prod(scan.kspace.shape[:3])
+            _check_planes(self._planes)
+            part = self.parts[number] = Part(scan, number * scan.slices, checked_images(scan))
+            self._filled += max(scan.kspace.size, scan.coils * part.images.size)
+            self._made(part)
+
+    def finish(self) -> Arrival:
+        """The scan, once no more will come. Afterwards `parts` is empty unless they make it up."""
+        arrival = Arrival(self.facts)
+        try:
+            with unquoted("its data"):
+                if self._slices:  # raw data is the better of the two
+                    self._from_readouts(arrival)
+                elif self._images:
+                    self._from_images(arrival)
+                else:
+                    raise InputError("it holds no image readouts and no magnitude images.")
+        except InputError as error:
+            arrival.problem = str(error)
+        return arrival
+
+    def _from_images(self, arrival: Arrival) -> None:
+        if (pixels := sum(image.pixels.size for image in self._images)) > self._room:
+            raise InputError(f"it has {pixels:,} pixels, over the limit of {self._room:,}.")
+        arrival.scan = mrd_images.scan_of(self._images)
+        arrival.images = checked_images(arrival.scan)
+        completeness.check_images(arrival.scan, self.facts)
+
+    def _from_readouts(self, arrival: Arrival) -> None:
+        if isinstance(self._encoding, str):
+            raise InputError(self._encoding)
+        readouts = [readout for own in self._slices.values() for readout in own]
+        records = mrd.as_records(readouts + self.noise)
+        heads = records.head[: len(readouts)]
+        completeness.check_readouts(heads, self.facts, self._encoding)
+        counters, position = heads["idx"]["slice"].astype(np.int64), heads["position"].astype(float)
+        directions = np.stack([heads[name] for name in mrd.DIRECTIONS], axis=1).astype(float)
+        check_finite(np.column_stack([position, directions.reshape(-1, 9)]))
+        if alike := self._alike(heads):
+            for number in self._slices:
+                self._finish_slice(number)
+        counts = {number: len(own) for number, own in self._slices.items()}
+        if not alike or counts != self._tried or len(self.parts) < len(counts):
+            self.parts = {}
+        finished = {number: part.scan.kspace for number, part in self.parts.items()}
+        scan = ismrmrd.scan_of(records, self._encoding, finished=finished)
+        if self.parts:
+            slices = slice_order(counters, position, directions)[0]
+            order = counters[np.unique(slices, return_index=True)[1]].tolist()
+            arrival.images = np.concatenate([self.parts[number].images for number in order])
+        else:
+            arrival.images = checked_images(scan)
+        arrival.scan = scan
+        placed = directions.any() and np.ptp(position, axis=0).max() > 0.1
+        arrival.scattered = bool(placed and scan.affine is not None and not scan.oriented)
+
+    def _alike(self, heads: NDArray[np.void]) -> bool:
+        """Whether each slice has the same readouts, and so lands on the same grid alone."""
+        sizes = ("number_of_samples", "active_channels", "discard_pre", "discard_post")
+        loops = [name for name in (mrd.LINE, *_ROUTED) if name != "slice"]
+        columns = [*(heads[name] for name in sizes), *(heads["idx"][name] for name in loops)]
+        by_slice = np.column_stack(columns).reshape(len(self._slices), -1, len(columns))
+        first, *rest = (own[np.lexsort(own.T)] for own in by_slice)
+        return all(np.array_equal(own, first) for own in rest)

@@ -1,0 +1,86 @@
+"""What goes back to the scanner: MRD images, with the result in their attributes."""
+
+from collections import Counter
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scantrial.data.formats import mrd
+from scantrial.data.formats.mrd_images import image_of
+from scantrial.data.scan import Scan
+from scantrial.serving.intake import Part
+from scantrial.serving.result import Result, findings_of
+from scantrial.serving.summary import SIDE, WHITE, summary
+
+IMAGES, CORRECTED, FINDINGS, SUMMARY = 1, 2, 3, 100  # the series
+RESULT = "ScantrialResult"
+_NAMES = {IMAGES: "images", CORRECTED: "corrected", FINDINGS: "findings", SUMMARY: "summary"}
+_COPIED = ("measurement_uid", "patient_table_position", "acquisition_time_stamp")
+
+
+class Replies:
+    """Numbers each series' images. `head` is the client's first, which ties them to its scan."""
+
+    def __init__(self, send: Callable[[bytes], object]) -> None:
+        self.head: NDArray[np.void] | None = None
+        self._send = send
+        self._counts: Counter[int] = Counter()
+
+    def part(self, part: Part, series: int = IMAGES) -> None:
+        for index, contrast, frame in np.ndindex(part.images.shape[:3]):
+            counters = {"slice": (part.first + index) % 2**16, "contrast": contrast, "phase": frame}
+            attributes, fields = self._labels(series)
+            plane = part.images[index, contrast, frame]
+            self._send(bytes(image_of(plane, part.scan, index, attributes, **counters, **fields)))
+
+    def whole(self, scan: Scan, images: NDArray[np.float32]) -> None:
+        """If slices that were sent turned out not to be finished, this is a series of its own."""
+        self.part(Part(scan, 0, images), CORRECTED if self._counts[IMAGES] else IMAGES)
+
+    def findings(self, result: Result, scan: Scan, images: NDArray[np.float32]) -> None:
+        """The images (slices, rows, columns) that a model read, each with what it found there."""
+        for index, plane in enumerate(images):
+            rows = [row | {"slice": None} for row in result.rows if row.get("slice") == index]
+            found = findings_of(rows) + [own for own in result.findings if not rows]
+            words = [f"{own.target}: {own.answer}" for own in found]
+            attributes, fields = self._labels(FINDINGS)
+            attributes |= {"ImageComments": words, "ScantrialFindings": words}
+            self._send(bytes(image_of(plane, scan, index, attributes, slice=index, **fields)))
+
+    def summary(self, result: Result) -> None:
+        attributes, fields = self._labels(SUMMARY)
+        attributes |= {
+            "DataRole": "Image",
+            "ImageComments": result.headline,
+            "ImageRowDir": ["1", "0", "0"],
+            "ImageColumnDir": ["0", "1", "0"],
+            "WindowCenter": str((WHITE + 1) // 2),
+            "WindowWidth": str(WHITE + 1),
+            "ScantrialStatus": result.status,
+            "ScantrialQuality": result.quality.verdict if result.quality else "cannot assess",
+            "ScantrialFindings": [f"{own.target}: {own.answer}" for own in result.findings] or "",
+            "ScantrialReason": result.reason or "",
+            RESULT: result.model_dump_json(ensure_ascii=True),
+        }
+        fields |= dict(zip(mrd.DIRECTIONS, np.eye(3), strict=True))
+        picture = mrd.Image.of(summary(result), attributes, field_of_view=(SIDE, SIDE, 1), **fields)
+        self._send(bytes(picture))
+        self.text(
+            "WARNING" if result.rescan else "INFO", f"{result.headline}. {result.reason or ''}"
+        )
+
+    def text(self, level: str, words: str) -> None:
+        self._send(bytes(mrd.Text(mrd.TEXT, f"{level} {words.strip()}".encode())))
+
+    def _labels(self, series: int) -> tuple[dict[str, str | list[str]], dict[str, object]]:
+        self._counts[series] += 1
+        fields = {} if self.head is None else {name: self.head[name] for name in _COPIED}
+        return (
+            # Siemens' FIRE may turn an image round, unless told to keep it as it lies.
+            {
+                "SeriesDescriptionAdditional": f"scantrial_{_NAMES[series]}",
+                "Keep_image_geometry": "1",
+            },
+            {"image_series_index": series, "image_index": self._counts[series], **fields},
+        )

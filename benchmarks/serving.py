@@ -96,7 +96,7 @@ def _session(port, content):
 
     with socket.create_connection(("127.0.0.1", port)) as link, ThreadPoolExecutor(1) as pool:
         sent = pool.submit(lambda: link.sendall(content) or time.perf_counter())
-        with link.makefile("rb") as stream:
+        with link.makefile("rb", 0) as stream:
             images = [own for own in mrd.messages(stream) if isinstance(own, mrd.Image)]
         return images, time.perf_counter() - sent.result()
 
@@ -160,7 +160,6 @@ def server(folder):
             f"{np.abs(images[0] - images[1]).max() / images[1].max():.0e} apart"
         )
         results = [Result("MRD reconstruction", "ismrmrd, per readout", *seconds, 2, note)]
-        del plain, gated
         results += [answer("quality gate", ours, every, own) for own in (False, True)]
     model = _model(folder, geometry[1])
     lines = [line + SIZE // 2 for line in Model.load(model).card.acquisition.lines]

@@ -8,19 +8,17 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
-from numpy.typing import NDArray
 from safetensors.torch import save
 
 from scantrial.base.errors import InputError
+from scantrial.data.formats.pictures import Pictures
 from scantrial.data.scan import Scan
 from scantrial.serving import completeness, suitability
-from scantrial.serving.intake import Arrival, Intake, Part
+from scantrial.serving.intake import Arrival, Intake, unquoted
 from scantrial.serving.limits import Limits
 from scantrial.serving.result import Finding, Quality, Result, findings_of
 from scantrial.trial.model import CANNOT_ASSESS, Model
 
-Images = NDArray[np.float32]  # (slices, rows, columns)
 _log = logging.getLogger(__name__)
 
 
@@ -48,7 +46,7 @@ class Assessor:
             self.name, self.version = model.card.arm, hashlib.sha256(content).hexdigest()[:12]
             self._reach = suitability.reach_of(model.card.acquisition)
 
-    def intake(self, made: Callable[[Part], object] = lambda part: None) -> Intake:
+    def intake(self, made: Callable[[Pictures, int], object] = lambda *_: None) -> Intake:
         return Intake(self.limits, self.units, self._reach, made)
 
     def begun(self, **fields: object) -> Result:
@@ -58,17 +56,19 @@ class Assessor:
         own = {"model": self.name, "model_version": self.version, "findings": findings}
         return Result.model_validate(own | fields)
 
-    def assess(self, begun: Result, arrival: Arrival) -> tuple[Result, Images | None]:
+    def assess(self, begun: Result, arrival: Arrival) -> tuple[Result, Pictures | None]:
         """The result, and the images that a model read, if it came to that. Never raises."""
-        scan = arrival.scan
-        facts = {"protocol": arrival.facts.protocol, "slices": scan and scan.slices}
+        pictures = arrival.pictures
+        facts = {"protocol": arrival.facts.protocol, "slices": pictures and len(pictures.images)}
         result = begun.model_copy(update=facts | {"status": "assessed"})
         try:
-            if arrival.problem or scan is None:
+            if arrival.problem or pictures is None or arrival.scan is None:
                 return result.declined(arrival.problem or "it holds nothing."), None
             if self.model:
+                with unquoted("its data"):
+                    scan = arrival.scan()
                 return self._with_model(self.model, result, arrival, scan)
-            completeness.check_lines(scan, arrival.facts)
+            completeness.check_lines(pictures.acquired, arrival.facts)
             result.quality = Quality(verdict="pass")
             return result, None
         except InputError as error:
@@ -79,12 +79,12 @@ class Assessor:
 
     def _with_model(
         self, model: Model, result: Result, arrival: Arrival, scan: Scan
-    ) -> tuple[Result, Images]:
-        if unchecked := suitability.check(model.card.acquisition, arrival):
+    ) -> tuple[Result, Pictures]:
+        if unchecked := suitability.check(model.card.acquisition, scan, arrival):
             names = ", ".join(unchecked)
             result.notes = [f"Not checked, as the scan or the model does not state it: {names}."]
         with self._lock:
-            images = model.image(scan, as_acquired=True)
+            images = Pictures.of(scan, model.image(scan, as_acquired=True)[:, None, None])
             result.quality = Quality(verdict="pass")
             if model.card.reader is None:
                 return result, images

@@ -49,11 +49,11 @@ def check_images(scan: Scan, facts: Facts) -> None:
     _check_count("phase", scan.kspace.shape[2], facts.count("phase"))
 
 
-def check_lines(scan: Scan, facts: Facts) -> None:
+def check_lines(acquired: NDArray[np.bool_] | None, facts: Facts) -> None:
     """With no model to say which lines are needed, they all are: gaps would fold the image."""
-    if scan.trajectory is not None or scan.simulated:
+    if acquired is None:
         return
-    lines = scan.lines
+    lines = np.flatnonzero(acquired)
     if not len(lines) or lines[-1] - lines[0] >= len(lines) or facts.acceleration[1] > 1:
         raise InputError(
             "it is undersampled or incomplete: there are gaps between its lines. Send the "

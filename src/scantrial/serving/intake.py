@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 from scantrial.base.errors import InputError
 from scantrial.data.formats import ismrmrd, mrd, mrd_images
 from scantrial.data.formats.encoding import Encoding
-from scantrial.data.formats.readouts import slice_order
+from scantrial.data.formats.pictures import Images, Pictures, pictures_of
 from scantrial.data.scan import Scan, check_finite
 from scantrial.serving import completeness
 from scantrial.serving.facts import Facts
@@ -26,28 +25,24 @@ _SLICE = _ROUTED.index("slice")
 _MOST_READOUTS = 1_000_000
 
 
-class Part(NamedTuple):
-    """Slices as a scan of their own, the number of the first, and their images."""
-
-    scan: Scan
-    first: int
-    images: NDArray[np.float32]
-
-
 @dataclass
 class Arrival:
     """A scan as far as it arrived, and why it cannot be assessed, if that is already known.
 
     Attributes:
-        images: of `scan`, as `Scan.image` gives them, if they have been made.
+        scan: gives its k-space, which takes time that only a model needs to spend.
         scattered: whether its slices are known not to be an even, parallel stack.
     """
 
     facts: Facts = field(default_factory=Facts)
-    scan: Scan | None = None
-    images: NDArray[np.float32] | None = None
+    pictures: Pictures | None = None
+    scan: Callable[[], Scan] | None = None
     problem: str | None = None
     scattered: bool = False
+
+    def take(self, scan: Scan) -> None:
+        _check_planes(math.prod(scan.kspace.shape[:3]))
+        self.pictures, self.scan = Pictures.of(scan), lambda: scan
 
 
 @contextmanager
@@ -62,24 +57,21 @@ def unquoted(what: str) -> Iterator[None]:
         raise InputError(f"{what} cannot be read ({type(error).__name__}).") from None
 
 
-def checked_images(scan: Scan) -> NDArray[np.float32]:
-    _check_planes(math.prod(scan.kspace.shape[:3]))
-    images = scan.image()
-    check_finite(images)
-    return images
-
-
 def _check_planes(count: int) -> None:
     if count > MOST_IMAGES:
         raise InputError(f"it is over the limit of {MOST_IMAGES:,} images.")
 
 
 class Intake:
-    """Takes a session's messages in turn. `made` is called with each slice that is finished early.
+    """Takes a session's messages in turn.
 
     Args:
+        made: is called with each slice's pictures and number, as soon as it is whole.
         units: of a trajectory whose header names none.
         reach: as in `Encoding`.
+
+    Attributes:
+        keeps: whether slices are kept for `finish`. If not, `flush` ends the scan.
     """
 
     def __init__(
@@ -87,11 +79,11 @@ class Intake:
         limits: Limits,
         units: str | None = None,
         reach: float = 1,
-        made: Callable[[Part], object] = lambda part: None,
+        made: Callable[[Pictures, int], object] = lambda *_: None,
     ) -> None:
         self.facts = Facts()
-        self.has_header = False
-        self.parts: dict[int, Part] = {}
+        self.has_header, self.keeps = False, True
+        self.finished: dict[int, Images] = {}
         self.head: NDArray[np.void] | None = None  # of the first image or image readout
         self.noise: list[mrd.Readout] = []
         self._units, self._reach, self._made = units, reach, made
@@ -160,15 +152,31 @@ class Intake:
         encoding = replace(self._encoding, most_samples=self._room - self._filled)
         # Whatever is wrong with a slice comes up again, and is reported, with the whole scan.
         with suppress(InputError), unquoted("a slice"):
-            scan = ismrmrd.scan_of(mrd.as_records(self._slices[number]), encoding)
-            self._planes += math.prod(scan.kspace.shape[:3])
+            records = mrd.as_records(self._slices[number])
+            self._planes += _planes(records.head)
             _check_planes(self._planes)
-            part = self.parts[number] = Part(scan, number * scan.slices, checked_images(scan))
-            self._filled += max(scan.kspace.size, scan.coils * part.images.size)
-            self._made(part)
+            readouts = ismrmrd.readouts_of(records, np.ones(len(records.head), bool))
+            pictures = pictures_of(readouts, encoding)
+            self._filled += int(readouts.coils[0]) * pictures.images.size
+            self._made(pictures, number * len(pictures.images))
+            if self.keeps:
+                self.finished[number] = pictures.images
+            else:
+                del self._slices[number], self._tried[number]
+
+    def flush(self) -> str | None:
+        """Make the slices that are left. If some cannot be made, say why."""
+        for number in list(self._slices):
+            self._finish_slice(number)
+        if self._slices or self._images:
+            arrival = self.finish()
+            if arrival.pictures:
+                self._made(arrival.pictures, min(self._slices, default=0))
+            return arrival.problem
+        return None
 
     def finish(self) -> Arrival:
-        """The scan, once no more will come. Afterwards `parts` is empty unless they make it up."""
+        """The scan, once no more will come. Afterwards `finished` is all of it, or empty."""
         arrival = Arrival(self.facts)
         try:
             with unquoted("its data"):
@@ -185,43 +193,32 @@ class Intake:
     def _from_images(self, arrival: Arrival) -> None:
         if (pixels := sum(image.pixels.size for image in self._images)) > self._room:
             raise InputError(f"it has {pixels:,} pixels, over the limit of {self._room:,}.")
-        arrival.scan = mrd_images.scan_of(self._images)
-        arrival.images = checked_images(arrival.scan)
-        completeness.check_images(arrival.scan, self.facts)
+        arrival.take(scan := mrd_images.scan_of(self._images))
+        completeness.check_images(scan, self.facts)
 
     def _from_readouts(self, arrival: Arrival) -> None:
-        if isinstance(self._encoding, str):
-            raise InputError(self._encoding)
-        readouts = [readout for own in self._slices.values() for readout in own]
-        records = mrd.as_records(readouts + self.noise)
-        heads = records.head[: len(readouts)]
-        completeness.check_readouts(heads, self.facts, self._encoding)
-        counters, position = heads["idx"]["slice"].astype(np.int64), heads["position"].astype(float)
-        directions = np.stack([heads[name] for name in mrd.DIRECTIONS], axis=1).astype(float)
-        check_finite(np.column_stack([position, directions.reshape(-1, 9)]))
-        if alike := self._alike(heads):
-            for number in self._slices:
-                self._finish_slice(number)
+        if isinstance(encoding := self._encoding, str):
+            raise InputError(encoding)
+        streamed = [readout for own in self._slices.values() for readout in own]
+        records = mrd.as_records(streamed + self.noise)
+        heads = records.head[: len(streamed)]
+        completeness.check_readouts(heads, self.facts, encoding)
+        _check_planes(_planes(heads))
+        readouts = ismrmrd.readouts_of(records, np.arange(len(records.head)) < len(heads))
+        check_finite(np.append(readouts.position, readouts.directions))
+        for number in self._slices:
+            self._finish_slice(number)
         counts = {number: len(own) for number, own in self._slices.items()}
-        if not alike or counts != self._tried or len(self.parts) < len(counts):
-            self.parts = {}
-        finished = {number: part.scan.kspace for number, part in self.parts.items()}
-        scan = ismrmrd.scan_of(records, self._encoding, finished=finished)
-        if self.parts:
-            slices = slice_order(counters, position, directions)[0]
-            order = counters[np.unique(slices, return_index=True)[1]].tolist()
-            arrival.images = np.concatenate([self.parts[number].images for number in order])
-        else:
-            arrival.images = checked_images(scan)
-        arrival.scan = scan
-        placed = directions.any() and np.ptp(position, axis=0).max() > 0.1
-        arrival.scattered = bool(placed and scan.affine is not None and not scan.oriented)
+        shapes = {images.shape for images in self.finished.values()}
+        if counts != self._tried or len(self.finished) < len(counts) or len(shapes) > 1:
+            self.finished = {}
+        arrival.pictures = pictures = pictures_of(readouts, encoding, self.finished)
+        arrival.scan = lambda: ismrmrd.scan_of(records, encoding)
+        placed = readouts.directions.any() and np.ptp(readouts.position, axis=0).max() > 0.1
+        arrival.scattered = bool(placed and pictures.affine is not None and not pictures.oriented)
 
-    def _alike(self, heads: NDArray[np.void]) -> bool:
-        """Whether each slice has the same readouts, and so lands on the same grid alone."""
-        sizes = ("number_of_samples", "active_channels", "discard_pre", "discard_post")
-        loops = [name for name in (mrd.LINE, *_ROUTED) if name != "slice"]
-        columns = [*(heads[name] for name in sizes), *(heads["idx"][name] for name in loops)]
-        by_slice = np.column_stack(columns).reshape(len(self._slices), -1, len(columns))
-        first, *rest = (own[np.lexsort(own.T)] for own in by_slice)
-        return all(np.array_equal(own, first) for own in rest)
+
+def _planes(heads: NDArray[np.void]) -> int:
+    """How many images these readouts make at most, but for interpolation between partitions."""
+    counters = (heads["idx"][name] for name in _ROUTED if name != "average")
+    return math.prod(len(set(own.tolist())) if own.any() else 1 for own in counters)

@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 
 from scantrial.data.formats import mrd
 from scantrial.data.formats.mrd_images import image_of
-from scantrial.data.scan import Scan
-from scantrial.serving.intake import Part
+from scantrial.data.formats.pictures import Pictures
 from scantrial.serving.result import Result, findings_of
 from scantrial.serving.summary import SIDE, WHITE, summary
 
@@ -27,26 +26,26 @@ class Replies:
         self._send = send
         self._counts: Counter[int] = Counter()
 
-    def part(self, part: Part, series: int = IMAGES) -> None:
-        for index, contrast, frame in np.ndindex(part.images.shape[:3]):
-            counters = {"slice": (part.first + index) % 2**16, "contrast": contrast, "phase": frame}
+    def images(self, pictures: Pictures, first: int, series: int = IMAGES) -> None:
+        for index, contrast, frame in np.ndindex(pictures.images.shape[:3]):
+            counters = {"slice": (first + index) % 2**16, "contrast": contrast, "phase": frame}
             attributes, fields = self._labels(series)
-            plane = part.images[index, contrast, frame]
-            self._send(bytes(image_of(plane, part.scan, index, attributes, **counters, **fields)))
+            plane = pictures.images[index, contrast, frame]
+            self._send(bytes(image_of(plane, pictures, index, attributes, **counters, **fields)))
 
-    def whole(self, scan: Scan, images: NDArray[np.float32]) -> None:
+    def whole(self, pictures: Pictures) -> None:
         """If slices that were sent turned out not to be finished, this is a series of its own."""
-        self.part(Part(scan, 0, images), CORRECTED if self._counts[IMAGES] else IMAGES)
+        self.images(pictures, 0, CORRECTED if self._counts[IMAGES] else IMAGES)
 
-    def findings(self, result: Result, scan: Scan, images: NDArray[np.float32]) -> None:
-        """The images (slices, rows, columns) that a model read, each with what it found there."""
-        for index, plane in enumerate(images):
+    def findings(self, result: Result, read: Pictures) -> None:
+        """The images that a model read, each with what it found there."""
+        for index, plane in enumerate(read.images[:, 0, 0]):
             rows = [row | {"slice": None} for row in result.rows if row.get("slice") == index]
             found = findings_of(rows) + [own for own in result.findings if not rows]
             words = [f"{own.target}: {own.answer}" for own in found]
             attributes, fields = self._labels(FINDINGS)
             attributes |= {"ImageComments": words, "ScantrialFindings": words}
-            self._send(bytes(image_of(plane, scan, index, attributes, slice=index, **fields)))
+            self._send(bytes(image_of(plane, read, index, attributes, slice=index, **fields)))
 
     def summary(self, result: Result) -> None:
         attributes, fields = self._labels(SUMMARY)

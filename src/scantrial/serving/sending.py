@@ -107,7 +107,7 @@ def _exchange(messages: Iterable[mrd.Message], host: str, port: int) -> tuple[li
             "--host and --port."
         ) from None
     images, words = [], ""
-    with connection, connection.makefile("rb") as stream, ThreadPoolExecutor(1) as pool:
+    with connection, connection.makefile("rb", 0) as stream, ThreadPoolExecutor(1) as pool:
         writing = pool.submit(_write, connection, messages)
         try:
             with suppress(InputError, OSError):

@@ -24,7 +24,7 @@ from scantrial.serving.assessment import Assessor, log_fault
 from scantrial.serving.limits import LOOPBACK, PORT, Limits
 from scantrial.serving.page import operator_app
 from scantrial.serving.result import Result
-from scantrial.serving.session import Session
+from scantrial.serving.session import converse
 from scantrial.serving.store import Store
 from scantrial.serving.watching import Watcher
 from scantrial.trial.model import Model
@@ -177,7 +177,7 @@ class _Door(socketserver.ThreadingMixIn, socketserver.BaseServer):
         return True
 
     def finish_request(self, request: Any, client_address: Any) -> None:
-        Session(request, self._assessor, self._store).run()
+        converse(request, self._assessor, self._store)
 
     def close_request(self, request: Any) -> None:
         self.clients.pop(request, None)

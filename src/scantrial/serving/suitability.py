@@ -6,6 +6,8 @@ import numpy as np
 
 from scantrial.acquisition.protocol import Acquisition
 from scantrial.base.errors import InputError
+from scantrial.data.scan import Scan
+from scantrial.serving.facts import Facts
 from scantrial.serving.intake import Arrival
 
 # The most by which a scan's value and the model's may differ, as a ratio.
@@ -31,20 +33,18 @@ def reach_of(acquisition: Acquisition) -> float:
     return float((np.abs(acquisition.coordinates) / np.divide(acquisition.matrix, 2)).max())
 
 
-def check(acquisition: Acquisition, arrival: Arrival) -> list[str]:
+def check(acquisition: Acquisition, scan: Scan, arrival: Arrival) -> list[str]:
     """Raise at a mismatch. Return the names of what could not be compared, for want of a value."""
-    assert arrival.scan is not None
-    acquisition.check(arrival.scan, as_acquired=True)
-    return _check_geometry(acquisition, arrival) + _check_contrast(acquisition, arrival)
-
-
-def _check_geometry(acquisition: Acquisition, arrival: Arrival) -> list[str]:
-    scan, sequence = arrival.scan, acquisition.sequence
-    assert scan is not None
-    if scan.matrix[0] * _RESOLUTION < acquisition.matrix[0]:
-        raise _differs("matrix", f"{scan.matrix[0]} along the readout", f"{acquisition.matrix[0]}")
+    acquisition.check(scan, as_acquired=True)
     if arrival.scattered:
         raise InputError("its slices are not an even, parallel stack. Plan them as one.")
+    return _check_geometry(acquisition, scan) + _check_contrast(acquisition, scan, arrival.facts)
+
+
+def _check_geometry(acquisition: Acquisition, scan: Scan) -> list[str]:
+    sequence = acquisition.sequence
+    if scan.matrix[0] * _RESOLUTION < acquisition.matrix[0]:
+        raise _differs("matrix", f"{scan.matrix[0]} along the readout", f"{acquisition.matrix[0]}")
     spacing, wanted_spacing = 1.0, 1.0
     if measurable := scan.voxel_mm and sequence.fov_mm and sequence.slice_mm:
         assert scan.voxel_mm and sequence.fov_mm and sequence.slice_mm
@@ -63,10 +63,9 @@ def _check_geometry(acquisition: Acquisition, arrival: Arrival) -> list[str]:
     return [] if measurable else ["field of view"]
 
 
-def _check_contrast(acquisition: Acquisition, arrival: Arrival) -> list[str]:
-    assert arrival.scan is not None
-    stated, unchecked = arrival.facts.settings, []
-    contrast, contrasts = acquisition.volume(arrival.scan)[0], arrival.scan.kspace.shape[1]
+def _check_contrast(acquisition: Acquisition, scan: Scan, facts: Facts) -> list[str]:
+    stated, unchecked = facts.settings, []
+    contrast, contrasts = acquisition.volume(scan)[0], scan.kspace.shape[1]
     wanted = settings_of(acquisition)
     for name, value in wanted.items():
         (words, unit), values = _NAMES[name], stated.get(name)

@@ -17,7 +17,7 @@ from scantrial.data.formats import dicom, format_of, read_scan
 from scantrial.data.scan import Scan
 from scantrial.serving.assessment import Assessor, log_fault, log_result
 from scantrial.serving.facts import Facts
-from scantrial.serving.intake import Arrival, checked_images, unquoted
+from scantrial.serving.intake import Arrival, unquoted
 from scantrial.serving.playing import recorded
 from scantrial.serving.store import Store
 
@@ -149,9 +149,7 @@ class Watcher:
                         intake.add(message)
                     return intake.finish()
                 else:
-                    arrival.scan = _read_other(paths[0], self._assessor.units)
-                assert arrival.scan is not None
-                arrival.images = checked_images(arrival.scan)
+                    arrival.take(_read_other(paths[0], self._assessor.units))
         except InputError as error:
             arrival.problem = str(error)
         return arrival
@@ -191,7 +189,7 @@ def _read_dicom(paths: Sequence[Path], arrival: Arrival, most_bytes: int) -> Non
     if (images := sum(size[0] for size in sizes)) < promised:
         raise InputError(f"it is incomplete: {images} of its {promised} images arrived.")
     try:
-        arrival.scan = dicom.read_series(paths)
+        arrival.take(dicom.read_series(paths))
     except InputError as error:
         cause = str(error)
         for path in paths:

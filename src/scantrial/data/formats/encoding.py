@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from typing import Self
 from xml.etree import ElementTree
 
-from scantrial.base.errors import InputError
+import numpy as np
+from numpy.typing import NDArray
+
+from scantrial.base.errors import InputError, suggest
 from scantrial.data.scan import MOST_SAMPLES, check_size
 
 Size = tuple[int, int, int]  # readout, phase, partition
@@ -111,3 +114,34 @@ class Encoding:
             wanted = round(shown * self.encoded_mm[axis] / self.shown_mm[axis])
         # Within the rounding of the header's matrices, there is nothing to interpolate.
         return wanted if wanted > 1.04 * encoded or encoded < shown <= wanted else encoded
+
+    def cycles_per_fov(self, places: NDArray[np.float32], units: str | None) -> NDArray[np.float64]:
+        """What to multiply stored coordinates by.
+
+        ISMRMRD names no units. They are known if just one convention ends k-space where the
+        header's matrix does, or where the trajectory is known to.
+        """
+        pixels, fov_m = np.array(self.shown[:2], float), np.array(self.shown_mm[:2]) / 1000
+        scales = {
+            "cycles/fov": np.ones(2),
+            "cycles/pixel": pixels,
+            "rad/pixel": pixels / (2 * math.pi),
+            "nyquist": pixels / 2,
+            "cycles/m": fov_m,
+            "rad/m": fov_m / (2 * math.pi),
+        }
+        if units is not None:
+            if units.lower() not in scales:
+                raise InputError(f"unknown trajectory units '{units}'. {suggest(units, scales)}")
+            return scales[units.lower()]
+        reach = np.abs(places).max(axis=(0, 1))
+        shares = [(s, (reach * s / (pixels / 2)).max()) for s in scales.values()]
+        fitting = [s for s, share in shares if abs(share / self.reach - 1) < 0.01]
+        if self.reach == 1 or not fitting:
+            fitting = [s for s, share in shares if 0.8 < share < 1.1]
+        if not fitting or not np.allclose(fitting, fitting[0]):
+            raise InputError(
+                f"its trajectory reaches {reach.max():g}, in units that the header does not "
+                f"settle. Name them with --trajectory-units: {', '.join(scales)}."
+            )
+        return fitting[0]

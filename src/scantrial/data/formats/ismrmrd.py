@@ -1,6 +1,6 @@
 """ISMRMRD raw data, from a file or a stream."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -28,11 +28,11 @@ _NOT_IMAGE = NOISE | _flags(23, 24, 26, 27, 28, 29, 30, 31)
 
 
 class Records(NamedTuple):
-    """Each readout's header, and its samples and coordinates as flat float32."""
+    """Each readout's header, and its samples and coordinates as buffers of float32."""
 
     head: NDArray[np.void]
-    data: Sequence[NDArray[np.float32]]
-    traj: Sequence[NDArray[np.float32]]
+    data: Sequence[Any]
+    traj: Sequence[Any]
 
 
 def is_image(flags: Any, space: Any) -> Any:
@@ -61,32 +61,28 @@ def records_of(group: h5py.Group) -> Records:
     return Records(records["head"], records["data"], records["traj"])
 
 
-def scan_of(
-    records: Records,
-    encoding: Encoding,
-    trajectory_units: str | None = None,
-    finished: Mapping[int, Samples] | None = None,
-) -> Scan:
-    """The scan that these readouts make. `finished` is as in `Readouts`."""
+def scan_of(records: Records, encoding: Encoding, trajectory_units: str | None = None) -> Scan:
     flags, space = records.head["flags"], records.head["encoding_space_ref"]
     usable, imaging = _is_usable(flags, space), is_image(flags, space)
     if not imaging.any():
         raise InputError("it holds no image readouts, only noise or calibration. Give the scan.")
-    readouts = replace(_readouts(records, imaging), finished=finished)
-    scan = assemble(readouts, encoding, trajectory_units)
+    scan = assemble(readouts_of(records, imaging), encoding, trajectory_units)
     if (usable & ~imaging).any():
         reference = usable & ((flags & (_CALIBRATION | _CALIBRATION_AND_IMAGE)) > 0)
-        scan = with_calibration(scan, _readouts(records, reference), encoding)
+        scan = with_calibration(scan, readouts_of(records, reference), encoding)
     return replace(scan, format="ismrmrd")
 
 
-def _readouts(records: Records, chosen: NDArray[np.bool_]) -> Readouts:
+def readouts_of(records: Records, chosen: NDArray[np.bool_]) -> Readouts:
     head, data, trajectories = records
     flags, channels = head["flags"], head["active_channels"].tolist()
-    rows, head = np.flatnonzero(chosen).tolist(), head[chosen]
+    rows, head = np.flatnonzero(chosen).tolist(), head if chosen.all() else head[chosen]
 
     def samples(row: int) -> Samples:
-        return data[row].view(np.complex64).reshape(channels[row], -1)
+        return np.frombuffer(data[row], "<c8").reshape(channels[row], -1)
+
+    def places(index: int) -> NDArray[np.float32]:
+        return np.frombuffer(trajectories[rows[index]], "<f4").reshape(length[index], -1)
 
     def counters(*names: str) -> Ints:
         return np.stack([head["idx"][name] for name in names], axis=1).astype(np.int64)
@@ -110,7 +106,5 @@ def _readouts(records: Records, chosen: NDArray[np.bool_]) -> Readouts:
         position=head["position"].astype(float),
         directions=np.stack(directions, axis=1).astype(float),
         noise=[samples(row) for row in np.flatnonzero(flags & NOISE).tolist()],
-        trajectory=(lambda index: trajectories[rows[index]].reshape(length[index], -1))
-        if has_trajectory
-        else None,
+        trajectory=places if has_trajectory else None,
     )

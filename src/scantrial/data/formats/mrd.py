@@ -1,9 +1,10 @@
 """The messages of the MRD streaming protocol: little-endian, each led by a 16-bit ID."""
 
+import io
 import math
 import struct
 from collections.abc import Iterator, Mapping, Sequence
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 import numpy as np
@@ -17,6 +18,7 @@ from scantrial.data.formats.ismrmrd import Records
 CONFIG_NAME, CONFIG_TEXT, HEADER, CLOSE, TEXT = 1, 2, 3, 4, 5
 _READOUT, _IMAGE, _WAVEFORM = 1008, 1022, 1026
 MOST_MESSAGE_BYTES, MOST_TEXT_BYTES = 64_000_000, 2_000_000
+_SLAB_BYTES = 2**22
 COUNTERS = ("average", "slice", "contrast", "phase", "repetition", "set")
 LINE, PARTITION = "kspace_encode_step_1", "kspace_encode_step_2"
 DIRECTIONS = ("read_dir", "phase_dir", "slice_dir")
@@ -68,9 +70,9 @@ class Text(NamedTuple):
 class Readout(NamedTuple):
     """A header laid out as `READOUT_HEAD`, and the bytes of its coordinates and samples."""
 
-    head: bytes
-    traj: bytes
-    data: bytes
+    head: bytes | memoryview
+    traj: bytes | memoryview
+    data: bytes | memoryview
 
     def __bytes__(self) -> bytes:
         return b"".join((struct.pack("<H", _READOUT), *self))
@@ -121,33 +123,53 @@ def printable(text: str) -> str:
     return "".join(own if own.isprintable() else " " for own in text)
 
 
-def messages(stream: IO[bytes], most_bytes: float = math.inf) -> Iterator[Message]:
-    """A buffered stream's messages up to its close, without waveforms.
+class _Slabs:
+    """A stream, read into large blocks and handed out as views, so that no sample is copied."""
+
+    def __init__(self, stream: io.RawIOBase | io.BytesIO, most_bytes: float) -> None:
+        self._stream, self._most_bytes = stream, most_bytes
+        self._slab = memoryview(b"")
+        self._start = self._end = self._taken = 0
+
+    def take(self, count: int, most: int = MOST_MESSAGE_BYTES) -> memoryview:
+        self._taken += count
+        if count > most:
+            raise InputError(f"a message declares {count:,} bytes, over the limit of {most:,}.")
+        if self._taken > self._most_bytes:
+            raise InputError(f"it is over the limit of {self._most_bytes:,} bytes for one scan.")
+        if self._start + count > self._end:
+            self._fill(count)
+        self._start += count
+        return self._slab[self._start - count : self._start]
+
+    def _fill(self, count: int) -> None:
+        if self._start + count > len(self._slab):
+            begun = self._slab[self._start : self._end]
+            self._slab = np.empty(max(count, min(self._taken, _SLAB_BYTES), 2**16), "u1").data
+            self._slab[: len(begun)], self._start, self._end = begun, 0, len(begun)
+        while self._start + count > self._end:
+            if not (arrived := self._stream.readinto(self._slab[self._end :])):
+                raise InputError("it is incomplete: the connection ended before the scan did.")
+            self._end += arrived
+
+
+def messages(stream: io.RawIOBase | io.BytesIO, most_bytes: float = math.inf) -> Iterator[Message]:
+    """An unbuffered stream's messages up to its close, without waveforms.
 
     A declared length is checked against the limits before any of it is read or allocated.
     """
-    left = most_bytes
-
-    def take(count: int, most: int = MOST_MESSAGE_BYTES) -> bytes:
-        nonlocal left
-        if count > most:
-            raise InputError(f"a message declares {count:,} bytes, over the limit of {most:,}.")
-        if (left := left - count) < 0:
-            raise InputError(f"it is over the limit of {most_bytes:,.0f} bytes for one scan.")
-        if len(content := stream.read(count)) < count:
-            raise InputError("it is incomplete: the connection ended before the scan did.")
-        return content
+    take = _Slabs(stream, most_bytes).take
 
     def text(length: int) -> bytes:
-        return take(length, MOST_TEXT_BYTES).partition(b"\0")[0]
+        return bytes(take(length, MOST_TEXT_BYTES)).partition(b"\0")[0]
 
     while (kind := int.from_bytes(take(2), "little")) != CLOSE:
         if kind == _READOUT:
             head = take(READOUT_HEAD.itemsize)
             samples, channels, dimensions = _READOUT_SIZES.unpack_from(head)
-            traj = take(4 * samples * dimensions)
-            data = take(8 * samples * channels, MOST_MESSAGE_BYTES - len(traj))
-            yield Readout(head, traj, data)
+            split = 4 * samples * dimensions
+            body = take(split + 8 * samples * channels)
+            yield Readout(head, body[:split], body[split:])
         elif kind == _IMAGE:
             fields = np.frombuffer(take(IMAGE_HEAD.itemsize), IMAGE_HEAD).reshape(())
             if (dtype := _PIXELS.get(int(fields["data_type"]))) is None:
@@ -168,11 +190,8 @@ def messages(stream: IO[bytes], most_bytes: float = math.inf) -> Iterator[Messag
 
 def as_records(readouts: Sequence[Readout]) -> Records:
     """Streamed readouts as a file holds them, with no sample copied."""
-    return Records(
-        np.frombuffer(b"".join(own.head for own in readouts), READOUT_HEAD),
-        [np.frombuffer(own.data, "<f4") for own in readouts],
-        [np.frombuffer(own.traj, "<f4") for own in readouts],
-    )
+    heads, trajectories, data = zip(*readouts, strict=True)
+    return Records(np.frombuffer(b"".join(heads), READOUT_HEAD), data, trajectories)
 
 
 def as_readouts(records: Records) -> Iterator[Readout]:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from scantrial.base.errors import InputError
 from scantrial.data.formats.mrd import DIRECTIONS, Attributes, Image
+from scantrial.data.formats.pictures import Pictures
 from scantrial.data.formats.readouts import ranks, slice_order
 from scantrial.data.geometry import as_viewed, centred_affine
 from scantrial.data.scan import Scan, check_finite
@@ -18,13 +19,13 @@ _TURNED = ("ImageRowDir", "ImageColumnDir")  # these replace the header's, if an
 _AXIAL = np.array([[0, -1, 0, 0], [-1, 0, 0, 0], [0, 0, 1, 0], [0, 0, 0, 1]])
 
 
-def placement(scan: Scan, index: int, middle: Sequence[int]) -> dict[str, Any]:
+def placement(grid: Scan | Pictures, index: int, middle: Sequence[int]) -> dict[str, Any]:
     """A header's position and directions for a slice that is centred on the pixel `middle`.
 
     A scan that does not say how it lies in the patient counts as axial.
     """
-    affine = np.eye(4) if scan.affine is None else scan.affine
-    if scan.affine is None or not scan.oriented:
+    affine = np.eye(4) if grid.affine is None else grid.affine
+    if grid.affine is None or not grid.oriented:
         affine = _AXIAL @ affine
     lps = np.diag([-1, -1, 1]) @ affine[:3]
     directions = (lps[:, :3] / np.linalg.norm(lps[:, :3], axis=0)).T
@@ -32,15 +33,16 @@ def placement(scan: Scan, index: int, middle: Sequence[int]) -> dict[str, Any]:
 
 
 def image_of(
-    plane: NDArray[Any], scan: Scan, index: int, attributes: Attributes, **fields: object
+    plane: NDArray[Any], grid: Scan | Pictures, index: int, attributes: Attributes, **fields: object
 ) -> Image:
     """A picture (rows, columns) of one of a scan's slices, in that slice's place."""
-    place = placement(scan, index, [length // 2 for length in plane.shape])
+    place = placement(grid, index, [length // 2 for length in plane.shape])
     turned = {
         name: [f"{cosine:.8f}" for cosine in place[field]]
         for name, field in zip(_TURNED, DIRECTIONS, strict=False)
     }
-    extent = np.multiply(scan.voxel_mm or 0, (*plane.shape, 1))
+    voxel_mm = 0 if grid.affine is None else np.linalg.norm(grid.affine[:3, :3], axis=0)
+    extent = np.multiply(voxel_mm, (*plane.shape, 1))
     own = {"DataRole": "Image", **turned, **attributes}
     return Image.of(plane.T, own, field_of_view=extent, **place, **fields)
 

@@ -1,14 +1,14 @@
 """From a scanner's stream of readouts to a Scan. ISMRMRD and twix both come through here."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from scantrial.base.errors import InputError, suggest
+from scantrial.base.errors import InputError
 from scantrial.data.formats.encoding import Encoding
 from scantrial.data.geometry import Affine, centred_affine
 from scantrial.data.scan import Scan, check_finite
@@ -30,8 +30,6 @@ class Readouts:
         discard: samples to ignore at the start and the end.
         position, directions: of the slice's centre and its readout, phase and normal, in LPS mm.
         trajectory: reads one's (samples, 2 or more) coordinates, if the file has any.
-        finished: by slice counter, the k-space of slices that were each assembled as they arrived,
-            from the same lines.
     """
 
     samples: Callable[[int], Samples]
@@ -50,28 +48,22 @@ class Readouts:
     directions: NDArray[np.float64]
     noise: Sequence[Samples]
     trajectory: Callable[[int], NDArray[np.float32]] | None = None
-    finished: Mapping[int, Samples] | None = None
 
 
 def assemble(readouts: Readouts, encoding: Encoding, trajectory_units: str | None = None) -> Scan:
     """Sort readouts by their counters; end flags are too often missing to be of use."""
-    coils = int(readouts.coils[0])
-    if (readouts.coils != coils).any():
-        raise InputError("its readouts come from different numbers of coils. Export one scan.")
-    slices, centres = slice_order(readouts.slice, readouts.position, readouts.directions)
-    planes = np.stack([slices, ranks(readouts.contrast), ranks(readouts.frame)], axis=1)
-    if encoding.trajectory == "cartesian" and not _oblique(readouts):
-        scan = _cartesian(readouts, encoding, planes, centres)
+    coils, (planes, centres) = int(readouts.coils[0]), planes_of(readouts)
+    if is_cartesian(readouts, encoding):
+        scan = LineGrid(readouts, encoding, planes, centres).scan()
     elif readouts.trajectory is None:
         raise InputError(
-            f"its trajectory is '{encoding.trajectory}', and the file does not hold it. The "
+            f"its trajectory is '{encoding.trajectory:.20}', and the file does not hold it. The "
             "sequence's coordinates are needed: convert it to ISMRMRD with them stored."
         )
     else:
         units = trajectory_units or encoding.trajectory_units
         scan = _non_cartesian(readouts, encoding, planes, centres, units)
-    if not readouts.finished:
-        check_finite(scan.kspace)
+    check_finite(scan.kspace)
     if len(encoding.contrasts) == scan.kspace.shape[1]:
         scan = replace(scan, contrasts=encoding.contrasts)
     noise = [samples for samples in readouts.noise if len(samples) == coils]
@@ -91,22 +83,32 @@ def with_calibration(scan: Scan, readouts: Readouts, encoding: Encoding) -> Scan
     planes = np.stack([slices, ranks(readouts.contrast), np.zeros_like(slices)], axis=1)
     averaged = replace(readouts, repeat=np.column_stack([readouts.repeat, readouts.frame]))
     centred = replace(encoding, centre=(middle[0], middle[1]))
-    lines = _cartesian(averaged, centred, planes, centres).kspace[:, 0, 0]
+    lines = LineGrid(averaged, centred, planes, centres).scan().kspace[:, 0, 0]
     fits = lines.shape == scan.kspace[:, 0, 0].shape and np.isfinite(lines).all()
     return replace(scan, calibration=lines) if fits else scan
 
 
-def _oblique(readouts: Readouts) -> bool:
-    """Whether a stored trajectory leaves the lines that a header left at its default promises."""
-    if readouts.trajectory is None:
-        return False
+def planes_of(readouts: Readouts) -> tuple[Ints, NDArray[np.float64] | None]:
+    """Each readout's slice, contrast and frame, and the centres from `slice_order`."""
+    if np.ptp(readouts.coils):
+        raise InputError("its readouts come from different numbers of coils. Export one scan.")
+    slices, centres = slice_order(readouts.slice, readouts.position, readouts.directions)
+    return np.stack([slices, ranks(readouts.contrast), ranks(readouts.frame)], axis=1), centres
+
+
+def is_cartesian(readouts: Readouts, encoding: Encoding) -> bool:
+    """A stored trajectory may leave the lines that a header left at its default promises."""
+    if encoding.trajectory != "cartesian" or readouts.trajectory is None:
+        return encoding.trajectory == "cartesian"
     some = np.linspace(0, len(readouts.line) - 1, 8).astype(int).tolist()
     spans = np.max([np.ptp(readouts.trajectory(index)[:, :2], axis=0) for index in some], axis=0)
-    return bool(spans.min() > 0.2 * spans.max())
+    return not spans.min() > 0.2 * spans.max()
 
 
 def ranks(counters: Ints) -> Ints:
     """Number the distinct rows of counters from 0, in order."""
+    if not counters.any():
+        return np.zeros(len(counters), np.int64)
     columns = counters.reshape(len(counters), -1).T
     key = np.ravel_multi_index(tuple(columns), tuple(columns.max(axis=1) + 1))
     return np.unique(key, return_inverse=True)[1]
@@ -141,13 +143,99 @@ def _placed(counters: Ints, centre: int | None, encoded: int) -> tuple[Ints, int
     return counters + np.clip(shift, -first, length - 1 - last) - length // 2, length
 
 
-def _cartesian(
-    readouts: Readouts, encoding: Encoding, planes: Ints, centres: NDArray[np.float64] | None
-) -> Scan:
-    lines, width = _placed(readouts.line, encoding.centre[0], encoding.encoded[1])
-    partitions, depth = np.zeros_like(lines), 1
-    if np.ptp(readouts.partition):
-        partitions, depth = _placed(readouts.partition, encoding.centre[1], encoding.encoded[2])
+class LineGrid:
+    """Where each Cartesian readout belongs, from the headers alone.
+
+    Attributes:
+        outer: slices, contrasts, frames, partitions and lines, which `cells` numbers in turn.
+        length, padded: samples along the readout as encoded, and once zero-padded.
+        shown: the image's rows, columns and partitions.
+        acquired, affine, oriented: as in a Scan.
+    """
+
+    def __init__(
+        self,
+        readouts: Readouts,
+        encoding: Encoding,
+        planes: Ints,
+        centres: NDArray[np.float64] | None,
+    ) -> None:
+        lines, width = _placed(readouts.line, encoding.centre[0], encoding.encoded[1])
+        partitions, depth = np.zeros_like(lines), 1
+        if np.ptp(readouts.partition):
+            partitions, depth = _placed(readouts.partition, encoding.centre[1], encoding.encoded[2])
+        _check_counters(readouts, planes)
+        # Readouts longer than the header says are oversampled beyond its field of view.
+        kept = readouts.length - readouts.discard.sum(axis=1)
+        self.length = max(int(kept.max()), encoding.encoded[0])
+        read_mm, phase_mm, slab_mm = encoding.encoded_mm
+        encoding = replace(
+            encoding,
+            encoded=(self.length, width, depth),
+            encoded_mm=(read_mm * self.length / encoding.encoded[0], phase_mm, slab_mm),
+        )
+        padded = [encoding.padded(0), encoding.padded(1), encoding.padded(2) if depth > 1 else 1]
+        self.shown = [min(pair) for pair in zip(encoding.shown, padded, strict=True)]
+        self.outer = (*(planes.max(axis=0) + 1).tolist(), padded[2], padded[1])
+        self.readouts, self.coils, self.padded = readouts, int(readouts.coils[0]), padded[0]
+        encoding.check_size((*self.outer, self.coils, self.padded))
+        self.cells = np.ravel_multi_index(
+            (*planes.T, partitions + padded[2] // 2, lines + padded[1] // 2), self.outer
+        )
+        self.counts = np.bincount(self.cells, minlength=math.prod(self.outer))
+        filled = self.counts.reshape(self.outer)[:, :, :, partitions.min() + padded[2] // 2 :] > 0
+        filled = filled[:, :, :, : np.ptp(partitions) + 1]
+        self.acquired = np.asarray(filled[filled.any(axis=(3, 4))].all(axis=(0, 1)))
+        self.affine, self.oriented = _geometry(readouts, encoding, centres, padded, self.shown)
+
+    def scan(self) -> Scan:
+        rows, columns, thick = self.shown
+        kspace = self.averaged(lambda block: crop_field_of_view(block, rows, -1))
+        if self.outer[3] > 1:  # a 3-D scan's partitions become its slices
+            kspace = crop_image(to_image(kspace, (3,)), thick, 3)
+        samples = kspace.movedim(3, 1).flatten(0, 1).movedim(3, -1).numpy()
+        return Scan(
+            samples, self.acquired, self.affine, self.oriented, image_matrix=(rows, columns)
+        )
+
+    def averaged(self, cropped: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+        """(*outer, coils, rows): each line centred, `cropped` of its oversampling, and averaged."""
+        shape, counts = (self.coils, self.shown[0]), self.counts
+        by_line = torch.from_numpy(np.zeros((len(counts), *shape), np.complex64))
+        once = counts.max() == 1
+        for cells, block in self._blocks():
+            lines, at = cropped(torch.from_numpy(block)), torch.from_numpy(cells)
+            if once:
+                by_line.numpy()[cells] = lines.numpy()
+            else:
+                by_line.index_add_(0, at, lines / torch.from_numpy(counts[cells]).view(-1, 1, 1))
+        return by_line.view(*self.outer, *shape)
+
+    def _blocks(self) -> Iterator[tuple[Ints, Samples]]:
+        """A few readouts at a time: their cells, and their samples (readouts, coils, padded)."""
+        readouts, (before, after) = self.readouts, self.readouts.discard.T
+        lengths, centres, forward = readouts.length, readouts.centre, ~readouts.backwards
+        if not forward.all():  # a reversed readout, once turned, has its forward twins' centre
+            twins = dict(zip(lengths[forward], centres[forward], strict=True))
+            turned = [twins.get(*pair) for pair in zip(lengths, centres, strict=True)]
+            centres = np.where(forward, centres, turned)
+        kept = np.maximum(lengths - after - before, 0)
+        starts = self.length // 2 - (np.where(centres, centres, lengths // 2) - before)
+        starts = starts.clip(0, self.length - kept) + self.padded // 2 - self.length // 2
+        spans = np.column_stack([starts, before, kept, np.where(forward, 1, -1)]).tolist()
+        step = max(_CHUNK_SAMPLES // (self.coils * self.padded), 1)
+        blank = np.empty if (kept == self.padded).all() else np.zeros
+        for first in range(0, len(spans), step):
+            cells = self.cells[first : first + step]
+            block = blank((len(cells), self.coils, self.padded), np.complex64)
+            for index, into in enumerate(block, start=first):
+                start, skipped, count, way = spans[index]
+                samples = readouts.samples(index)[:, skipped : skipped + count]
+                into[:, start : start + count] = samples[:, ::way]
+            yield cells, block
+
+
+def _check_counters(readouts: Readouts, planes: Ints) -> None:
     distinct = ranks(np.column_stack([planes, readouts.line, readouts.partition]))
     repeats = np.bincount(ranks(np.column_stack([distinct, readouts.repeat])))
     if not np.ptp(readouts.line) or np.median(repeats) > 2:
@@ -157,67 +245,6 @@ def _cartesian(
         )
     if repeats.max() > 1 and np.ptp(readouts.position[planes[:, 0] == 0], axis=0).max() > 1:
         raise InputError("readouts at several positions share a slice counter. Number the slices.")
-    # Readouts longer than the header says are oversampled beyond its field of view.
-    length = max(int((readouts.length - readouts.discard.sum(axis=1)).max()), encoding.encoded[0])
-    read_mm, *others_mm = encoding.encoded_mm
-    encoding = replace(
-        encoding,
-        encoded=(length, width, depth),
-        encoded_mm=(read_mm * length / encoding.encoded[0], *others_mm),  # type: ignore[arg-type]
-    )
-    padded = [encoding.padded(0), encoding.padded(1), encoding.padded(2) if depth > 1 else 1]
-    rows, columns, thick = (min(pair) for pair in zip(encoding.shown, padded, strict=True))
-    outer = (*(planes.max(axis=0) + 1).tolist(), padded[2], padded[1])
-    coils = int(readouts.coils[0])
-    encoding.check_size((*outer, coils, padded[0]))
-    cells = np.ravel_multi_index(
-        (*planes.T, partitions + padded[2] // 2, lines + padded[1] // 2), outer
-    )
-    counts = np.bincount(cells, minlength=math.prod(outer))
-    if readouts.finished:
-        counters = readouts.slice[np.unique(planes[:, 0], return_index=True)[1]].tolist()
-        kspace = torch.from_numpy(np.concatenate([readouts.finished[n] for n in counters]))
-    else:
-        by_line = _averaged_lines(readouts, cells, counts, length, padded[0], rows)
-        kspace = by_line.view(*outer, coils, rows)
-        if depth > 1:  # a 3-D scan's partitions become its slices
-            kspace = crop_image(to_image(kspace, (3,)), thick, 3)
-        kspace = kspace.movedim(3, 1).flatten(0, 1).movedim(3, -1)
-    filled = counts.reshape(outer)[:, :, :, partitions.min() + padded[2] // 2 :] > 0
-    filled = filled[:, :, :, : np.ptp(partitions) + 1]
-    acquired = np.asarray(filled[filled.any(axis=(3, 4))].all(axis=(0, 1)))
-    grid = _geometry(readouts, encoding, centres, padded, (rows, columns, thick))
-    return Scan(kspace.numpy(), acquired, *grid, image_matrix=(rows, columns))
-
-
-def _averaged_lines(
-    readouts: Readouts, cells: Ints, counts: Ints, encoded: int, padded: int, rows: int
-) -> torch.Tensor:
-    """(cells, coils, rows): each line centred, without its oversampling, and averaged."""
-    coils, lengths = int(readouts.coils[0]), readouts.length
-    # A reversed readout is turned round, and then has the centre of its forward twins.
-    forward = ~readouts.backwards
-    forward_centre = dict(zip(lengths[forward], readouts.centre[forward], strict=True))
-    by_line = torch.from_numpy(np.zeros((len(counts), coils, rows), np.complex64))
-    step, once = max(_CHUNK_SAMPLES // (coils * padded), 1), counts.max() == 1
-    for first in range(0, len(cells), step):
-        chunk = cells[first : first + step]
-        block = np.zeros((len(chunk), coils, padded), np.complex64)
-        for index, into in enumerate(block, start=first):
-            samples, (before, after) = readouts.samples(index), readouts.discard[index].tolist()
-            length, centre = int(lengths[index]), int(readouts.centre[index])
-            samples = samples[:, before : length - after]
-            if not forward[index]:
-                samples, centre = samples[:, ::-1], forward_centre.get(length, centre)
-            start = encoded // 2 - ((centre or length // 2) - before)
-            start = min(max(start, 0), encoded - samples.shape[1]) + padded // 2 - encoded // 2
-            into[:, start : start + samples.shape[1]] = samples
-        lines, at = crop_field_of_view(torch.from_numpy(block), rows, -1), torch.from_numpy(chunk)
-        if once:
-            by_line[at] = lines
-        else:
-            by_line.index_add_(0, at, lines / torch.from_numpy(counts[chunk]).view(-1, 1, 1))
-    return by_line
 
 
 def _geometry(
@@ -271,7 +298,7 @@ def _non_cartesian(
     check_finite(places)
     if not np.ptp(places, axis=(0, 1)).all():
         raise InputError("its stored trajectory is empty or covers no area. Export it again.")
-    places = (places * _cycles_per_fov(places, encoding, units)).astype(np.float32)
+    places = (places * encoding.cycles_per_fov(places, units)).astype(np.float32)
     shown = replace(encoding, encoded_mm=encoding.shown_mm)
     return Scan(
         np.moveaxis(samples.reshape(*outer, shots[0], *samples.shape[1:]), 3, -1),
@@ -280,37 +307,3 @@ def _non_cartesian(
         image_matrix=(rows, columns),
         trajectory=places.reshape(*outer, shots[0], kept[0], 2).swapaxes(3, 4),
     )
-
-
-def _cycles_per_fov(
-    places: NDArray[np.float32], encoding: Encoding, units: str | None
-) -> NDArray[np.float64]:
-    """What to multiply stored coordinates by.
-
-    ISMRMRD names no units. They are known if just one convention ends k-space where the header's
-    matrix does, or where the trajectory is known to.
-    """
-    pixels, fov_m = np.array(encoding.shown[:2], float), np.array(encoding.shown_mm[:2]) / 1000
-    scales = {
-        "cycles/fov": np.ones(2),
-        "cycles/pixel": pixels,
-        "rad/pixel": pixels / (2 * math.pi),
-        "nyquist": pixels / 2,
-        "cycles/m": fov_m,
-        "rad/m": fov_m / (2 * math.pi),
-    }
-    if units is not None:
-        if units.lower() not in scales:
-            raise InputError(f"unknown trajectory units '{units}'. {suggest(units, scales)}")
-        return scales[units.lower()]
-    reach = np.abs(places).max(axis=(0, 1))
-    shares = [(s, (reach * s / (pixels / 2)).max()) for s in scales.values()]
-    fitting = [s for s, share in shares if abs(share / encoding.reach - 1) < 0.01]
-    if encoding.reach == 1 or not fitting:
-        fitting = [s for s, share in shares if 0.8 < share < 1.1]
-    if not fitting or not np.allclose(fitting, fitting[0]):
-        raise InputError(
-            f"its trajectory reaches {reach.max():g}, in units that the header does not settle. "
-            f"Name them with --trajectory-units: {', '.join(scales)}."
-        )
-    return fitting[0]

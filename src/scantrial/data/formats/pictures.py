@@ -1,0 +1,77 @@
+"""A scan's magnitude images straight from its readouts, where no k-space is wanted."""
+
+from collections.abc import Mapping
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from scantrial.data.formats.encoding import Encoding
+from scantrial.data.formats.readouts import LineGrid, Readouts, assemble, is_cartesian, planes_of
+from scantrial.data.geometry import Affine
+from scantrial.data.scan import Scan, check_finite
+
+Images = NDArray[np.float32]  # (slices, contrasts, frames, rows, columns)
+
+
+class Pictures(NamedTuple):
+    """`Scan.image`, and what else the Scan would say. `acquired` is None unless it has lines."""
+
+    images: Images
+    affine: Affine | None
+    oriented: bool
+    acquired: NDArray[np.bool_] | None = None
+
+    @classmethod
+    def of(cls, scan: Scan, images: Images | None = None) -> Self:
+        images = scan.image() if images is None else images
+        check_finite(images)
+        has_lines = scan.trajectory is None and not scan.simulated
+        return cls(images, scan.affine, scan.oriented, scan.acquired if has_lines else None)
+
+
+def pictures_of(
+    readouts: Readouts, encoding: Encoding, finished: Mapping[int, Images] | None = None
+) -> Pictures:
+    """`finished` has, by slice counter, the images of slices that were each made on arriving."""
+    (planes, centres), images = planes_of(readouts), None
+    if finished:
+        counters = readouts.slice[np.unique(planes[:, 0], return_index=True)[1]].tolist()
+        images = np.concatenate([finished[number] for number in counters])
+    if is_cartesian(readouts, encoding):
+        grid = LineGrid(readouts, encoding, planes, centres)
+        if images is None and grid.outer[3] == 1:
+            images = _magnitudes(grid)
+        if images is not None:
+            return Pictures(images, grid.affine, grid.oriented, grid.acquired)
+    return Pictures.of(assemble(readouts, encoding), images)
+
+
+def _magnitudes(grid: LineGrid) -> Images | None:
+    """None if squares of these values do not fit in float32.
+
+    Centring k-space changes only an image's phase, and so is left out; the image is centred once
+    the coils are combined. That and the transform back to k-space are most of a Scan's time.
+    """
+    (rows, columns, _), width = grid.shown, grid.outer[4]
+
+    def cropped(block: torch.Tensor) -> torch.Tensor:
+        return _middle(torch.fft.ifft(block, norm="ortho"), rows)
+
+    hybrid = grid.averaged(cropped)[:, :, :, 0]  # (slices, contrasts, frames, lines, coils, rows)
+    images = np.empty((*hybrid.shape[:3], rows, columns), np.float32)
+    for plane in np.ndindex(hybrid.shape[:3]):
+        power = torch.zeros(rows, width, 2)
+        for coil in hybrid[plane].permute(1, 2, 0):  # one at a time stays in cache
+            parts = torch.view_as_real(torch.fft.ifft(coil, norm="ortho"))
+            power.addcmul_(parts, parts)
+        images[plane] = _middle(power[..., 0] + power[..., 1], columns).sqrt().numpy()
+    return images if 1e-12 < images.max() < np.inf else None
+
+
+def _middle(uncentred: torch.Tensor, size: int) -> torch.Tensor:
+    """What `crop_image` keeps of the last axis, from an image whose centre is at index 0."""
+    length = uncentred.shape[-1]
+    before = length // 2 - (length - size) // 2
+    return torch.cat([uncentred[..., length - before :], uncentred[..., : size - before]], dim=-1)

@@ -72,7 +72,7 @@ def _stream(kspace, lines, fov_mm, slice_mm, config, interleaved=False):
         (2 * SIZE, SIZE, 1),
         (SIZE, SIZE, 1),
         pixel_mm=fov_mm / SIZE,
-        extra=f"<experimentalConditions>{conditions}</experimentalConditions>",
+        extra=f"<acquisitionSystemInformation/><experimentalConditions>{conditions}</experimentalConditions>",
     )
     parts = [mrd.Text(mrd.CONFIG_NAME, config), mrd.Text(mrd.HEADER, header)]
     head = np.zeros((), mrd.READOUT_HEAD)

@@ -5,9 +5,11 @@ import os
 import stat
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import pydicom
 
@@ -28,15 +30,20 @@ _UNREADABLE = "A file in the watched folder cannot be read. Run scantrial inspec
 
 @dataclass
 class _File:
-    """`stamp` changes when the file does, and tells nothing of its name."""
+    """Attributes:
+    stamp: changes when the file does, and tells nothing of its name.
+    since: when it was first seen as it is now.
+    kind: None until it has settled. "damaged" is DICOM whose series cannot be told.
+    """
 
+    path: Path
     stamp: str
     size: int
     since: float
-    done: bool
-    group: str | None = None  # a DICOM file's series; for any other, its stamp
-    is_dicom: bool = False
+    kind: Literal["dicom", "damaged", "raw", "other"] | None = None
+    series: str = ""
     failed: bool = False
+    done: bool = False
 
 
 class Watcher:
@@ -61,87 +68,60 @@ class Watcher:
     def look(self, now: float, stopped: Callable[[], bool] = lambda: False) -> None:
         """One pass. It assesses each scan whose files have all stayed unchanged for long enough."""
         self._update(now)
-        files = self._files
-        # Until a file has settled, its series is unknown, so it holds up its whole folder.
-        busy = {path.parent for path, own in files.items() if now - own.since < self._settle_s}
-        waiting = {path.parent for path, own in files.items() if not own.done}
-        groups: dict[str, list[Path]] = {}
-        for path, own in files.items():
-            if path.parent in waiting and now - own.since >= self._settle_s:
-                if own.group is None:
-                    self._identify(path, own)
-                groups.setdefault(own.group or "", []).append(path)
-        groups.pop("", None)
-        broken = {
-            p.parent
-            for p, own in files.items()
-            if own.is_dicom and own.group == own.stamp and not own.done
-        }
-        for paths in groups.values():
-            members = [files[path] for path in paths]
-            quiet = now - max(own.since for own in members)
-            last_chance = quiet >= _PATIENCE * self._settle_s
-            folders = {path.parent for path in paths}
-            held = members[0].is_dicom and (
-                folders & busy or (folders & broken and not last_chance)
-            )
-            if held or all(own.done for own in members) or stopped():
-                continue
-            if last_chance or not all(own.failed for own in members):
-                self._assess(paths, members, last_chance)
+        for files in self._scans():
+            last_chance = now - max(own.since for own in files) >= _PATIENCE * self._settle_s
+            if not stopped() and (last_chance or not all(own.failed for own in files)):
+                self._assess(files, last_chance)
 
     def _update(self, now: float) -> None:
         found = {}
-        for folder, inner, names in os.walk(self.folder):
-            inner[:] = [name for name in inner if name[0] != "."]
-            for name in names:
-                path = Path(folder, name)
-                if (
-                    name[0] != "."
-                    and not name.lower().endswith(_UNFINISHED)
-                    and (own := _seen(path, now))
-                ):
-                    known = self._files.get(path)
-                    if known is None or known.stamp != own.stamp:
-                        known, own.done = own, self._store.has_read(own.stamp)
-                    found[path] = known
+        for seen in _walk(self.folder, now):
+            file = self._files.get(seen.path)
+            if file is None or file.stamp != seen.stamp:
+                file, seen.done = seen, self._store.has_read(seen.stamp)
+            if file.kind is None and now - file.since >= self._settle_s:
+                _identify(file)
+            found[file.path] = file
         self._files = found
 
-    def _identify(self, path: Path, file: _File) -> None:
-        try:
-            kind = format_of(path)
-        except OSError:
-            return
-        file.is_dicom, file.group = kind == "dicom", file.stamp if kind else ""
-        if file.is_dicom and file.size <= self._assessor.limits.scan_bytes:
-            series, unreadable = dicom.find_series([path])
-            if not unreadable:  # with no series it is a report or an index
-                file.group = digest(str(_header(path).get("SeriesInstanceUID"))) if series else ""
-        file.done |= not file.group
+    def _scans(self) -> Iterator[list[_File]]:
+        """The files of each scan that is new or has changed, and is no longer being written."""
+        files, series = self._files.values(), defaultdict(list)
+        # A file that has not settled, or is damaged, may belong to any series in its folder.
+        busy = {own.path.parent for own in files if own.kind is None}
+        damaged = [own for own in files if own.kind == "damaged" and not own.done]
+        for own in files:
+            if own.kind == "raw" and not own.done:
+                yield [own]
+            elif own.kind == "dicom":
+                series[own.series].append(own)
+        for members in series.values():
+            folders = {own.path.parent for own in members}
+            if not (folders & busy or all(own.done for own in members)):
+                yield members + [own for own in damaged if own.path.parent in folders]
+        yield from ([own] for own in damaged if not own.done and own.path.parent not in busy)
 
-    def _assess(self, paths: list[Path], members: list[_File], last_chance: bool) -> None:
-        arrival = self._read(paths, members)
-        if any(
-            getattr(_seen(path, 0), "stamp", "") != own.stamp
-            for path, own in zip(paths, members, strict=True)
-        ):
+    def _assess(self, files: list[_File], last_chance: bool) -> None:
+        arrival = self._read(files)
+        if any((now := _seen(own.path, 0)) is None or now.stamp != own.stamp for own in files):
             return  # it changed while it was read
-        if arrival.problem and not last_chance:
-            for own in members:
-                own.failed = True
-            return
-        result, _ = self._assessor.assess(self._assessor.begun(source="folder"), arrival)
-        log_result(self._store.save(result, [own.stamp for own in members]))
-        for own in members:
-            own.done = True
+        if not arrival.problem or last_chance:
+            result, _ = self._assessor.assess(self._assessor.begun(source="folder"), arrival)
+            log_result(self._store.save(result, [own.stamp for own in files]))
+        for own in files:
+            own.failed = bool(arrival.problem)
+            own.done = last_chance or not own.failed
 
-    def _read(self, paths: list[Path], members: list[_File]) -> Arrival:
+    def _read(self, files: list[_File]) -> Arrival:
+        paths = [own.path for own in files]
         arrival, most = Arrival(), self._assessor.limits.scan_bytes
         try:
-            if sum(own.size for own in members) > most:
+            if sum(own.size for own in files) > most:
                 raise InputError(f"it is over the limit of {most:,} bytes for one scan.")
+            if files[-1].kind == "damaged":
+                raise InputError("it is incomplete: a DICOM file is cut short or damaged.")
             with unquoted("a file in the watched folder"):
-                if members[0].is_dicom:
+                if files[0].kind == "dicom":
                     _read_dicom(paths, arrival, most)
                 elif (messages := recorded(paths[0])) is not None:
                     intake = self._assessor.intake()
@@ -155,20 +135,38 @@ class Watcher:
         return arrival
 
 
+def _walk(top: Path, now: float) -> Iterator[_File]:
+    for folder, inner, names in os.walk(top):
+        inner[:] = [name for name in inner if name[0] != "."]
+        whole = (
+            name for name in names if name[0] != "." and not name.lower().endswith(_UNFINISHED)
+        )
+        yield from filter(None, (_seen(Path(folder, name), now) for name in whole))
+
+
 def _seen(path: Path, now: float) -> _File | None:
     try:
         status = path.stat()
     except OSError:
         return None
     stamp = digest(status.st_ino, status.st_size, status.st_mtime_ns)
-    return _File(stamp, status.st_size, now, False) if stat.S_ISREG(status.st_mode) else None
+    return _File(path, stamp, status.st_size, now) if stat.S_ISREG(status.st_mode) else None
 
 
-def _header(path: Path) -> pydicom.Dataset:
-    with dicom._quietly():
-        header = pydicom.dcmread(path, stop_before_pixels=True)
-        header.get("SeriesInstanceUID")
-    return header
+def _identify(file: _File) -> None:
+    try:
+        kind = format_of(file.path)
+    except OSError:  # such as one that its writer has locked
+        return
+    if kind != "dicom":
+        file.kind = "raw" if kind else "other"
+        return
+    series, unreadable = dicom.find_series([file.path])
+    file.kind = "dicom" if series else "damaged" if unreadable else "other"  # a report or an index
+    if series:
+        with dicom._quietly():
+            header = pydicom.dcmread(file.path, stop_before_pixels=True)
+            file.series = str(header.get("SeriesInstanceUID"))
 
 
 def _read_other(path: Path, units: str | None) -> Scan:

@@ -6,6 +6,9 @@ import pytest
 
 from benchmarks.fastmri_files import fft2, header_xml, ifft2, middle, rss
 from scantrial import InputError, import_cohort, read_scan, reconstruct
+from scantrial.data.formats.encoding import Encoding
+from scantrial.data.formats.ismrmrd import header_of, readouts_of, records_of
+from scantrial.data.formats.pictures import pictures_of
 
 
 def readout(samples, *flags, trajectory=None, **fields):
@@ -156,3 +159,45 @@ def test_files_that_cannot_give_an_image_say_why(write):
     ]:  # fmt: skip
         with pytest.raises(InputError, match=message):
             read_scan(write(readouts, size, size, **header))
+
+
+@pytest.mark.parametrize(
+    ("encoded", "shown", "gain"),
+    [
+        ((16, 10), (7, 7), 1),
+        ((15, 9), (15, 9), 1e-6),
+        ((21, 8), (10, 5), 1e25),
+        ((8, 6), (12, 9), 1e-25),
+    ],
+)
+def test_pictures_made_without_kspace_are_the_scans_images(
+    write, coil_images, encoded, shown, gain, assert_close
+):
+    kspace = gain * fft2(coil_images(*encoded, slices=2))
+    readouts = [
+        one
+        for index, average, phase in np.ndindex(2, 2, 2)
+        for one in lines_of(
+            kspace[index] * (1 + average + 3j * phase), slice=index, average=average, phase=phase
+        )[1:]
+    ]
+    size_mm = {"shown_mm": (16, 12, 5)} if shown > encoded else {}
+    path = write(readouts, (*encoded, 1), (*shown, 1), **size_mm)
+    with h5py.File(path) as file:
+        records = records_of(file["dataset"])
+        encoding = Encoding.from_xml(header_of(file["dataset"]))
+    pictures, scan = (
+        pictures_of(readouts_of(records, np.ones(len(readouts), bool)), encoding),
+        read_scan(path),
+    )
+    assert pictures.images.shape == (2, 1, 2, *shown)
+    assert_close(pictures.images, scan.image())
+    assert np.array_equal(pictures.acquired, scan.acquired)
+    assert np.array_equal(pictures.affine, scan.affine)
+
+
+@pytest.mark.parametrize("codec", ["utf-8", "utf-16"])
+def test_a_header_may_declare_no_entities(codec):
+    header = '<!DOCTYPE a [<!ENTITY b "8">]><a><encoding>&b;</encoding></a>'
+    with pytest.raises(InputError, match="DOCTYPE"):
+        Encoding.from_xml(header.encode(codec))

@@ -1,0 +1,155 @@
+"""What a model finds through the server, and when it must not say."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import scantrial
+from scantrial.data.formats.writing import write_nifti
+from scantrial.serving.result import findings_of
+from scantrial.serving.sending import send
+from scantrial.serving.server import Server
+
+LINES = range(12, 36)
+
+
+@pytest.fixture(scope="module")
+def port(models, tmp_path_factory):
+    with Server(models / "lines", out=tmp_path_factory.mktemp("out"), port=0) as server:
+        yield server.port
+
+
+def assert_same(result, expected):
+    found = pd.DataFrame(result.rows)
+    assert result.status == "assessed", result.reason
+    np.testing.assert_allclose(found["score"], expected["score"], atol=1e-5)
+    for column in ("slice", "target", "call", "patient_call"):
+        assert found[column].tolist() == expected[column].tolist()
+
+
+def assert_declined(answer, cause):
+    result = answer.result
+    assert result.status == "cannot assess" and result.rescan and cause in result.reason
+    assert [(own.call, own.score) for own in result.findings] == [("cannot assess", None)]
+    said = [own.meta for series in answer.series.values() for own in series]
+    assert "negative" not in json.dumps(said) + answer.words
+
+
+@pytest.mark.parametrize("arm", ["lines", "spokes"])
+def test_findings_equal_those_of_predict(models, serving, patient, tmp_path, arm):
+    calls = set()
+    with serving(models / arm) as server:
+        for seed, lesions in [(100, 2), (101, 0)]:
+            scan, path = patient(seed, lesions), tmp_path / f"{seed}.nii"
+            write_nifti(path, scan.image(), scan)
+            result = send(path, port=server.port, model=models / arm).result
+            assert_same(result, scantrial.predict(models / arm, path))
+            calls |= {row["call"] for row in result.rows}
+    assert calls == {"positive", "negative"}
+
+
+def test_interleaved_lines_with_a_noise_scan_equal_the_file(models, port, wire, patient):
+    scan, model = patient(), scantrial.Model.load(models / "lines")
+    messages = wire.scan(scan, LINES)
+    by_line = np.reshape(np.array(messages[2:], object), (6, -1))[[0, 2, 4, 1, 3, 5]].T.ravel()
+    noise = wire.readout(np.ones((1, 48)), flags=[19])
+    answer = wire.play(port, [*messages[:2], wire.text(5, "{}"), noise, *by_line])
+    expected = model.predict(scan, as_acquired=True)
+    assert_same(answer.result, expected)
+    said = [own.meta["ScantrialFindings"] for own in answer.series[3]]
+    assert said == [[f"lesion: {call}"] for call in expected["call"]]
+    read = np.array([own.pixels.T for own in answer.series[3]])
+    np.testing.assert_allclose(read, model.image(scan), atol=1e-4 * read.max())
+    assert answer.summary.meta["ScantrialFindings"] == ["lesion: positive"]
+    assert answer.result.notes == [] and len(answer.result.model_version) == 12
+
+
+def test_images_are_turned_and_read_as_a_file_of_them_is(models, port, wire, patient):
+    scan = patient()
+    images, (pixel, _, thick) = scan.image()[:, 0, 0], scan.voxel_mm
+    extent = (48 * pixel, 48 * pixel, thick)
+    messages = [wire.image(images[n], extent, 5 - n, n * thick) for n in range(6)]
+    phase = wire.image(-images[0], extent, kind=2, series=1)
+    answer = wire.play(port, [wire.config(), wire.text(3, "no XML"), *messages, phase])
+    read = scantrial.Scan.from_image(images[::-1], scan.affine)
+    assert_same(
+        answer.result, scantrial.Model.load(models / "lines").predict(read, as_acquired=True)
+    )
+    assert "TR, TE, TI" in answer.result.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"lines": range(13, 37)}, "lacks 1 of the 24 lines"),
+        ({"extent": (160, 160, 14)}, "field of view is 160 x 160 mm"),
+        ({"spacing": 30}, "slice spacing is 30 mm"),
+        ({"timing": (500, 100, 2500)}, "TR is 500 ms, and the model was trained for 9000 ms"),
+        ({"timing": (9000, 12, 2500)}, "TE is 12 ms"),
+        ({"timing": (9000, 100)}, "no inversion recovery"),
+        ({"slices": 7}, "6 of its 7 slices"),
+        ({"limits": "<average><maximum>1</maximum></average>"}, "1 of its 2 averages"),
+    ],
+)
+def test_a_healthy_scan_of_another_protocol_is_never_negative(port, wire, patient, change, cause):
+    messages = wire.scan(patient(101, 0), **{"lines": LINES} | change)
+    assert_declined(wire.play(port, messages), cause)
+
+
+def test_a_scan_with_parts_missing_or_spoilt_is_never_negative(port, wire, patient):
+    scan = patient(101, 0)
+    messages, nan = wire.scan(scan, LINES), scan.kspace.copy()
+    nan[3, ..., 5, 20] = np.nan
+    coarse = replace(scan, kspace=scan.kspace[..., 8:40, :], affine=scan.affine * [1.5, 1, 1, 1])
+    apart = [wire.readout(scan.kspace[5, 0, 0, :, :, n], n, 5, 300) for n in LINES]
+    assert wire.play(port, messages).result.findings[0].call == "negative"
+    assert_declined(wire.play(port, messages, close=False), "ended before the scan did")
+    for spoilt, cause in [
+        (messages[:-1], "lack readouts"),
+        (messages[:-24] + apart, "even, parallel stack"),
+        (wire.scan(replace(scan, kspace=scan.kspace[2:4]), LINES), "covers too little"),
+        (wire.scan(replace(scan, kspace=nan), LINES), "NaN"),
+        (wire.scan(coarse, LINES), "32 along the readout"),
+        (wire.scan(replace(scan, kspace=0 * scan.kspace), LINES), ""),
+    ]:
+        assert_declined(wire.play(port, spoilt), cause)
+
+
+def test_a_trajectory_must_be_the_models_in_whatever_units(models, serving, wire, patient):
+    model, scan = scantrial.Model.load(models / "spokes"), patient(101, 0)
+    acquisition, thick = model.card.acquisition, scan.voxel_mm[2]
+    samples = acquisition.measure([(scan, index) for index in range(6)]).samples.numpy()
+
+    def along(path):
+        return wire.scan(scan, []) + [
+            wire.readout(samples[n, :, :, shot], shot, n, n * thick, path=path[:, shot])
+            for n, shot in np.ndindex(6, 24)
+        ]
+
+    with serving(model) as server:
+        per_metre = acquisition.coordinates / (acquisition.sequence.fov_mm[0] / 1000)
+        assert_same(wire.play(server.port, along(per_metre)).result, model.predict(scan))
+        for other in (along(acquisition.coordinates[..., ::-1]), wire.scan(scan)):
+            assert_declined(wire.play(server.port, other), "not acquired along the 24 shots")
+
+
+def test_numbers_and_classes_are_summed_up_too():
+    rows = [
+        {"slice": None, "target": "ef", "score": 41.237, "threshold": None, "call": None},
+        {"slice": None, "target": "group", "class": "a", "score": 0.2, "call": "b"},
+        {"slice": None, "target": "group", "class": "b", "score": 0.8, "call": "b"},
+        {"slice": None, "target": "mass", "score": None, "call": "cannot assess"},
+        *(
+            {"slice": n, "target": "lesion", "call": call, "patient_call": "positive"}
+            for n, call in enumerate(["positive"] * 3 + ["negative", "positive", "cannot assess"])
+        ),
+    ]
+    assert [(own.answer, own.detail) for own in findings_of(rows)] == [
+        ("41.24", ""),
+        ("b", "score 0.80"),
+        ("cannot assess", ""),
+        ("positive", "positive in slices 0-2, 4; cannot assess in slice 5"),
+    ]

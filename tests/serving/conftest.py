@@ -24,7 +24,7 @@ SUBJECT = (
 
 
 class Wire:
-    """A client written from the protocol's tables of offsets, which shares no code with the server."""
+    """A client written from the protocol's tables of offsets. It shares no code with the server."""
 
     close = struct.pack("<H", 4)
 
@@ -108,7 +108,7 @@ class Wire:
         assert kind == 1022
         head = stream.read(198)
         root = ElementTree.fromstring(stream.read(struct.unpack("<Q", stream.read(8))[0]))
-        dtype = np.dtype({1: "<u2", 5: "<f4"}[struct.unpack_from("<H", head, 2)[0]])
+        dtype = np.dtype({1: "<u2", 2: "<i2", 5: "<f4"}[struct.unpack_from("<H", head, 2)[0]])
         x, y = struct.unpack_from("<2H", head, 16)
         return SimpleNamespace(
             pixels=np.frombuffer(stream.read(x * y * dtype.itemsize), dtype).reshape(y, x),

@@ -9,7 +9,7 @@ import pytest
 
 import scantrial
 from scantrial.data.formats.writing import write_nifti
-from scantrial.serving.result import findings_of
+from scantrial.serving.findings import findings_of
 from scantrial.serving.sending import send
 from scantrial.serving.server import Server
 
@@ -136,20 +136,47 @@ def test_a_trajectory_must_be_the_models_in_whatever_units(models, serving, wire
             assert_declined(wire.play(server.port, other), "not acquired along the 24 shots")
 
 
-def test_numbers_and_classes_are_summed_up_too():
+def test_a_cines_phases_give_its_numbers_classes_and_outlines(serving, wire, tmp_path):
+    size = {"matrix": 32, "slices": 2, "frames": 4}
+    cohort = scantrial.virtual_hearts(tmp_path / "hearts", patients=20, **size)
+    study = scantrial.Study(
+        targets=["lv_ef_percent", "group", {"name": "left_ventricle", "label": 3}],
+        reference="short",
+        test_share=0.25,
+        training={"epochs": 2},
+        arms={"short": {"sampling": {"kind": "gaussian", "acceleration": 2}}},
+    )
+    run = scantrial.run(study, cohort, tmp_path / "run")
+    model = scantrial.Model.load(run.folder / "models" / "short")
+    scan = cohort.scan(0)
+    rows, outlines = model.answer(scan)
+    with serving(model) as server:
+        sent = send(scan, port=server.port, model=model).result
+        answer = wire.play(server.port, wire.scan(scan))
+        short = wire.play(server.port, wire.scan(replace(scan, kspace=scan.kspace[:, :, :3])))
+    for result in (sent, answer.result):
+        numbers = pd.DataFrame(result.rows)[["score", "volume_ml"]].astype(float)
+        np.testing.assert_allclose(numbers, rows[["score", "volume_ml"]], rtol=1e-4, atol=1e-5)
+    assert answer.summary.meta["ScantrialFindings"] == [
+        f"lv_ef_percent: {rows['score'][0]:.4g}",
+        f"group: {rows['call'][1]}",
+        f"left_ventricle: {rows['volume_ml'].max():.1f} ml",
+    ]
+    returned = np.reshape([own.pixels.T for own in answer.series[4]], outlines.shape)
+    assert outlines.any() and np.array_equal(returned, outlines) and len(answer.series[3]) == 8
+    assert answer.series[4][0].meta["ScantrialLabels"] == ["left_ventricle: 3"]
+    assert "it has 3 frames" in short.result.reason and 4 not in short.series
+    assert {own.answer for own in short.result.findings} == {"cannot assess"}
+
+
+def test_slices_are_summed_up_and_clear_no_patient_without_a_threshold_for_one():
+    calls = ["cannot assess", "positive", "positive", "negative", "positive"]
     rows = [
-        {"slice": None, "target": "ef", "score": 41.237, "threshold": None, "call": None},
-        {"slice": None, "target": "group", "class": "a", "score": 0.2, "call": "b"},
-        {"slice": None, "target": "group", "class": "b", "score": 0.8, "call": "b"},
-        {"slice": None, "target": "mass", "score": None, "call": "cannot assess"},
-        *(
-            {"slice": n, "target": "lesion", "call": call, "patient_call": "positive"}
-            for n, call in enumerate(["positive"] * 3 + ["negative", "positive", "cannot assess"])
-        ),
-    ]
+        {"slice": n, "target": "lesion", "score": 0.25, "threshold": 0.5, "call": call}
+        for n, call in enumerate(calls)
+    ] + [{"slice": None, "target": "age", "score": 41.237, "call": None}]
     assert [(own.answer, own.detail) for own in findings_of(rows)] == [
+        ("positive in 3 of 5 slices", "positive in slices 1-2, 4; cannot assess in slice 0"),
         ("41.24", ""),
-        ("b", "score 0.80"),
-        ("cannot assess", ""),
-        ("positive", "positive in slices 0-2, 4; cannot assess in slice 5"),
     ]
+    assert list(map(str, findings_of(rows, 3))) == ["lesion: negative", "age: 41.24"]

@@ -129,8 +129,8 @@ def test_a_stalled_client_disturbs_nobody_and_is_dropped(serving, wire, patient)
         link.sendall(b"".join(good[:60]) + good[60][:100])
         wire.next(stream)
         assert wire.play(server.port, good).result.status == "assessed"
-    for limit, cause in [("idle_s", "nothing came for 1 s"), ("session_s", "the limit of 1 s")]:
-        with serving(**{limit: 1}) as server, wire.connected(server.port) as (link, stream):
+    for limit, cause in [("idle_s", "nothing came for 0.3 s"), ("session_s", "limit of 0.3 s")]:
+        with serving(**{limit: 0.3}) as server, wire.connected(server.port) as (link, stream):
             link.sendall(b"".join(good[:60]))
             assert cause in wire.answer(stream).words
 

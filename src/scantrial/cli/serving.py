@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, Option
 
 from scantrial.cli import show
 from scantrial.cli.options import Axes, Domain, Force, Json, Part, Units, reading
@@ -89,7 +89,7 @@ def send(
     part: Part = None,
     trajectory_units: Units = None,
 ) -> None:
-    """Play a scan to the server, as a scanner would. Exits with 1 if it calls for a rescan."""
+    """Play a scan to the server, as a scanner would."""
     from scantrial.serving import sending
 
     result = sending.send(
@@ -117,5 +117,3 @@ def send(
             f"Note: {n}" for n in result.notes
         ]:
             print(f"\n{words}")
-    if result.rescan:
-        raise Exit(1)

@@ -29,16 +29,17 @@ class Channel(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        if time.monotonic() > self._deadline:
-            raise InputError(f"it took longer than the limit of {self._limits.session_s:g} s.")
+        idle_s, left_s = self._limits.idle_s, self._deadline - time.monotonic()
         try:
-            return self._socket.recv_into(buffer)
+            if left_s > 0:
+                self._socket.settimeout(min(idle_s, left_s))
+                return self._socket.recv_into(buffer)
         except TimeoutError:
-            raise InputError(
-                f"it is incomplete: nothing came for {self._limits.idle_s:g} s."
-            ) from None
+            if idle_s < left_s:
+                raise InputError(f"it is incomplete: nothing came for {idle_s:g} s.") from None
         except OSError:
             return 0
+        raise InputError(f"it took longer than the limit of {self._limits.session_s:g} s.")
 
     def send(self, content: bytes) -> None:
         self._writer.submit(self._write, memoryview(content))
@@ -54,6 +55,7 @@ class Channel(io.RawIOBase):
 
     def finish(self, heard_all: bool) -> None:
         """Deliver what is left. Closing on unread input would reset the connection and lose it."""
+        self._socket.settimeout(self._limits.idle_s)
         self._listening = False
         self._writer.submit(self._socket.shutdown, socket.SHUT_WR)
         if not heard_all:

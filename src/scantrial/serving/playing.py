@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 
 import h5py
 import numpy as np
+from numpy.typing import NDArray
 
 from scantrial.acquisition.conversion import stack_of
 from scantrial.acquisition.protocol import Acquisition
@@ -33,25 +34,21 @@ def recorded(path: Path) -> Iterator[mrd.Message] | None:
 def acquired(scan: Scan, acquisition: Acquisition) -> Scan:
     """What this acquisition measures of a full scan, noise and all, as `predict` simulates it."""
     acquisition.check(scan)
-    prepared = acquisition.prepare(scan)
-    stack = stack_of(acquisition, scan)
+    prepared, stack = acquisition.prepare(scan), stack_of(acquisition, scan)
     # Where the scanner's slices are thicker, a prepared scan repeats each.
     slices = np.unique(stack.covering, return_index=True)[1].tolist()
-    planes = []
-    for index in slices:
-        parts = acquisition.measure([(prepared, index)]).contrasts
-        if acquisition.trajectory:
-            planes.append([own.samples.numpy() for own in parts])
-            continue
-        width = acquisition.matrix[1]
-        filled = np.zeros((len(parts), *parts[0].samples.shape[:-1], width), np.complex64)
-        for into, own in zip(filled, parts, strict=True):
-            into[..., own.sampling.numpy() + width // 2] = own.samples.numpy()
-        planes.append(list(filled))
-    kspace, scale = np.array(planes), np.divide(prepared.matrix, acquisition.matrix)
-    names = tuple(
-        str(part.contrast) for part in acquisition.parts if isinstance(part.contrast, str)
-    )
+    planes = np.array([_planes(acquisition, prepared, index) for index in slices])
+    named = [part.contrast for part in acquisition.parts if isinstance(part.contrast, str)]
+    names = tuple(dict.fromkeys(named))
+    contrasts = [
+        names.index(part.contrast) if isinstance(part.contrast, str) else part.contrast or 0
+        for part in acquisition.parts
+    ]
+    frames = [part.frame or 0 for part in acquisition.parts]
+    # A model that reads frame 3 looks for it there, so the places before it hold copies.
+    kspace = np.tile(planes[:, :1, None], (1, max(contrasts) + 1, max(frames) + 1, 1, 1, 1))
+    kspace[:, contrasts, frames] = planes
+    scale = np.divide(prepared.matrix, acquisition.matrix)
     affine = prepared.affine
     if affine is not None:
         change = np.diag([*scale, stack.spacing_mm / stack.source_mm, 1])
@@ -71,6 +68,17 @@ def acquired(scan: Scan, acquisition: Acquisition) -> Scan:
         contrasts=names,
         trajectory=trajectory,
     )
+
+
+def _planes(acquisition: Acquisition, prepared: Scan, index: int) -> NDArray[np.complex64]:
+    """(parts, coils, readout, lines or shots) of one slice, with zeros for the lines left out."""
+    parts, width = acquisition.measure([(prepared, index)]).parts, acquisition.matrix[1]
+    if acquisition.trajectory:
+        return np.concatenate([own.samples.numpy() for own in parts])
+    filled = np.zeros((len(parts), *parts[0].samples.shape[1:-1], width), np.complex64)
+    for into, own in zip(filled, parts, strict=True):
+        into[..., own.sampling.numpy() + width // 2] = own.samples[0].numpy()
+    return filled
 
 
 def as_readouts(scan: Scan, protocol: str, settings: Settings) -> Iterator[mrd.Message]:

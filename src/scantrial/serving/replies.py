@@ -9,12 +9,20 @@ from numpy.typing import NDArray
 from scantrial.data.formats import mrd
 from scantrial.data.formats.mrd_images import image_of
 from scantrial.data.formats.pictures import Pictures
-from scantrial.serving.result import Result, findings_of
+from scantrial.serving.assessment import Read
+from scantrial.serving.findings import findings_of
+from scantrial.serving.result import Result
 from scantrial.serving.summary import SIDE, WHITE, summary
 
-IMAGES, CORRECTED, FINDINGS, SUMMARY = 1, 2, 3, 100  # the series
+IMAGES, CORRECTED, FINDINGS, OUTLINES, SUMMARY = 1, 2, 3, 4, 100  # the series
 RESULT = "ScantrialResult"
-_NAMES = {IMAGES: "images", CORRECTED: "corrected", FINDINGS: "findings", SUMMARY: "summary"}
+_NAMES = {
+    IMAGES: "images",
+    CORRECTED: "corrected",
+    FINDINGS: "findings",
+    OUTLINES: "outlines",
+    SUMMARY: "summary",
+}
 _COPIED = ("measurement_uid", "patient_table_position", "acquisition_time_stamp")
 
 
@@ -26,26 +34,41 @@ class Replies:
         self._send = send
         self._counts: Counter[int] = Counter()
 
-    def images(self, pictures: Pictures, first: int, series: int = IMAGES) -> None:
-        for index, contrast, frame in np.ndindex(pictures.images.shape[:3]):
-            counters = {"slice": (first + index) % 2**16, "contrast": contrast, "phase": frame}
-            attributes, fields = self._labels(series)
-            plane = pictures.images[index, contrast, frame]
-            self._send(bytes(image_of(plane, pictures, index, attributes, **counters, **fields)))
+    def images(
+        self,
+        pictures: Pictures,
+        first: int,
+        series: int = IMAGES,
+        more: Callable[[int], mrd.Attributes] = lambda _: {},
+    ) -> None:
+        """Slices are numbered from `first`, and each has `more` attributes."""
+        for index, planes in enumerate(pictures.images):
+            own, number = more(index), (first + index) % 2**16
+            for contrast, frame in np.ndindex(planes.shape[:2]):
+                attributes, fields = self._labels(series)
+                fields |= {"slice": number, "contrast": contrast, "phase": frame}
+                image = image_of(
+                    planes[contrast, frame], pictures, index, {**attributes, **own}, **fields
+                )
+                self._send(bytes(image))
 
     def whole(self, pictures: Pictures) -> None:
         """If slices that were sent turned out not to be finished, this is a series of its own."""
         self.images(pictures, 0, CORRECTED if self._counts[IMAGES] else IMAGES)
 
-    def findings(self, result: Result, read: Pictures) -> None:
-        """The images that a model read, each with what it found there."""
-        for index, plane in enumerate(read.images[:, 0, 0]):
-            rows = [row | {"slice": None} for row in result.rows if row.get("slice") == index]
-            found = findings_of(rows) + [own for own in result.findings if not rows]
-            words = [f"{own.target}: {own.answer}" for own in found]
-            attributes, fields = self._labels(FINDINGS)
-            attributes |= {"ImageComments": words, "ScantrialFindings": words}
-            self._send(bytes(image_of(plane, read, index, attributes, slice=index, **fields)))
+    def findings(self, result: Result, read: Read) -> None:
+        """The images that a model read, each with what it found there, and its outlines."""
+
+        def found(index: int) -> mrd.Attributes:
+            words = [str(own) for own in findings_of(result.rows, index)]
+            return {"ImageComments": words, "ScantrialFindings": words} if words else {}
+
+        self.images(read.pictures, 0, FINDINGS, found)
+        if read.outlines is not None:
+            labels = max(int(read.outlines.max()), 1) + 1
+            window = {"WindowCenter": str(labels // 2), "WindowWidth": str(labels)}
+            outlines = read.pictures._replace(images=read.outlines[:, None])
+            self.images(outlines, 0, OUTLINES, lambda _: window | {"ScantrialLabels": read.labels})
 
     def summary(self, result: Result) -> None:
         attributes, fields = self._labels(SUMMARY)
@@ -58,7 +81,7 @@ class Replies:
             "WindowWidth": str(WHITE + 1),
             "ScantrialStatus": result.status,
             "ScantrialQuality": result.quality.verdict if result.quality else "cannot assess",
-            "ScantrialFindings": [f"{own.target}: {own.answer}" for own in result.findings] or "",
+            "ScantrialFindings": [str(own) for own in result.findings] or "",
             "ScantrialReason": result.reason or "",
             RESULT: result.model_dump_json(ensure_ascii=True),
         }

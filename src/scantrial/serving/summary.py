@@ -45,7 +45,7 @@ def summary(result: Result) -> NDArray[np.uint16]:
 def _paragraphs(result: Result) -> Iterator[tuple[str, int, bool]]:
     """Each with its size and whether it is bold, the weightiest first."""
     for finding in result.findings:
-        yield f"{finding.target}: {finding.answer}", 22, True
+        yield str(finding), 22, True
     if result.rescan and not result.findings and not result.quality:
         yield "Cannot assess", 22, True
     if result.quality:

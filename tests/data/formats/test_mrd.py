@@ -14,7 +14,7 @@ from scantrial import InputError
 from scantrial.data.formats import mrd
 
 sizes = st.integers(1, 5)
-PIXELS = ["u2", "i2", "u4", "i4", "f4", "f8", "c8", "c16"]
+PIXELS = ["u2", "i2", "u4", "f4", "f8", "c8", "c16"]  # the package cannot write int32
 
 
 class Trickle(io.BytesIO):

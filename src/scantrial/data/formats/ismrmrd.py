@@ -81,6 +81,9 @@ def readouts_of(records: Records, chosen: NDArray[np.bool_]) -> Readouts:
     def samples(row: int) -> Samples:
         return np.frombuffer(data[row], "<c8").reshape(channels[row], -1)
 
+    def joined(first: int, stop: int) -> NDArray[np.complex64]:
+        return np.frombuffer(bytearray().join([data[row] for row in rows[first:stop]]), "<c8")
+
     def places(index: int) -> NDArray[np.float32]:
         return np.frombuffer(trajectories[rows[index]], "<f4").reshape(length[index], -1)
 
@@ -107,4 +110,5 @@ def readouts_of(records: Records, chosen: NDArray[np.bool_]) -> Readouts:
         directions=np.stack(directions, axis=1).astype(float),
         noise=[samples(row) for row in np.flatnonzero(flags & NOISE).tolist()],
         trajectory=places if has_trajectory else None,
+        joined=joined,
     )

@@ -5,7 +5,7 @@ import math
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
-from xml.etree import ElementTree
+from xml.sax.saxutils import escape
 
 import numpy as np
 from numpy.lib.recfunctions import require_fields
@@ -88,13 +88,15 @@ class Image(NamedTuple):
     @classmethod
     def of(cls, pixels: NDArray[Any], attributes: Attributes, **fields: object) -> "Image":
         """A magnitude image (y, x), with these fields of its header set."""
-        root = ElementTree.Element("ismrmrdMeta")
+        metas = []
         for name, values in attributes.items():
-            meta = ElementTree.SubElement(root, "meta")
-            ElementTree.SubElement(meta, "name").text = name
-            for value in [values] if isinstance(values, str) else values:
-                ElementTree.SubElement(meta, "value").text = printable(value)
-        text, head = ElementTree.tostring(root, encoding="utf-8"), np.zeros((), IMAGE_HEAD)
+            cells = [values] if isinstance(values, str) else values
+            tagged = "".join(f"<value>{escape(printable(cell))}</value>" for cell in cells)
+            metas.append(f"<meta><name>{escape(name)}</name>{tagged}</meta>")
+        text, head = (
+            f"<ismrmrdMeta>{''.join(metas)}</ismrmrdMeta>".encode(),
+            np.zeros((), IMAGE_HEAD),
+        )
         own = {"version": 1, "channels": 1, "image_type": 1, "attribute_string_len": len(text)}
         kind = next(number for number, dtype in _PIXELS.items() if dtype == pixels.dtype)
         sizes = {"data_type": kind, "matrix_size": (*pixels.shape[::-1], 1)}
@@ -120,7 +122,9 @@ CLOSING = struct.pack("<H", CLOSE)
 
 def printable(text: str) -> str:
     """Without the characters that XML cannot hold and terminals obey."""
-    return "".join(own if own.isprintable() else " " for own in text)
+    return (
+        text if text.isprintable() else "".join(own if own.isprintable() else " " for own in text)
+    )
 
 
 class _Slabs:

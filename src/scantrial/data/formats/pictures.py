@@ -1,6 +1,7 @@
 """A scan's magnitude images straight from its readouts, where no k-space is wanted."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -55,23 +56,23 @@ def _magnitudes(grid: LineGrid) -> Images | None:
     the coils are combined. That and the transform back to k-space are most of a Scan's time.
     """
     (rows, columns, _), width = grid.shown, grid.outer[4]
-
-    def cropped(block: torch.Tensor) -> torch.Tensor:
-        return _middle(torch.fft.ifft(block, norm="ortho"), rows)
-
-    hybrid = grid.averaged(cropped)[:, :, :, 0]  # (slices, contrasts, frames, lines, coils, rows)
+    unscaled = partial(torch.fft.ifft, norm="forward")
+    hybrid = grid.averaged(lambda block: _middle(unscaled(block), rows))[:, :, :, 0]
     images = np.empty((*hybrid.shape[:3], rows, columns), np.float32)
     for plane in np.ndindex(hybrid.shape[:3]):
         power = torch.zeros(rows, width, 2)
         for coil in hybrid[plane].permute(1, 2, 0):  # one at a time stays in cache
-            parts = torch.view_as_real(torch.fft.ifft(coil, norm="ortho"))
+            parts = torch.view_as_real(unscaled(coil))
             power.addcmul_(parts, parts)
-        images[plane] = _middle(power[..., 0] + power[..., 1], columns).sqrt().numpy()
+        mean = torch.cat(_middle(power[..., 0] + power[..., 1], columns), -1) / (
+            width * grid.padded
+        )
+        torch.sqrt(mean, out=torch.from_numpy(images[plane]))
     return images if 1e-12 < images.max() < np.inf else None
 
 
-def _middle(uncentred: torch.Tensor, size: int) -> torch.Tensor:
-    """What `crop_image` keeps of the last axis, from an image whose centre is at index 0."""
+def _middle(uncentred: torch.Tensor, size: int) -> list[torch.Tensor]:
+    """The halves that `crop_image` keeps of the last axis, if the image's centre is at index 0."""
     length = uncentred.shape[-1]
     before = length // 2 - (length - size) // 2
-    return torch.cat([uncentred[..., length - before :], uncentred[..., : size - before]], dim=-1)
+    return [uncentred[..., length - before :], uncentred[..., : size - before]]

@@ -30,6 +30,7 @@ class Readouts:
         discard: samples to ignore at the start and the end.
         position, directions: of the slice's centre and its readout, phase and normal, in LPS mm.
         trajectory: reads one's (samples, 2 or more) coordinates, if the file has any.
+        joined: reads the samples of those from one index up to another, end to end, in one copy.
     """
 
     samples: Callable[[int], Samples]
@@ -48,6 +49,7 @@ class Readouts:
     directions: NDArray[np.float64]
     noise: Sequence[Samples]
     trajectory: Callable[[int], NDArray[np.float32]] | None = None
+    joined: Callable[[int, int], NDArray[np.complex64]] | None = None
 
 
 def assemble(readouts: Readouts, encoding: Encoding, trajectory_units: str | None = None) -> Scan:
@@ -123,7 +125,7 @@ def slice_order(
     """
     _, first, slices = np.unique(counters, return_index=True, return_inverse=True)
     directions, centres = directions[first], position[first]
-    parallel = np.allclose(directions, directions[0], atol=1e-3)
+    parallel = np.abs(directions - directions[0]).max() <= 1e-3
     if not parallel or not abs(np.linalg.det(directions[0])) > 0.9:
         return slices, None
     heights = centres @ directions[0, 2]
@@ -164,7 +166,6 @@ class LineGrid:
         partitions, depth = np.zeros_like(lines), 1
         if np.ptp(readouts.partition):
             partitions, depth = _placed(readouts.partition, encoding.centre[1], encoding.encoded[2])
-        _check_counters(readouts, planes)
         # Readouts longer than the header says are oversampled beyond its field of view.
         kept = readouts.length - readouts.discard.sum(axis=1)
         self.length = max(int(kept.max()), encoding.encoded[0])
@@ -183,6 +184,7 @@ class LineGrid:
             (*planes.T, partitions + padded[2] // 2, lines + padded[1] // 2), self.outer
         )
         self.counts = np.bincount(self.cells, minlength=math.prod(self.outer))
+        _check_counters(readouts, planes, self.counts.max() > 1)
         filled = self.counts.reshape(self.outer)[:, :, :, partitions.min() + padded[2] // 2 :] > 0
         filled = filled[:, :, :, : np.ptp(partitions) + 1]
         self.acquired = np.asarray(filled[filled.any(axis=(3, 4))].all(axis=(0, 1)))
@@ -190,7 +192,7 @@ class LineGrid:
 
     def scan(self) -> Scan:
         rows, columns, thick = self.shown
-        kspace = self.averaged(lambda block: crop_field_of_view(block, rows, -1))
+        kspace = self.averaged(lambda block: [crop_field_of_view(block, rows, -1)])
         if self.outer[3] > 1:  # a 3-D scan's partitions become its slices
             kspace = crop_image(to_image(kspace, (3,)), thick, 3)
         samples = kspace.movedim(3, 1).flatten(0, 1).movedim(3, -1).numpy()
@@ -198,17 +200,23 @@ class LineGrid:
             samples, self.acquired, self.affine, self.oriented, image_matrix=(rows, columns)
         )
 
-    def averaged(self, cropped: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
-        """(*outer, coils, rows): each line centred, `cropped` of its oversampling, and averaged."""
+    def averaged(self, cropped: Callable[[torch.Tensor], Sequence[torch.Tensor]]) -> torch.Tensor:
+        """(*outer, coils, rows): each line centred, `cropped` of its oversampling, and averaged.
+
+        `cropped` gives a line in pieces, since joining them first would be one more copy.
+        """
         shape, counts = (self.coils, self.shown[0]), self.counts
-        by_line = torch.from_numpy(np.zeros((len(counts), *shape), np.complex64))
-        once = counts.max() == 1
+        blank, once = np.empty if (counts == 1).all() else np.zeros, counts.max() == 1
+        by_line = torch.from_numpy(blank((len(counts), *shape), np.complex64))
         for cells, block in self._blocks():
-            lines, at = cropped(torch.from_numpy(block)), torch.from_numpy(cells)
-            if once:
-                by_line.numpy()[cells] = lines.numpy()
-            else:
-                by_line.index_add_(0, at, lines / torch.from_numpy(counts[cells]).view(-1, 1, 1))
+            pieces = cropped(torch.from_numpy(block))
+            places = by_line.split([piece.shape[-1] for piece in pieces], dim=-1)
+            for into, piece in zip(places, pieces, strict=True):
+                if once:
+                    into.numpy()[cells] = piece.numpy()
+                else:
+                    shares = piece / torch.from_numpy(counts[cells]).view(-1, 1, 1)
+                    into.index_add_(0, torch.from_numpy(cells), shares)
         return by_line.view(*self.outer, *shape)
 
     def _blocks(self) -> Iterator[tuple[Ints, Samples]]:
@@ -222,20 +230,31 @@ class LineGrid:
         kept = np.maximum(lengths - after - before, 0)
         starts = self.length // 2 - (np.where(centres, centres, lengths // 2) - before)
         starts = starts.clip(0, self.length - kept) + self.padded // 2 - self.length // 2
-        spans = np.column_stack([starts, before, kept, np.where(forward, 1, -1)]).tolist()
+        spans = np.column_stack([starts, before, kept, np.where(forward, 1, -1)])
         step = max(_CHUNK_SAMPLES // (self.coils * self.padded), 1)
         blank = np.empty if (kept == self.padded).all() else np.zeros
+        as_stored = (spans == (0, 0, self.padded, 1)).all() and not after.any()
         for first in range(0, len(spans), step):
             cells = self.cells[first : first + step]
+            if as_stored and readouts.joined:
+                yield (
+                    cells,
+                    readouts.joined(first, first + step).reshape(
+                        len(cells), self.coils, self.padded
+                    ),
+                )
+                continue
             block = blank((len(cells), self.coils, self.padded), np.complex64)
             for index, into in enumerate(block, start=first):
-                start, skipped, count, way = spans[index]
+                start, skipped, count, way = spans[index].tolist()
                 samples = readouts.samples(index)[:, skipped : skipped + count]
                 into[:, start : start + count] = samples[:, ::way]
             yield cells, block
 
 
-def _check_counters(readouts: Readouts, planes: Ints) -> None:
+def _check_counters(readouts: Readouts, planes: Ints, repeated: bool) -> None:
+    if np.ptp(readouts.line) and not repeated:
+        return
     distinct = ranks(np.column_stack([planes, readouts.line, readouts.partition]))
     repeats = np.bincount(ranks(np.column_stack([distinct, readouts.repeat])))
     if not np.ptp(readouts.line) or np.median(repeats) > 2:

@@ -6,7 +6,7 @@ import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks import files, reconstruction, scanners, serving, triage, varnet
+from benchmarks import files, quality, reconstruction, scanners, serving, triage, varnet
 from benchmarks.timing import Result
 
 CASES = {
@@ -26,6 +26,7 @@ CASES = {
         reconstruction.other_workloads,
         varnet.varnet_step,
         scanners.simulation,
+        quality.quality_score,
     )
 }
 

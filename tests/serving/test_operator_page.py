@@ -25,7 +25,8 @@ def test_the_page_follows_the_scans_and_markup_stays_text(models, serving, wire,
             expect(banners).to_contain_text("lesion: positive")
             expect(banners).to_contain_text(MARKUP)
             expect(detail).to_contain_text("positive in slice")
-            expect(page.locator("#plots img")).not_to_have_js_property("naturalWidth", 0)
+            for plot in ("against the pass mark", "How many slices pass"):
+                expect(page.get_by_alt_text(plot)).not_to_have_js_property("naturalWidth", 0)
             assert page.locator("b, img[src=x]").count() == 0 and page.title() == "scantrial"
 
             with wire.connected(server.port) as (link, _):

@@ -151,7 +151,7 @@ def test_only_listed_clients_get_in_and_the_page_then_needs_its_token(serving, w
             assert stream.read() == b""
         assert wire.play(server.port, wire.scan(patient()), source="127.0.0.2").result.id == 1
         page, token = server.page.split("?")
-        for path in ("", "scans", "scans/1", "scans/1/quality.svg"):
+        for path in ("", "scans", "scans/1", "scans/1/slices.svg"):
             codes = [web.get(f"{page}{path}?{own}").status_code for own in ("", "token=é", token)]
             assert codes == [401, 401, 200]
         assert web.get(f"{page}health").json()["status"] == "ok"
@@ -249,6 +249,6 @@ def test_send_plays_any_scan_and_says_what_came_of_it(
             *slices, _ = send(path, port=server.port, images=images, **options).images
             assert_close([own.pixels[0, 0].T for own in slices], read_scan(path, **options).image())
         arguments = ["--port", server.port, "--axes", options["axes"], "--out", tmp_path / "s.png"]
-        assert cli("send", path, *arguments).stdout.startswith("quality  pass")
+        assert cli("send", path, *arguments).stdout.startswith("Quality  pass")
         with pytest.raises(InputError, match="--force"):
             send(path, port=server.port, out=tmp_path / "s.png")

@@ -10,6 +10,7 @@ from pydicom.dataset import Dataset, FileMetaDataset
 from pydicom.uid import ExplicitVRLittleEndian, MRImageStorage
 
 import scantrial
+from scantrial.quality.model import QualityModel
 from scantrial.serving.assessment import Assessor
 from scantrial.serving.limits import Limits
 from scantrial.serving.store import Store
@@ -41,7 +42,9 @@ def watching(tmp_path):
     with closing(Store(tmp_path)) as store:
 
         def start(model=None):
-            watcher = Watcher(tmp_path / "in", Assessor(model, Limits(), None), store)
+            watcher = Watcher(
+                tmp_path / "in", Assessor(model, QualityModel.load(), Limits()), store
+            )
             return lambda *times: [watcher.look(now) for now in times] and store.recent(9)
 
         yield start

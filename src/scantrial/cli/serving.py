@@ -34,6 +34,12 @@ def serve(
     watch: Annotated[
         Path | None, Option(help="Also assess the DICOM and raw files put into this folder.")
     ] = None,
+    quality_model: Annotated[
+        Path | None, Option(help="A quality model's folder, in place of the shipped one.")
+    ] = None,
+    ruler: Annotated[
+        Path | None, Option(help="A ruler's folder, in place of the quality model's own.")
+    ] = None,
     trajectory_units: Units = None,
     scan_mb: Annotated[float, _limit("The largest scan.")] = 2000,
     connections: Annotated[int, _limit("At once, from one address.")] = 8,
@@ -56,6 +62,8 @@ def serve(
         page_port=page_port,
         allow=allow or (),
         watch=watch,
+        quality_model=quality_model,
+        ruler=ruler,
         trajectory_units=trajectory_units,
         scan_mb=scan_mb,
         connections=connections,
@@ -105,15 +113,9 @@ def send(
     if json:
         print(result.model_dump_json(indent=1))
     else:
-        rows = [(own.target, own.answer, own.detail) for own in result.findings]
-        quality = result.quality
-        rows.append(
-            ("quality", quality.verdict, quality.detail)
-            if quality
-            else ("quality", "cannot assess", "")
-        )
-        show.columns(rows)
-        for words in [f"Rescan. {result.reason}"] * result.rescan + [
-            f"Note: {n}" for n in result.notes
-        ]:
-            print(f"\n{words}")
+        findings = [*result.findings, result.quality_finding]
+        show.columns([(own.target, own.answer, own.detail) for own in findings])
+        if result.rescan:
+            print(f"\nRescan. {result.reason}")
+        for note in result.notes:
+            print(f"\nNote: {note}")

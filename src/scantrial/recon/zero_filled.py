@@ -1,11 +1,12 @@
 """No solving at all: the root sum of squares of the zero-filled coil images."""
 
+from dataclasses import replace
 from typing import Literal
 
-import torch
 from torch import Tensor
 
 from scantrial.data.measurement import Measurement
+from scantrial.physics.coils import root_sum_of_squares
 from scantrial.recon.base import MethodSettings, Reconstruction
 
 
@@ -21,6 +22,7 @@ class RssSettings(MethodSettings):
 
 class ZeroFilled(Reconstruction):
     def forward(self, measurement: Measurement) -> Tensor:
-        # In double precision, because the squares of raw values may not fit in float32.
-        parts = torch.view_as_real(measurement.coil_images()).double()
-        return torch.linalg.vector_norm(parts, dim=(1, 4)).float()
+        # Scaled for the while, because the squares of raw values may not fit in float32.
+        peak = measurement.samples.detach().abs().amax(dim=(1, 2, 3), keepdim=True).clamp_min(1e-30)
+        scaled = replace(measurement, samples=measurement.samples / peak)
+        return peak[:, 0] * root_sum_of_squares(scaled.coil_images())

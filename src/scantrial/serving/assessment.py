@@ -3,37 +3,34 @@
 import copy
 import hashlib
 import json
-import logging
-import traceback
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from safetensors.torch import save
 
 from scantrial.base.errors import InputError
+from scantrial.base.files import digest
 from scantrial.data.formats.pictures import Pictures
 from scantrial.data.scan import Scan
 from scantrial.data.targets import Segmentation
+from scantrial.quality.model import QualityModel
 from scantrial.serving import completeness, suitability
 from scantrial.serving.findings import Finding, findings_of
 from scantrial.serving.intake import Arrival, Intake, unquoted
 from scantrial.serving.limits import Limits
-from scantrial.serving.result import Quality, Result
+from scantrial.serving.logs import log_fault
+from scantrial.serving.result import Result
 from scantrial.trial.model import CANNOT_ASSESS, Model
 
-_log = logging.getLogger(__name__)
-
-
-def log_fault(error: BaseException) -> None:
-    """Log where an unexpected error arose, and not its text, which may quote a header or a path."""
-    frames = traceback.extract_tb(error.__traceback__)[-3:]
-    places = ", ".join(f"{Path(own.filename).name}:{own.lineno}" for own in frames)
-    _log.error("Unexpected %s at %s", type(error).__name__, places)
-
-
-def log_result(result: Result) -> None:
-    _log.info("Scan %s: %s. %s", result.id, result.headline, result.reason or "")
+_FAILURES = {
+    "noise": "The images are too noisy. Check the coil, and scan again.",
+    "motion": "The patient seems to have moved. Scan again.",
+    "no anatomy": "The images show no anatomy. Check the coil and the planning, and scan again.",
+}
+_BY_RULER = (
+    "Quality was judged by the ruler, as the model has no record of what its acquisition should "
+    "score. Run its study again to add one."
+)
 
 
 class Read(NamedTuple):
@@ -45,12 +42,15 @@ class Read(NamedTuple):
 
 
 class Assessor:
-    """One model, or none, for every client."""
+    """One quality gate and one model, or none, for every client."""
 
-    def __init__(self, model: Model | None, limits: Limits, units: str | None) -> None:
+    def __init__(
+        self, model: Model | None, gate: QualityModel, limits: Limits, units: str | None = None
+    ) -> None:
         self.model, self.limits, self.units = model, limits, units
         self.name = self.version = None
-        self._reach = 1.0
+        self._gate, self._reach = gate, 1.0
+        self._gate_version = digest(gate.fingerprint, gate.ruler.scores, gate.ruler.pass_level)[:12]
         if model:
             content = model.card.model_dump_json().encode() + save(model.weights)
             self.name, self.version = model.card.arm, hashlib.sha256(content).hexdigest()[:12]
@@ -62,54 +62,63 @@ class Assessor:
     def begun(self, **fields: object) -> Result:
         """The result of a scan that is still arriving."""
         findings = [Finding(target=name) for name in self.model.card.targets] if self.model else []
-        own = {"model": self.name, "model_version": self.version, "findings": findings}
-        return Result.model_validate(own | fields)
+        versions = {"model_version": self.version, "quality_version": self._gate_version}
+        return Result.model_validate({"model": self.name, "findings": findings} | versions | fields)
 
     def assess(self, begun: Result, arrival: Arrival) -> tuple[Result, Read | None]:
-        """The result, and the images that a model read, if it came to that. Never raises."""
+        """The result, and what a model read, if it came to that. Never raises."""
         pictures = arrival.pictures
         facts = {"protocol": arrival.facts.protocol, "slices": pictures and len(pictures.images)}
-        result = begun.model_copy(update=facts | {"status": "assessed"})
+        result = begun.model_copy(update=facts | {"status": "assessed", "notes": []})
         try:
             if arrival.problem or pictures is None or arrival.scan is None:
-                return result.declined(arrival.problem or "it holds nothing."), None
-            if self.model:
-                with unquoted("its data"):
-                    scan = arrival.scan()
-                return self._with_model(self.model, result, arrival, scan)
-            completeness.check_lines(pictures.acquired, arrival.facts)
-            result.quality = Quality(verdict="pass")
-            return result, None
+                raise InputError(arrival.problem or "it holds nothing.")
+            if self.model is None:
+                completeness.check_lines(pictures.acquired, arrival.facts)
+                self._judge(result, pictures)
+                return result, None
+            with unquoted("its data"):
+                scan = arrival.scan()
+            if unchecked := suitability.check(self.model.card.acquisition, scan, arrival):
+                names = ", ".join(unchecked)
+                result.notes.append(f"Not checked, as the scan or the model does not say: {names}.")
+            images = self.model.image(scan, as_acquired=True)
+            pictures = Pictures.of(scan, images.reshape(len(images), 1, -1, *images.shape[-2:]))
+            self._judge(result, pictures)
+            return result, _read(self.model, scan, pictures, result)
         except InputError as error:
             return result.declined(str(error)), None
         except Exception as error:
             log_fault(error)
             return result.declined("The server failed on this scan. Its log says where."), None
 
-    def _with_model(
-        self, model: Model, result: Result, arrival: Arrival, scan: Scan
-    ) -> tuple[Result, Read | None]:
-        if unchecked := suitability.check(model.card.acquisition, scan, arrival):
-            names = ", ".join(unchecked)
-            result.notes = [f"Not checked, as the scan or the model does not state it: {names}."]
-        images = model.image(scan, as_acquired=True)
-        pictures = Pictures.of(scan, images.reshape(len(images), 1, -1, *images.shape[-2:]))
-        result.quality = Quality(verdict="pass")
-        if model.card.reader is None:
-            return result, Read(pictures)
-        # A reader is hooked while it reads. With a copy each, no client waits for another's scan.
-        own = copy.copy(model)
-        own.reader = copy.deepcopy(model.reader)
-        table, outlines = own.answer(scan, as_acquired=True)
-        rows = json.loads(table.to_json(orient="records", double_precision=15))
-        if doubt := rows[0].get("note"):
-            if not any("positive" in (row["call"], row.get("patient_call")) for row in rows):
-                return result.declined(doubt), None
-            # As from `predict`, such a scan may still raise a finding. It clears no slice.
-            rows = [
-                row | {"call": CANNOT_ASSESS} if row["call"] == "negative" else row for row in rows
-            ]
-            result.status, result.reason = "cannot assess", doubt
-        result.rows, result.findings = rows, findings_of(rows)
-        labels = [f"{own.name}: {', '.join(map(str, own.label))}" for own in model.card.outlines]
-        return result, Read(pictures, outlines, labels)
+    def _judge(self, result: Result, pictures: Pictures) -> None:
+        """Give the result its quality, and raise if that fails."""
+        expected = getattr(self.model.card, "quality", None) if self.model else None
+        if self.model and not expected:
+            result.notes.append(_BY_RULER)
+        images = pictures.images
+        source = images[:, 0, 0] if images.shape[1:3] == (1, 1) else Scan.from_image(images)
+        result.quality = quality = self._gate.assess(source, expected)
+        if quality.verdict == "fail":
+            raise InputError(_FAILURES[quality.reason or "noise"])
+
+
+def _read(model: Model, scan: Scan, pictures: Pictures, result: Result) -> Read:
+    """Give the result its findings, and raise if the model does not know such a scan."""
+    if model.card.reader is None:
+        return Read(pictures)
+    # A reader is hooked while it reads. With a copy each, no client waits for another's scan.
+    own = copy.copy(model)
+    own.reader = copy.deepcopy(model.reader)
+    table, outlines = own.answer(scan, as_acquired=True)
+    rows = json.loads(table.to_json(orient="records", double_precision=15))
+    if doubt := rows[0].get("note"):
+        if not any("positive" in (row["call"], row.get("patient_call")) for row in rows):
+            raise InputError(doubt)
+        # As from `predict`, such a scan may still raise a finding. It clears no slice.
+        rows = [row | {"call": CANNOT_ASSESS} if row["call"] == "negative" else row for row in rows]
+        result.status, result.reason = "cannot assess", doubt
+    result.rows, result.findings = rows, findings_of(rows)
+    labels = [f"{part.name}: {', '.join(map(str, part.label))}" for part in model.card.outlines]
+    return Read(pictures, outlines, labels)

@@ -3,16 +3,18 @@
 import secrets
 from collections.abc import Callable
 from importlib import resources
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, FastAPI, HTTPException, Path, Response
 from fastapi.responses import HTMLResponse, JSONResponse
 
 from scantrial.rating.server import _refuse_other_sites
+from scantrial.serving.plots import Plot, svg
 from scantrial.serving.result import Result
 from scantrial.serving.store import Store
 
 _RECENT = 50
+_BULK: Any = {"rows": True, "quality": {"slices", "left_out"}}
 Number = Annotated[int, Path(ge=0, lt=2**63)]
 
 
@@ -46,12 +48,18 @@ def operator_app(
 
     @guarded.get("/scans")
     def scans() -> Response:
-        recent = [own.model_dump(mode="json", exclude={"rows"}) for own in store.recent(_RECENT)]
+        recent = [own.model_dump(mode="json", exclude=_BULK) for own in store.recent(_RECENT)]
         return JSONResponse({"health": health(), "scans": recent})
 
     @guarded.get("/scans/{number}")
     def scan(number: Number) -> Response:
         return JSONResponse(stored(number).model_dump(mode="json"))
+
+    @guarded.get("/scans/{number}/{kind}.svg")
+    def plot(number: Number, kind: Plot) -> Response:
+        if (quality := stored(number).quality) is None:
+            raise HTTPException(404, "That scan's quality was not judged.")
+        return Response(svg(kind, quality), media_type="image/svg+xml")
 
     app.include_router(guarded)
     return app

@@ -80,7 +80,7 @@ class Replies:
             "WindowCenter": str((WHITE + 1) // 2),
             "WindowWidth": str(WHITE + 1),
             "ScantrialStatus": result.status,
-            "ScantrialQuality": result.quality.verdict if result.quality else "cannot assess",
+            "ScantrialQuality": result.quality.verdict if result.quality else "not judged",
             "ScantrialFindings": [str(own) for own in result.findings] or "",
             "ScantrialReason": result.reason or "",
             RESULT: result.model_dump_json(ensure_ascii=True),

@@ -5,24 +5,21 @@ from typing import Literal
 
 from pydantic import BaseModel, Field, computed_field
 
-from scantrial.serving.findings import Finding, Row, findings_of
+from scantrial.report.quality import Assessment
+from scantrial.serving.findings import Finding, Row, findings_of, runs
 from scantrial.trial.model import CANNOT_ASSESS
 
 
-class Quality(BaseModel):
-    """The quality gate's word. A slice with no anatomy has neither score nor verdict."""
-
-    verdict: str
-    detail: str = ""
-    score: float | None = None
-
-
 class Result(BaseModel):
-    """Attributes:
-    status: "receiving" until the scan ends. With "cannot assess", `reason` says why.
-    model, model_version: the arm's name, and a digest of its settings and weights.
-    rows: as `Model.predict` gives them.
-    notes: what could not be checked.
+    """One scan's answer, as it is stored and sent.
+
+    Attributes:
+        status: "receiving" until the scan ends. With "cannot assess", `reason` says why.
+        model, model_version: the arm's name, and a digest of its settings and weights.
+        quality_version: the same for the quality model and its pass mark.
+        quality: None if the scan was refused before that.
+        rows: as `Model.predict` gives them.
+        notes: what could not be checked.
     """
 
     id: int | None = None
@@ -31,10 +28,11 @@ class Result(BaseModel):
     protocol: str = ""
     model: str | None = None
     model_version: str | None = None
+    quality_version: str | None = None
     status: Literal["receiving", "assessed", "cannot assess"] = "receiving"
     reason: str | None = None
     slices: int | None = None
-    quality: Quality | None = None
+    quality: Assessment | None = None
     findings: list[Finding] = []
     rows: list[Row] = []
     notes: list[str] = []
@@ -43,25 +41,34 @@ class Result(BaseModel):
     @property
     def rescan(self) -> bool:
         """Whether the patient should stay for another scan."""
-        failed = self.quality is not None and self.quality.verdict == "fail"
-        return failed or self.status == CANNOT_ASSESS
+        return self.status == CANNOT_ASSESS
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def quality_finding(self) -> Finding:
+        """The verdict, worded as a finding is."""
+        if (quality := self.quality) is None:
+            return Finding(target="Quality", answer="not judged")
+        details = [f"score {quality.score:.1f}, pass mark {quality.pass_mark:.1f}"]
+        if failed := [own.slice for own in quality.slices if own.verdict == "fail"]:
+            details.append(f"fails in slice{'s' * (len(failed) > 1)} {runs(failed)}")
+        answer = f"{quality.verdict} ({quality.reason})" if quality.reason else quality.verdict
+        return Finding(
+            target="Quality", answer=answer, detail="; ".join(details) * bool(quality.slices)
+        )
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def headline(self) -> str:
         if self.status != "assessed":
             return "Receiving" if self.status == "receiving" else "Rescan: cannot assess"
-        if self.rescan:
-            return "Rescan: quality failed"
-        return (
-            "; ".join(map(str, self.findings))
-            or f"Quality: {self.quality and self.quality.verdict}"
-        )
+        passed = self.quality is not None and self.quality.verdict == "pass"
+        said = self.findings if self.findings and passed else [*self.findings, self.quality_finding]
+        return "; ".join(map(str, said))
 
     def declined(self, reason: str) -> "Result":
         """With no finding at all: a score from such a scan would be read as one."""
         rows = [{"target": own.target, "call": CANNOT_ASSESS} for own in self.findings]
-        findings = findings_of(rows)
         worded = "The scan was refused: " + reason if reason[0].islower() else reason
-        update = {"status": CANNOT_ASSESS, "reason": worded, "findings": findings, "rows": rows}
-        return self.model_copy(update=update)
+        update = {"status": CANNOT_ASSESS, "reason": worded, "findings": findings_of(rows)}
+        return self.model_copy(update=update | {"rows": rows})

@@ -20,8 +20,10 @@ from scantrial.base.files import PathLike, owning
 from scantrial.base.settings import validated
 from scantrial.base.version import VERSION
 from scantrial.data.formats import mrd
-from scantrial.serving.assessment import Assessor, log_fault
+from scantrial.quality.model import QualityModel
+from scantrial.serving.assessment import Assessor
 from scantrial.serving.limits import LOOPBACK, PORT, Limits
+from scantrial.serving.logs import log_fault
 from scantrial.serving.page import operator_app
 from scantrial.serving.result import Result
 from scantrial.serving.session import converse
@@ -43,6 +45,7 @@ class Server:
         port, page_port: 0 takes any free one. The page's default is the port after MRD's.
         allow: the addresses or networks that may send scans. The page then needs a token.
         watch: a folder whose new DICOM series and raw files are assessed too.
+        quality_model, ruler: their folders, in place of the shipped ones.
         trajectory_units: of trajectories whose header names none.
         limits: any of `scan_mb`, `connections`, `idle_s`, `session_s` and `settle_s`.
     """
@@ -57,6 +60,8 @@ class Server:
         page_port: int | None = None,
         allow: Sequence[str] = (),
         watch: PathLike | None = None,
+        quality_model: PathLike | None = None,
+        ruler: PathLike | None = None,
         trajectory_units: str | None = None,
         **limits: float,
     ) -> None:
@@ -69,7 +74,13 @@ class Server:
             raise InputError(f"{watch} is not a folder. Give --watch the one that scans go to.")
         checked = validated(Limits, dict(limits), "The server's limits")
         loaded = model if model is None or isinstance(model, Model) else Model.load(model)
-        self._assessor = Assessor(loaded, checked, trajectory_units)
+        if loaded and getattr(loaded.card, "quality", None) and (quality_model or ruler):
+            raise InputError(
+                "This model's scans are judged against its own record, by the shipped quality "
+                "model. Leave out --quality-model and --ruler."
+            )
+        gate = QualityModel.load(quality_model, ruler)
+        self._assessor = Assessor(loaded, gate, checked, trajectory_units)
         self._stop = threading.Event()
 
     def __enter__(self) -> Self:

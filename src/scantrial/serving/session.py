@@ -4,9 +4,10 @@ import socket
 
 from scantrial.base.errors import InputError
 from scantrial.data.formats import mrd
-from scantrial.serving.assessment import Assessor, log_result
+from scantrial.serving.assessment import Assessor
 from scantrial.serving.channel import Channel
 from scantrial.serving.intake import Arrival
+from scantrial.serving.logs import log_result
 from scantrial.serving.replies import Replies
 from scantrial.serving.store import Store
 

@@ -44,15 +44,13 @@ def summary(result: Result) -> NDArray[np.uint16]:
 
 def _paragraphs(result: Result) -> Iterator[tuple[str, int, bool]]:
     """Each with its size and whether it is bold, the weightiest first."""
-    for finding in result.findings:
-        yield str(finding), 22, True
-    if result.rescan and not result.findings and not result.quality:
-        yield "Cannot assess", 22, True
-    if result.quality:
-        yield f"Quality: {result.quality.verdict}", 22, True
+    findings = [*result.findings, result.quality_finding]
+    size = 22 if len(findings) <= 6 else 16
     if result.reason:
-        yield result.reason, 17, False
-    for finding in result.findings:
+        yield result.reason, 19, False
+    for finding in findings:
+        yield str(finding), size, True
+    for finding in findings:
         if finding.detail:
             yield f"{finding.target}: {finding.detail}", 15, False
     model = f"model {result.model} ({result.model_version})" if result.model else ""

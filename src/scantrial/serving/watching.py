@@ -17,9 +17,10 @@ from scantrial.base.errors import InputError
 from scantrial.base.files import digest
 from scantrial.data.formats import dicom, format_of, read_scan
 from scantrial.data.scan import Scan
-from scantrial.serving.assessment import Assessor, log_fault, log_result
+from scantrial.serving.assessment import Assessor
 from scantrial.serving.facts import Facts
 from scantrial.serving.intake import Arrival, unquoted
+from scantrial.serving.logs import log_fault, log_result
 from scantrial.serving.playing import recorded
 from scantrial.serving.store import Store
 

@@ -109,8 +109,8 @@ def _read(model: Model, scan: Scan, pictures: Pictures, result: Result) -> Read:
     if model.card.reader is None:
         return Read(pictures)
     # A reader is hooked while it reads. With a copy each, no client waits for another's scan.
-    own = copy.copy(model)
-    own.reader = copy.deepcopy(model.reader)
+    own, weights = copy.copy(model), [*model.reader.parameters(), *model.reader.buffers()]
+    own.reader = copy.deepcopy(model.reader, {id(shared): shared for shared in weights})
     table, outlines = own.answer(scan, as_acquired=True)
     rows = json.loads(table.to_json(orient="records", double_precision=15))
     if doubt := rows[0].get("note"):

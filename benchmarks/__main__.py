@@ -6,7 +6,7 @@ import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks import files, quality, reconstruction, scanners, serving, triage, varnet
+from benchmarks import cardiac, files, quality, reconstruction, scanners, serving, triage, varnet
 from benchmarks.timing import Result
 
 CASES = {
@@ -27,6 +27,8 @@ CASES = {
         reconstruction.trajectory_step,
         reconstruction.other_workloads,
         varnet.varnet_step,
+        cardiac.pretraining_step,
+        cardiac.frozen_training,
         scanners.simulation,
         quality.quality_score,
     )

@@ -60,7 +60,7 @@ def _of_slices(rows: list[Row]) -> Finding:
         if row.get("call"):
             places.setdefault(row["call"], set()).add(row["slice"])
     detail = "; ".join(
-        f"{call} in slice{'s' * (len(own) > 1)} {runs(sorted(own))}"
+        f"{call} in {slices_named(sorted(own))}"
         for call, own in sorted(places.items(), key=lambda pair: pair[0] == CANNOT_ASSESS)
         if call != "negative"
     )
@@ -74,8 +74,9 @@ def _of_slices(rows: list[Row]) -> Finding:
     return Finding(target=target, answer=answer if is_risk else "see each slice", detail=detail)
 
 
-def runs(numbers: Sequence[int]) -> str:
-    """Such as "2-5, 9"."""
+def slices_named(numbers: Sequence[int]) -> str:
+    """Such as "slices 2-5, 9"."""
     groups = groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
     spans = [[number for _, number in run] for _, run in groups]
-    return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in spans)
+    listed = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in spans)
+    return f"slices {listed}" if len(numbers) > 1 else f"slice {listed}"

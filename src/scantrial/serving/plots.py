@@ -20,5 +20,7 @@ def svg(kind: Plot, quality: Assessment) -> bytes:
     with _drawing, plot_style():
         figure = Figure(figsize=inches)
         plot(figure.subplots(), quality)
-        figure.savefig(content, format="svg", bbox_inches="tight", metadata={"Date": None, "Creator": None})
+        figure.savefig(
+            content, format="svg", bbox_inches="tight", metadata={"Date": None, "Creator": None}
+        )
     return content.getvalue()

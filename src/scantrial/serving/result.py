@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import BaseModel, Field, computed_field
 
 from scantrial.report.quality import Assessment
-from scantrial.serving.findings import Finding, Row, findings_of, runs
+from scantrial.serving.findings import Finding, Row, findings_of, slices_named
 from scantrial.trial.model import CANNOT_ASSESS
 
 
@@ -49,13 +49,15 @@ class Result(BaseModel):
         """The verdict, worded as a finding is."""
         if (quality := self.quality) is None:
             return Finding(target="Quality", answer="not judged")
-        details = [f"score {quality.score:.1f}, pass mark {quality.pass_mark:.1f}"]
-        if failed := [own.slice for own in quality.slices if own.verdict == "fail"]:
-            details.append(f"fails in slice{'s' * (len(failed) > 1)} {runs(failed)}")
-        answer = f"{quality.verdict} ({quality.reason})" if quality.reason else quality.verdict
-        return Finding(
-            target="Quality", answer=answer, detail="; ".join(details) * bool(quality.slices)
+        detail = (
+            f"score {quality.score:.1f}, pass mark {quality.pass_mark:.1f}"
+            if quality.slices
+            else ""
         )
+        if failed := [own.slice for own in quality.slices if own.verdict == "fail"]:
+            detail += f"; fails in {slices_named(failed)}"
+        answer = f"{quality.verdict} ({quality.reason})" if quality.reason else quality.verdict
+        return Finding(target="Quality", answer=answer, detail=detail)
 
     @computed_field  # type: ignore[prop-decorator]
     @property

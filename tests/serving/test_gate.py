@@ -1,0 +1,57 @@
+"""The quality verdict, alone and before a model."""
+
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import scantrial
+from scantrial.data.formats.writing import write_nifti
+from scantrial.quality.model import RULER, SHIPPED, QualityModel
+from scantrial.quality.ruler import Ruler
+from scantrial.quality.scoring import score_quality
+from scantrial.serving.sending import send
+
+LINES = range(12, 36)
+
+
+def noisy(scan, share):
+    draws = np.random.default_rng(0).standard_normal((*scan.kspace.shape, 2), np.float32)
+    return replace(scan, kspace=scan.kspace + share * scan.image().max() * draws.view("c8")[..., 0])
+
+
+def test_alone_its_verdict_is_that_of_quality_score(serving, patient, tmp_path):
+    with serving() as server:
+        for share, headline in [(0, "Quality: pass"), (0.12, "Rescan: cannot assess")]:
+            scan, path = noisy(patient(matrix=96), share), tmp_path / f"{share}.nii"
+            write_nifti(path, scan.image(), scan)
+            result, (scored,) = send(path, port=server.port).result, score_quality(path).scans
+            assert (result.headline, result.quality.verdict) == (headline, scored.verdict)
+            ours, theirs = ([own.score for own in q.slices] for q in (result.quality, scored))
+            np.testing.assert_allclose(ours, theirs, atol=0.01)
+    assert result.rescan and "too noisy" in result.reason
+
+
+def test_a_sites_own_ruler_moves_the_pass_mark(serving, wire, patient, tmp_path):
+    folder = shutil.copytree(SHIPPED / RULER, tmp_path / "ruler")
+    Ruler.read(folder).model_copy(update={"pass_level": 6}).write(folder)
+    with serving(ruler=folder) as server:
+        found = wire.play(server.port, wire.scan(patient())).result.quality
+    assert found.pass_mark > QualityModel.load().assess(patient()).pass_mark + 3
+
+
+def test_a_short_scan_is_judged_against_its_like_and_if_it_fails_is_never_negative(
+    models, serving, wire, patient
+):
+    model, healthy = scantrial.Model.load(models / "lines"), patient(101, 0)
+    with serving(model) as server:
+        clean = wire.play(server.port, wire.scan(healthy, LINES)).result
+        spoilt = wire.play(server.port, wire.scan(noisy(healthy, 0.1), LINES))
+    assert clean.headline == "lesion: negative"
+    assert clean.quality.pass_mark == model.card.quality.score_limits()[1]
+    assert spoilt.result.quality.verdict == "fail" and spoilt.result.rescan
+    assert spoilt.summary.meta["ScantrialFindings"] == ["lesion: cannot assess"]
+    assert set(spoilt.series) == {1, 100} and "negative" not in spoilt.result.model_dump_json()
+    with pytest.raises(scantrial.InputError, match="its own record"):
+        serving(model, ruler=SHIPPED / RULER)

@@ -123,6 +123,13 @@ def test_each_bad_stream_ends_cleanly_and_loses_no_result(serving, wire, patient
     assert not [record for record in caplog.records if record.levelno >= logging.ERROR]
 
 
+def test_a_few_lines_cannot_claim_a_vast_image(serving, wire):
+    lines = [wire.readout(np.ones((1, 4000)), n, flags=[8] * n) for n in range(2)]
+    with serving() as server:
+        answer = wire.play(server.port, [wire.header((4000, 4000), (1, 1, 1), 1), *lines])
+    assert "would fill 16,000,000 samples" in answer.result.reason and set(answer.series) == {100}
+
+
 def test_a_stalled_client_disturbs_nobody_and_is_dropped(serving, wire, patient):
     good = wire.scan(patient())
     with serving() as server, wire.connected(server.port) as (link, stream):

@@ -4,15 +4,15 @@ import copy
 import hashlib
 import json
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from numpy.typing import NDArray
 from safetensors.torch import save
 
 from scantrial.base.errors import InputError
 from scantrial.base.files import digest
 from scantrial.data.formats.pictures import Pictures
 from scantrial.data.scan import Scan
-from scantrial.data.targets import Segmentation
 from scantrial.quality.model import QualityModel
 from scantrial.serving import completeness, suitability
 from scantrial.serving.findings import Finding, findings_of
@@ -37,7 +37,7 @@ class Read(NamedTuple):
     """The images that a model read, its outlines on them, and what each of their labels marks."""
 
     pictures: Pictures
-    outlines: Segmentation | None = None
+    outlines: NDArray[Any] | None = None
     labels: Sequence[str] = ()
 
 

@@ -23,6 +23,8 @@ from scantrial.serving.limits import MOST_IMAGES, Limits
 _ROUTING, _ROUTED = struct.Struct("<2xQ164xH68x7H"), (mrd.PARTITION, *mrd.COUNTERS)
 _SLICE = _ROUTED.index("slice")
 _MOST_READOUTS = 1_000_000
+# A few lines under a vast matrix would cost their sender nothing, and everyone else much.
+_MOST_GROWTH, _FREE_SAMPLES = 1000, 2**22
 
 
 @dataclass
@@ -87,13 +89,18 @@ class Intake:
         self.head: NDArray[np.void] | None = None  # of the first image or image readout
         self.noise: list[mrd.Readout] = []
         self._units, self._reach, self._made = units, reach, made
-        self._room = limits.scan_bytes // 8
+        self._most_samples, self._arrived = limits.scan_bytes // 8, 0
         self._encoding: Encoding | str = "its readouts came before any XML header."
         self._slices: dict[int, list[mrd.Readout]] = defaultdict(list)
         self._images: list[mrd.Image] = []
         self._tried: dict[int, int] = {}  # how many readouts each slice had when it was assembled
         self._readouts = self._per_slice = self._filled = self._planes = 0
         self._last: list[int] = []
+
+    @property
+    def _room(self) -> int:
+        """How many samples the readouts so far may fill."""
+        return min(self._most_samples, _FREE_SAMPLES + _MOST_GROWTH * self._arrived // 8)
 
     def add(self, message: mrd.Message) -> None:
         if isinstance(message, mrd.Readout):
@@ -118,9 +125,7 @@ class Intake:
             self._encoding = str(error)
             return
         units = stated.trajectory_units or self._units
-        self._encoding = replace(
-            stated, trajectory_units=units, reach=self._reach, most_samples=self._room
-        )
+        self._encoding = replace(stated, trajectory_units=units, reach=self._reach)
         self._last = [self.facts.counters.get(name, [0])[-1] for name in _ROUTED]
         if self.facts.count(mrd.LINE) > 1:
             loops = [name for name in (mrd.LINE, *_ROUTED) if name != "slice"]
@@ -139,6 +144,7 @@ class Intake:
             self.head = np.frombuffer(readout.head, mrd.READOUT_HEAD).reshape(())
         number, counters[_SLICE] = counters[_SLICE], 2**16
         (own := self._slices[number]).append(readout)
+        self._arrived += len(readout.data)
         # The flag alone will not do: it may be missing, or set in every frame and average.
         if len(own) == self._per_slice or (
             flags & ismrmrd.LAST_IN_SLICE and all(map(int.__ge__, counters, self._last))
@@ -191,14 +197,15 @@ class Intake:
         return arrival
 
     def _from_images(self, arrival: Arrival) -> None:
-        if (pixels := sum(image.pixels.size for image in self._images)) > self._room:
-            raise InputError(f"it has {pixels:,} pixels, over the limit of {self._room:,}.")
+        if (pixels := sum(image.pixels.size for image in self._images)) > self._most_samples:
+            raise InputError(f"it has {pixels:,} pixels, over the limit of {self._most_samples:,}.")
         arrival.take(scan := mrd_images.scan_of(self._images))
         completeness.check_images(scan, self.facts)
 
     def _from_readouts(self, arrival: Arrival) -> None:
-        if isinstance(encoding := self._encoding, str):
-            raise InputError(encoding)
+        if isinstance(self._encoding, str):
+            raise InputError(self._encoding)
+        encoding = replace(self._encoding, most_samples=self._room)
         streamed = [readout for own in self._slices.values() for readout in own]
         records = mrd.as_records(streamed + self.noise)
         heads = records.head[: len(streamed)]

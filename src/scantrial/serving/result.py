@@ -5,9 +5,12 @@ from typing import Literal
 
 from pydantic import BaseModel, Field, computed_field
 
+from scantrial.data.formats.mrd import printable
 from scantrial.report.quality import Assessment
 from scantrial.serving.findings import Finding, Row, findings_of, slices_named
 from scantrial.trial.model import CANNOT_ASSESS
+
+_LONGEST_REASON = 400
 
 
 class Result(BaseModel):
@@ -71,6 +74,7 @@ class Result(BaseModel):
     def declined(self, reason: str) -> "Result":
         """With no finding at all: a score from such a scan would be read as one."""
         rows = [{"target": own.target, "call": CANNOT_ASSESS} for own in self.findings]
+        reason = printable(reason[:_LONGEST_REASON])  # it may quote a client's words
         worded = "The scan was refused: " + reason if reason[0].islower() else reason
         update = {"status": CANNOT_ASSESS, "reason": worded, "findings": findings_of(rows)}
         return self.model_copy(update=update | {"rows": rows})

@@ -103,7 +103,7 @@ class Encoding:
         if (samples := math.prod(int(n) for n in shape)) > self.most_samples:
             raise InputError(
                 f"it would fill {samples:,} samples, and there is room for {self.most_samples:,}. "
-                "If its header is right, raise the limit on a scan's size."
+                "Check its header's matrix, and the limit on a scan's size."
             )
 
     def padded(self, axis: int) -> int:

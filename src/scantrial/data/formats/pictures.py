@@ -57,7 +57,8 @@ def _magnitudes(grid: LineGrid) -> Images | None:
     """
     (rows, columns, _), width = grid.shown, grid.outer[4]
     unscaled = partial(torch.fft.ifft, norm="forward")
-    hybrid = grid.averaged(lambda block: _middle(unscaled(block), rows))[:, :, :, 0]
+    # Lines that lie a power of two apart would evict each other from the cache.
+    hybrid = grid.averaged(lambda block: _middle(unscaled(block), rows), spare=1)[:, :, :, 0]
     images = np.empty((*hybrid.shape[:3], rows, columns), np.float32)
     for plane in np.ndindex(hybrid.shape[:3]):
         power = torch.zeros(rows, width, 2)

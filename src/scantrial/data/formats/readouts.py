@@ -17,7 +17,7 @@ from scantrial.physics.fourier import crop_field_of_view, crop_image, to_image
 
 Ints = NDArray[np.int64]
 Samples = NDArray[np.complex64]  # (coils, samples)
-_CHUNK_SAMPLES = 2**17  # transformed at a time, which keeps the work in cache
+_CHUNK_SAMPLES = 2**16  # transformed at a time, which keeps the work in cache
 
 
 @dataclass(frozen=True)
@@ -200,24 +200,28 @@ class LineGrid:
             samples, self.acquired, self.affine, self.oriented, image_matrix=(rows, columns)
         )
 
-    def averaged(self, cropped: Callable[[torch.Tensor], Sequence[torch.Tensor]]) -> torch.Tensor:
+    def averaged(
+        self, cropped: Callable[[torch.Tensor], Sequence[torch.Tensor]], spare: int = 0
+    ) -> torch.Tensor:
         """(*outer, coils, rows): each line centred, `cropped` of its oversampling, and averaged.
 
-        `cropped` gives a line in pieces, since joining them first would be one more copy.
+        `cropped` gives a line in pieces, since joining them first would be one more copy. Each row
+        is followed in memory by `spare` samples.
         """
-        shape, counts = (self.coils, self.shown[0]), self.counts
+        rows, counts = self.shown[0], self.counts
         blank, once = np.empty if (counts == 1).all() else np.zeros, counts.max() == 1
-        by_line = torch.from_numpy(blank((len(counts), *shape), np.complex64))
+        by_line = blank((len(counts), self.coils, rows + spare), np.complex64)[..., :rows]
         for cells, block in self._blocks():
-            pieces = cropped(torch.from_numpy(block))
-            places = by_line.split([piece.shape[-1] for piece in pieces], dim=-1)
-            for into, piece in zip(places, pieces, strict=True):
+            start = 0
+            for piece in cropped(torch.from_numpy(block)):
+                into = by_line[..., start : start + piece.shape[-1]]
+                start += piece.shape[-1]
                 if once:
-                    into.numpy()[cells] = piece.numpy()
+                    into[cells] = piece.numpy()
                 else:
                     shares = piece / torch.from_numpy(counts[cells]).view(-1, 1, 1)
-                    into.index_add_(0, torch.from_numpy(cells), shares)
-        return by_line.view(*self.outer, *shape)
+                    torch.from_numpy(into).index_add_(0, torch.from_numpy(cells), shares)
+        return torch.from_numpy(by_line).unflatten(0, self.outer)
 
     def _blocks(self) -> Iterator[tuple[Ints, Samples]]:
         """A few readouts at a time: their cells, and their samples (readouts, coils, padded)."""

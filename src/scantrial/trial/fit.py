@@ -6,6 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from scantrial.learning.loop import weights_of
+from scantrial.trial.grading import Grading
 from scantrial.trial.imaging import Imaging
 from scantrial.trial.model import FAMILIARITY, RECONSTRUCTION, Model, ModelCard
 from scantrial.trial.plan import Plan
@@ -13,6 +14,7 @@ from scantrial.trial.reading import Reading
 from scantrial.trial.robustness import Robustness
 from scantrial.trial.scoring import Scoring
 from scantrial.trial.stage import Chain, Stage
+from scantrial.trial.status import STAGES
 
 
 class Fit(Chain):
@@ -27,6 +29,8 @@ class Fit(Chain):
         self.imaging = Imaging(self)
         if self.reading:
             self.reading.add_stages(self.imaging)
+            if earlier and earlier.reading:
+                self.stages["train"].needs.append(earlier.reading.last.name)
             self.scoring = Scoring(self.reading)
             stated = self.start.imperfections
             scores = plan.study.findings and self.arm.pooling != "volumes"
@@ -34,6 +38,8 @@ class Fit(Chain):
                 self.robustness = Robustness(self.scoring, stated)
         if plan.study.rates_images:
             self.imaging.add_quality()
+        is_deployed = self.split is plan.splits[-1] and not repeat
+        self.grading = Grading(self.imaging) if is_deployed else None
 
     def model(self) -> Model:
         reading, scans = self.reading, self.plan.cohort.members
@@ -46,6 +52,7 @@ class Fit(Chain):
             outputs=self.scoring.outputs if self.scoring else [],
             measures=self.scoring.measures if self.scoring else [],
             outlines=self.plan.study.outlines * self.arm.outlines,
+            quality=self.grading.expected if self.grading else None,
             sensitivity=self.plan.study.sensitivity,
             seen=sorted(seen.union(reading.inherited if reading else ())),
         )
@@ -78,7 +85,7 @@ class Fit(Chain):
 def fits_of(plan: Plan, out: Path) -> list[Fit]:
     """Every fit of a run, arm by arm. The last fit on all patients is not repeated."""
     return [
-        Fit(plan, name, index, repeat, out / "stages")
+        Fit(plan, name, index, repeat, out / STAGES)
         for name in plan.study.arms
         for index, split in enumerate(plan.splits)
         for repeat in range(1 if split.fold is None else plan.study.repeats)

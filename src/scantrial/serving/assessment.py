@@ -29,7 +29,7 @@ _FAILURES = {
 }
 _BY_RULER = (
     "Quality was judged by the ruler, as the model has no record of what its acquisition should "
-    "score. Run its study again to add one."
+    "score. The final model of a new run has one."
 )
 
 
@@ -94,7 +94,7 @@ class Assessor:
 
     def _judge(self, result: Result, pictures: Pictures) -> None:
         """Give the result its quality, and raise if that fails."""
-        expected = getattr(self.model.card, "quality", None) if self.model else None
+        expected = self.model.card.quality if self.model else None
         if self.model and not expected:
             result.notes.append(_BY_RULER)
         images = pictures.images

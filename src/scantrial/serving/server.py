@@ -74,7 +74,7 @@ class Server:
             raise InputError(f"{watch} is not a folder. Give --watch the one that scans go to.")
         checked = validated(Limits, dict(limits), "The server's limits")
         loaded = model if model is None or isinstance(model, Model) else Model.load(model)
-        if loaded and getattr(loaded.card, "quality", None) and (quality_model or ruler):
+        if loaded and loaded.card.quality and (quality_model or ruler):
             raise InputError(
                 "This model's scans are judged against its own record, by the shipped quality "
                 "model. Leave out --quality-model and --ruler."

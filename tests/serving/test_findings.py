@@ -99,6 +99,13 @@ def test_a_healthy_scan_of_another_protocol_is_never_negative(port, wire, patien
     assert_declined(wire.play(port, messages), cause)
 
 
+def test_a_geometry_that_is_a_little_off_is_read_and_noted(port, wire, patient):
+    scan = patient()
+    result = wire.play(port, wire.scan(scan, LINES, spacing=1.5 * scan.voxel_mm[2])).result
+    (note,) = result.notes
+    assert result.status == "assessed" and note.startswith("Its slice spacing is")
+
+
 def test_a_scan_with_parts_missing_or_spoilt_is_never_negative(port, wire, patient):
     scan = patient(101, 0)
     messages, nan = wire.scan(scan, LINES), scan.kspace.copy()
@@ -110,7 +117,7 @@ def test_a_scan_with_parts_missing_or_spoilt_is_never_negative(port, wire, patie
     for spoilt, cause in [
         (messages[:-1], "lack readouts"),
         (messages[:-24] + apart, "even, parallel stack"),
-        (wire.scan(replace(scan, kspace=scan.kspace[2:4]), LINES), "covers too little"),
+        (wire.scan(replace(scan, kspace=scan.kspace[2:4]), LINES), "its coverage is"),
         (wire.scan(replace(scan, kspace=nan), LINES), "NaN"),
         (wire.scan(coarse, LINES), "32 along the readout"),
         (wire.scan(replace(scan, kspace=0 * scan.kspace), LINES), ""),

@@ -79,9 +79,7 @@ class Assessor:
                 return result, None
             with unquoted("its data"):
                 scan = arrival.scan()
-            if unchecked := suitability.check(self.model.card.acquisition, scan, arrival):
-                names = ", ".join(unchecked)
-                result.notes.append(f"Not checked, as the scan or the model does not say: {names}.")
+            result.notes += suitability.check(self.model.card.acquisition, scan, arrival)
             images = self.model.image(scan, as_acquired=True)
             pictures = Pictures.of(scan, images.reshape(len(images), 1, -1, *images.shape[-2:]))
             self._judge(result, pictures)

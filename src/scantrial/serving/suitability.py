@@ -1,18 +1,20 @@
 """Whether a scan is what a model was trained for: its samples, geometry and contrast."""
 
 import math
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from scantrial.acquisition.protocol import Acquisition
+from scantrial.acquisition.sequence import PulseSequence
 from scantrial.base.errors import InputError
 from scantrial.data.scan import Scan
 from scantrial.serving.facts import Facts
 from scantrial.serving.intake import Arrival
 
 # The most by which a scan's value and the model's may differ, as a ratio.
-_FIELD_OF_VIEW = _RESOLUTION = _SETTING = 1.15
-_SPACING = _COVERAGE = 1.35
+# A model states one geometry, though its training scans varied, most of all across the slices.
+_CLOSE, _IN_PLANE, _THROUGH_PLANE = 1.15, 1.25, 1.75
 _NAMES = {
     "tr_ms": ("TR", "ms"),
     "te_ms": ("TE", "ms"),
@@ -34,33 +36,37 @@ def reach_of(acquisition: Acquisition) -> float:
 
 
 def check(acquisition: Acquisition, scan: Scan, arrival: Arrival) -> list[str]:
-    """Raise at a mismatch. Return the names of what could not be compared, for want of a value."""
+    """Raise at a mismatch. Return notes of lesser ones, and of what could not be compared."""
     acquisition.check(scan, as_acquired=True)
     if arrival.scattered:
         raise InputError("its slices are not an even, parallel stack. Plan them as one.")
-    return _check_geometry(acquisition, scan) + _check_contrast(acquisition, scan, arrival.facts)
-
-
-def _check_geometry(acquisition: Acquisition, scan: Scan) -> list[str]:
-    sequence = acquisition.sequence
-    if scan.matrix[0] * _RESOLUTION < acquisition.matrix[0]:
+    if scan.matrix[0] * _CLOSE < acquisition.matrix[0]:
         raise _differs("matrix", f"{scan.matrix[0]} along the readout", f"{acquisition.matrix[0]}")
-    spacing, wanted_spacing = 1.0, 1.0
-    if measurable := scan.voxel_mm and sequence.fov_mm and sequence.slice_mm:
-        assert scan.voxel_mm and sequence.fov_mm and sequence.slice_mm
-        fov = np.multiply(scan.voxel_mm[:2], scan.matrix)
-        if not all(map(_near, fov, sequence.fov_mm, [_FIELD_OF_VIEW] * 2)):
-            sizes = ("{:.0f} x {:.0f} mm".format(*own) for own in (fov, sequence.fov_mm))
-            raise _differs("field of view", *sizes)
-        spacing, wanted_spacing = scan.voxel_mm[2], sequence.slice_mm
-        if not _near(spacing, wanted_spacing, _SPACING):
-            raise _differs("slice spacing", f"{spacing:.3g} mm", f"{wanted_spacing:.3g} mm")
-    if scan.slices * spacing * _COVERAGE < (sequence.slices or 0) * wanted_spacing:
-        raise InputError(
-            f"it covers too little: it has {scan.slices} slices, and the model was trained on "
-            f"{sequence.slices}. Scan the whole stack."
-        )
-    return [] if measurable else ["field of view"]
+    sequence, notes = acquisition.sequence, []
+    unchecked = [] if scan.voxel_mm and sequence.fov_mm else ["field of view"]
+    for what, unit, own, wanted, most in _geometry(sequence, scan):
+        sizes = [" x ".join(f"{n:.3g}" for n in sides) + f" {unit}" for sides in (own, wanted)]
+        if not all(_near(*pair, most) for pair in zip(own, wanted, strict=True)):
+            raise _differs(what, *sizes)
+        if not all(_near(*pair, _CLOSE) for pair in zip(own, wanted, strict=True)):
+            notes.append("Its {} is {}, and the model's protocol has {}.".format(what, *sizes))
+    if names := ", ".join(unchecked + _check_contrast(acquisition, scan, arrival.facts)):
+        notes.append(f"Not checked, as the scan or the model does not say: {names}.")
+    return notes
+
+
+def _geometry(
+    sequence: PulseSequence, scan: Scan
+) -> Iterator[tuple[str, str, Sequence[float], Sequence[float], float]]:
+    """Each measure's name and unit, the scan's and the model's, and the ratio allowed."""
+    unit, covered, wanted = "slices", float(scan.slices), float(sequence.slices or 0)
+    if scan.voxel_mm and sequence.fov_mm and sequence.slice_mm:
+        fov = np.multiply(scan.voxel_mm[:2], scan.matrix).tolist()
+        yield "field of view", "mm", fov, sequence.fov_mm, _IN_PLANE
+        yield "slice spacing", "mm", scan.voxel_mm[2:], [sequence.slice_mm], _THROUGH_PLANE
+        unit, covered, wanted = "mm", covered * scan.voxel_mm[2], wanted * sequence.slice_mm
+    if covered < wanted:
+        yield "coverage", unit, [covered], [wanted], _THROUGH_PLANE
 
 
 def _check_contrast(acquisition: Acquisition, scan: Scan, facts: Facts) -> list[str]:
@@ -71,7 +77,7 @@ def _check_contrast(acquisition: Acquisition, scan: Scan, facts: Facts) -> list[
         (words, unit), values = _NAMES[name], stated.get(name)
         if values:
             own = values[contrast if len(values) == contrasts else 0]
-            if not _near(own, value, _SETTING):
+            if not _near(own, value, _CLOSE):
                 raise _differs(words, f"{own:g} {unit}", f"{value:g} {unit}")
         elif name == "ti_ms" and stated.get("te_ms"):
             raise _differs("sequence", "no inversion recovery", f"a TI of {value:g} ms")

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import h5py
 import ismrmrd
 import nibabel
@@ -9,6 +11,7 @@ from scantrial import InputError, import_cohort, read_scan, reconstruct
 from scantrial.data.formats.encoding import Encoding
 from scantrial.data.formats.ismrmrd import header_of, readouts_of, records_of
 from scantrial.data.formats.pictures import pictures_of
+from scantrial.data.formats.readouts import assemble
 
 
 def readout(samples, *flags, trajectory=None, **fields):
@@ -194,6 +197,18 @@ def test_pictures_made_without_kspace_are_the_scans_images(
     assert_close(pictures.images, scan.image())
     assert np.array_equal(pictures.acquired, scan.acquired)
     assert np.array_equal(pictures.affine, scan.affine)
+
+
+def test_pictures_along_a_trajectory_are_the_scans_images(tool, tmp_path, assert_close):
+    tool("ismrmrd_generate_cartesian_shepp_logan -m 24 -c 2 -r 2 -k -o scan.h5")
+    with h5py.File(tmp_path / "scan.h5") as file:
+        records = records_of(file["dataset"])
+        stated = Encoding.from_xml(header_of(file["dataset"]))
+    encoding = replace(stated, trajectory="other", trajectory_units="cycles/pixel")
+    readouts = readouts_of(records, np.ones(len(records.head), bool))
+    scan = assemble(readouts, encoding)
+    assert scan.trajectory is not None and scan.frames == 2
+    assert_close(pictures_of(readouts, encoding).images, scan.image())
 
 
 @pytest.mark.parametrize("codec", ["utf-8", "utf-16"])

@@ -1,7 +1,7 @@
 """A scan's magnitude images straight from its readouts, where no k-space is wanted."""
 
 from collections.abc import Mapping
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -12,6 +12,8 @@ from scantrial.data.formats.encoding import Encoding
 from scantrial.data.formats.readouts import LineGrid, Readouts, assemble, is_cartesian, planes_of
 from scantrial.data.geometry import Affine
 from scantrial.data.scan import Scan, check_finite
+from scantrial.physics.coils import root_sum_of_squares
+from scantrial.physics.gridding import density_weights, gridded
 
 Images = NDArray[np.float32]  # (slices, contrasts, frames, rows, columns)
 
@@ -46,7 +48,28 @@ def pictures_of(
             images = _magnitudes(grid)
         if images is not None:
             return Pictures(images, grid.affine, grid.oriented, grid.acquired)
-    return Pictures.of(assemble(readouts, encoding), images)
+    scan = assemble(readouts, encoding)
+    if images is None and scan.trajectory is not None:
+        images = _gridded(scan, scan.trajectory)
+    return Pictures.of(scan, images)
+
+
+def _gridded(scan: Scan, trajectory: NDArray[np.float32]) -> Images:
+    """`Scan.image`, without finding the same weights again for slices that arrive one by one."""
+    images = np.empty((*scan.kspace.shape[:3], *scan.matrix), np.float32)
+    for plane in np.ndindex(images.shape[:3]):
+        points, weights = _weighted(trajectory[plane].tobytes())
+        samples = torch.tensor(scan.kspace[plane]).flatten(1)
+        peak = samples.abs().max().clamp_min(1e-30)  # squares must fit in float32
+        coils = gridded(samples / peak * weights, points, scan.matrix)
+        images[plane] = (peak * root_sum_of_squares(coils)).numpy()
+    return images
+
+
+@lru_cache(2)
+def _weighted(coordinates: bytes) -> tuple[torch.Tensor, torch.Tensor]:
+    points = torch.tensor(np.frombuffer(coordinates, np.float32)).view(-1, 2)
+    return points, density_weights(points)
 
 
 def _magnitudes(grid: LineGrid) -> Images | None:

@@ -173,6 +173,7 @@ def models(tmp_path_factory):
         arms={
             "lines": {"sampling": {"kind": "centre", "rate": 0.5}},
             "spokes": {"sampling": {"kind": "radial", "shots": 24, "samples": 64}},
+            "3T": {"sampling": {"kind": "centre", "rate": 0.5}, "scanner": "3T"},
         },
     )
     return scantrial.run(study, cohort, folder / "run").folder / "models"

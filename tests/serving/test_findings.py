@@ -38,7 +38,7 @@ def assert_declined(answer, cause):
     assert "negative" not in json.dumps(said) + answer.words
 
 
-@pytest.mark.parametrize("arm", ["lines", "spokes"])
+@pytest.mark.parametrize("arm", ["lines", "spokes", "3T"])
 def test_findings_equal_those_of_predict(models, serving, patient, tmp_path, arm):
     calls = set()
     with serving(models / arm) as server:

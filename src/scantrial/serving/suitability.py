@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from scantrial.acquisition.protocol import Acquisition
-from scantrial.acquisition.sequence import PulseSequence
 from scantrial.base.errors import InputError
 from scantrial.data.scan import Scan
 from scantrial.serving.facts import Facts
@@ -14,7 +13,7 @@ from scantrial.serving.intake import Arrival
 
 # The most by which a scan's value and the model's may differ, as a ratio.
 # A model states one geometry, though its training scans varied, most of all across the slices.
-_CLOSE, _IN_PLANE, _THROUGH_PLANE = 1.15, 1.25, 1.75
+_CLOSE, _IN_PLANE, _THROUGH_PLANE, _OF_A_PRESET = 1.15, 1.25, 1.75, 2.5
 _NAMES = {
     "tr_ms": ("TR", "ms"),
     "te_ms": ("TE", "ms"),
@@ -42,9 +41,9 @@ def check(acquisition: Acquisition, scan: Scan, arrival: Arrival) -> list[str]:
         raise InputError("its slices are not an even, parallel stack. Plan them as one.")
     if scan.matrix[0] * _CLOSE < acquisition.matrix[0]:
         raise _differs("matrix", f"{scan.matrix[0]} along the readout", f"{acquisition.matrix[0]}")
-    sequence, notes = acquisition.sequence, []
-    unchecked = [] if scan.voxel_mm and sequence.fov_mm else ["field of view"]
-    for what, unit, own, wanted, most in _geometry(sequence, scan):
+    notes = []
+    unchecked = [] if scan.voxel_mm and acquisition.sequence.fov_mm else ["field of view"]
+    for what, unit, own, wanted, most in _geometry(acquisition, scan):
         sizes = [" x ".join(f"{n:.3g}" for n in sides) + f" {unit}" for sides in (own, wanted)]
         if not all(_near(*pair, most) for pair in zip(own, wanted, strict=True)):
             raise _differs(what, *sizes)
@@ -56,17 +55,22 @@ def check(acquisition: Acquisition, scan: Scan, arrival: Arrival) -> list[str]:
 
 
 def _geometry(
-    sequence: PulseSequence, scan: Scan
+    acquisition: Acquisition, scan: Scan
 ) -> Iterator[tuple[str, str, Sequence[float], Sequence[float], float]]:
     """Each measure's name and unit, the scan's and the model's, and the ratio allowed."""
+    sequence, scanner = acquisition.sequence, acquisition.scanner
+    # A simulated scanner cannot make slices thinner than its source's, whatever its protocol says,
+    # nor a stack longer. The model does not record what it was then trained on.
+    spacing = math.inf if scanner.voxel_mm else _THROUGH_PLANE
+    coverage = _OF_A_PRESET if scanner.sequence and scanner.sequence.slices else _THROUGH_PLANE
     unit, covered, wanted = "slices", float(scan.slices), float(sequence.slices or 0)
     if scan.voxel_mm and sequence.fov_mm and sequence.slice_mm:
         fov = np.multiply(scan.voxel_mm[:2], scan.matrix).tolist()
         yield "field of view", "mm", fov, sequence.fov_mm, _IN_PLANE
-        yield "slice spacing", "mm", scan.voxel_mm[2:], [sequence.slice_mm], _THROUGH_PLANE
+        yield "slice spacing", "mm", scan.voxel_mm[2:], [sequence.slice_mm], spacing
         unit, covered, wanted = "mm", covered * scan.voxel_mm[2], wanted * sequence.slice_mm
     if covered < wanted:
-        yield "coverage", unit, [covered], [wanted], _THROUGH_PLANE
+        yield "coverage", unit, [covered], [wanted], coverage
 
 
 def _check_contrast(acquisition: Acquisition, scan: Scan, facts: Facts) -> list[str]:

@@ -119,7 +119,7 @@ def test_each_bad_stream_ends_cleanly_and_loses_no_result(serving, wire, patient
         last = wire.play(server.port, good).result
         stored = server.results()
     assert (stored[0], len(stored), stored[-1]) == (last, len(bad) + 2, first)
-    assert last.status == "assessed" and last.quality == first.quality
+    assert last.quality and last.quality == first.quality
     assert not [record for record in caplog.records if record.levelno >= logging.ERROR]
 
 
@@ -135,7 +135,7 @@ def test_a_stalled_client_disturbs_nobody_and_is_dropped(serving, wire, patient)
     with serving() as server, wire.connected(server.port) as (link, stream):
         link.sendall(b"".join(good[:60]) + good[60][:100])
         wire.next(stream)
-        assert wire.play(server.port, good).result.status == "assessed"
+        assert wire.play(server.port, good).result.quality
     for limit, cause in [("idle_s", "nothing came for 0.3 s"), ("session_s", "limit of 0.3 s")]:
         with serving(**{limit: 0.3}) as server, wire.connected(server.port) as (link, stream):
             link.sendall(b"".join(good[:60]))
@@ -149,7 +149,7 @@ def test_one_address_cannot_take_every_connection(serving, wire, patient):
         wire.next(stream)
         with wire.connected(server.port) as (_, refused):
             assert "limit of connections" in wire.answer(refused).words
-        assert wire.play(server.port, good, source="127.0.0.2").result.status == "assessed"
+        assert wire.play(server.port, good, source="127.0.0.2").result.quality
 
 
 def test_only_listed_clients_get_in_and_the_page_then_needs_its_token(serving, wire, patient):
@@ -198,7 +198,7 @@ def test_a_kill_mid_scan_loses_no_result_and_no_identifier_is_kept(
             process.kill()
             log = process.stdout.read()
     kept = b"".join(path.read_bytes() for path in (tmp_path / "out").glob("*.sqlite*"))
-    assert b"FLAIR for" in shown and b"FLAIR for" in kept and "Scan 1: Quality" in log
+    assert b"FLAIR for" in shown and b"FLAIR for" in kept and "Scan 1: " in log
     for private in ("quillfeather", "zed ", "xk4471", "19610723", "1961-07", "826.99173"):
         assert private.encode() not in (kept + shown + log.encode()).lower()
     with serving() as server:
@@ -256,6 +256,6 @@ def test_send_plays_any_scan_and_says_what_came_of_it(
             *slices, _ = send(path, port=server.port, images=images, **options).images
             assert_close([own.pixels[0, 0].T for own in slices], read_scan(path, **options).image())
         arguments = ["--port", server.port, "--axes", options["axes"], "--out", tmp_path / "s.png"]
-        assert cli("send", path, *arguments).stdout.startswith("Quality  pass")
+        assert "pass mark" in cli("send", path, *arguments).stdout
         with pytest.raises(InputError, match="--force"):
             send(path, port=server.port, out=tmp_path / "s.png")

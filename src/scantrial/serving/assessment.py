@@ -14,23 +14,14 @@ from scantrial.base.files import digest
 from scantrial.data.formats.pictures import Pictures
 from scantrial.data.scan import Scan
 from scantrial.quality.model import QualityModel
-from scantrial.serving import completeness, suitability
+from scantrial.report.quality import Assessment
+from scantrial.serving import completeness, gate, suitability
 from scantrial.serving.findings import Finding, findings_of
 from scantrial.serving.intake import Arrival, Intake, unquoted
 from scantrial.serving.limits import Limits
 from scantrial.serving.logs import log_fault
 from scantrial.serving.result import Result
 from scantrial.trial.model import CANNOT_ASSESS, Model
-
-_FAILURES = {
-    "noise": "The images are too noisy. Check the coil, and scan again.",
-    "motion": "The patient seems to have moved. Scan again.",
-    "no anatomy": "The images show no anatomy. Check the coil and the planning, and scan again.",
-}
-_BY_RULER = (
-    "Quality was judged by the ruler, as the model has no record of what its acquisition should "
-    "score. The final model of a new run has one."
-)
 
 
 class Read(NamedTuple):
@@ -45,12 +36,14 @@ class Assessor:
     """One quality gate and one model, or none, for every client."""
 
     def __init__(
-        self, model: Model | None, gate: QualityModel, limits: Limits, units: str | None = None
+        self, model: Model | None, judge: QualityModel, limits: Limits, units: str | None = None
     ) -> None:
         self.model, self.limits, self.units = model, limits, units
         self.name = self.version = None
-        self._gate, self._reach = gate, 1.0
-        self._gate_version = digest(gate.fingerprint, gate.ruler.scores, gate.ruler.pass_level)[:12]
+        self._gate, self._reach = judge, 1.0
+        self._gate_version = digest(judge.fingerprint, judge.ruler.scores, judge.ruler.pass_level)[
+            :12
+        ]
         if model:
             content = model.card.model_dump_json().encode() + save(model.weights)
             self.name, self.version = model.card.arm, hashlib.sha256(content).hexdigest()[:12]
@@ -75,14 +68,16 @@ class Assessor:
                 raise InputError(arrival.problem or "it holds nothing.")
             if self.model is None:
                 completeness.check_lines(pictures.acquired, arrival.facts)
-                self._judge(result, pictures)
+                _record(result, gate.alone(self._gate, pictures.images))
                 return result, None
             with unquoted("its data"):
                 scan = arrival.scan()
             result.notes += suitability.check(self.model.card.acquisition, scan, arrival)
             images = self.model.image(scan, as_acquired=True)
             pictures = Pictures.of(scan, images.reshape(len(images), 1, -1, *images.shape[-2:]))
-            self._judge(result, pictures)
+            _record(
+                result, *gate.before_model(self._gate, self.model.card, pictures.images[:, 0, 0])
+            )
             return result, _read(self.model, scan, pictures, result)
         except InputError as error:
             return result.declined(str(error)), None
@@ -90,16 +85,13 @@ class Assessor:
             log_fault(error)
             return result.declined("The server failed on this scan. Its log says where."), None
 
-    def _judge(self, result: Result, pictures: Pictures) -> None:
-        """Give the result its quality, and raise if that fails."""
-        expected = self.model.card.quality if self.model else None
-        if self.model and not expected:
-            result.notes.append(_BY_RULER)
-        images = pictures.images
-        source = images[:, 0, 0] if images.shape[1:3] == (1, 1) else Scan.from_image(images)
-        result.quality = quality = self._gate.assess(source, expected)
-        if quality.verdict == "fail":
-            raise InputError(_FAILURES[quality.reason or "noise"])
+
+def _record(result: Result, quality: Assessment, notes: Sequence[str] = ()) -> None:
+    """Give the result its quality, and raise if that fails."""
+    result.quality = quality
+    result.notes += notes
+    if quality.verdict == "fail":
+        raise InputError(gate.FAILURES[quality.reason or "noise"])
 
 
 def _read(model: Model, scan: Scan, pictures: Pictures, result: Result) -> Read:

@@ -1,0 +1,27 @@
+"""What users stored must always open. Never regenerate `tests/stored`."""
+
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+
+import scantrial
+from scantrial.serving.sending import send
+
+STORED = Path(__file__).parents[1] / "stored"
+
+
+def test_version_1_results_open_and_a_model_with_no_record_of_quality_is_served(serving, tmp_path):
+    (tmp_path / "out").mkdir()
+    with closing(sqlite3.connect(tmp_path / "out" / "results.sqlite")) as database:
+        database.executescript((STORED / "server" / "results.sql").read_text())
+    model = scantrial.Model.load(STORED / "run-2" / "models" / "learned-1" / "folds" / "0")
+    scan = scantrial.Cohort(STORED / "cohort").scan(0)
+    with serving(model) as server:
+        send(scan, port=server.port, model=model)
+        new, refused, old = server.results()
+    assert (old.headline.split(";")[0], len(old.quality.slices)) == ("lesion: negative", 3)
+    assert refused.rescan and new.id == 3 and "motion not at all" in new.notes[0]
+    scores = ([row["score"] for row in own.rows] for own in (new, old))
+    np.testing.assert_allclose(*scores, atol=1e-4)

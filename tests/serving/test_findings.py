@@ -51,6 +51,14 @@ def test_findings_equal_those_of_predict(models, serving, patient, tmp_path, arm
     assert calls == {"positive", "negative"}
 
 
+def test_an_empty_slice_is_not_filled_with_a_simulated_scanners_noise(models, serving, patient):
+    model, scan = scantrial.Model.load(models / "3T"), patient()
+    scan.kspace[0] = 0
+    with serving(model) as server:
+        calls = [row["call"] for row in send(scan, port=server.port, model=model).result.rows]
+    assert calls == model.predict(scan)["call"].tolist() and calls[0] == "cannot assess"
+
+
 def test_interleaved_lines_with_a_noise_scan_equal_the_file(models, port, wire, patient):
     scan, model = patient(), scantrial.Model.load(models / "lines")
     messages = wire.scan(scan, LINES)

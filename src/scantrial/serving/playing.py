@@ -38,6 +38,7 @@ def acquired(scan: Scan, acquisition: Acquisition) -> Scan:
     # Where the scanner's slices are thicker, a prepared scan repeats each.
     slices = np.unique(stack.covering, return_index=True)[1].tolist()
     planes = np.array([_planes(acquisition, prepared, index) for index in slices])
+    planes[[not prepared.kspace[index].any() for index in slices]] = 0  # noise is no signal
     named = [part.contrast for part in acquisition.parts if isinstance(part.contrast, str)]
     names = tuple(dict.fromkeys(named))
     contrasts = [
@@ -61,7 +62,7 @@ def acquired(scan: Scan, acquisition: Acquisition) -> Scan:
         trajectory = np.broadcast_to(places, (*kspace.shape[:3], *places.shape))
     return Scan(
         kspace,
-        np.zeros(kspace.shape[-1], bool),
+        np.asarray(kspace.any(axis=(0, 3, 4)).all(axis=(0, 1))) & (trajectory is None),
         affine,
         prepared.oriented,
         image_matrix=acquisition.matrix,

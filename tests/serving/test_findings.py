@@ -52,7 +52,9 @@ def test_findings_equal_those_of_predict(models, serving, patient, tmp_path, arm
 
 
 def test_an_empty_slice_is_not_filled_with_a_simulated_scanners_noise(models, serving, patient):
-    model, scan = scantrial.Model.load(models / "3T"), patient()
+    model, scan = scantrial.Model.load(models / "lines"), patient()
+    noisy = model.card.acquisition.model_copy(update={"scanner": scantrial.Scanner(snr=20)})
+    model.card.acquisition = noisy
     scan.kspace[0] = 0
     with serving(model) as server:
         calls = [row["call"] for row in send(scan, port=server.port, model=model).result.rows]

@@ -150,15 +150,16 @@ class QualityModel:
         found = [judged(self.measure(own), self.ruler, expected) for own in contrasts]
         return min(found, key=lambda assessment: assessment.rank)
 
-    def expect(self, volumes: Iterable[Images]) -> Expected | None:
+    def expect(self, volumes: Iterable[Images]) -> Expected:
         """What to expect of an acquisition, from the images that it gives of training patients.
 
-        Only the first 32 volumes, as for `measure`, are drawn from the iterable. If none holds
-        anatomy, there is nothing to expect.
+        Only the first 32 volumes, as for `measure`, are drawn from the iterable.
         """
         measured = (self.measure(volume) for volume in islice(volumes, _MOST_EXPECTED))
         whole = [own.overall() for own in measured if own.scores.isfinite().any()]
-        return Expected.of(*zip(*whole, strict=True)) if whole else None
+        if not whole:
+            raise InputError("No image holds anatomy, so nothing can be expected of them.")
+        return Expected.of(*zip(*whole, strict=True))
 
 
 def _volumes(images: Images) -> Tensor:

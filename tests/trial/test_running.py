@@ -165,7 +165,8 @@ def test_adding_an_arm_reuses_the_rest_and_other_changes_need_force(
     longer = edited_study(extra=retrained)
     estimate = scantrial.dry_run(longer, cohort, folder)
     assert estimate.stages_left == 3 * 3  # it shares its training and its search
-    assert estimate.seconds == estimate.seconds_by_arm["again"] > 0
+    assert estimate.seconds > sum(estimate.seconds_by_arm.values()) > 0
+    assert [arm for arm, seconds in estimate.seconds_by_arm.items() if seconds] == ["again"]
     run = scantrial.run(longer, cohort, folder)
     assert before.items() < stages(folder).items()
     assert run.results.masks["again"] == run.results.masks["searched-25"]

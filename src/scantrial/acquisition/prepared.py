@@ -61,11 +61,16 @@ class PreparedScans:
             )
         return replace(scan, added_noise=self._noise[index]) if self._noise[index] else scan
 
+    def folder_of(self, index: int) -> Path | None:
+        """Where a member's changed scan is or will be stored, if it changes."""
+        if not self._changes:
+            return None
+        own = self._cohort.members[index].scan
+        outlines = [self._cohort.outline_fingerprint(index)] if self._fading else []
+        return self._folder / digest(own.fingerprint, *self._changes, *outlines)
+
     def _converted(self, index: int) -> Scan:
-        if index not in self._stored:
-            own = self._cohort.members[index].scan
-            outlines = [self._cohort.outline_fingerprint(index)] if self._fading else []
-            folder = self._folder / digest(own.fingerprint, *self._changes, *outlines)
+        if index not in self._stored and (folder := self.folder_of(index)):
             if not (folder / StoredScan.FILE).exists():
                 store_scan(
                     folder, conversion.converted(self._acquisition, self._faded(index)), None

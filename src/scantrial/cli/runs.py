@@ -50,7 +50,7 @@ def run(
     where: dict[str, Any] = {"jobs": jobs, "threads": threads, "devices": devices}
     where |= {"slurm": cluster or slurm, "force": force}
     if dry_run:
-        _show_estimate(scantrial.dry_run(study, cohort, out, force=force), json)
+        _show_estimate(scantrial.dry_run(study, cohort, out, **where), json)
         return
     try:
         show.run(scantrial.run(study, cohort, out, progress=True, **where), json)
@@ -104,4 +104,15 @@ def _show_estimate(estimate: DryRun, json: bool) -> None:
         return
     print(f"The study is valid: {estimate.fits} fits on {estimate.patients} patients.")
     show.columns([(arm, duration(seconds)) for arm, seconds in estimate.seconds_by_arm.items()])
-    print(f"About {duration(estimate.seconds)} to go on this {estimate.device.upper()}.")
+    at_once = f", with {estimate.jobs} jobs at once" if estimate.jobs > 1 else ""
+    print(f"About {duration(estimate.seconds)} to go on this {estimate.device.upper()}{at_once}.")
+    each = f", or {_size(estimate.job_memory_gb)} for each job" if estimate.jobs > 1 else ""
+    if estimate.job_gpu_memory_gb:
+        each += f", and {_size(estimate.job_gpu_memory_gb)} on each job's GPU"
+    print(f"Memory: {_size(estimate.memory_gb)}{each}.")
+    short = " That is not enough." * (estimate.disk_gb > estimate.free_disk_gb)
+    print(f"Disk: {_size(estimate.disk_gb)}, with {_size(estimate.free_disk_gb)} free.{short}")
+
+
+def _size(gb: float) -> str:
+    return f"{gb:,.1f} GB" if gb >= 1 else f"{1000 * gb:.0f} MB"

@@ -4,6 +4,8 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Literal, NotRequired, TypedDict
 
@@ -24,6 +26,7 @@ from scantrial.learning.sharing import StepLoss
 from scantrial.learning.storing import store_tensors
 
 CHECKPOINT_EVERY_S = float(os.environ.get("SCANTRIAL_CHECKPOINT_S", 60))
+_enough: ContextVar[Callable[[], bool]] = ContextVar("enough", default=bool)
 
 
 class Training(Settings):
@@ -97,12 +100,24 @@ def train(
                 optimiser.step()
                 optimiser.zero_grad()
             after_step(1)
+            if _enough.get()():
+                break
             if checkpoint and sharing.leads() and time.monotonic() - saved_at >= CHECKPOINT_EVERY_S:
                 _check_finite(network)
                 _save(checkpoint, network, optimisers, step + 1)
                 saved_at = time.monotonic()
     _check_finite(network)
     network.eval()
+
+
+@contextmanager
+def stopping_early(enough: Callable[[], bool]) -> Iterator[None]:
+    """For timing: within this block, a training ends after any step at which it is `enough`."""
+    token = _enough.set(enough)
+    try:
+        yield
+    finally:
+        _enough.reset(token)
 
 
 def step_generator(seed: int, step: int) -> np.random.Generator:

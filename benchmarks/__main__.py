@@ -6,7 +6,7 @@ import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks import cardiac, files, reconstruction, scanners, triage, varnet
+from benchmarks import cardiac, files, quality, reconstruction, scanners, triage, varnet
 from benchmarks.timing import Result
 
 CASES = {
@@ -27,6 +27,7 @@ CASES = {
         cardiac.pretraining_step,
         cardiac.frozen_training,
         scanners.simulation,
+        quality.quality_score,
     )
 }
 

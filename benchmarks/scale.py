@@ -8,6 +8,7 @@ import contextlib
 import json
 import os
 import random
+import resource
 import shutil
 import signal
 import subprocess
@@ -15,19 +16,28 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
+import h5py
 import nibabel
 import numpy as np
 import psutil
 import torch
 
 import scantrial
-from benchmarks.fastmri_files import fft2, write_fastmri
+from benchmarks.fastmri_files import fft2, header_xml
+from scantrial.learning.device import threads
+from scantrial.learning.loop import weights_of
+from scantrial.learning.search import evaluations
 from scantrial.learning.storing import store_tensors
-from scantrial.trial.fit import fits_of
+from scantrial.trial.fit import Fit, fits_of
 from scantrial.trial.plan import make_plan
+from scantrial.trial.reading import SEARCH_COST
+from scantrial.trial.rehearsal import Rehearsal
+from scantrial.trial.scoring import SCORE_COST
 
 SIZE, SLICES, PATIENTS = 320, 40, 1000
+KNEE_SLICES = 41_679
 STREAMING = """
 targets = ["lesion"]
 reference = "full"
@@ -127,7 +137,7 @@ def streaming(folder):
 
 
 def statistics(folder):
-    """Five arms and five seeds on the large cohort. Their fits are one stored reader, with drawn
+    """Five arms and five seeds on the large cohort. Their fits are untrained readers with drawn
     scores, so all that `run` has left to do is the statistics, the report and the models."""
     text = STREAMING.format(epochs=1).replace("test_share = 0.04", "repeats = 5")
     for rate in (5, 8, 12, 25):
@@ -137,16 +147,15 @@ def statistics(folder):
         folder / "large",
         folder / "million",
     )
-    (real,) = fits_of(make_plan(folder / "large.toml", cohort), folder / "run-large")
     plan, rng = make_plan(study, cohort), np.random.default_rng(0)
     (out / ".scantrial-run").mkdir(parents=True, exist_ok=True)
     for fit in fits_of(plan, out):
         truth = np.concatenate([plan.truth[index] for index in fit.validation + fit.test])
         logits = torch.from_numpy(3 * truth - 2 + rng.standard_normal(truth.shape, np.float32))
         flags = {name: torch.ones(len(truth), dtype=torch.bool) for name in ("signal", "assessed")}
-        store_tensors(fit.stages["score"].path, {"logits": logits} | flags)
-        for kind in ("train", "familiar"):
-            shutil.copy(real.stages[kind].path, fit.stages[kind].path)
+        stored = {"score": {"logits": logits} | flags, "train": weights_of(fit.reading.untrained())}
+        for kind, stage in fit.stages.items():
+            store_tensors(stage.path, stored.get(kind, {}))
     running = measured("run", study, "--cohort", cohort, "--out", out)[0]
     return {
         "predictions": len((out / "predictions.csv").read_text().splitlines()) - 1,
@@ -175,7 +184,9 @@ def kills(folder, times=20):
     often = os.environ | {"SCANTRIAL_CHECKPOINT_S": "0.1"}
     # Each kill comes a random while after a random share of the work is done.
     for number, share in enumerate([*sorted(rng.random() for _ in range(times - 2)), 1, 1]):
-        process = command(*run, out := folder / "killed", "--jobs", 1 + number % 2, env=often)
+        process = command(
+            *run, out := folder / "killed", "--jobs", 2 if number % 4 == 3 else 1, env=often
+        )
         started = time.time()
         while process.poll() is None and not _has_reached(out, started, share):
             time.sleep(0.02)
@@ -200,33 +211,67 @@ def _has_reached(run, started, share):
 
 
 def estimate(folder, study, cohort, *options):
-    """A dry run beside the run itself."""
+    """A dry run beside the run itself. The estimate takes CPU time for its clock, so that other
+    work on the machine does not count. Set it beside the run's `cpu_seconds`."""
     run = "run", study, "--cohort", cohort, "--out", folder / "estimated", *options
-    dry, _, printed = measured(*run, "--dry-run", "--json")
+    clock = "import time; time.perf_counter = time.process_time; import scantrial.__main__"
+    by_cpu = [sys.executable, "-c", clock, *map(str, run), "--dry-run", "--json"]
+    found = {"estimate": json.loads(subprocess.check_output(by_cpu))}
     real = measured(*run)[0]
     real["disk_gb"] = sum(map(len, _files(folder / "estimated").values())) / 1e9
     shutil.rmtree(folder / "estimated")
-    return {"estimate": json.loads(printed), "dry_run": dry, "run": real}
+    return found | {"run": real}
 
 
-def knee(folder, patients=14, slices=6):
-    """A few scans of the size of fastMRI's knees, and the knee study's dry run on them, with its
-    work scaled to the paper's 41,679 slices."""
-    rng, rows = np.random.default_rng(0), ["patient,slice,meniscus_tear,acl_sprain"]
+def knee(folder, patients=10, slices=8):
+    """Rehearse the knee study's arms on a few scans of the size of fastMRI's, and apply the paces
+    to a plan with the paper's 1,167 scans and 41,679 slices. The clock is this process's CPU."""
+    rng, rows = np.random.default_rng(0), ["file,slice,meniscus_tear,acl_sprain"]
     down, across = np.meshgrid(np.linspace(-2, 2, 640), np.linspace(-1, 1, 368), indexing="ij")
     turns = np.exp(2j * np.pi * np.arange(15) / 15)[:, None, None]
-    coils = np.exp((down + 1j * across) * turns / 2) * (np.hypot(down, across) < 0.8)
-    kspace = fft2(coils).astype(np.complex64)
+    kspace = fft2(np.exp((down + 1j * across) * turns / 2) * (np.hypot(down, across) < 0.8))
     for patient in range(patients):
         noise = rng.standard_normal((slices, *kspace.shape, 2), np.float32).view(np.complex64)
+        noise = kspace.astype(np.complex64) + 0.05 * noise[..., 0]
         path = folder / "knees" / f"file{patient}.h5"
-        write_fastmri(path, kspace + 0.05 * noise[..., 0], (320, 320), patient=f"p{patient}")
+        path.parent.mkdir(exist_ok=True)
+        with h5py.File(path, "w") as file:
+            file["ismrmrd_header"], file["kspace"] = header_xml((640, 368, 1), (320, 320, 1)), noise
+            file.attrs.update(patient_id=f"p{patient}", acquisition="CORPD_FBK")
         rows += [f"file{patient},{index},{index % 2},{index % 3 // 2}" for index in range(slices)]
-    labels = written(folder / "knees.csv", "\n".join(rows).replace("patient", "file", 1))
-    importing = measured("import", folder / "knees", "--labels", labels, "--out", folder / "knee")[
-        0
-    ]
-    return {"slices": patients * slices, "import": importing}
+    start, labels = time.process_time(), written(folder / "knees.csv", "\n".join(rows))
+    cohort = scantrial.import_cohort(folder / "knees", folder / "knee", labels=labels)
+    importing = (time.process_time() - start) / cohort.slices
+    on_disk = sum(path.stat().st_size for path in cohort.folder.rglob("*.npy")) / cohort.slices
+    study = scantrial.Study.read(Path(__file__).parents[1] / "examples" / "fastmri-knee.toml")
+    # Batches of 8 spare the memory, and cost about as much for each slice.
+    few = {"training": study.training.model_copy(update={"batch_size": 8}), "test_share": 0.3}
+    plan = make_plan(study.model_copy(update=few), cohort)
+    found = {"import_h": importing * KNEE_SLICES / 3600, "cohort_gb": on_disk * KNEE_SLICES / 1e9}
+    with mock.patch("time.perf_counter", time.process_time), threads(1):
+        rehearsal = Rehearsal(plan, folder / "rehearsal")
+        for arm in study.arms:
+            pace, fit = rehearsal.of(arm), Fit(plan, arm, 0, 0, folder)
+            pixels, hours = fit.reading.pixels, dict.fromkeys(("train", "search", "score"), 0)
+            for test in [1 / study.folds] * study.folds + [0]:
+                validation = (1 - test) * study.validation_share
+                train, validation, test = (
+                    round(share * KNEE_SLICES)
+                    for share in (1 - test - validation, validation, test)
+                )
+                work = {
+                    "train": fit.arm.training.epochs * train,
+                    "search": SEARCH_COST * evaluations(256, validation),
+                    "score": SCORE_COST * (validation + test + 3200),  # with what is familiar
+                }
+                for kind in work.keys() & pace.paces.keys():
+                    hours[kind] += pace.paces[kind].seconds(work[kind] * pixels, train) / 3600
+            found[arm] = hours | {
+                "training_ms_per_slice": 1000 * pace.paces["train"].work_s * pixels,
+                "preparing_h": pace.preparing_s * KNEE_SLICES / 3600,
+                "prepared_gb": pace.prepared_bytes * KNEE_SLICES / 1e9,
+            }
+    return found | {"memory_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6}
 
 
 if __name__ == "__main__":

@@ -4,6 +4,8 @@ import statistics
 import time
 from dataclasses import dataclass
 
+import torch
+
 
 @dataclass
 class Result:
@@ -25,6 +27,8 @@ def timed(function):
     """One call's seconds, and its result."""
     start = time.perf_counter()
     result = function()
+    if torch.cuda.is_initialized():  # a GPU's work goes on after the call returns
+        torch.cuda.synchronize()
     return time.perf_counter() - start, result
 
 

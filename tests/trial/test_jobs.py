@@ -6,12 +6,13 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import numpy as np
 import pandas as pd
 import psutil
 import pytest
+import torch
 from safetensors.torch import load_file
 
 import scantrial
@@ -19,11 +20,13 @@ from scantrial import ArmsFailed, InputError
 from scantrial.base.files import owning
 from scantrial.data.store import StoredScan, open_scan, store_scan
 from scantrial.learning import loop, storing
+from scantrial.readers import custom
 from scantrial.trial import reading, resources
 from scantrial.trial.fit import fits_of
-from scantrial.trial.jobs import jobs_of
+from scantrial.trial.jobs import Order, jobs_of
 from scantrial.trial.plan import make_plan
 from scantrial.trial.resources import Resources
+from scantrial.trial.runners import Processes
 from scantrial.trial.slurm import Slurm
 
 STUDY = """
@@ -166,6 +169,24 @@ def test_processes_end_with_a_killed_run_and_resume_to_the_same_bytes(
     assert found["state"] == "stopped" and found["arms"]["later"]["state"] == "waiting"
     assert [int(load_file(path)["/step"]) for path in checkpoints(folder)] == [6, 6]
     assert_same(scantrial.run(small, cohort, folder, jobs=2).folder, in_turn)
+
+
+def test_a_network_that_the_program_registered_reaches_other_processes(
+    cohort, tmp_path, monkeypatch
+):
+    class Mine(torch.nn.Conv2d):
+        def forward(self, images):
+            return super().forward(images).amax(dim=(2, 3))
+
+    monkeypatch.setattr(custom, "_REGISTERED", {"mine": lambda *sizes: Mine(*sizes, 3)})
+    arm = {"sampling": "full", "reader": {"kind": "custom", "network": "mine"}}
+    tables = {"test_share": 0.4, "training": {"epochs": 1}, "arms": {"a": arm}}
+    plan = make_plan(scantrial.Study(targets=["lesion"], reference="a", **tables), cohort)
+    (job,) = jobs_of(fits_of(plan, tmp_path))
+    with closing(Processes(Order(plan, tmp_path, Resources()), 1)) as processes:
+        processes.start(job)
+        until(processes.ended)
+    assert jobs_of(fits_of(plan, tmp_path)) == []
 
 
 def failing(monkeypatch, error, arm, times=np.inf):

@@ -13,6 +13,8 @@ import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
+import cloudpickle
+
 # Ctrl-C reaches every process of a terminal, and is the parent's to act on.
 _START = (
     "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); "
@@ -20,16 +22,20 @@ _START = (
 )
 
 
+def python_path() -> str:
+    """A PYTHONPATH under which another process imports what this one does."""
+    return os.pathsep.join(map(os.path.abspath, sys.path))
+
+
 class Worker:
     """`variables` are added to its environment."""
 
     def __init__(self, variables: Mapping[str, str]) -> None:
-        path = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", _START],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env={**os.environ, **path, **variables},
+            env={**os.environ, "PYTHONPATH": python_path(), **variables},
         )
 
     @property
@@ -40,7 +46,7 @@ class Worker:
         """Have it begin a call, such as a `partial`, whose result is dropped."""
         assert self._process.stdin is not None
         with suppress(OSError):  # it has died, as `wait` will say
-            pickle.dump(pickle.dumps(call), self._process.stdin)
+            pickle.dump(cloudpickle.dumps(call), self._process.stdin)
             self._process.stdin.flush()
 
     def wait(self) -> bool:

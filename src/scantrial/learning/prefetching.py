@@ -10,7 +10,8 @@ import numpy as np
 from scantrial.acquisition.measuring import Slices
 from scantrial.learning.device import best_device, mixed_precision
 
-Item, Made = TypeVar("Item"), TypeVar("Made")
+Item = TypeVar("Item")
+Made = TypeVar("Made")
 _PAGE = 512  # complex samples
 
 

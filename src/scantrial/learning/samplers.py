@@ -127,7 +127,8 @@ def train_for_task(
         """This process's share. Where slices draw in turn, it must measure the others' too."""
         own = batch.share()
         if len(own.rows) == len(batch.rows) or not sampler.draws_for(batch.slices):
-            return *sampler(own.slices, rng, step / steps, group), own
+            measurement, penalty = sampler(own.slices, rng, step / steps, group)
+            return measurement, penalty, own
         every, penalty = sampler(batch.slices, rng, step / steps, group)
         return every.of_slices(sharing.own(len(batch.slices))), penalty, own
 

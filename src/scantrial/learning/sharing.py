@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -39,7 +39,7 @@ _team = _Team()
 def joined(rank: int, size: int, meeting: Path) -> Iterator[None]:
     """Train as one of `size` processes, which find each other through the new file `meeting`."""
     backend = "nccl" if best_device().type == "cuda" else "gloo"
-    store = distributed.FileStore(str(meeting), size)
+    store = distributed.FileStore(str(meeting), size)  # type: ignore[attr-defined]
     distributed.init_process_group(
         backend, store=store, rank=rank, world_size=size, timeout=timedelta(hours=1)
     )
@@ -88,7 +88,7 @@ def splitting(network: nn.Module, batch_size: int) -> Iterator[None]:
             _team.shares = _team.size
             stack.callback(setattr, _team, "shares", 1)
             for module in network.modules():
-                if isinstance(module, nn.BatchNorm2d):
+                if _is_usual_norm(module):
                     stack.enter_context(forwarding(module, partial(_batch_norm, module)))
                 elif isinstance(module, nn.Dropout):
                     stack.enter_context(forwarding(module, partial(_dropout, module)))
@@ -121,6 +121,12 @@ class _Sum(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return _Sum.forward(ctx, gradient)
+
+
+def _is_usual_norm(module: nn.Module) -> TypeGuard[nn.BatchNorm2d]:
+    """Any other, in a network of the user's own, sees only its share."""
+    usual = isinstance(module, nn.BatchNorm2d) and module.affine and module.momentum
+    return bool(usual and module.track_running_stats)
 
 
 def _batch_norm(norm: nn.BatchNorm2d, maps: Tensor) -> Tensor:

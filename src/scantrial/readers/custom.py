@@ -33,6 +33,10 @@ def register_network(name: str, build: Builder) -> None:
     _REGISTERED[name] = build
 
 
+def registered_networks() -> dict[str, Builder]:
+    return dict(_REGISTERED)
+
+
 class CustomSettings(ReaderOptions):
     """A network from `register_network`, or from a package's `scantrial.networks` entry points."""
 

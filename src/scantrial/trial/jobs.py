@@ -13,6 +13,7 @@ from scantrial.base.errors import InputError
 from scantrial.base.files import is_disk_full
 from scantrial.base.progress import Progress
 from scantrial.learning.device import threads
+from scantrial.readers.custom import CustomSettings, register_network, registered_networks
 from scantrial.trial.fit import Fit, pending
 from scantrial.trial.plan import Plan
 from scantrial.trial.resources import Resources
@@ -75,47 +76,52 @@ def _title(fit: Fit) -> str:
     return f"{fit.name}, {name}" + (f", repeat {fit.repeat}" if fit.repeat else "")
 
 
-def perform(
-    plan: Plan,
-    folder: Path,
-    resources: Resources,
-    job: Job,
-    noted: Callable[[], None] | None = None,
-) -> None:
-    """Do a job in this process. How it goes, and any error, is left in its note."""
-    log = Path(JOBS, f"{job.name}.log")
-    try:
-        with threads(resources.threads):
-            fit = _fit(plan, folder, job)
-            for kind, name in job.stages.items():
-                stage = fit.stages[kind]
-                if stage.name != name:
-                    raise InputError("scantrial changed while the study ran. Run it again.")
-                note = Note(stage=name, doing=f"{job.title}: {_DOING.get(kind, 'scoring')}")
-                stage.progress = _Noting(note, folder, job, noted)
-                if resources.devices > 1 and kind in SHARED_KINDS and not stage.path.exists():
-                    remake = partial(_stage, plan, folder, job, kind)
-                    train_together(stage, remake, resources, folder / log)
-                stage.result()
-    except Exception as error:
-        note = Note(error=str(error), cause="mistake")
-        if is_disk_full(error):
-            note.cause = "disk"
-        elif not isinstance(error, InputError):
+class Order:
+    """All that another process needs to do a run's jobs, the user's own networks included."""
+
+    def __init__(self, plan: Plan, folder: Path, resources: Resources) -> None:
+        self.plan, self.folder, self.resources = plan, folder, resources
+        readers = (arm.reader for arm in plan.study.arms.values())
+        used = {own.network for own in readers if isinstance(own, CustomSettings)}
+        self._networks = {name: own for name, own in registered_networks().items() if name in used}
+
+    def perform(self, job: Job, noted: Callable[[], None] | None = None) -> None:
+        """Do a job in this process. How it goes, and any error, is left in its note."""
+        log = Path(JOBS, f"{job.name}.log")
+        try:
+            with threads(self.resources.threads):
+                fit = self._fit(job)
+                for kind, name in job.stages.items():
+                    stage = fit.stages[kind]
+                    if stage.name != name:
+                        raise InputError("scantrial changed while the study ran. Run it again.")
+                    note = Note(stage=name, doing=f"{job.title}: {_DOING.get(kind, 'scoring')}")
+                    stage.progress = _Noting(note, self.folder, job, noted)
+                    shared = self.resources.devices > 1 and kind in SHARED_KINDS
+                    if shared and not stage.path.exists():
+                        remake = partial(self._stage, job, kind)
+                        train_together(stage, remake, self.resources, self.folder / log)
+                    stage.result()
+        except Exception as error:
+            self._leave(error, job, log)
+
+    def _leave(self, error: Exception, job: Job, log: Path) -> None:
+        note = Note(error=str(error), cause="disk" if is_disk_full(error) else "mistake")
+        if note.cause != "disk" and not isinstance(error, InputError):
             first = str(error).partition("\n")[0].rstrip(".")
             note = Note(error=f"{type(error).__name__}: {first}. See {log} in the run's folder.")
             with suppress(OSError):
-                (folder / log).write_text(traceback.format_exc(), encoding="utf-8")
+                (self.folder / log).write_text(traceback.format_exc(), encoding="utf-8")
         with suppress(OSError):  # without a note, it counts as killed
-            note.write(folder, job.name)
+            note.write(self.folder, job.name)
 
+    def _fit(self, job: Job) -> Fit:
+        for name, build in self._networks.items():
+            register_network(name, build)
+        return Fit(self.plan, job.arm, job.split, job.repeat, self.folder / STAGES)
 
-def _fit(plan: Plan, folder: Path, job: Job) -> Fit:
-    return Fit(plan, job.arm, job.split, job.repeat, folder / STAGES)
-
-
-def _stage(plan: Plan, folder: Path, job: Job, kind: str) -> Stage:
-    return _fit(plan, folder, job).stages[kind]
+    def _stage(self, job: Job, kind: str) -> Stage:
+        return self._fit(job).stages[kind]
 
 
 class _Noting(Progress):

@@ -80,9 +80,13 @@ class Resources:
         room = psutil.virtual_memory().available // _likely_bytes(plan)
         return max(min(units, room) // self.devices, 1)
 
+    @property
+    def thread_variables(self) -> dict[str, str]:
+        return {"OMP_NUM_THREADS": str(self.threads), "MKL_NUM_THREADS": str(self.threads)}
+
     def variables(self, slot: int = 0) -> dict[str, str]:
         """The environment of the process in this slot. With more jobs than GPUs, they share."""
-        variables = {"OMP_NUM_THREADS": str(self.threads), "MKL_NUM_THREADS": str(self.threads)}
+        variables = self.thread_variables
         if visible := gpus():
             first = slot % (len(visible) // self.devices) * self.devices
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(visible[first : first + self.devices])

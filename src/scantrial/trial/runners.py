@@ -6,10 +6,7 @@ from functools import partial
 from typing import Protocol
 
 from scantrial.base.worker import Worker
-from scantrial.trial.jobs import Job
-from scantrial.trial.resources import Resources
-
-Perform = Callable[..., None]  # `perform`, lacking only its job
+from scantrial.trial.jobs import Job, Order
 
 
 class Runner(Protocol):
@@ -25,8 +22,8 @@ class Runner(Protocol):
 class InTurn:
     """In this process, which calls `noted` now and then."""
 
-    def __init__(self, perform: Perform, noted: Callable[[], None]) -> None:
-        self._perform = partial(perform, noted=noted)
+    def __init__(self, order: Order, noted: Callable[[], None]) -> None:
+        self._perform = partial(order.perform, noted=noted)
         self._started: list[Job] = []
 
     def start(self, job: Job) -> None:
@@ -44,8 +41,8 @@ class InTurn:
 class Processes:
     """A process for each slot, which starts when first needed and then does job after job."""
 
-    def __init__(self, perform: Perform, resources: Resources, slots: int) -> None:
-        self._perform, self._resources, self._slots = perform, resources, slots
+    def __init__(self, order: Order, slots: int) -> None:
+        self._order, self._slots = order, slots
         self._workers: dict[int, Worker] = {}
         self._running: dict[futures.Future[None], tuple[int, Job]] = {}
         self._waiters = futures.ThreadPoolExecutor(slots)
@@ -55,11 +52,11 @@ class Processes:
         if slot in self._workers and not self._workers[slot].alive:
             self._workers.pop(slot).close()
         if slot not in self._workers:
-            self._workers[slot] = Worker(self._resources.variables(slot))
+            self._workers[slot] = Worker(self._order.resources.variables(slot))
         self._running[self._waiters.submit(self._call, self._workers[slot], job)] = slot, job
 
     def _call(self, worker: Worker, job: Job) -> None:
-        worker.send(partial(self._perform, job))
+        worker.send(partial(self._order.perform, job))
         worker.wait()
 
     def ended(self) -> list[Job]:

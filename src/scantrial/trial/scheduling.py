@@ -6,13 +6,12 @@ import time
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import closing
-from functools import partial
 from pathlib import Path
 
 from scantrial.base.files import remove_scratch
 from scantrial.base.progress import Progress
 from scantrial.trial.fit import Fit
-from scantrial.trial.jobs import Job, jobs_of, perform
+from scantrial.trial.jobs import Job, Order, jobs_of
 from scantrial.trial.plan import Plan
 from scantrial.trial.resources import Resources
 from scantrial.trial.runners import InTurn, Processes, Runner
@@ -94,14 +93,14 @@ class Schedule:
         ).write(self._folder / JOBS)
 
     def _runner(self) -> Runner:
-        performing = partial(perform, self._plan, self._folder, self._resources)
+        order = Order(self._plan, self._folder, self._resources)
         if self._resources.slurm:
             from scantrial.trial.slurm import Slurm
 
-            return Slurm(performing, self._resources, self._folder)
+            return Slurm(order)
         if self._slots > 1:
-            return Processes(performing, self._resources, self._slots)
-        return InTurn(performing, self._show)
+            return Processes(order, self._slots)
+        return InTurn(order, self._show)
 
     def _start_ready(self, runner: Runner) -> None:
         ready = [job for job in self._waiting if self._finished.issuperset(job.needs)]

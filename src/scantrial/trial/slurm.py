@@ -5,16 +5,13 @@ import signal
 import subprocess
 import sys
 import time
-from functools import partial
-from pathlib import Path
 
 import submitit
 
 from scantrial.base.errors import InputError
 from scantrial.base.files import digest
-from scantrial.trial.jobs import Job
-from scantrial.trial.resources import Resources
-from scantrial.trial.runners import Perform
+from scantrial.base.worker import python_path
+from scantrial.trial.jobs import Job, Order
 from scantrial.trial.status import JOBS
 
 _SLOWEST_POLL_S = 30.0
@@ -27,10 +24,12 @@ class Slurm:
     The queue is asked with squeue, since submitit's sacct needs accounting, which not all keep.
     """
 
-    def __init__(self, perform: Perform, resources: Resources, folder: Path) -> None:
-        self._perform, self._prefix = perform, f"scantrial-{digest(str(folder.resolve()))[:8]}-"
+    def __init__(self, order: Order) -> None:
+        resources, folder = order.resources, order.folder
+        self._order, self._prefix = order, f"scantrial-{digest(str(folder.resolve()))[:8]}-"
         if "%" in str(logs := (folder / JOBS / "slurm").absolute()):
             raise InputError(f"Slurm cannot write to {folder}. Choose a path without a %.")
+        variables = resources.thread_variables | {"PYTHONPATH": python_path()}
         self._executor = submitit.SlurmExecutor(logs, python=f"{shlex.quote(sys.executable)} -P")
         self._executor.update_parameters(
             time=None,  # the partition's own limit, where submitit would ask for five minutes
@@ -38,7 +37,7 @@ class Slurm:
             cpus_per_task=resources.threads * resources.devices,
             use_srun=False,
             stderr_to_stdout=True,
-            setup=[f"export {name}_NUM_THREADS={resources.threads}" for name in ("OMP", "MKL")],
+            setup=[f"export {name}={shlex.quote(value)}" for name, value in variables.items()],
             additional_parameters={
                 key.replace("-", "_"): value or True for key, value in resources.sbatch.items()
             },
@@ -56,7 +55,7 @@ class Slurm:
         else:
             self._executor.update_parameters(job_name=self._prefix + job.name)
             try:
-                self._executor.submit(_as_job, partial(self._perform, job))
+                self._executor.submit(_as_job, self._order, job)
             except submitit.core.utils.FailedJobError as error:
                 said = str(error).strip()
                 raise InputError(
@@ -88,7 +87,7 @@ class Slurm:
         return {name.removeprefix(self._prefix) for name in ours}
 
 
-def _as_job(perform: partial[None]) -> None:
+def _as_job(order: Order, job: Job) -> None:
     # submitit ignores a request to end, and would hold the node until it is killed.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    perform()
+    order.perform(job)

@@ -90,7 +90,8 @@ def status(run: PathLike) -> Status:
         return _without_ledger(folder, held)
     stored = {path.stem for path in (folder / STAGES).glob("*.safetensors")}
     done = {name: work * (name in stored) for name, work in ledger.work.items()}
-    doing, errors = {}, {}
+    doing: dict[str, str] = {}
+    errors: dict[str, str] = {}
     for job, stages in ledger.jobs.items():
         note = Note.read(folder, job)
         if note.error and note.cause != "disk":

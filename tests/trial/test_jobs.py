@@ -251,6 +251,8 @@ def test_a_full_disk_is_said_plainly_and_the_run_resumes(
     assert len(checkpoints(folder)) == 1 and not (folder / "results.json").exists()
     assert scantrial.status(folder).state == "stopped"
     monkeypatch.undo()
+    cut = max(folder.glob("stages/" + "?" * 24 + ".*"), key=lambda path: path.stat().st_size)
+    cut.write_bytes(cut.read_bytes()[:-9])  # as a careless copy to another disk might leave it
     assert_same(scantrial.run(small, cohort, folder).folder, in_turn)
 
 

@@ -97,6 +97,6 @@ def pending(fits: list[Fit]) -> list[tuple[Fit, str, Stage]]:
     stages: dict[str, tuple[Fit, str, Stage]] = {}
     for fit in fits:
         for name, stage in fit.stages.items():
-            if not stage.path.exists():
+            if not stage.stored:
                 stages.setdefault(stage.name, (fit, name, stage))
     return list(stages.values())

@@ -98,7 +98,7 @@ class Order:
                     note = Note(stage=name, doing=f"{job.title}: {_DOING.get(kind, 'scoring')}")
                     stage.progress = _Noting(note, self.folder, job, noted)
                     shared = self.resources.devices > 1 and kind in SHARED_KINDS
-                    if shared and not stage.path.exists():
+                    if shared and not stage.stored:
                         remake = partial(self._stage, job, kind)
                         train_together(stage, remake, self.resources, self.folder / log)
                     stage.result()

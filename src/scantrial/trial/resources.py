@@ -16,7 +16,7 @@ from scantrial.learning.device import best_device
 from scantrial.trial.plan import Plan
 
 _MOST_JOBS, _QUEUED_JOBS = 1024, 64
-_WORTH_PROCESSES = 1e8  # less work than this is done before new processes have earned their start
+_WORTH_PROCESSES = 5e7  # less work than this is done before new processes have earned their start
 _OWN_SBATCH = ("job-name", "output", "error", "array", "wrap", "nodes", "ntasks", "chdir")
 
 

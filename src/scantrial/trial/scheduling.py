@@ -20,7 +20,7 @@ from scantrial.trial.status import JOBS, STAGES, Ledger, Note
 TRIES = 3  # in a row that get no further
 _KILLED = (
     f"Its job was ended {TRIES} times without getting further. Give it more memory or time, or run "
-    "fewer jobs at once."
+    f"fewer jobs at once. Slurm's logs, if any, are in {JOBS}/slurm in the run's folder."
 )
 
 
@@ -113,11 +113,11 @@ class Schedule:
     def _furthest(self, job: Job) -> object:
         """Changes whenever the job stores a result or a checkpoint."""
         stages = [self._stages[name] for name in job.stages.values()]
-        return [(own.path.exists(), _modified(own.checkpoint)) for own in stages]
+        return [(own.stored, _modified(own.checkpoint)) for own in stages]
 
     def _judge(self, job: Job) -> None:
         before, note = self._running.pop(job), Note.read(self._folder, job.name)
-        if all(self._stages[name].path.exists() for name in job.stages.values()):
+        if all(self._stages[name].stored for name in job.stages.values()):
             self._finished.update(job.stages.values())
             for name in job.stages.values():
                 self._count(name, self._stages[name].work)
@@ -134,7 +134,7 @@ class Schedule:
     def _give_up(self, job: Job, reason: str) -> None:
         """An arm without all its fits has no result, so none of its other jobs is worth doing."""
         self._bar.begin(f"Failed: {reason}")
-        lost = {name for name in job.stages.values() if not self._stages[name].path.exists()}
+        lost = {name for name in job.stages.values() if not self._stages[name].stored}
         for other in self._jobs:
             if other is job or lost.intersection(other.needs):
                 lost.update(other.stages.values() if other is not job else ())

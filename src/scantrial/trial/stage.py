@@ -54,6 +54,15 @@ class Stage:
         return result
 
     @property
+    def stored(self) -> bool:
+        """Whether its result is there, and whole."""
+        try:
+            with safe_open(self.path, "pt"):
+                return True
+        except (FileNotFoundError, SafetensorError):
+            return False
+
+    @property
     def hardware(self) -> str:
         """What computed the stored result, which on a cluster is not what writes the report."""
         with safe_open(self.path, "pt") as stored:

@@ -1,9 +1,11 @@
+import mmap
 import shutil
 
 import numpy as np
 import pytest
 
 from scantrial import Cohort, InputError, import_cohort, inspect, read_scan, run
+from scantrial.data import store
 
 
 @pytest.fixture
@@ -175,3 +177,21 @@ def test_slice_numbers_are_refused_for_a_volume_that_was_resliced(out, tmp_path,
     (tmp_path / "labels.csv").write_text("patient,slice,tear\na,3,1\n")
     with pytest.raises(InputError, match="not the file's own"):
         import_cohort(tmp_path, out)
+
+
+@pytest.mark.skipif(not hasattr(mmap.mmap, "madvise"), reason="this system takes no such advice")
+def test_the_disk_is_asked_for_the_lines_that_will_be_read_and_little_else(tmp_path, monkeypatch):
+    class Recording(mmap.mmap):
+        def madvise(self, _, start, length):
+            asked.append(self[start : start + length])
+
+    kspace = np.random.default_rng(0).random((2, 1, 1, 4, 256, 64)).astype(np.complex64)
+    stored = store.store_scan(tmp_path / "scan", scantrial.Scan(kspace, np.ones(64, bool)), None)
+    monkeypatch.setattr(mmap, "mmap", Recording)
+    by_line, asked = (
+        store.open_scan(tmp_path / "scan", stored).kspace[1, 0, 0].transpose(2, 0, 1),
+        [],
+    )
+    store.fetch_lines(by_line, np.array([3, 30, 31, 63]))
+    held = [n for n in range(64) if any(by_line[n].tobytes() in own for own in asked)]
+    assert {3, 30, 31, 63} <= set(held) and len(held) <= 8 and len(asked) == 3

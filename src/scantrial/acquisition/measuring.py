@@ -15,6 +15,7 @@ from scantrial.acquisition.masks import Mask
 from scantrial.acquisition.signal import ideal_samples, real_samples
 from scantrial.data.measurement import Measurement
 from scantrial.data.scan import Scan
+from scantrial.data.store import fetch_lines
 from scantrial.physics.fourier import to_image
 from scantrial.physics.motion import moved
 from scantrial.physics.transfer import sent
@@ -158,13 +159,17 @@ def _read(
         samples = torch.zeros(shape, dtype=torch.complex64, pin_memory=True)
     else:
         samples = torch.from_numpy(np.zeros(shape, np.complex64))
-    for into, (scan, index) in zip(samples.numpy(), slices, strict=True):
-        own_readout, own_width = scan.matrix
-        columns = lines + own_width // 2
-        first, stop = np.searchsorted(columns, (0, own_width))
+    wanted = []
+    for scan, index in slices:  # all are asked for first, so that the disk can fetch them together
+        by_line = scan.kspace[index, *acquisition.volume(scan)].transpose(2, 0, 1)
+        columns = lines + len(by_line) // 2
+        first, stop = np.searchsorted(columns, (0, len(by_line)))
+        fetch_lines(by_line, columns[first:stop])
+        wanted.append((by_line, columns, first, stop))
+    for into, (by_line, columns, first, stop) in zip(samples.numpy(), wanted, strict=True):
+        own_coils, own_readout = by_line.shape[1:]
         shared = min(readout, own_readout)
         start, own_start = readout // 2 - shared // 2, own_readout // 2 - shared // 2
-        by_line = scan.kspace[index, *acquisition.volume(scan)].transpose(2, 0, 1)
         read = by_line[columns[first:stop], :, own_start : own_start + shared]
-        into[: scan.coils, first:stop, start : start + shared] = read.swapaxes(0, 1)
+        into[:own_coils, first:stop, start : start + shared] = read.swapaxes(0, 1)
     return sent(samples, device).mT

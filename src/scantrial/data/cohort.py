@@ -63,6 +63,7 @@ class Cohort:
         self.notes = index.notes
         self.conflicts = index.conflicts
         self._outline_fingerprints: dict[int, str] = {}
+        self._voxels_mm: dict[int, tuple[float, ...] | None] = {}
 
     def __len__(self) -> int:
         return len(self.members)
@@ -91,6 +92,12 @@ class Cohort:
         """A member's scan, memory-mapped: indexing its k-space reads only that part."""
         member = self.members[index]
         return open_scan(self.folder.joinpath("scans", member.folder), member.scan)
+
+    def voxel_mm(self, index: int) -> tuple[float, ...] | None:
+        """That of a member's scan, which is opened only once for it."""
+        if index not in self._voxels_mm:
+            self._voxels_mm[index] = self.scan(index).voxel_mm
+        return self._voxels_mm[index]
 
     def segmentation(self, index: int) -> Segmentation | None:
         """A member's outlines (slices, frames, rows, columns), on the grid of its image."""

@@ -17,6 +17,8 @@ from scantrial.base.files import Document, own_scratch
 from scantrial.data.scan import Scan
 from scantrial.data.targets import Segmentation, Value, lesion_areas_mm2, lesion_labels
 
+_GAP_BYTES, _REQUEST_BYTES = 2**15, 2**18  # quicker to read than to skip; the most that is heeded
+
 
 class StoredScan(Document):
     """All of a scan but its arrays."""
@@ -136,6 +138,25 @@ def open_segmentation(folder: Path, stored: StoredScan) -> Segmentation | None:
     if stored.lesion is None:
         return None
     return _map(folder, "segmentation.npy", np.int16, (stored.shape[0], -1, *stored.image_shape))
+
+
+def fetch_lines(by_line: NDArray[np.complex64], lines: NDArray[np.int64]) -> None:
+    """Ask the system for these of the mapped (lines, coils, readout), and do not wait for them.
+
+    Left to itself it reads one piece at a time, and much that lies around each.
+    """
+    whole = by_line
+    while isinstance(whole.base, np.ndarray):
+        whole = whole.base
+    mapped = getattr(whole.base, "obj", None)
+    if not (isinstance(mapped, mmap.mmap) and hasattr(mapped, "madvise") and len(lines)):
+        return
+    size = by_line.strides[0]
+    origin = len(mapped) - whole.nbytes + by_line.ctypes.data - whole.ctypes.data
+    for run in np.split(lines, np.flatnonzero(np.diff(lines) * size > size + _GAP_BYTES) + 1):
+        first, stop = origin + int(run[0]) * size, origin + (int(run[-1]) + 1) * size
+        for start in range(first - first % mmap.PAGESIZE, stop, _REQUEST_BYTES):
+            mapped.madvise(mmap.MADV_WILLNEED, start, min(_REQUEST_BYTES, stop - start))
 
 
 def _map(folder: Path, name: str, dtype: type, shape: tuple[int, ...]) -> NDArray[Any]:

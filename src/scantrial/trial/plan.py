@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median_high
 
@@ -54,6 +54,7 @@ class Plan:
     starts: dict[str, list[Acquisition]]  # by arm and split: the sampling before any learning
     pretrained: dict[str, Pretrained | None]  # by arm
     orders: dict[str, list[str]]  # by scanner: the frontier's arms, in the order of testing
+    _fingerprints: dict[tuple[int, ...], str] = field(default_factory=dict)  # fits share them
 
     def members(self, patients: Collection[str]) -> list[int]:
         """The labelled scans of these patients."""
@@ -61,10 +62,12 @@ class Plan:
 
     def fingerprint(self, members: Collection[int]) -> str:
         """Changes if any of these scans or their labels does."""
-        scans = self.cohort.members
-        outlines = [self.cohort.outline_fingerprint(i) for i in members if self.study.outlines]
-        labelled = [(scans[i].scan.fingerprint, self.truth[i].tolist()) for i in members]
-        return digest([*labelled, *outlines])
+        if (key := tuple(members)) not in self._fingerprints:
+            scans = self.cohort.members
+            outlines = [self.cohort.outline_fingerprint(i) for i in members if self.study.outlines]
+            labelled = [(scans[i].scan.fingerprint, self.truth[i].tolist()) for i in members]
+            self._fingerprints[key] = digest([*labelled, *outlines])
+        return self._fingerprints[key]
 
 
 def make_plan(study: Study | PathLike, cohort: Cohort | PathLike) -> Plan:

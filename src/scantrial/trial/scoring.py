@@ -99,7 +99,7 @@ class Scoring:
         return Volume(
             logits=self._by_member["logits"][member][:, logits],
             has_signal=self._by_member["signal"][member],
-            spacing_mm=(plan.cohort.scan(member).voxel_mm or NOMINAL_VOXEL_MM)[2],
+            spacing_mm=(plan.cohort.voxel_mm(member) or NOMINAL_VOXEL_MM)[2],
             truth=plan.truth[member][:, logits if isinstance(logits, int) else slice(0)],
             patient=plan.cohort.members[member].patient,
             sizes=self._by_member.get(_SIZES, {}).get(member, np.zeros(0)).ravel(),

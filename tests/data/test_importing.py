@@ -4,7 +4,7 @@ import shutil
 import numpy as np
 import pytest
 
-from scantrial import Cohort, InputError, import_cohort, inspect, read_scan, run
+from scantrial import Cohort, InputError, Scan, import_cohort, inspect, read_scan, run
 from scantrial.data import store
 
 
@@ -186,7 +186,7 @@ def test_the_disk_is_asked_for_the_lines_that_will_be_read_and_little_else(tmp_p
             asked.append(self[start : start + length])
 
     kspace = np.random.default_rng(0).random((2, 1, 1, 4, 256, 64)).astype(np.complex64)
-    stored = store.store_scan(tmp_path / "scan", scantrial.Scan(kspace, np.ones(64, bool)), None)
+    stored = store.store_scan(tmp_path / "scan", Scan(kspace, np.ones(64, bool)), None)
     monkeypatch.setattr(mmap, "mmap", Recording)
     by_line, asked = (
         store.open_scan(tmp_path / "scan", stored).kspace[1, 0, 0].transpose(2, 0, 1),

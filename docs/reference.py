@@ -27,9 +27,10 @@ PAGES = {
 }
 HEAD = """# Study file reference
 
-Every key, with its type, range and default. This page is generated from the schema by `docs/reference.py`.
-A table with a `kind` may be written as that word alone. Where no default stands, the key is off, or the study works
-it out; a preset such as `varnet-small` brings its own. A run's `results.json` has every value as it was used.
+Every key, with its type, range and default. `docs/reference.py` makes this page from the schema.
+A table with a `kind` may be written as that word alone. Where no default stands, the key is off,
+or the study works it out; a preset such as `varnet-small` brings its own. A run's `results.json`
+has every value as it was used.
 """
 
 

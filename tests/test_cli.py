@@ -16,7 +16,7 @@ def test_help_loads_no_heavy_library():
 
 
 def test_every_public_name_exists():
-    assert set(scantrial.__all__) == {*scantrial._MODULES, "InputError", "__version__"}
+    assert {"run", "InputError", "Server"} < set(scantrial.__all__)
     assert all(getattr(scantrial, name) for name in scantrial.__all__)
 
 

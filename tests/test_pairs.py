@@ -20,6 +20,7 @@ from scantrial.trial.plan import make_plan
 BACKBONE = {"backbone": "resnet-small", "weights": "none"}
 TRANSFORMER = {"width": 8, "layers": 1, "heads": 1, "decoder_layers": 1}
 TAUGHT = TRANSFORMER | {"pretraining": {"steps": 1}}
+SOME = {"rate": 0.4}
 SOLVER, SPIRAL = {"iterations": 1, "regularisation": 0.01}, {"kind": "spiral", "shots": 2}
 
 
@@ -38,7 +39,7 @@ PARTS = {
     },
     "sampling": {
         **kinds("sampling", full={}, radial={"shots": 3}, lines={"lines": [-1, 0, 1, 5]}),
-        **kinds("sampling", **dict.fromkeys(["gaussian", "learned", "loupe"], {"rate": 0.4})),
+        **kinds("sampling", gaussian=SOME, learned=SOME, loupe=SOME),
         **kinds("sampling", searched={"rate": 0.4, "candidates": 2}),
         "for the image": {"sampling": SPIRAL, "learn": {"kind": "angles", "steps": 1}},
         "for the diagnosis": {"sampling": SPIRAL, "learn": {"kind": "shape", "goal": "diagnosis"}},

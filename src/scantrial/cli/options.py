@@ -1,28 +1,32 @@
 """Options that several commands share."""
 
+from collections.abc import Callable
+from inspect import Parameter, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Option
-
-if TYPE_CHECKING:
-    from scantrial.data.formats.options import ReadOptions
 
 Json = Annotated[bool, Option("--json", help="Print only JSON.")]
 Force = Annotated[bool, Option("--force", help="Replace what is already there.")]
 RunFolder = Annotated[Path, Option(help="The run's folder. The same command resumes it.")]
-_FILES = "Only where a file is ambiguous"
-Axes = Annotated[
-    str | None, Option(help="An array's axes, as slice,coil,readout,phase.", rich_help_panel=_FILES)
-]
-Domain = Annotated[str | None, Option(help="kspace or image.", rich_help_panel=_FILES)]
-Part = Annotated[
-    str | None, Option(help="A .mat variable, or a DICOM series number.", rich_help_panel=_FILES)
-]
-Units = Annotated[
-    str | None, Option(help="cycles/fov, cycles/pixel, rad/m, ...", rich_help_panel=_FILES)
-]
+CohortFolder = Annotated[Path, Option(help="The cohort's folder. The same command resumes it.")]
+UNITS = "cycles/fov, cycles/pixel, rad/m, ..."
+_READ_OPTIONS = {
+    "axes": "An array's axes, as slice,coil,readout,phase.",
+    "domain": "kspace or image.",
+    "part": "A .mat variable, or a DICOM series number.",
+    "trajectory_units": UNITS,
+}
 
 
-def reading(axes: Axes, domain: Domain, part: Part, units: Units) -> "ReadOptions":
-    return {"axes": axes, "domain": domain, "part": part, "trajectory_units": units}
+def reads_files(command: Callable[..., None]) -> Callable[..., None]:
+    """Spell out a command's `**options` as `ReadOptions`, for typer to offer."""
+    *parameters, _ = signature(command).parameters.values()
+    for name, words in _READ_OPTIONS.items():
+        option = Option(help=words, rich_help_panel="Only where a file is ambiguous")
+        kind = Annotated[str | None, option]
+        parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=kind))
+    command.__signature__ = signature(command).replace(parameters=parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {own.name: own.annotation for own in parameters}
+    return command

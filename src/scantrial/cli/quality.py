@@ -4,13 +4,14 @@ import gc
 import json as serialise
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
+import scantrial
 from scantrial.cli import show
-from scantrial.cli.options import Axes, Domain, Force, Json, Part, Units, reading
+from scantrial.cli.options import Force, Json, reads_files
 from scantrial.cli.rating import Host, Port, serving
 
 app = typer.Typer(no_args_is_help=True, help="Say whether scans are good enough: noise and motion.")
@@ -23,6 +24,7 @@ Seed = Annotated[int, Option(help="Decides the slices and the noise.")]
 
 
 @app.command()
+@reads_files
 def score(
     paths: Annotated[list[Path], Argument(help="Scans' files, folders or cohorts.")],
     model: Model = None,
@@ -32,20 +34,14 @@ def score(
     ] = None,
     force: Force = False,
     json: Json = False,
-    axes: Axes = None,
-    domain: Domain = None,
-    part: Part = None,
-    trajectory_units: Units = None,
+    **options: Any,
 ) -> None:
     """Give each scan and slice pass, moderate or fail, with the reason."""
     # Collecting garbage among torch's modules, as they load and at exit, takes longer than scoring.
     gc.disable()
-    from scantrial.quality.scoring import score_quality
-
     gc.freeze()
     gc.enable()
-    options = reading(axes, domain, part, trajectory_units)
-    report = score_quality(
+    report = scantrial.score_quality(
         paths, model=model, ruler=ruler, out=out, force=force, progress=True, **options
     )
     if json:
@@ -83,10 +79,8 @@ def label(
     port: Port = 8765,
 ) -> None:
     """Serve a page that shows five versions of a slice, and takes the least acceptable."""
-    from scantrial.rating.quality import label_quality
-
     with serving() as ready:
-        label_quality(
+        scantrial.label_quality(
             cohort,
             out,
             sets=sets,
@@ -112,9 +106,7 @@ def train(
     force: Force = False,
 ) -> None:
     """Train the noise score on a cohort, and calibrate it if there are labels."""
-    from scantrial.quality.training import train_quality
-
-    model = train_quality(
+    model = scantrial.train_quality(
         cohort,
         out,
         labels=labels,
@@ -132,6 +124,7 @@ def train(
 
 
 @app.command()
+@reads_files
 def ruler(
     path: Annotated[Path, Argument(help="A clean scan of the kind to be judged.")],
     out: Annotated[Path, Option(help="The ruler's folder.")],
@@ -140,16 +133,10 @@ def ruler(
     ] = None,
     pass_level: Annotated[int | None, Option(help="The least acceptable level, 1 to 7.")] = None,
     force: Force = False,
-    axes: Axes = None,
-    domain: Domain = None,
-    part: Part = None,
-    trajectory_units: Units = None,
+    **options: Any,
 ) -> None:
     """Make a ruler of eight levels of noise for one kind of scan."""
-    from scantrial.quality.rulers import make_ruler
-
-    options = reading(axes, domain, part, trajectory_units)
-    made = make_ruler(
+    made = scantrial.make_ruler(
         path, out, slice_index=slice_index, pass_level=pass_level, force=force, **options
     )
     rows = [("level", *range(len(made.snr_db))), ("SNR, dB", *(f"{v:.1f}" for v in made.snr_db))]
@@ -188,9 +175,9 @@ def agreement(
     json: Json = False,
 ) -> None:
     """Say how far raters agree with each other and with a model."""
-    from scantrial.quality.agreement import quality_agreement
-
-    found = quality_agreement(cohort, labels, model=model, ruler=ruler, out=out, force=force)
+    found = scantrial.quality_agreement(
+        cohort, labels, model=model, ruler=ruler, out=out, force=force
+    )
     if json:
         print(found.model_dump_json(indent=1))
         return

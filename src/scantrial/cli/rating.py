@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 import scantrial
 from scantrial.cli import show
-from scantrial.cli.options import Axes, Domain, Json, Part, Units, reading
+from scantrial.cli.options import Json, reads_files
 
 if TYPE_CHECKING:
     from scantrial.rating.reader_study.analysis import Analysis
@@ -23,6 +23,7 @@ Port = Annotated[int, Option(help="0 takes any free port.")]
 
 
 @app.command()
+@reads_files
 def prepare(
     out: Annotated[Path, Option(help="The study's folder.")],
     table: Annotated[Path | None, Argument(help="A CSV of patient, arm and image.")] = None,
@@ -35,10 +36,7 @@ def prepare(
     finding: Annotated[str, Option(help="Do you see ... in this image?")] = "white matter lesions",
     force: Annotated[bool, Option("--force", help="Replace an unanswered study.")] = False,
     json: Json = False,
-    axes: Axes = None,
-    domain: Domain = None,
-    part: Part = None,
-    trajectory_units: Units = None,
+    **options: Any,
 ) -> None:
     """Draw paired, blinded slices from a table of scans, a run's arms, or both."""
     made = scantrial.prepare_rating(
@@ -53,7 +51,7 @@ def prepare(
         finding=finding,
         force=force,
         progress=True,
-        **reading(axes, domain, part, trajectory_units),
+        **options,
     )
     if json:
         print(made.model_dump_json(indent=1))

@@ -1,4 +1,4 @@
-"""`scantrial run` and `scantrial status`."""
+"""The commands for trials: running, following and comparing."""
 
 from __future__ import annotations
 
@@ -15,6 +15,16 @@ if TYPE_CHECKING:
     from scantrial.trial.estimating import DryRun
 
 _WHERE = "Where it runs"
+
+
+def demo(
+    out: RunFolder = Path("runs/demo"),
+    heart: Annotated[bool, Option("--heart", help="Measure and outline beating hearts.")] = False,
+    force: Force = False,
+    json: Json = False,
+) -> None:
+    """Run a whole trial on built-in virtual patients, offline."""
+    show.run(scantrial.demo(out, heart=heart, force=force, progress=True), json)
 
 
 def run(
@@ -90,6 +100,42 @@ def status(run: Annotated[Path, Argument(help="The run's folder.")], json: Json 
         "finished": f"Finished. Report: {run / 'report.html'}",
     }
     print("\n" * bool(rows) + summary[found.state])
+
+
+def compare(
+    predictions: Annotated[Path, Argument(help="A CSV of arm, patient, truth and score.")],
+    reference: Annotated[str, Option(help="The arm to compare the others with.")],
+    margin: Annotated[float, Option(help="The loss of AUROC that would not matter.")] = 0.02,
+    small_lesion_mm2: Annotated[float, Option(help="Lesions under this are small.")] = 400,
+    prevalence: Annotated[float | None, Option(help="Give PPV and NPV at this.")] = None,
+    margin_db: Annotated[float, Option(help="The loss of PSNR that would not matter.")] = 1,
+    margin_of: Annotated[
+        list[str] | None,
+        Option(help="TARGET=MARGIN for a number, a class or an outline. May be repeated."),
+    ] = None,
+    in_order: Annotated[
+        list[str] | None,
+        Option(help="Arms to test in a fixed order, longest first, with commas. May be repeated."),
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Compute the statistics alone, on anyone's predictions."""
+    try:
+        pairs = (own.rpartition("=") for own in margin_of or [])
+        margins = {target.strip(): float(value) for target, _, value in pairs}
+    except ValueError:
+        raise scantrial.InputError("Write --margin-of as in lv_ef_percent=2.5.") from None
+    comparison = scantrial.compare(
+        predictions,
+        reference=reference,
+        margin=margin,
+        small_lesion_mm2=small_lesion_mm2,
+        prevalence=prevalence,
+        margin_db=margin_db,
+        margins=margins,
+        in_order={own: [arm.strip() for arm in own.split(",")] for own in in_order or []},
+    )
+    show.comparison(comparison, json)
 
 
 def _percent(share: float) -> str:

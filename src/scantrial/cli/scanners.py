@@ -1,18 +1,19 @@
 """`scantrial simulate` and `scantrial scanner`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 import scantrial
 from scantrial.cli import show
-from scantrial.cli.options import Axes, Domain, Force, Json, Part, Units, reading
+from scantrial.cli.options import Force, Json, reads_files
 
 app = typer.Typer(no_args_is_help=True, help="Make a scanner's file.")
 
 
+@reads_files
 def simulate(
     source: Annotated[Path, Argument(help="A scan's file, a DICOM folder or a cohort.")],
     scanner: Annotated[
@@ -23,13 +24,9 @@ def simulate(
     seed: Annotated[int, Option(help="Another seed gives other noise.")] = 0,
     noise: Annotated[bool, Option(help="Add the scanner's noise.")] = True,
     force: Force = False,
-    axes: Axes = None,
-    domain: Domain = None,
-    part: Part = None,
-    trajectory_units: Units = None,
+    **options: Any,
 ) -> None:
     """Show a scan or a cohort as another scanner would have."""
-    options = reading(axes, domain, part, trajectory_units)
     made = scantrial.simulate(
         source,
         scanner,

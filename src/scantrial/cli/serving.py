@@ -2,12 +2,13 @@
 
 import logging
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
+import scantrial
 from scantrial.cli import show
-from scantrial.cli.options import Axes, Domain, Force, Json, Part, Units, reading
+from scantrial.cli.options import UNITS, Force, Json, reads_files
 
 _LIMITS = "Limits"
 
@@ -40,7 +41,7 @@ def serve(
     ruler: Annotated[
         Path | None, Option(help="A ruler's folder, in place of the quality model's own.")
     ] = None,
-    trajectory_units: Units = None,
+    trajectory_units: Annotated[str | None, Option(help=UNITS)] = None,
     scan_mb: Annotated[float, _limit("The largest scan.")] = 2000,
     connections: Annotated[int, _limit("At once, from one address.")] = 8,
     idle_s: Annotated[float, _limit("How long a client may be silent.")] = 120,
@@ -48,13 +49,11 @@ def serve(
     settle_s: Annotated[float, _limit("How long a watched file must stay unchanged.")] = 5,
 ) -> None:
     """Run beside the scanner: raw lines in, finding and quality verdict out."""
-    from scantrial.serving.server import Server
-
     handler, log = logging.StreamHandler(), logging.getLogger("scantrial")
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     log.addHandler(handler)
     log.setLevel(logging.INFO)
-    server = Server(
+    server = scantrial.Server(
         model,
         out=out,
         host=host,
@@ -81,6 +80,7 @@ def serve(
         print("Stopped. The same command carries on.")
 
 
+@reads_files
 def send(
     file: Annotated[Path, Argument(help="Any scan that scantrial opens.")],
     host: Annotated[str, Option(help="The server's address.")] = "127.0.0.1",
@@ -92,15 +92,10 @@ def send(
     out: Annotated[Path | None, Option(help="Save the summary image as a .png file.")] = None,
     force: Force = False,
     json: Json = False,
-    axes: Axes = None,
-    domain: Domain = None,
-    part: Part = None,
-    trajectory_units: Units = None,
+    **options: Any,
 ) -> None:
     """Play a scan to the server, as a scanner would."""
-    from scantrial.serving import sending
-
-    result = sending.send(
+    result = scantrial.send(
         file,
         host=host,
         port=port,
@@ -108,7 +103,7 @@ def send(
         images=images,
         out=out,
         force=force,
-        **reading(axes, domain, part, trajectory_units),
+        **options,
     ).result
     if json:
         print(result.model_dump_json(indent=1))

@@ -86,13 +86,14 @@ def train_imaging(
     batch_size: int,
     learning_rate: float,
     seed: int,
-    penalty: Callable[[Tensor], Tensor] | None = None,
+    penalty: Callable[[Tensor, Tensor], Tensor] | None = None,
     checkpoint: Path | None = None,
     after_step: Callable[[int], None] = lambda steps: None,
 ) -> None:
     """Train a reconstruction's weights and a sampling towards the full scan on this `grid`.
 
-    `penalty` gives a further loss of the magnitudes (batch, rows, columns) that it makes.
+    `penalty` gives a further loss of the magnitudes (batch, rows, columns) that it makes, and of
+    the true ones.
     """
     order = draw_order(np.ones(len(examples)), steps * batch_size, np.random.default_rng(seed))
     settings = Training(learning_rate=learning_rate, weight_decay=0)
@@ -101,15 +102,16 @@ def train_imaging(
         settings = Training(learning_rate=learning_rate, optimiser=reconstruction.optimiser)
 
     def loss(measured: Measurement, batch: Batch, rng: np.random.Generator) -> Tensor:
+        taught = None
         if isinstance(reconstruction, SelfTaught):
             full = grid.still.measure(batch.slices, rng, best_device())
-            error = reconstruction.self_loss(measured, full)
-            images = reconstruction.frames(measured).flatten(0, 1) if penalty else None
-        else:
-            reference = grid.references(batch.slices, best_device()).flatten(0, 1)
-            images = reconstruction.frames(measured).flatten(0, 1)
-            error = reconstruction.loss(images, reference)
-        return error + penalty(images.abs()) if penalty and images is not None else error
+            taught = reconstruction.self_loss(measured, full)
+            if penalty is None:
+                return taught
+        reference = grid.references(batch.slices, best_device()).flatten(0, 1)
+        images = reconstruction.frames(measured).flatten(0, 1)
+        error = reconstruction.loss(images, reference) if taught is None else taught
+        return error + penalty(images.abs(), reference) if penalty else error
 
     train_for_task(
         reconstruction,

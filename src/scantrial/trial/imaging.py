@@ -177,7 +177,7 @@ class Imaging:
             batch_size=budget.batch_size,
             learning_rate=settings.learning_rate if isinstance(settings, NetworkMethod) else 1,
             seed=chain.seed,
-            penalty=(lambda images: -reward * gate().score(images).mean()) if reward else None,
+            penalty=(lambda *both: reward * gate().loss(*both)) if reward else None,
             checkpoint=stage.checkpoint,
             after_step=lambda steps: stage.progress.advance(stage.work * steps / budget.steps),
         )

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy  # which loads each of its parts on first use
 from numpy.typing import NDArray
-from scipy.interpolate import CubicSpline, make_interp_spline
 
 from scantrial.base.errors import InputError
 from scantrial.physics.off_resonance import GAMMA_HZ_T
@@ -96,7 +96,7 @@ class Readout:
         """(points, shots, 2) in Hz/m over the ADC and one point more at each end, and the area in
         cycles/m that must come before it."""
         dwell = self.dwell_s(len(coordinates))
-        path = CubicSpline(
+        path = scipy.interpolate.CubicSpline(
             (np.arange(len(coordinates)) + 0.5) * dwell, coordinates / self.fov_mm * 1e3
         )
         covered = max(math.floor(len(coordinates) * dwell / RASTER_S + 1e-6), 2)
@@ -112,7 +112,7 @@ class Readout:
         """Where the samples truly fall, as the raster rounds off any sudden change of slew."""
         during, start = self.gradient(coordinates)
         centres = (np.arange(len(during)) - 0.5) * RASTER_S
-        area = make_interp_spline(centres, during, k=1).antiderivative()
+        area = scipy.interpolate.make_interp_spline(centres, during, k=1).antiderivative()
         times = (np.arange(len(coordinates)) + 0.5) * self.dwell_s(len(coordinates))
         return (start + during[0] * RASTER_S / 2 + area(times)) * self.fov_mm / 1e3
 

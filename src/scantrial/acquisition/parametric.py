@@ -1,8 +1,8 @@
 """Trajectories with parameters to learn, and how they are kept within a scanner's limits."""
 
 import numpy as np
+import scipy  # which loads each of its parts on first use
 import torch
-from scipy.interpolate import BSpline
 from torch import Tensor, nn
 
 from scantrial.acquisition.gradients import Coordinates, Floats, Readout
@@ -15,7 +15,7 @@ _FIT_CYCLES = 0.25  # how near its start a spline must come, where its kernels a
 def spline_basis(samples: int, kernels: int) -> Floats:
     """(samples, kernels) quadratic B-splines on equally spaced knots."""
     time = np.linspace(0, kernels - 2, samples)
-    return BSpline.design_matrix(time, np.arange(-2.0, kernels + 1), 2).toarray()
+    return scipy.interpolate.BSpline.design_matrix(time, np.arange(-2.0, kernels + 1), 2).toarray()
 
 
 class Parametric(nn.Module):

@@ -1,5 +1,7 @@
 """The command line: parse, call the public API, show."""
 
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Callable
@@ -47,6 +49,9 @@ def main() -> None:
     # Huge pages spare large tensors most of their page faults. Torch reads this when imported.
     if sys.platform == "linux":
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # Searching all of torch's objects for garbage, as they load and at exit, is a fifth of a start.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)
     try:
         app(prog_name="scantrial")
     except SystemExit as stop:

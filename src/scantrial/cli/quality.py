@@ -1,6 +1,5 @@
 """`scantrial quality`: whether a scan is good enough."""
 
-import gc
 import json as serialise
 import sys
 from pathlib import Path
@@ -37,10 +36,6 @@ def score(
     **options: Any,
 ) -> None:
     """Give each scan and slice pass, moderate or fail, with the reason."""
-    # Collecting garbage among torch's modules, as they load and at exit, takes longer than scoring.
-    gc.disable()
-    gc.freeze()
-    gc.enable()
     report = scantrial.score_quality(
         paths, model=model, ruler=ruler, out=out, force=force, progress=True, **options
     )

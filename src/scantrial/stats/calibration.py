@@ -1,9 +1,10 @@
 """Turn a reader's logits into risks, and measure how far risks can be taken at their word."""
 
 import numpy as np
+import scipy  # which loads each of its parts on first use
 from numpy.typing import ArrayLike, NDArray
 from pydantic import BaseModel, Field
-from scipy import optimize, special
+from scipy import special
 
 from scantrial.stats.estimate import Interval
 from scantrial.stats.operating_point import Rate, clustered_rate
@@ -82,7 +83,7 @@ def fit_scaling(logits: ArrayLike, truth: ArrayLike, patient: ArrayLike) -> Scal
 
     identity = np.zeros(2)
     bounds = [(-5, 5), (-_LOGIT_LIMIT, _LOGIT_LIMIT)]
-    best = optimize.minimize(loss, identity, jac=True, method="L-BFGS-B", bounds=bounds)
+    best = scipy.optimize.minimize(loss, identity, jac=True, method="L-BFGS-B", bounds=bounds)
     gain = 2 * (loss(identity)[0] - best.fun)
     if gain <= _BY_CHANCE:
         return Scaling()

@@ -8,7 +8,8 @@ error that the arm would have if it did lie at the margin.
 import math
 from dataclasses import dataclass, replace
 
-from scipy import optimize, special
+import scipy  # which loads each of its parts on first use
+from scipy import special
 
 from scantrial.stats.estimate import Estimate
 from scantrial.stats.roc import RocArea, unpaired_difference
@@ -55,7 +56,7 @@ class MarginTest:
             return float(reach / room) ** 2
 
         # Student's quantile falls as the trial grows, so the answer is a fixed point.
-        return float(optimize.brentq(lambda g: needed(g) - g, 0, 2 * needed(0)))
+        return float(scipy.optimize.brentq(lambda g: needed(g) - g, 0, 2 * needed(0)))
 
 
 def margin_test(arm: RocArea, reference: RocArea, margin: float, paired: bool = True) -> MarginTest:

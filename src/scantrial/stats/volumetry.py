@@ -3,9 +3,10 @@
 from typing import Self
 
 import numpy as np
+import scipy  # which loads each of its parts on first use
 from numpy.typing import NDArray
 from pydantic import BaseModel
-from scipy import optimize, special
+from scipy import special
 
 Floats = NDArray[np.float64]
 _MOST_TERMS, _WORTH_A_TERM = 4, 0.9
@@ -62,7 +63,9 @@ class FromVolumes(BaseModel):
             return flat @ flat / 2 - (true * logs).sum(), slope.ravel() + flat
 
         start = np.zeros(count * design.shape[1])
-        weights = optimize.minimize(loss, start, jac=True, method="L-BFGS-B").x.reshape(count, -1)
+        weights = scipy.optimize.minimize(loss, start, jac=True, method="L-BFGS-B").x.reshape(
+            count, -1
+        )
         slopes = weights[:, :-1] / sd
         return cls(weights=np.column_stack([slopes, weights[:, -1] - slopes @ mean]).tolist())
 

@@ -1,0 +1,114 @@
+"""From a scan that has arrived to its result: completeness, match, quality, then findings."""
+
+import copy
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+from safetensors.torch import save
+
+from scantrial.base.errors import InputError
+from scantrial.base.files import digest
+from scantrial.data.formats.pictures import Pictures
+from scantrial.data.scan import Scan
+from scantrial.quality.model import QualityModel
+from scantrial.report.quality import Assessment
+from scantrial.serving import completeness, gate, suitability
+from scantrial.serving.findings import Finding, findings_of
+from scantrial.serving.intake import Arrival, Intake, unquoted
+from scantrial.serving.limits import Limits
+from scantrial.serving.logs import log_fault
+from scantrial.serving.result import Result
+from scantrial.trial.model import CANNOT_ASSESS, Model
+
+
+class Read(NamedTuple):
+    """The images that a model read, its outlines on them, and what each of their labels marks."""
+
+    pictures: Pictures
+    outlines: NDArray[Any] | None = None
+    labels: Sequence[str] = ()
+
+
+class Assessor:
+    """One quality gate and one model, or none, for every client."""
+
+    def __init__(
+        self, model: Model | None, judge: QualityModel, limits: Limits, units: str | None = None
+    ) -> None:
+        self.model, self.limits, self.units = model, limits, units
+        self.name = self.version = None
+        self._gate, self._reach = judge, 1.0
+        self._gate_version = digest(judge.fingerprint, judge.ruler.scores, judge.ruler.pass_level)[
+            :12
+        ]
+        if model:
+            content = model.card.model_dump_json().encode() + save(model.weights)
+            self.name, self.version = model.card.arm, hashlib.sha256(content).hexdigest()[:12]
+            self._reach = suitability.reach_of(model.card.acquisition)
+
+    def intake(self, made: Callable[[Pictures, int], object] = lambda *_: None) -> Intake:
+        return Intake(self.limits, self.units, self._reach, made)
+
+    def begun(self, **fields: object) -> Result:
+        """The result of a scan that is still arriving."""
+        findings = [Finding(target=name) for name in self.model.card.targets] if self.model else []
+        versions = {"model_version": self.version, "quality_version": self._gate_version}
+        return Result.model_validate({"model": self.name, "findings": findings} | versions | fields)
+
+    def assess(self, begun: Result, arrival: Arrival) -> tuple[Result, Read | None]:
+        """The result, and what a model read, if it came to that. Never raises."""
+        pictures = arrival.pictures
+        facts = {"protocol": arrival.facts.protocol, "slices": pictures and len(pictures.images)}
+        result = begun.model_copy(update=facts | {"status": "assessed", "notes": []})
+        try:
+            if arrival.problem or pictures is None or arrival.scan is None:
+                raise InputError(arrival.problem or "it holds nothing.")
+            if self.model is None:
+                completeness.check_lines(pictures.acquired, arrival.facts)
+                _record(result, gate.alone(self._gate, pictures.images))
+                return result, None
+            with unquoted("its data"):
+                scan = arrival.scan()
+            result.notes += suitability.check(self.model.card.acquisition, scan, arrival)
+            images = self.model.image(scan, as_acquired=True)
+            pictures = Pictures.of(scan, images.reshape(len(images), 1, -1, *images.shape[-2:]))
+            _record(
+                result, *gate.before_model(self._gate, self.model.card, pictures.images[:, 0, 0])
+            )
+            return result, _read(self.model, scan, pictures, result)
+        except InputError as error:
+            return result.declined(str(error)), None
+        except Exception as error:
+            log_fault(error)
+            return result.declined("The server failed on this scan. Its log says where."), None
+
+
+def _record(result: Result, quality: Assessment, notes: Sequence[str] = ()) -> None:
+    """Give the result its quality, and raise if that fails."""
+    result.quality = quality
+    result.notes += notes
+    if quality.verdict == "fail":
+        raise InputError(gate.FAILURES[quality.reason or "noise"])
+
+
+def _read(model: Model, scan: Scan, pictures: Pictures, result: Result) -> Read:
+    """Give the result its findings, and raise if the model does not know such a scan."""
+    if model.card.reader is None:
+        return Read(pictures)
+    # A reader is hooked while it reads. With a copy each, no client waits for another's scan.
+    own, weights = copy.copy(model), [*model.reader.parameters(), *model.reader.buffers()]
+    own.reader = copy.deepcopy(model.reader, {id(shared): shared for shared in weights})
+    table, outlines = own.answer(scan, as_acquired=True)
+    rows = json.loads(table.to_json(orient="records", double_precision=15))
+    if doubt := rows[0].get("note"):
+        if not any("positive" in (row["call"], row.get("patient_call")) for row in rows):
+            raise InputError(doubt)
+        # As from `predict`, such a scan may still raise a finding. It clears no slice.
+        rows = [row | {"call": CANNOT_ASSESS} if row["call"] == "negative" else row for row in rows]
+        result.status, result.reason = "cannot assess", doubt
+    result.rows, result.findings = rows, findings_of(rows)
+    labels = [f"{part.name}: {', '.join(map(str, part.label))}" for part in model.card.outlines]
+    return Read(pictures, outlines, labels)

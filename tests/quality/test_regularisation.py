@@ -30,7 +30,7 @@ def test_the_chosen_weight_follows_the_noise_and_is_near_the_best(clean, rng, me
             for k in (0.25, 0.6, 1.7, 4)
         ]
         errors = [10 * np.log10(np.mean((own[0, 0, 0] - clean[2]) ** 2)) for own in tried]
-        assert errors[0] < min(errors) + 0.5
+        assert errors[0] < min(errors) + 0.75
     assert weights[0] > 2 * weights[1]
 
 

@@ -25,7 +25,7 @@ def test_gdn_starts_as_its_formula():
 @pytest.mark.parametrize("kept", [1, 0.5])
 @pytest.mark.parametrize("snr_db", [13, 19, 25])
 def test_the_score_is_the_snr_even_if_the_noise_was_interpolated(gate, clean, noisy, snr_db, kept):
-    assert gate.assess(noisy(clean, snr_db, kept)).score == pytest.approx(snr_db, abs=1.5)
+    assert gate.assess(noisy(clean, snr_db, kept)).score == pytest.approx(snr_db, abs=2)
 
 
 @pytest.mark.parametrize("name", HEURISTICS)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from scantrial import InputError, virtual_cohort
+from scantrial import InputError, import_cohort, virtual_cohort
 from scantrial.quality import pretraining
 from scantrial.quality.agreement import quality_agreement
 from scantrial.quality.calibration import anchors, calibrated
@@ -51,6 +51,12 @@ def test_with_no_labels_a_model_says_that_it_is_uncalibrated(heads, tmp_path, cl
     assert again.assess(images) == trained.assess(images) != QualityModel.load().assess(images)
     with pytest.raises(InputError, match="--force"):
         train_quality(heads, tmp_path)
+
+
+def test_a_heuristic_does_not_teach_that_interpolated_noise_is_none(nifti, tmp_path, clean, noisy):
+    nifti("smooth.nii", noisy(clean[:3], 20, kept=0.5).T)
+    model = train_quality(import_cohort(tmp_path, tmp_path / "cohort"), tmp_path / "m", steps=25)
+    assert model.assess(noisy(clean, 20, kept=0.5)).score < 26
 
 
 def test_labels_move_the_pass_mark_to_the_raters_limit(heads, tmp_path):

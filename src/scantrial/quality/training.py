@@ -19,15 +19,18 @@ from scantrial.data.cohort import Cohort
 from scantrial.learning.loop import Training
 from scantrial.networks.gdn import decibels
 from scantrial.quality.calibration import ETA, anchors, calibrated
+from scantrial.quality.distortions import noise_like, random_window, windowed
 from scantrial.quality.fitting import fit, patches
 from scantrial.quality.heuristics import HEURISTICS
 from scantrial.quality.model import RULER, SHIPPED, QualityCard, QualityModel
 from scantrial.quality.ruler import LEVELS, read_slice
 from scantrial.quality.rulers import STEP_DB, TOP_DB, write_ruler
 from scantrial.quality.sets import Case, Labels, draw_sets, versions_of
-from scantrial.quality.tissue import levelled
+from scantrial.quality.tissue import Levelled, levelled
 
-_PATCHES = 8000  # in all
+_PATCHES = 6000  # of the sets themselves
+_FILTERED = 4
+_MOST_ABOVE_DB = 3.0
 
 
 class _Options(Settings):
@@ -68,17 +71,24 @@ def train_quality(
     with model_folder(out, force) as folder, Progress(steps, progress).showing() as bar:
         bar.begin("Scoring the training sets")
         cases = cases or draw_sets(scans, sets, seed)
-        scores = torch.stack([HEURISTICS[name](own) for own in versions_of(cases, scans)])
+        start = QualityModel.load()
+        # A heuristic is blind to interpolated noise, and would teach the network that it is none.
+        scores = torch.stack(
+            [
+                HEURISTICS[name](own).minimum(start.score(own) + _MOST_ABOVE_DB)
+                for own in versions_of(cases, scans)
+            ]
+        )
         given = [list(case.labels.values()) for case in cases]
         targets = scores if labels is None else calibrated(scores, given, eta)
         rng, examples = np.random.default_rng(seed), []
-        for images, own in zip(versions_of(cases, scans), targets, strict=True):
+        for case, images, own in zip(cases, versions_of(cases, scans), targets, strict=True):
             seen = levelled(images)
             for _ in range(min(_PATCHES // targets.numel() + 1, 8)):
                 examples += patches(seen, rng, own)
+                examples += patches(_filtered(images[-1], case, rng), rng, own[:_FILTERED])
 
         bar.begin("Training")
-        start = QualityModel.load()
         network = start.noise.requires_grad_()
 
         def loss(images: Tensor, tissue: Tensor, target: Tensor) -> Tensor:
@@ -92,6 +102,14 @@ def train_quality(
         _write_ruler(folder / RULER, model, limit)
         model.save(folder)
     return model
+
+
+def _filtered(image: Tensor, case: Case, rng: np.random.Generator) -> Levelled:
+    """The noisiest versions again, with as much noise, as an interpolating scanner gives them."""
+    window = random_window(image.shape[0], image.shape[1], rng)
+    images = windowed(image, window).expand(_FILTERED, -1, -1)
+    sd = levelled(image[None]).level * torch.tensor(case.noise[:_FILTERED])
+    return levelled((images + sd[:, None, None] * noise_like(images, rng, window)).abs())
 
 
 @contextmanager

@@ -10,7 +10,7 @@ MOST_IMAGES = 8192  # slices x contrasts x frames
 
 class Limits(Settings):
     """Attributes:
-    scan_mb: of one session's messages, of a watched file, and of the k-space that either fills.
+    scan_mb: of one session's messages, of the k-space that they fill, and of a watched scan.
     connections: at once, from one address. All addresses together get twice as many.
     idle_s: how long a client may stay silent, or leave its answer unread.
     session_s: how long one connection may last.

@@ -16,7 +16,7 @@ from scantrial.learning.device import best_device
 from scantrial.trial.plan import Plan
 
 _MOST_JOBS, _QUEUED_JOBS = 1024, 64
-_WORTH_PROCESSES = 1e8  # less work than this is done before new processes have earned their start
+_WORTH_PROCESSES = 5e7  # less work than this is done before new processes have earned their start
 _OWN_SBATCH = ("job-name", "output", "error", "array", "wrap", "nodes", "ntasks", "chdir")
 
 
@@ -80,9 +80,13 @@ class Resources:
         room = psutil.virtual_memory().available // _likely_bytes(plan)
         return max(min(units, room) // self.devices, 1)
 
+    @property
+    def thread_variables(self) -> dict[str, str]:
+        return {"OMP_NUM_THREADS": str(self.threads), "MKL_NUM_THREADS": str(self.threads)}
+
     def variables(self, slot: int = 0) -> dict[str, str]:
         """The environment of the process in this slot. With more jobs than GPUs, they share."""
-        variables = {"OMP_NUM_THREADS": str(self.threads), "MKL_NUM_THREADS": str(self.threads)}
+        variables = self.thread_variables
         if visible := gpus():
             first = slot % (len(visible) // self.devices) * self.devices
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(visible[first : first + self.devices])

@@ -62,7 +62,7 @@ def acquired(scan: Scan, acquisition: Acquisition) -> Scan:
         trajectory = np.broadcast_to(places, (*kspace.shape[:3], *places.shape))
     return Scan(
         kspace,
-        np.asarray(kspace.any(axis=(0, 3, 4))).all(axis=(0, 1)) & (trajectory is None),
+        np.asarray(np.all(kspace.any(axis=(0, 3, 4)), axis=(0, 1)) & (trajectory is None)),
         affine,
         prepared.oriented,
         image_matrix=acquisition.matrix,

@@ -13,7 +13,7 @@ from scantrial.data.scan import Scan
 from scantrial.physics.fourier import to_kspace
 from scantrial.physics.simulation import smooth_phase
 
-_TURN_RAD, _ZOOM, _SHIFT, _GAMMA = 0.35, 0.13, 0.06, 0.2
+_TURN_RAD, _ZOOM, _CLOSER, _SHIFT, _GAMMA = 0.35, 0.13, 0.15, 0.06, 0.2
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Variation:
         """The slices, and their outlines (batch, frames, rows, columns), moved alike."""
         with torch.autocast("cpu", enabled=False):
             images = torch.stack([coil_images(part, slices) for part in self.grid.parts], dim=1)
-            places = self._places(len(slices), rng)
+            places = self._places(len(slices), classes is not None, rng)
             varied = [
                 (self._scan(scan, _varied(own[:, : scan.coils], where, scan.simulated, rng)), index)
                 for (scan, index), own, where in zip(slices, images, places, strict=True)
@@ -40,10 +40,12 @@ class Variation:
                 classes = moved.long() - 1
         return varied, classes
 
-    def _places(self, batch: int, rng: np.random.Generator) -> Tensor:
+    def _places(self, batch: int, outlined: bool, rng: np.random.Generator) -> Tensor:
         rows, columns = self.grid.matrix
         turn = rng.uniform(-_TURN_RAD, _TURN_RAD, batch)
         size = np.exp(rng.normal(0, _ZOOM * self.zoom, batch))
+        if outlined and self.zoom:  # a few scans have far finer pixels, and outlines fail on those
+            size *= np.exp(_CLOSER / 3 - rng.exponential(_CLOSER, batch))
         side = rng.choice([1, -1 if self.flip else 1], batch)
         cos, sin, shift = (
             size * np.cos(turn),

@@ -30,8 +30,8 @@ def volume_of(file):
     return np.ascontiguousarray(values.T), image.header.get_zooms()[2::-1]
 
 
-def three_slices(volume):
-    return volume if len(volume) <= 3 else volume[[len(volume) * k // 6 for k in (1, 3, 4)]]
+def two_slices(volume):
+    return volume[[len(volume) // 4, 2 * len(volume) // 3]]
 
 
 def signal_of(image):
@@ -40,7 +40,7 @@ def signal_of(image):
 
 
 def own_noise(image, kind):
-    """The SD in tissue's finest detail, or by Rayleigh's law in a head's corners if that is more."""
+    """The SD in tissue's finest detail, or if more, by Rayleigh's law in a head's corners."""
     corners = [image[::down, ::across][4:24, 4:24] for down in (1, -1) for across in (1, -1)]
     in_air = np.median([corner.std() for corner in corners]) / 0.655 if kind == "glioma" else 0
     return max(noise_sd(image[None]), in_air)

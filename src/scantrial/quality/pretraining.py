@@ -63,12 +63,28 @@ def noise_examples(scans: Sequence[Scan], stacks: int, seed: int) -> list[Exampl
 
 def motion_examples(scans: Sequence[Scan], stacks: int, seed: int) -> list[Example]:
     """The `Marks` of slices, and along which axes (3,) their patient moved."""
-    rng, examples = np.random.default_rng([seed, 1]), []
+    rng, examples = np.random.default_rng([seed, 1]), list[Example]()
     for stack, _ in islice(_stacks(scans, 0.5, rng), stacks):
         for dim in (None, None, None, 0, 1, 2, int(rng.integers(3))):
             images, moved = _motion_volume(stack, dim, rng)
             spectra, likeness = marks_of(levelled(images).images)
             examples += zip(spectra.half(), likeness, moved, strict=True)
+    return examples
+
+
+def alike_examples(scans: Sequence[Scan], stacks: int, seed: int) -> list[Example]:
+    """As `motion_examples`, of still patients whose slices are alike: thin, or interpolated."""
+    rng, examples = np.random.default_rng([seed, 2]), list[Example]()
+    for stack, _ in islice(_stacks(scans, 0.5, rng), stacks):
+        for interpolated in (False, False, True, True):
+            images = distortions.thinner_slices(stack, rng.uniform(0, 1 if interpolated else 0.4))
+            window = distortions.random_window(images.shape[1], images.shape[2], rng)
+            sd = levelled(images).level * 10 ** (-rng.uniform(15, 45) / 20)
+            images = distortions.magnitude(distortions.windowed(images, window), sd, window, rng)
+            if interpolated:
+                images = distortions.interpolated_slices(images, rng, least_kept=0.3)
+            spectra, likeness = marks_of(levelled(images[: rng.choice([3, 4, 6, 10])]).images)
+            examples += zip(spectra.half(), likeness, torch.zeros(3, 3), strict=False)
     return examples
 
 

@@ -164,7 +164,7 @@ def test_adding_an_arm_reuses_the_rest_and_other_changes_need_force(
     retrained += 'sampling = { kind = "searched", rate = 0.25, candidates = 8, retrain = true }\n'
     longer = edited_study(extra=retrained)
     estimate = scantrial.dry_run(longer, cohort, folder)
-    assert estimate.stages_left == 3 * 3  # it shares its training and its search
+    assert estimate.stages_left == 3 * 3 + 1  # with its grade; it shares its training and search
     assert estimate.seconds > sum(estimate.seconds_by_arm.values()) > 0
     assert [arm for arm, seconds in estimate.seconds_by_arm.items() if seconds] == ["again"]
     run = scantrial.run(longer, cohort, folder)

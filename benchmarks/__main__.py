@@ -6,7 +6,17 @@ import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks import cardiac, files, quality, reconstruction, scanners, serving, triage, varnet
+from benchmarks import (
+    cardiac,
+    features,
+    files,
+    quality,
+    reconstruction,
+    scanners,
+    serving,
+    triage,
+    varnet,
+)
 from benchmarks.timing import Result
 
 CASES = {
@@ -31,6 +41,7 @@ CASES = {
         cardiac.frozen_training,
         scanners.simulation,
         quality.quality_score,
+        features.commands,
     )
 }
 

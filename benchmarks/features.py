@@ -41,7 +41,7 @@ FEATURES = {
         "0.nii.gz", "64mT", "low.nii.gz"
     ),
     "scanner fit pairs.csv --out OUT.toml": lambda: scantrial.fit_scanner("pairs.csv", "fit.toml"),
-    "quality score 0.nii.gz": lambda: scantrial.score_quality("0.nii.gz"),
+    "quality score 0.nii.gz": lambda: scantrial.score_quality(["0.nii.gz"]),
     "run study.toml --cohort cohort --out OUT --dry-run": lambda: scantrial.dry_run(
         "study.toml", "cohort", "run-api"
     ),

@@ -293,6 +293,13 @@ class Acquisition(BaseModel, frozen=True):
             return resampled(images, source.image_shape).abs()
         return source.cropped(resampled(images, source.matrix).abs())
 
+    def at_own_pixels(self, source: Scan, images: Tensor) -> Tensor:
+        """Magnitudes from `on_grid_of`, back at this matrix's pixel size, which quality needs."""
+        if self.scanner.remakes_images:
+            return resampled(images, self.matrix).abs()
+        rows, columns = np.multiply(source.image_shape, self.matrix) // source.matrix
+        return resampled(images, (int(rows), int(columns))).abs()
+
     def simulates_coils(self, scan: Scan) -> bool:
         return self.coils is not None and not self.coils.mixes and scan.coils == 1
 

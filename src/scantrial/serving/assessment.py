@@ -6,6 +6,7 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from numpy.typing import NDArray
 from safetensors.torch import save
 
@@ -75,9 +76,9 @@ class Assessor:
             result.notes += suitability.check(self.model.card.acquisition, scan, arrival)
             images = self.model.image(scan, as_acquired=True)
             pictures = Pictures.of(scan, images.reshape(len(images), 1, -1, *images.shape[-2:]))
-            _record(
-                result, *gate.before_model(self._gate, self.model.card, pictures.images[:, 0, 0])
-            )
+            card, first = self.model.card, torch.from_numpy(pictures.images[:, 0, 0])
+            volume = card.acquisition.at_own_pixels(scan, first).numpy()
+            _record(result, *gate.before_model(self._gate, card, volume))
             return result, _read(self.model, scan, pictures, result)
         except InputError as error:
             return result.declined(str(error)), None

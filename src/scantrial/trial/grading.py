@@ -32,7 +32,8 @@ class Grading:
         for member in self._members:
             images = self.imaging.images(chain.scans.scan(member))[:, 0]
             if not chain.grid.scanner.remakes_images:  # so without any oversampling
-                images = chain.grid.on_grid_of(chain.plan.cohort.scan(member), images)
+                source = chain.plan.cohort.scan(member)
+                images = chain.grid.at_own_pixels(source, chain.grid.on_grid_of(source, images))
             made.append(images)
             stage.progress.advance(stage.work / len(self._members))
         try:

@@ -40,3 +40,21 @@ def test_a_run_of_each_version_opens_and_its_models_give_their_predictions(name,
     both = stored.merge(rows, on=["patient", "slice"])
     assert len(both) == 12
     np.testing.assert_allclose(both["score_x"], both["score_y"], atol=1e-4)
+
+
+def test_a_version_3_run_of_hearts_opens_and_its_model_gives_its_numbers_and_outlines():
+    run, hearts = scantrial.Run(STORED / "run-3"), scantrial.Cohort(STORED / "hearts")
+    stored = pd.read_csv(run.predictions)
+    dice = stored.query("target == 'cavity'")["dice"].mean()
+    assert run.results.arms["short"]["cavity"].dice == pytest.approx(dice)
+    rows = scantrial.predict(run.model("short"), hearts).dropna(subset="score")
+    both = stored.merge(rows, on=["patient", "target"]).query("target == 'lv_edv_ml'")
+    assert len(both) == 4 and run.model("short").card.quality
+    np.testing.assert_allclose(both["score_x"], both["score_y"], rtol=0.02)
+
+
+def test_a_version_1_scanner_gives_the_image_that_it_did():
+    scan = scantrial.Cohort(STORED / "cohort").scan(0)
+    made = scantrial.simulate(scan, STORED / "scanner" / "fitted.toml", noise=False).image()
+    expected = np.load(STORED / "scanner" / "image.npy")
+    np.testing.assert_allclose(made, expected, atol=1e-3 * expected.max())

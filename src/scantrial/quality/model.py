@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable
 from copy import deepcopy
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import ClassVar, Self, TypeVar
@@ -81,6 +82,11 @@ class QualityModel:
     def fingerprint(self) -> str:
         """Changes if the scores could."""
         return hashlib.sha256(_packed(self.noise)).hexdigest()[:24]
+
+    @cached_property
+    def edition(self) -> str:
+        """Changes if the motion's could too."""
+        return hashlib.sha256(_packed(self.noise) + _packed(self.motion)).hexdigest()[:24]
 
     def use_ruler(self, folder: Path, ruler: Ruler | None = None) -> None:
         """Take the ruler in a folder, and score its levels if another model last did."""

@@ -42,9 +42,7 @@ class Assessor:
         self.model, self.limits, self.units = model, limits, units
         self.name = self.version = None
         self._gate, self._reach = judge, 1.0
-        self._gate_version = digest(judge.fingerprint, judge.ruler.scores, judge.ruler.pass_level)[
-            :12
-        ]
+        self._gate_version = digest(judge.edition, judge.ruler.scores, judge.ruler.pass_level)[:12]
         if model:
             content = model.card.model_dump_json().encode() + save(model.weights)
             self.name, self.version = model.card.arm, hashlib.sha256(content).hexdigest()[:12]

@@ -17,7 +17,8 @@ FAILURES = {
     "no anatomy": "The images show no anatomy. Check the coil and the planning, and scan again.",
 }
 _NO_RECORD = (
-    "The model has no record of what its images should score, so {}. A new run's final model has."
+    "The model has no record of what its images should score with this quality model, so {}. "
+    "A new run's final model has."
 )
 _STILL = -20.0  # a logit
 
@@ -31,7 +32,7 @@ def before_model(
     gate: QualityModel, card: ModelCard, volume: NDArray[np.float32]
 ) -> tuple[Assessment, list[str]]:
     """The verdict and any notes, for the model's own image of its first frame, as its record is."""
-    if card.quality:
+    if card.quality and card.quality_edition == gate.edition:
         return gate.assess(volume, card.quality), []
     if card.acquisition == card.acquisition.full:
         return gate.assess(volume), [_NO_RECORD.format("they were judged by the ruler")]

@@ -7,7 +7,7 @@ import pandas as pd
 
 from scantrial.learning.loop import weights_of
 from scantrial.trial.grading import Grading
-from scantrial.trial.imaging import Imaging
+from scantrial.trial.imaging import Imaging, gate
 from scantrial.trial.model import FAMILIARITY, RECONSTRUCTION, Model, ModelCard
 from scantrial.trial.plan import Plan
 from scantrial.trial.reading import Reading
@@ -53,6 +53,7 @@ class Fit(Chain):
             measures=self.scoring.measures if self.scoring else [],
             outlines=self.plan.study.outlines * self.arm.outlines,
             quality=self.grading.expected if self.grading else None,
+            quality_edition=gate().edition if self.grading else None,
             sensitivity=self.plan.study.sensitivity,
             seen=sorted(seen.union(reading.inherited if reading else ())),
         )

@@ -17,7 +17,7 @@ class Grading:
         self.imaging, chain = imaging, imaging.chain
         self._members = (chain.validation + chain.train)[:_MOST_SCANS]
         scans = chain.plan.fingerprint(self._members)
-        key = [chain.start.signature(), imaging.signature, scans, gate().fingerprint]
+        key = [chain.start.signature(), imaging.signature, scans, gate().edition]
         work = chain.slices(self._members) * imaging.work(chain.arm.reconstruction)
         chain.add("grade", key, work, self._grade)
 

@@ -60,6 +60,7 @@ class ModelCard(Document):
     measures: list[Measure] = []  # noqa: RUF012 (pydantic copies it)
     outlines: list[Finding] = []  # noqa: RUF012
     quality: Expected | None = None
+    quality_edition: str | None = None  # of the quality model that scored them
     sensitivity: float
     seen: list[str]
 

@@ -17,7 +17,8 @@ from scantrial.data.formats.options import ReadOptions
 from scantrial.data.formats.writing import write_npy
 from scantrial.data.scan import Scan
 from scantrial.learning.device import best_device
-from scantrial.recon.base import Reconstruction
+from scantrial.recon.base import Reconstruction, SelfTaught
+from scantrial.recon.cine import Interpolation
 from scantrial.recon.regularised import SOLVERS, SolverSettings
 from scantrial.recon.scans import Maps, by_network, coil_maps, combined_by_maps, encoded, solved
 from scantrial.recon.varnet import VarNet
@@ -107,7 +108,7 @@ def _needs_its_acquisition(model: "Model", scan: Scan, as_acquired: bool) -> boo
     """Or else its reconstruction can solve each slice and frame from whatever samples that has."""
     acquisition, method = model.card.acquisition, model.reconstruction
     simulates = acquisition.is_full(scan) and not as_acquired
-    return simulates or acquisition.cine or (method is not None and method.joins_frames)
+    return simulates or acquisition.cine or isinstance(method, SelfTaught | Interpolation)
 
 
 def _is_automatic(regularisation: float | str | None) -> bool:

@@ -14,6 +14,7 @@ from scantrial.data.entries import Entry, Listing, SliceLabels
 EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.toml"))
 FASTMRI = ["enlarged_ventricles", "any_mass", "meniscus_tear", "acl_sprain", "significant_cancer"]
 LEAST = {"epochs": 1, "steps": 1, "candidates": 2}
+LISTS = ("rate", "lesion_contrast", "acceleration", "readouts", "averages")
 
 
 def relabelled(cohort, folder, values, copies=1):
@@ -56,7 +57,7 @@ def shrunk(table):
     for key, value in table.items():
         if isinstance(value, dict):
             table[key] = shrunk(value)
-        elif key in ("rate", "lesion_contrast", "acceleration") and isinstance(value, list):
+        elif key in LISTS and isinstance(value, list):
             table[key] = value[:1]
     return table
 

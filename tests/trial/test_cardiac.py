@@ -114,6 +114,8 @@ def test_a_frozen_encoder_keeps_the_pretraining_that_arms_share(hearts, tmp_path
     first, second = (fit.stages["pretrain"] for fit in fits_of(make_plan(own, hearts), tmp_path))
     assert first.name == second.name
     taught = first.result()["encoder.embedding.weight"]
+    (fit, _) = fits_of(make_plan(own, hearts), tmp_path)
+    assert not fit.reading.untrained().core.encoder.embedding.weight.equal(taught)
     kept = [run.model(a).weights["core.encoder.embedding.weight"].equal(taught) for a in arms]
     assert kept == [True, False]
     assert run.results.protocols["frozen"].pretraining_psnr > 10

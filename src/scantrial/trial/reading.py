@@ -208,7 +208,7 @@ class Reading:
     def _pretrain(self, settings: Pretraining, stage: Stage) -> Tensors:
         reader = self.untrained()
         assert isinstance(reader, Pretrainable)
-        return pretrain(reader.core, settings, self.chain, stage)
+        return pretrain(reader.core.requires_grad_(), settings, self.chain, stage)
 
     def _train_first(self, stage: Stage) -> Tensors:
         sampler = self.sampler()

@@ -15,6 +15,7 @@ from scantrial.stats.image_quality import METRICS
 CASE = ["patient", "scan", "slice"]
 AREA, INTENSITY = "lesion_area_mm2", "lesion_intensity"
 CLASS, DICE = "class", "dice"
+ABSTAINED = "abstained"  # 1 where the model would have answered "cannot assess", and otherwise 0
 LEAST_OF_A_NUMBER = 6  # distinct values: fewer may be the codes of classes
 _DEFAULTS = {"target": "target", "scan": 0, "slice": -1, "repeat": 0}
 

@@ -6,8 +6,6 @@ from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 
-import pandas as pd
-
 from scantrial.base.errors import InputError, listing
 from scantrial.base.files import PathLike, owning, write_text
 from scantrial.base.settings import validated
@@ -15,9 +13,7 @@ from scantrial.base.tables import write_table
 from scantrial.data.cohort import Cohort
 from scantrial.report.results import Results
 from scantrial.report.trial_page import trial_page
-from scantrial.stats.image_quality import METRICS
-from scantrial.stats.predictions import AREA, CLASS, DICE, INTENSITY
-from scantrial.trial import summary
+from scantrial.trial import summary, tables
 from scantrial.trial.exhibits import exhibits
 from scantrial.trial.fit import Fit, fits_of
 from scantrial.trial.model import WEIGHTS, Model, ModelCard
@@ -27,9 +23,6 @@ from scantrial.trial.resources import Resources
 from scantrial.trial.scheduling import Schedule
 from scantrial.trial.splits import folds_table
 from scantrial.trial.study import Study
-
-_COLUMNS = ["arm", "patient", "slice", "target", "truth", "score", "scan", AREA, "threshold"]
-_COLUMNS += [*METRICS, "fold", "repeat", INTENSITY, CLASS, DICE]
 
 
 class Run:
@@ -158,10 +151,8 @@ def _write_outputs(plan: Plan, fits: list[Fit], failed: dict[str, str], folder: 
     for fit in fits:
         fit.plan = plan
     tested = [fit for fit in fits if fit.test]
-    rows = [rows for fit in tested for rows in fit.predictions()]
-    predictions = _table(summary.with_intensities(plan, pd.concat(rows, ignore_index=True)))
-    by_patient = [rows for fit in tested for rows in fit.patient_calls()]
-    patients = _table(pd.concat(by_patient, ignore_index=True)) if by_patient else None
+    predictions = tables.predictions_table(plan, tested)
+    patients = tables.patients_table(tested)
     deployed = {fit.name: fit for fit in fits if fit.repeat == 0}  # each arm's last
     results = summary.results(plan, tested, deployed, predictions, patients, failed)
     if reference in failed:
@@ -181,9 +172,7 @@ def _write_outputs(plan: Plan, fits: list[Fit], failed: dict[str, str], folder: 
             fit.model().save(folder / "models" / fit.name / "folds" / name)
     write_table(folder / "folds.csv", folds_table(plan.splits))
     write_table(folder / "predictions.csv", predictions)
-    by_slice = (
-        None if shown.slice_scores is None else _table(shown.slice_scores).drop(columns="truth")
-    )
+    by_slice = tables.slices_table(tested)
     for name, table in {"patients.csv": patients, "slices.csv": by_slice}.items():
         if table is not None:
             write_table(folder / name, table)
@@ -191,14 +180,6 @@ def _write_outputs(plan: Plan, fits: list[Fit], failed: dict[str, str], folder: 
             (folder / name).unlink(missing_ok=True)
     write_text(folder / "report.html", page)
     results.write(folder)
-
-
-def _table(rows: pd.DataFrame) -> pd.DataFrame:
-    """In the files' order of columns, without those that say nothing."""
-    rows = rows.reindex(columns=_COLUMNS)
-    optional = (AREA, INTENSITY, "threshold", CLASS, DICE, *METRICS)
-    unused = [name for name in optional if rows[name].isna().all()]
-    return rows.drop(columns=unused + [name for name in ("scan", "repeat") if not rows[name].any()])
 
 
 def _remove_models(folder: Path) -> None:

@@ -7,10 +7,8 @@ from importlib.metadata import version
 import numpy as np
 import pandas as pd
 
-from scantrial.acquisition.prepared import outlined
 from scantrial.base.files import digest
 from scantrial.base.version import VERSION
-from scantrial.data.targets import LESION
 from scantrial.report import wording
 from scantrial.report.limits import limits
 from scantrial.report.results import (
@@ -25,7 +23,7 @@ from scantrial.stats.comparison import compare
 from scantrial.stats.floor import score_by_position
 from scantrial.stats.operating_point import OperatingPoint, operating_point, threshold_for
 from scantrial.stats.patient_calls import chance
-from scantrial.stats.predictions import CASE, INTENSITY, Readings, arrange
+from scantrial.stats.predictions import Readings, arrange
 from scantrial.stats.roc import estimable, roc_area
 from scantrial.trial.fit import Fit
 from scantrial.trial.plan import Plan
@@ -124,22 +122,6 @@ def results(
     )
     found.answer, found.limits = wording.answer(found), limits(found)
     return found
-
-
-def with_intensities(plan: Plan, predictions: pd.DataFrame) -> pd.DataFrame:
-    """With the brightness of each slice's outlined lesions in the source, relative to tissue."""
-    rows, grid = [], plan.starts[plan.study.reference][0]
-    names = [finding.name for finding in plan.study.findings if finding.source == LESION]
-    for index in plan.members(set(predictions["patient"])) if names else []:
-        if lesions := outlined(plan.cohort, index, grid):
-            member, values = plan.cohort.members[index], lesions.relative_intensities().round(4)
-            rows += [
-                (n, member.patient, member.visit, *own) for n in names for own in enumerate(values)
-            ]
-    if not rows:
-        return predictions
-    table = pd.DataFrame(rows, columns=["target", *CASE, INTENSITY]).astype({"slice": "Int64"})
-    return predictions.merge(table, how="left")
 
 
 def _one_reading(predictions: pd.DataFrame, arm: str) -> pd.DataFrame:

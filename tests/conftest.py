@@ -1,3 +1,4 @@
+import os
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,10 @@ import torch
 from hypothesis import settings
 
 import scantrial
+
+# Tests compare numbers, which must not depend on whether the hardware has bfloat16. The variable
+# reaches the processes that tests start, too.
+os.environ["SCANTRIAL_FLOAT32"] = "1"
 
 settings.register_profile("quick", max_examples=30, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")

@@ -192,5 +192,5 @@ def test_an_edited_file_of_coordinates_does_not_replace_a_finished_run(cohort, t
         scantrial.run(Study(**TABLES | {"reference": "a", "arms": arms}), cohort, tmp_path / "run")
 
     run(3)
-    with pytest.raises(InputError, match=r"a file that arms\.a names"):
+    with pytest.raises(InputError, match=r"file that arms\.a names"):
         run(4)

@@ -215,7 +215,7 @@ def test_a_failed_arm_leaves_the_others_and_a_report_that_says_so(
     assert run.results.arms == {"full": in_turn.results.arms["full"]}
     page = run.report.read_text()
     assert "2 arms failed" in page and "out of &lt;memory&gt;" in page
-    assert "Traceback" in next(folder.glob("jobs/*.log")).read_text()
+    assert "Traceback" in next(folder.glob(".scantrial-run/jobs/*.log")).read_text()
     status = scantrial.status(folder)
     assert status.state == "failed"
     assert [arm.state for arm in status.arms.values()] == ["done", "failed", "failed"]
@@ -310,7 +310,7 @@ def test_slurm_gives_the_same_bytes_though_a_job_is_cancelled_and_the_command_ki
         (cancelled,) = queue().keys() - earlier
         subprocess.run(["scancel", cancelled], check=True)
         (second,) = until(lambda: queue().keys() - earlier - {cancelled})
-        until(lambda: list(folder.glob(f"jobs/slurm/{second}_submitted.pkl")))
+        until(lambda: list(folder.glob(f".scantrial-run/jobs/slurm/{second}_submitted.pkl")))
     start = Slurm.start  # the second job is held until the next command has met it
     monkeypatch.setattr(Slurm, "start", lambda *arguments: (start(*arguments), midway.release()))
     assert_same(scantrial.run(small, cohort, folder, slurm=True).folder, in_turn)

@@ -12,6 +12,7 @@ from scantrial.acquisition.lesions import Outlined
 from scantrial.acquisition.protocol import Acquisition
 from scantrial.acquisition.remaking import NOMINAL_VOXEL_MM
 from scantrial.base.files import digest
+from scantrial.base.version import code_fingerprint
 from scantrial.data.cohort import Cohort
 from scantrial.data.scan import AddedNoise, Scan
 from scantrial.data.store import StoredScan, open_scan, store_scan
@@ -67,7 +68,9 @@ class PreparedScans:
             return None
         own = self._cohort.members[index].scan
         outlines = [self._cohort.outline_fingerprint(index)] if self._fading else []
-        return self._folder / digest(own.fingerprint, *self._changes, *outlines)
+        return self._folder / digest(
+            code_fingerprint(), own.model_dump(), *self._changes, *outlines
+        )
 
     def _converted(self, index: int) -> Scan:
         if index not in self._stored and (folder := self.folder_of(index)):

@@ -148,6 +148,11 @@ def presets() -> list[str]:
     return sorted(path.name.removesuffix(".toml") for path in _PRESETS.iterdir())
 
 
+def is_preset(name: str) -> bool:
+    """Whether a scanner's name is that of a preset, in any spelling, and not that of a file."""
+    return name.replace(" ", "").casefold() in map(str.casefold, presets())
+
+
 def _load(name: str, folder: Path) -> Scanner:
     known = {preset.casefold(): preset for preset in presets()}
     path = folder / expanded(name)
@@ -160,7 +165,7 @@ def _load(name: str, folder: Path) -> Scanner:
     scanner = validated(Scanner, {"name": path.stem} | table, path)
     if scanner.preset is None:
         return scanner
-    if scanner.preset.replace(" ", "").casefold() not in known:
+    if not is_preset(scanner.preset):
         raise InputError(f"{path}: preset: a file can build on one of {', '.join(presets())}.")
     return scanner.resolved()
 

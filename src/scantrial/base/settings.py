@@ -1,5 +1,6 @@
 """Validated settings, with errors that name the key and the likely fix."""
 
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -63,6 +64,24 @@ def validated(kind: type[SettingsT], table: dict[str, Any], source: object) -> S
         problems = [_explain(detail, table) for detail in error.errors()]
     raise_problems(source, problems)
     raise AssertionError("a ValidationError holds at least one error")
+
+
+def without_folders(settings: SettingsT) -> SettingsT:
+    """Return the settings with each absolute path cut to its file's name, fit to be shared."""
+
+    def strip(key: str, value: Any) -> Any:
+        if isinstance(value, Settings):
+            return without_folders(value)
+        if isinstance(value, dict):
+            return {name: strip("", item) for name, item in value.items()}
+        if isinstance(value, tuple):
+            return tuple(strip(key, item) for item in value)
+        is_path = key in ("preset", "weights", "file") and isinstance(value, str)
+        return Path(value).name if is_path and Path(value).is_absolute() else value
+
+    stripped = {key: strip(key, value) for key, value in settings}
+    changed = {key: value for key, value in stripped.items() if value != getattr(settings, key)}
+    return settings.model_copy(update=changed)
 
 
 def _explain(error: ErrorDetails, table: Any) -> str:

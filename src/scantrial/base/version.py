@@ -1,3 +1,16 @@
-"""The version of the package."""
+"""The version of the package, and a name for its exact code."""
 
-VERSION = "0.3.0"
+import hashlib
+from functools import cache
+from pathlib import Path
+
+VERSION = "0.4.0"
+
+
+@cache
+def code_fingerprint() -> str:
+    """Return a name that changes with any of the package's source, even within one version."""
+    content = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        content.update(path.read_bytes())
+    return content.hexdigest()[:24]

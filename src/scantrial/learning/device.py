@@ -1,5 +1,6 @@
 """Where and at what precision networks run."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -16,7 +17,9 @@ def best_device() -> torch.device:
 
 @cache
 def has_bfloat16() -> bool:
-    """Whether the hardware computes in bfloat16. Emulating it is slower than float32."""
+    """Whether to train in bfloat16: where the hardware has it, unless SCANTRIAL_FLOAT32 is set."""
+    if os.environ.get("SCANTRIAL_FLOAT32"):
+        return False
     if best_device().type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.cpu._is_avx512_bf16_supported()

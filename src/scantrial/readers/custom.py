@@ -4,11 +4,14 @@ A model's file only names the network. Its code comes from the program that regi
 an installed package, so opening a model never runs code that came with it.
 """
 
+import hashlib
 from collections.abc import Callable
+from dataclasses import replace
 from importlib.metadata import entry_points
 from typing import Literal
 
 import torch
+from safetensors.torch import save
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -64,14 +67,26 @@ class CustomSettings(ReaderOptions):
             )
         return build
 
-    def fingerprint(self, shape: Shape) -> str:
-        """Changes with the network's layers or their code, so that no stale fit is reused."""
-        module = self.module(shape)
-        own = (part for part in module.modules() if not part.__module__.startswith("torch."))
-        codes = [part.forward.__code__ for part in own]
-        plain = (int, float, str, tuple)
-        numbers = [[c for c in code.co_consts if isinstance(c, plain)] for code in codes]
-        return digest(repr([module, numbers, [(code.co_code, code.co_names) for code in codes]]))
+    def fingerprint(self, shape: Shape, matrix: tuple[int, int]) -> str:
+        """Return a name that changes with anything that the untrained network computes.
+
+        No inspection of its code can follow every helper, argument and loaded weight. So it is run
+        on fixed random samples, and its logits and gradients are named. The caller fixes the seed.
+        """
+        reader = CustomReader(self, shape)
+        lines = torch.arange(matrix[1]) - matrix[1] // 2
+        samples = torch.randn(shape.contrasts * shape.frames, 2, 1, *matrix, dtype=torch.complex64)
+        first, *others = (Measurement(part, lines, matrix) for part in samples)
+        probe = replace(first, others=tuple(others))
+        tensors = [tensor.clone() for tensor in reader.state_dict().values()]
+        with torch.no_grad():  # A last layer that starts at zero would hide all before it.
+            for parameter in reader.parameters():
+                parameter.add_(0.01 * torch.randn_like(parameter))
+        tensors += [reader.eval()(probe), reader.train()(probe)]
+        tensors[-1].sum().backward()
+        tensors += [p.grad for p in reader.parameters() if p.grad is not None]
+        content = save({str(n): t.detach().contiguous().clone() for n, t in enumerate(tensors)})
+        return digest(repr(reader), hashlib.sha256(content).hexdigest())
 
 
 class CustomReader(Reader):

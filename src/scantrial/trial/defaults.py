@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 from scantrial.acquisition.masks import centre, line_budget
 from scantrial.acquisition.protocol import Acquisition, OtherContrast
 from scantrial.acquisition.sampling import Learned, Loupe, Searched, Shots
+from scantrial.acquisition.scanner import Scanner
 from scantrial.acquisition.sequence import PulseSequence
 from scantrial.base.errors import InputError, about
 from scantrial.base.settings import Settings, validated
@@ -24,10 +25,28 @@ from scantrial.recon.regularised import SolverSettings
 from scantrial.recon.transformer import TransformerForm
 from scantrial.recon.zero_filled import RssSettings
 from scantrial.trial.arm import Arm
+from scantrial.trial.fairness import Setup
 from scantrial.trial.study import Study
 
 _READER: TypeAdapter[ReaderSettings] = TypeAdapter(ReaderSettings)
 _DENSE_TRAINING = {"epochs": 20, "batch_size": 2, "learning_rate": 4e-3, "optimiser": "muon"}
+
+
+def setup_of(arm: Arm, study: Study, folder: Path) -> Setup:
+    """Return an arm's scanner and sequence: its own keys over the study's, over the preset's."""
+    scanner, origin_name = study.scanner.resolved(folder), study.scanner.preset
+    timing = (scanner.sequence or PulseSequence()).under(study.sequence)
+    if named := arm.scanner:
+        if str(named.preset).casefold() == str(study.scanner.preset).casefold():
+            named = named.model_copy(update={"preset": None})  # so the study's changes to it hold
+        scanner, origin_name = named.resolved(folder, over=scanner), named.preset or origin_name
+        if named.sequence or (named.preset and scanner.sequence):  # it brings its own
+            geometry = {"fov_mm", "slices", "slice_mm"}
+            timing = study.sequence.model_dump(include=geometry, exclude_none=True)
+            timing |= PulseSequence().under(scanner.sequence)
+    timing = validated(PulseSequence, timing, "sequence").under(arm.sequence)
+    origin = Scanner(preset=origin_name).resolved(folder) if origin_name else None
+    return Setup(scanner, validated(PulseSequence, timing, "sequence"), origin, origin_name)
 
 
 def start(
@@ -42,16 +61,8 @@ def start(
 
     `frames` is the median scan's.
     """
-    scanner = study.scanner.resolved(folder)
-    timing = (scanner.sequence or PulseSequence()).under(study.sequence)
-    if named := arm.scanner:
-        if str(named.preset).casefold() == str(study.scanner.preset).casefold():
-            named = named.model_copy(update={"preset": None})  # so the study's changes to it hold
-        scanner = named.resolved(folder, over=scanner)
-        if named.sequence or (named.preset and scanner.sequence):  # it brings its own
-            kept = study.sequence.model_dump(include=set(geometry), exclude_none=True)
-            timing = kept | PulseSequence().under(scanner.sequence)
-    timing = validated(PulseSequence, timing, "sequence").under(arm.sequence)
+    setup = setup_of(arm, study, folder)
+    scanner, timing = setup.scanner, setup.sequence.under(None)
     first, *others = arm.contrasts
     if others and scanner.remakes_images:
         raise InputError(

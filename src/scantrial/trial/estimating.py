@@ -72,9 +72,9 @@ def dry_run(
     resources = Resources.of(jobs, threads, devices, slurm)
     plan, folder = make_plan(study, cohort), Path(out)
     resources.check(plan)
-    if not force:
-        refuse_change(plan, folder)
     fits = fits_of(plan, folder)
+    if not force:
+        refuse_change(plan, fits, folder)
     todo, own_bytes = jobs_of(fits), psutil.Process().memory_info().rss
     slots = min(resources.slots(plan, sum(job.work for job in todo)), max(len(todo), 1))
     start = time.perf_counter()

@@ -1,6 +1,7 @@
 """One arm, fitted on one split with one seed: a chain of stages that are each computed once."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -24,7 +25,7 @@ class Fit(Chain):
         super().__init__(plan, name, split, repeat, folder)
         self.reading = self.scoring = self.robustness = None
         if plan.study.asked:
-            earlier = self.arm.start_from and Fit(plan, self.arm.start_from, split, repeat, folder)
+            earlier = self._earlier_fit(split)
             self.reading = Reading(self, earlier.reading if earlier else None)
         self.imaging = Imaging(self)
         if self.reading:
@@ -40,6 +41,24 @@ class Fit(Chain):
             self.imaging.add_quality()
         is_deployed = self.split is plan.splits[-1] and not repeat
         self.grading = Grading(self.imaging) if is_deployed else None
+
+    def _earlier_fit(self, split: int) -> "Fit | None":
+        """Return the fit whose reader this one starts from.
+
+        The reference trains as long as this arm does in all, so what this arm starts from is the
+        reference's reader after the epochs that the study states. That is trained here.
+        """
+        plan, name = self.plan, self.arm.start_from
+        if name != plan.study.reference:
+            return Fit(plan, name, split, self.repeat, self.folder) if name else None
+        arms = plan.study.arms | {name: plan.stated_reference}
+        plan = replace(plan, study=plan.study.model_copy(update={"arms": arms}))
+        earlier = Fit(plan, name, split, self.repeat, self.folder)
+        for kind, stage in earlier.stages.items():
+            self.stages[f"first {kind}"] = stage
+            if earlier.reading and stage is earlier.reading.last:
+                break
+        return earlier
 
     def model(self) -> Model:
         reading, scans = self.reading, self.plan.cohort.members

@@ -95,7 +95,9 @@ class Order:
                     stage = fit.stages[kind]
                     if stage.name != name:
                         raise InputError("scantrial changed while the study ran. Run it again.")
-                    note = Note(stage=name, doing=f"{job.title}: {_DOING.get(kind, 'scoring')}")
+                    note = Note(
+                        stage=name, doing=f"{job.title}: {_DOING.get(kind.split()[-1], 'scoring')}"
+                    )
                     stage.progress = _Noting(note, self.folder, job, noted)
                     shared = self.resources.devices > 1 and kind in SHARED_KINDS
                     if shared and not stage.stored:

@@ -7,29 +7,36 @@ from pathlib import Path
 from statistics import median_high
 
 import numpy as np
+from numpy.typing import NDArray
 
 from scantrial.acquisition.prepared import outlined
 from scantrial.acquisition.protocol import Acquisition
-from scantrial.acquisition.remaking import typical_geometry
+from scantrial.acquisition.remaking import NOMINAL_VOXEL_MM, typical_geometry
 from scantrial.acquisition.sequence import Cost
 from scantrial.base.errors import InputError, about, raise_problems, suggest
 from scantrial.base.files import PathLike, digest
+from scantrial.base.settings import without_folders
 from scantrial.data.cohort import Cohort, Member
+from scantrial.data.scan import Scan
 from scantrial.data.targets import Level
-from scantrial.learning.device import seeded
+from scantrial.learning.device import seeded, threads
 from scantrial.learning.examples import Truth, is_usable
 from scantrial.networks import LAYOUTS
 from scantrial.networks.pretrained import find_weights
 from scantrial.readers.base import Shape
 from scantrial.readers.classifier import NetworkSettings
+from scantrial.readers.custom import CustomSettings
 from scantrial.trial import splits
 from scantrial.trial.arm import Arm
-from scantrial.trial.defaults import check_scans, spelled_out, start
+from scantrial.trial.defaults import check_scans, setup_of, spelled_out, start
+from scantrial.trial.fairness import SourceScans, check_nothing_is_free, with_equal_training
 from scantrial.trial.frontier import longest_first, reusing
 from scantrial.trial.measures import structures_of
 from scantrial.trial.model import ModelCard
 from scantrial.trial.splits import Split
 from scantrial.trial.study import Study
+
+_OF_OUTLINES = {"lesion", "lesion_areas_mm2"}
 
 
 @dataclass(frozen=True)
@@ -54,6 +61,9 @@ class Plan:
     starts: dict[str, list[Acquisition]]  # by arm and split: the sampling before any learning
     pretrained: dict[str, Pretrained | None]  # by arm
     orders: dict[str, list[str]]  # by scanner: the frontier's arms, in the order of testing
+    # The reference as the study states it, for arms that start from it. It may itself train longer.
+    stated_reference: Arm
+    networks: dict[str, str]  # by arm: the fingerprint of a network of the user's own
     _fingerprints: dict[tuple[int, ...], str] = field(default_factory=dict)  # fits share them
 
     def members(self, patients: Collection[str]) -> list[int]:
@@ -61,11 +71,17 @@ class Plan:
         return _members(self.cohort, self.truth, patients)
 
     def fingerprint(self, members: Collection[int]) -> str:
-        """Changes if any of these scans or their labels does."""
+        """Changes if any of these scans, their geometry or their labels does."""
         if (key := tuple(members)) not in self._fingerprints:
             scans = self.cohort.members
             outlines = [self.cohort.outline_fingerprint(i) for i in members if self.study.outlines]
-            labelled = [(scans[i].scan.fingerprint, self.truth[i].tolist()) for i in members]
+            labelled = [
+                (
+                    scans[i].scan.model_dump(mode="json", exclude=_OF_OUTLINES),
+                    self.truth[i].tolist(),
+                )
+                for i in members
+            ]
             self._fingerprints[key] = digest([*labelled, *outlines])
         return self._fingerprints[key]
 
@@ -82,6 +98,9 @@ def make_plan(study: Study | PathLike, cohort: Cohort | PathLike) -> Plan:
         study = _with_kinds(study, cohort)
     levels = [finding.level_in(cohort) for finding in study.asked]
     truth = [_truth(study, member) for member in cohort.members]
+    by_slice = np.array([level == "slice" for level in levels], bool)
+    for index, labels in enumerate(truth):  # An empty slice would be an easy negative for any arm.
+        labels[np.ix_(_empty_slices(cohort.scan(index)), by_slice)] = np.nan
     if study.homogeneous_share < 1:
         with about(f"{source}: homogeneous_share"):
             for index in _uneven(cohort, study):
@@ -111,10 +130,16 @@ def make_plan(study: Study | PathLike, cohort: Cohort | PathLike) -> Plan:
     frames = [median_high(cohort.members[index].scan.shape[2] for index in own) for own in seen]
     used = _members(cohort, truth, divided[0].patients)
 
-    arms, starts, pretrained = {}, {}, {}
+    reference = next(name for name in study.arms if name.casefold() == study.reference.casefold())
+    with about(f"{source}: arms.{reference}"):
+        reference_setup = setup_of(study.arms[reference], study, folder)
+    source_scans = _source_scans(cohort, used)
+
+    arms, starts, pretrained, networks = {}, {}, {}, {}
     budgets = list(study.frontier.arms()) if study.frontier else []
     for name, given in [*study.arms.items(), *((name, arm) for _, name, arm in budgets)]:
         with about(f"{source}: {'arms.' if name in study.arms else 'frontier: '}{name}"):
+            check_nothing_is_free(setup_of(given, study, folder), reference_setup, source_scans)
             starts[name] = [
                 start(given, study, *own, folder)
                 for own in zip(grids, geometries, frames, strict=True)
@@ -124,6 +149,9 @@ def make_plan(study: Study | PathLike, cohort: Cohort | PathLike) -> Plan:
             if arm.reader:
                 _check_answers(study, name, arm, shape)
                 arm.reader.check(shape, min(min(begun.matrix) for begun in starts[name]))
+            if isinstance(arm.reader, CustomSettings):
+                with seeded(0), threads(1):
+                    networks[name] = arm.reader.fingerprint(shape, starts[name][0].matrix)
             check_scans(arm, cohort, used, starts[name])
             pretrained[name] = weights = _pretrained(arm, shape, folder)
             for split, begun in zip(divided, starts[name], strict=True):
@@ -146,9 +174,33 @@ def make_plan(study: Study | PathLike, cohort: Cohort | PathLike) -> Plan:
         arms |= {name: arms.pop(name) for name in order}
         if study.frontier and study.frontier.reuse:
             arms |= reusing(order, arms)
-    reference = next(name for name in arms if name.casefold() == study.reference.casefold())
-    study = study.model_copy(update={"arms": arms, "reference": reference})
-    return Plan(study, cohort, levels, truth, divided, grids, starts, pretrained, orders)
+    stated_reference = arms[reference]
+    slices = min(
+        sum(int(is_usable(truth[i]).sum()) for i in _members(cohort, truth, split.train))
+        for split in divided
+    )
+    arms[reference] = with_equal_training(reference, arms, slices)
+    study = without_folders(study.model_copy(update={"arms": arms, "reference": reference}))
+    return Plan(
+        study,
+        cohort,
+        levels,
+        truth,
+        divided,
+        grids,
+        starts,
+        pretrained,
+        orders,
+        without_folders(stated_reference),
+        networks,
+    )
+
+
+def _source_scans(cohort: Cohort, members: list[int]) -> SourceScans:
+    voxels = [cohort.voxel_mm(index) or NOMINAL_VOXEL_MM for index in members]
+    tissues = [cohort.members[index].scan.tissues for index in members]
+    mapped = frozenset(name for names in tissues for name in names) if all(tissues) else frozenset()
+    return SourceScans(np.median(voxels, axis=0).tolist(), mapped)
 
 
 def reader_shape(study: Study, arm: Arm, start: Acquisition) -> Shape:
@@ -212,7 +264,15 @@ def _members(cohort: Cohort, truth: list[Truth], patients: Collection[str]) -> l
 
 def _truth(study: Study, member: Member) -> Truth:
     columns = np.array([finding.truth(member) for finding in study.asked], np.float32)
-    return np.ascontiguousarray(columns.reshape(-1, member.scan.shape[0]).T)
+    return columns.reshape(-1, member.scan.shape[0]).T.copy()
+
+
+def _empty_slices(scan: Scan) -> NDArray[np.bool_]:
+    """(slices,) which hold no signal. The central line tells, so no more of the scan is read."""
+    central_line = scan.kspace[..., scan.kspace.shape[-1] // 2]
+    empty = np.count_nonzero(central_line.reshape(scan.slices, -1), axis=1) == 0
+    empty[empty] = [not scan.kspace[index].any() for index in np.flatnonzero(empty)]
+    return empty
 
 
 def _uneven(cohort: Cohort, study: Study) -> list[int]:

@@ -9,13 +9,13 @@ from scantrial.report.results import (
     Protocol,
 )
 from scantrial.trial.fit import Fit
-from scantrial.trial.plan import Plan
 from scantrial.trial.pretraining import PSNR
 
 
-def start_fingerprint(plan: Plan, arm: str) -> str:
-    """Changes if a file of coordinates or of a scanner does, under an unchanged study."""
-    return digest([(own.signature(), own.scanner.limits) for own in plan.starts[arm]])
+def fit_fingerprint(fit: Fit) -> str:
+    """Changes with the code, a custom network, or a file of weights, coordinates or a scanner."""
+    stages = [stage.name for stage in fit.stages.values()]
+    return digest(stages, fit.start.scanner.limits, fit.start.sequence.model_dump())
 
 
 def protocol_of(fit: Fit) -> Protocol:
@@ -30,7 +30,7 @@ def protocol_of(fit: Fit) -> Protocol:
             update={"kind": acquisition.sequence.family, "echo_train": schedule.echoes}
         ),
         scanner=acquisition.scanner,
-        fingerprint=start_fingerprint(fit.plan, fit.name),
+        fingerprint=fit_fingerprint(fit),
         matrix=acquisition.matrix,
         already_noisier=sum(bool(own and any(own.whole) and not any(own.sd)) for own in noises)
         / len(noises),

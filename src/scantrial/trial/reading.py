@@ -30,7 +30,6 @@ from scantrial.learning.task import Head, Task
 from scantrial.learning.variation import Variation
 from scantrial.readers.base import Reader
 from scantrial.readers.classifier import Classifier, NetworkSettings
-from scantrial.readers.custom import CustomSettings
 from scantrial.readers.pretrainable import Pretrainable, PretrainableSettings, Pretraining
 from scantrial.trial.imaging import Imaging
 from scantrial.trial.measures import structures_of
@@ -66,9 +65,7 @@ class Reading:
         ]
         if plan.study.measures or self.structures:
             self._common.append([self.shape, self.structures, arm.pooling == "volumes"])
-        if isinstance(self.settings, CustomSettings):
-            with seeded(0):
-                self._common.append(self.settings.fingerprint(self.shape))
+        self._common.append(plan.networks.get(chain.name))
         count = len(self.examples(chain.train))
         self._work = training_steps(count, arm.training) * arm.training.batch_size * self.pixels
         if isinstance(self.settings, PretrainableSettings):

@@ -1,6 +1,5 @@
 """Running a study, or resuming it."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import takewhile
@@ -16,10 +15,11 @@ from scantrial.report.trial_page import trial_page
 from scantrial.trial import summary, tables
 from scantrial.trial.exhibits import exhibits
 from scantrial.trial.fit import Fit, fits_of
-from scantrial.trial.model import WEIGHTS, Model, ModelCard
+from scantrial.trial.model import Model
 from scantrial.trial.plan import Plan, make_plan
-from scantrial.trial.protocols import start_fingerprint
+from scantrial.trial.protocols import fit_fingerprint
 from scantrial.trial.resources import Resources
+from scantrial.trial.run_folder import check_free, publishing
 from scantrial.trial.scheduling import Schedule
 from scantrial.trial.splits import folds_table
 from scantrial.trial.study import Study
@@ -82,9 +82,10 @@ def run(
     plan, folder = make_plan(study, cohort), Path(out)
     resources.check(plan)
     with owning(folder, "run", force):
-        if not force:
-            refuse_change(plan, folder)
+        check_free(folder, plan.study.arms)
         fits = fits_of(plan, folder)
+        if not force:
+            refuse_change(plan, fits, folder)
         schedule = Schedule(plan, fits, folder, resources)
         failed = schedule.complete(progress)
         _write_outputs(plan, [fit for fit in fits if fit.name not in failed], failed, folder)
@@ -117,7 +118,7 @@ def _without(plan: Plan, failed: Mapping[str, str]) -> Plan:
     return replace(plan, study=study, orders=orders)
 
 
-def refuse_change(plan: Plan, folder: Path) -> None:
+def refuse_change(plan: Plan, fits: list[Fit], folder: Path) -> None:
     """Raise if running this plan would replace results that the folder holds."""
     if not (folder / Results.FILE).exists():
         return
@@ -134,11 +135,16 @@ def refuse_change(plan: Plan, folder: Path) -> None:
     changed += [f"arms.{name}" for name, arm in was["arms"].items() if new["arms"].get(name) != arm]
     if old.cohort.fingerprint != summary.cohort_fingerprint(plan):
         changed.append("the cohort")
-    changed = changed or [
-        f"a file that arms.{name} names"
-        for name, own in old.protocols.items()
-        if own.fingerprint != start_fingerprint(plan, name)
-    ]
+    deployed = {fit.name: fit for fit in fits if fit.repeat == 0}
+    changed = (
+        changed
+        or [
+            f"the version of scantrial, or a network or file that arms.{name} names"
+            for name in old.arms
+            if name not in old.protocols
+            or old.protocols[name].fingerprint != fit_fingerprint(deployed[name])
+        ][:1]
+    )
     if changed:
         raise InputError(
             f"{folder} holds the results of a study that differs in: {', '.join(changed)}. Choose "
@@ -163,37 +169,20 @@ def _write_outputs(plan: Plan, fits: list[Fit], failed: dict[str, str], folder: 
     shown = exhibits(plan, tested, deployed, predictions)
     page = trial_page(results, predictions, shown)
 
-    _remove_models(folder)
-    for name, fit in deployed.items():
-        fit.model().save(folder / "models" / name)
-    for fit in tested:
-        if fit is not deployed[fit.name]:
-            name = f"{fit.split.fold}-repeat-{fit.repeat}" if fit.repeat else str(fit.split.fold)
-            fit.model().save(folder / "models" / fit.name / "folds" / name)
-    write_table(folder / "folds.csv", folds_table(plan.splits))
-    write_table(folder / "predictions.csv", predictions)
-    by_slice = tables.slices_table(tested)
-    for name, table in {"patients.csv": patients, "slices.csv": by_slice}.items():
-        if table is not None:
-            write_table(folder / name, table)
-        elif (folder / Results.FILE).exists():  # it is of the results that these replace
-            (folder / name).unlink(missing_ok=True)
-    write_text(folder / "report.html", page)
-    results.write(folder)
-
-
-def _remove_models(folder: Path) -> None:
-    """Remove the models that this run last wrote, and nothing that the user has put beside them."""
-    try:
-        arms = Results.read(folder).arms
-    except InputError:
-        return
-    for own in (path for path in (folder / "models").glob("*") if path.name in arms):
-        fits = [
-            path for path in own.glob("folds/*") if re.fullmatch(r"\d+(-repeat-\d+)?", path.name)
-        ]
-        for place in [*fits, own / "folds", own]:
-            for name in (ModelCard.FILE, WEIGHTS):
-                (place / name).unlink(missing_ok=True)
-            if place.is_dir() and not any(place.iterdir()):
-                place.rmdir()
+    with publishing(folder) as staging:
+        for name, fit in deployed.items():
+            fit.model().save(staging / "models" / name)
+        for fit in tested:
+            if fit is not deployed[fit.name]:
+                fold = f"{fit.split.fold}-repeat-{fit.repeat}" if fit.repeat else fit.split.fold
+                fit.model().save(staging / "models" / fit.name / "folds" / str(fold))
+        for file, table in {
+            "folds.csv": folds_table(plan.splits),
+            "predictions.csv": predictions,
+            "patients.csv": patients,
+            "slices.csv": tables.slices_table(tested),
+        }.items():
+            if table is not None:
+                write_table(staging / file, table)
+        write_text(staging / "report.html", page)
+        results.write(staging)

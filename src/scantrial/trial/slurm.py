@@ -1,10 +1,12 @@
 """Running jobs on a Slurm cluster, through submitit."""
 
+import os
 import shlex
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import submitit
 
@@ -29,6 +31,7 @@ class Slurm:
         self._order, self._prefix = order, f"scantrial-{digest(str(folder.resolve()))[:8]}-"
         if "%" in str(logs := (folder / JOBS / "slurm").absolute()):
             raise InputError(f"Slurm cannot write to {folder}. Choose a path without a %.")
+        _make_private(logs)
         variables = resources.thread_variables | {"PYTHONPATH": python_path()}
         self._executor = submitit.SlurmExecutor(logs, python=f"{shlex.quote(sys.executable)} -P")
         self._executor.update_parameters(
@@ -85,6 +88,15 @@ class Slurm:
         listed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
         ours = (name for name in listed.split() if name.startswith(self._prefix))
         return {name.removeprefix(self._prefix) for name in ours}
+
+
+def _make_private(logs: Path) -> None:
+    """Each job unpickles a file from this folder, so nobody else may replace it or its parents."""
+    logs.mkdir(mode=0o700, parents=True, exist_ok=True)
+    for folder in (logs.parents[1], logs.parent, logs):
+        if folder.is_symlink() or folder.stat().st_uid != os.getuid():
+            raise InputError(f"{folder} is not yours. Choose a run folder of your own.")
+        folder.chmod(0o700 if folder == logs else 0o755)
 
 
 def _as_job(order: Order, job: Job) -> None:

@@ -15,6 +15,7 @@ from scantrial.acquisition.protocol import Acquisition
 from scantrial.acquisition.sampling import Shots
 from scantrial.base.files import digest
 from scantrial.base.progress import Progress
+from scantrial.base.version import code_fingerprint
 from scantrial.learning.device import hardware
 from scantrial.learning.examples import Examples, Scans
 from scantrial.learning.storing import store_tensors
@@ -22,7 +23,6 @@ from scantrial.trial.plan import Plan
 
 Tensors = dict[str, torch.Tensor]
 Network = TypeVar("Network", bound=torch.nn.Module)
-STAGE_VERSION = 1  # raise it when a stage would give another result from the same settings
 
 
 class Stage:
@@ -35,7 +35,7 @@ class Stage:
     def __init__(
         self, folder: Path, key: object, work: float, compute: Callable[["Stage"], Tensors]
     ) -> None:
-        self.name = digest(STAGE_VERSION, key)
+        self.name = digest(code_fingerprint(), key)
         self.path = folder / f"{self.name}.safetensors"
         self.checkpoint = folder / f"{self.name}-checkpoint.safetensors"
         self.work = work

@@ -10,7 +10,9 @@ from pydantic import BaseModel, ValidationError
 from scantrial.base.errors import InputError
 from scantrial.base.files import Document, PathLike, is_held, replacing
 
-JOBS, STAGES = "jobs", "stages"  # in a run's folder
+# These are in a run's folder. Nothing of the user's is in the hidden one, so it may be emptied.
+PRIVATE, STAGES = ".scantrial-run", "stages"
+JOBS = f"{PRIVATE}/jobs"
 _SILENCE_S = 300  # after which a cluster's job that nobody watches is taken to have ended
 
 
@@ -135,7 +137,7 @@ def status(run: PathLike) -> Status:
 
 
 def _without_ledger(folder: Path, held: bool) -> Status:
-    if held or ((folder / ".scantrial-run").is_dir() and not (folder / _Finished.FILE).exists()):
+    if held or ((folder / PRIVATE).is_dir() and not (folder / _Finished.FILE).exists()):
         return Status(state="running" if held else "stopped", share_done=0, arms={})
     results = _Finished.read(folder)
     arms = {name: ArmStatus(state="done") for name in results.arms}

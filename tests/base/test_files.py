@@ -3,7 +3,7 @@ import json
 import pytest
 
 from scantrial import Cohort, InputError
-from scantrial.base.files import owning, read_text, replacing
+from scantrial.base.files import check_output, owning, read_text, replacing
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path):
@@ -44,3 +44,15 @@ def test_a_newer_or_damaged_document_says_so(tmp_path, text, message):
     (tmp_path / "cohort.json").write_text(text)
     with pytest.raises(InputError, match=message):
         Cohort(tmp_path)
+
+
+def test_force_replaces_no_input_and_nothing_in_an_input_folder(tmp_path):
+    (tmp_path / "model").mkdir()
+    weights, alias, other = tmp_path / "model" / "weights", tmp_path / "alias", tmp_path / "other"
+    weights.touch()
+    other.touch()
+    alias.hardlink_to(weights)
+    for out, source in ((weights, weights.parent), (alias, weights)):
+        with pytest.raises(InputError, match="this command's input"):
+            check_output(out, force=True, inputs=[None, source])
+    check_output(other, force=True, inputs=[weights.parent])

@@ -4,10 +4,11 @@ import errno
 import hashlib
 import json
 import os
+import re
 import secrets
 import shutil
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -92,16 +93,84 @@ def write_text(path: Path, text: str) -> None:
         scratch.write_text(text, encoding="utf-8")
 
 
-def check_output(out: PathLike | None, force: bool, suffixes: tuple[str, ...] = ("",)) -> None:
-    """Stop before any work if a file cannot be written, or would be replaced unasked."""
+def check_output(
+    out: PathLike | None,
+    force: bool,
+    suffixes: tuple[str, ...] = ("",),
+    inputs: Iterable[PathLike | None] = (),
+) -> None:
+    """Stop before any work if a file cannot be written, or would be replaced unasked.
+
+    Args:
+        out: the file to be written, if any.
+        force: whether the user allows an existing file to be replaced.
+        suffixes: the endings that its name may have.
+        inputs: the files and folders that the command reads. Not even `force` replaces those.
+    """
     if out is None:
         return
     if Path(out).is_dir():
         raise InputError(f"{out} is a folder. Give the name of a file to write.")
     if not str(out).lower().endswith(suffixes):
         raise InputError(f"{out} cannot be written. End its name in {' or '.join(suffixes)}.")
+    refuse_replacing_inputs([out], inputs)
     if Path(out).exists() and not force:
         raise InputError(f"{out} exists. Choose another name, or pass --force to replace it.")
+
+
+def refuse_replacing_inputs(outputs: Iterable[PathLike], inputs: Iterable[PathLike | None]) -> None:
+    """Stop if writing or deleting these would destroy an input, under any name or link.
+
+    Args:
+        outputs: the files and folders that are about to be replaced or deleted.
+        inputs: the files and folders that the command reads. A folder covers all that is in it.
+    """
+    existing = [Path(out) for out in outputs if Path(out).exists()]
+    if not existing:
+        return
+    sources = {Path(path).resolve() for path in inputs if path is not None and Path(path).exists()}
+    source_ids = set(map(_file_id, sources))
+    enclosing_ids = set(map(_file_id, {folder for path in sources for folder in path.parents}))
+    for out in existing:
+        places = (out, *out.resolve().parents)
+        if _file_id(out) in enclosing_ids or not source_ids.isdisjoint(map(_file_id, places)):
+            raise InputError(
+                f"{out} is part of this command's input, which is never replaced, even with "
+                "--force. Write to another place."
+            )
+
+
+def _file_id(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_dev, status.st_ino
+
+
+def refuse_replacing_foreign(path: Path, mark: str) -> None:
+    """Stop if a file that the user did not name would be replaced, and scantrial did not write it.
+
+    Args:
+        path: a file that a command writes under a name of its own choosing.
+        mark: text that scantrial's own version of the file has in its first 1,000 bytes.
+    """
+    if path.is_file():
+        with path.open("rb") as file:
+            if mark.encode() in file.read(1000):
+                return
+    if path.exists():
+        raise InputError(
+            f"{path} was not written by scantrial, and would be replaced. Move or rename it, or "
+            "write to another place."
+        )
+
+
+def without_folders(message: str, paths: Iterable[Path]) -> str:
+    """Return a message without the absolute folders that these files lie in, fit to be shared."""
+    places = {form for path in paths for form in (path.absolute(), path.resolve())}
+    folders = {folder for place in places for folder in place.parents if folder.name}
+    for folder in sorted(folders, key=lambda folder: len(folder.parts), reverse=True):
+        pattern = rf"(?<![\w.]){re.escape(str(folder))}({re.escape(os.sep)}|(?=:| \w+ ))"
+        message = re.sub(pattern, lambda match: "" if match[1] else Path(match[0]).name, message)
+    return message
 
 
 @contextmanager
@@ -155,6 +224,11 @@ class Document(BaseModel):
     KIND: ClassVar[str]
     FILE: ClassVar[str]
     VERSION: ClassVar[int] = 1
+
+    @classmethod
+    def refuse_foreign(cls, folder: Path) -> None:
+        """Stop if a file of the user's has this document's name in the folder."""
+        refuse_replacing_foreign(folder / cls.FILE, f'"scantrial-{cls.KIND}"')
 
     def write(self, folder: Path) -> None:
         """Write this document into its folder."""

@@ -17,15 +17,19 @@ from numpy.typing import NDArray
 
 from scantrial.base.errors import InputError, listing, raise_problems
 from scantrial.base.files import expanded, read_text, write_text
+from scantrial.base.patient_ids import PatientIds
 
 LIMIT_MB, LIMIT_CELLS = 500, 100_000_000
 HEADER_WITHIN_ROWS = 50
 PATIENT = ("patient", "participant_id", "patient_id", "participant", "subject", "subject_id")
-UNKNOWN = {"", "na", "n/a", "#n/a", "nan", "null", "unknown", "?", "-"}
+_DASHES = {"-", "\N{MINUS SIGN}", "\N{EN DASH}", "\N{EM DASH}"}
+UNKNOWN = {"", "na", "n/a", "#n/a", "nan", "null", "unknown", "?", *_DASHES}
 UNKNOWN |= {"#div/0!", "#value!", "#ref!", "#num!", "#null!"}
 YES_NO = {"yes": 1.0, "y": 1.0, "true": 1.0, "positive": 1.0}
 YES_NO |= {"no": 0.0, "n": 0.0, "false": 0.0, "negative": 0.0}
 _THOUSANDS = re.compile(r"-?\d{1,3}(?:([,.])\d{3}(?:\1\d{3})*(?!\1)[.,]\d+|([ '])\d{3}[\d ',.]*)")
+_PLUS_GRADE = re.compile(r"\d?\++|\+/?-")  # +, ++, 2+ and +/-, as laboratories report
+_IN_PERCENT = re.compile(r"%|percent|(^|[\W_])pct")
 _NOT_A_CASE = r"#|```|(total|sum|mean|average)s?:?$"
 _FORMULA = "[=+@\t\r-]"  # a spreadsheet would run a cell that starts with one of these
 
@@ -51,8 +55,11 @@ class Table:
         return column in self.cells
 
     def unknown(self, column: str) -> pd.Series:
-        """Which cells of a column hold no value."""
-        return self.cells[column].str.lower().isin(UNKNOWN)
+        """Which cells of a column hold no value. Among plus signs, a dash means negative."""
+        codes, distinct = pd.factorize(self.cells[column])
+        text = [folded(cell) for cell in distinct]
+        blanks = UNKNOWN - _DASHES if any(map(_PLUS_GRADE.fullmatch, text)) else UNKNOWN
+        return pd.Series(np.array([cell in blanks for cell in text])[codes], self.cells.index)
 
     def refuse(self, column: str, wrong: pd.Series, remedy: str) -> None:
         """Raise an error for the rows marked `wrong`, if there are any."""
@@ -66,7 +73,7 @@ class Table:
         )
 
     def numbers(self, column: str) -> NDArray[np.float64]:
-        """A column as numbers: NaN where unknown, and 1 and 0 for yes and no."""
+        """A column as numbers: NaN where unknown, and 1 and 0 for yes and no, or + and -."""
         values = self._parse(column)
         self.refuse(column, values.isna() & ~self.unknown(column), "Write a number.")
         return values.to_numpy(float)
@@ -79,8 +86,14 @@ class Table:
         return values.astype(np.int64)
 
     def names(self, column: str) -> pd.Series:
-        """A column of names. Those that differ only in letter case take the first spelling."""
+        """A column of names. Those that differ only in letter case take the first spelling.
+
+        The column `patient` is refused if two IDs differ only in zeros or separators: taken for
+        two patients, one person could be both trained and tested on.
+        """
         codes, distinct = pd.factorize(self.cells[column])
+        if column == "patient":
+            self._refuse_two_spellings(distinct)
         first: dict[str, str] = {}
         names = np.array([first.setdefault(folded(cell), cell) for cell in distinct], dtype=object)
         return pd.Series(names[codes], self.cells.index)
@@ -106,6 +119,18 @@ class Table:
         cells = zip(self._parse(column), self.names(column), self.unknown(column), strict=True)
         return [None if gone else name if np.isnan(x) else x for x, name, gone in cells]
 
+    def _refuse_two_spellings(self, patients: Sequence[str]) -> None:
+        ids = PatientIds()
+        firsts = {patient: ids.add(patient) for patient in patients}
+        respelled = {patient for patient in patients if folded(firsts[patient]) != folded(patient)}
+        cells = self.cells["patient"]
+        problems = [
+            f"row {row}: the ID {patient!r:.60} differs only in its zeros or separators from "
+            f"{firsts[patient]!r:.60}. Spell one patient one way. If they are two, rename one."
+            for row, patient in cells[cells.isin(respelled)].drop_duplicates().items()
+        ]
+        raise_problems(self.path, problems)
+
     def _parse(self, column: str) -> pd.Series:
         codes, distinct = pd.factorize(self.cells[column])
         text = [folded(cell) for cell in distinct]
@@ -115,7 +140,16 @@ class Table:
         in_doubt = np.array([bool(doubtful.fullmatch(cell)) for cell in text])[codes]
         remedy = "The mark could stand for thousands or decimals. Write 1234, or 1.234 throughout."
         self.refuse(column, pd.Series(in_doubt, self.cells.index), remedy)
-        values = np.array([_number(cell) for cell in text], dtype=float)
+        values = np.array([_number(cell.removesuffix("%")) for cell in text], dtype=float)
+        if {cell for cell in text if _PLUS_GRADE.fullmatch(cell)} == {"+"}:
+            values[[cell == "+" for cell in text]] = 1
+            values[[cell in _DASHES for cell in text]] = 0
+        has_sign = np.array([cell.endswith("%") for cell in text]) & np.isfinite(values)
+        if has_sign.any() and not _IN_PERCENT.search(column):  # or else 55% is 55, as 55 is
+            bare = ~has_sign & np.isfinite(values) & (values != 0)
+            remedy = "Other cells have a % sign. Write it in every cell of the column, or in none."
+            self.refuse(column, pd.Series(bare[codes], self.cells.index), remedy)
+            values /= 100
         return pd.Series(np.where(np.isfinite(values), values, np.nan)[codes], self.cells.index)
 
 
@@ -124,7 +158,7 @@ def _number(cell: str) -> float:
         cell = cell.replace(grouped[1] or grouped[2], "")
     cell = cell.replace(",", ".").replace("\N{MINUS SIGN}", "-").replace("_", " ")
     try:
-        return float(cell[:-1]) / 100 if cell.endswith("%") else float(cell)
+        return float(cell)
     except ValueError:
         return YES_NO.get(cell, np.nan)
 
@@ -138,10 +172,13 @@ def read_table(path: Path, required: Mapping[str, Sequence[str]]) -> Table:
     text = read_text(path, LIMIT_MB)
     try:
         separator, start, header = _find_header(path, text, required)
-        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+        # The two line ends give a last, empty row, unless a quote is still open.
+        reader = csv.reader(io.StringIO(f"{text}\n\n"), delimiter=separator, skipinitialspace=True)
         rows = list(islice(reader, start, None))
     except csv.Error as error:
         raise InputError(f"{path} is not a table ({error}). Check for a stray quote.") from None
+    if rows[-1] or reader.line_num > start + len(rows):
+        _refuse_open_quotes(path, rows, start, separator)
     named, width = len(header), max(map(len, rows))
     if width * len(rows) > LIMIT_CELLS:
         raise InputError(f"{path} is over the limit of {LIMIT_CELLS:,} cells. Drop unused columns.")
@@ -163,6 +200,35 @@ def read_table(path: Path, required: Mapping[str, Sequence[str]]) -> Table:
     twice = [name for name, count in Counter(header).items() if name and count > 1]
     raise_problems(path, [f"two columns are named '{name}'. Rename one." for name in twice])
     return Table(path, cells[[name for name in header if name]])
+
+
+def _refuse_open_quotes(path: Path, rows: list[list[str]], start: int, separator: str) -> None:
+    """Refuse a cell that has swallowed rows, but not a remark of several lines.
+
+    Args:
+        rows: the header and all that follows it, which ends in an empty row if all quotes close.
+        start: how many rows come before the header.
+    """
+    width = len(rows[0])
+    for number, row in enumerate(rows, start + 1):
+        for column, cell in enumerate(row):
+            later_lines = cell.split("\n")[1:]
+            if not later_lines:
+                continue
+            # A second stray quote leaves the separators of a whole row between the two, or those
+            # before this column if rows are ragged, or else it shifts the cells that follow.
+            separators = cell.count(separator)
+            holds_a_row = (
+                separators >= width - 1
+                or any(line.count(separator) >= max(column, 2) for line in later_lines)
+                or (separators > 0 and len(row) != width)
+            )
+            if holds_a_row or row is rows[-1]:
+                raise InputError(
+                    f"{path}: row {number}: a quote opens in column {column + 1} and does not "
+                    "close on that line, so the rows after it would be lost. Remove or close the "
+                    "quote, or write the cell on one line."
+                )
 
 
 def has_columns(path: Path, required: Mapping[str, Sequence[str]]) -> bool:

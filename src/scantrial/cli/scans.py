@@ -17,12 +17,24 @@ def import_(
     labels: Annotated[
         list[Path] | None, Option(help="A table of labels: your own, fastMRI+ or PI-RADS.")
     ] = None,
+    keep_column: Annotated[
+        list[str] | None,
+        Option(help="Store this column although it is not plainly a target. Repeatable."),
+    ] = None,
     force: Force = False,
     json: Json = False,
     **options: Any,
 ) -> None:
     """Build a cohort from scans and their labels."""
-    scantrial.import_cohort(source, out, labels=labels or (), force=force, progress=True, **options)
+    scantrial.import_cohort(
+        source,
+        out,
+        labels=labels or (),
+        keep_columns=keep_column or (),
+        force=force,
+        progress=True,
+        **options,
+    )
     show.contents(scantrial.inspect(out), json)
 
 

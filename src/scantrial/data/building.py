@@ -1,7 +1,6 @@
 """Building a cohort from any source: in parallel, resumably, and past bad scans."""
 
 import os
-import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,16 +9,33 @@ from pathlib import Path
 import pandas as pd
 
 from scantrial.base.errors import InputError, listing, raise_problems
-from scantrial.base.files import digest, owning, remove_scratch
+from scantrial.base.files import (
+    digest,
+    owning,
+    refuse_replacing_foreign,
+    refuse_replacing_inputs,
+    without_folders,
+)
 from scantrial.base.progress import Progress
 from scantrial.base.tables import write_table
 from scantrial.data.cohort import Cohort, CohortIndex, Member, Skipped
 from scantrial.data.coil_arrays import whitened
+from scantrial.data.conflicts import find_conflicts
 from scantrial.data.entries import Entry, Listing
-from scantrial.data.store import StoredScan, store_scan
+from scantrial.data.identity import mask_fingerprint
+from scantrial.data.signature import Signature
+from scantrial.data.store import (
+    StoredScan,
+    is_stored_scan,
+    remove_scan,
+    remove_unfinished_scans,
+    store_scan,
+)
 from scantrial.data.targets import LESION, Labels, Value
 
 MOST_WORKERS = 8  # each holds one scan in memory
+READER_VERSION = 2  # raise it when the same files would be stored otherwise: all are read again
+_SOURCES, _SOURCE_COLUMNS = "scans.csv", ["patient", "scan", "source"]
 
 
 def build_cohort(
@@ -27,11 +43,13 @@ def build_cohort(
 ) -> Cohort:
     """Store the entries that are not in `out` yet, then write its index."""
     entries = found.entries
-    folders = [digest(entry.identity) for entry in entries]
+    folders = [digest(READER_VERSION, entry.identity) for entry in entries]
+    _refuse_destroying(out, found)
     with owning(out, "cohort", force):
-        remove_scratch(out / "scans")
+        remove_unfinished_scans(out / "scans")
         stored = _store_all(dict(zip(folders, entries, strict=True)), out / "scans", progress)
-        members, unread = _members(entries, folders, stored)
+        imported, unread = _members(entries, folders, stored)
+        members = [member for _, member in imported]
         skipped = unread + found.skipped
         if not members:
             reasons = listing([f"{s.source}: {s.reason}" for s in skipped], 5, "\n  ")
@@ -42,15 +60,30 @@ def build_cohort(
             members=members,
             skipped=skipped,
             notes=found.notes,
-            conflicts=found.conflicts or _conflicts(entries, folders, stored),
+            conflicts=found.conflicts or find_conflicts(imported),
         ).write(out)
         sources = [(member.patient, member.visit, member.source) for member in members]
-        write_table(out / "scans.csv", pd.DataFrame(sources, columns=["patient", "scan", "source"]))
+        write_table(out / _SOURCES, pd.DataFrame(sources, columns=_SOURCE_COLUMNS))
         used = {member.folder for member in members}
-        for folder in (out / "scans").iterdir():
-            if folder.name not in used and (folder / StoredScan.FILE).exists():
-                shutil.rmtree(folder)
+        for folder in _stored_scans(out):
+            if folder.name not in used:
+                remove_scan(folder)
     return Cohort(out)
+
+
+def _stored_scans(out: Path) -> list[Path]:
+    return [folder for folder in out.glob("scans/*") if is_stored_scan(folder)]
+
+
+def _refuse_destroying(out: Path, source: Listing) -> None:
+    """Stop if the cohort's files would take the place of an input, or of a file of the user's."""
+    inputs = [*source.inputs, *(file for entry in source.entries for file in entry.files)]
+    refuse_replacing_inputs([out / _SOURCES, out / CohortIndex.FILE, *_stored_scans(out)], inputs)
+    refuse_replacing_foreign(out / _SOURCES, ",".join(_SOURCE_COLUMNS) + "\n")
+    if not _stored_scans(out):  # beside stored scans, it is a damaged index
+        CohortIndex.refuse_foreign(out)
+    if (out / "scans").is_file():
+        raise InputError(f"{out / 'scans'} is a file, where the cohort needs a folder. Rename it.")
 
 
 def _store_all(entries: dict[str, Entry], scans: Path, shown: bool) -> dict[str, StoredScan | str]:
@@ -62,10 +95,18 @@ def _store_all(entries: dict[str, Entry], scans: Path, shown: bool) -> dict[str,
         try:
             scan, segmentation = entries[folder].load()
         except InputError as error:
-            return str(error)
+            return without_folders(str(error), entries[folder].files)
         if not any(planes.any() for planes in scan.kspace):
             return "the scan is zero everywhere. Export it again."
-        return store_scan(scans / folder, whitened(scan), segmentation)
+        scan = whitened(scan)
+        anatomy = Signature.of(scan)
+        return store_scan(
+            scans / folder,
+            scan,
+            segmentation,
+            anatomy=anatomy.to_text() if anatomy else "",
+            mask_fingerprint=None if segmentation is None else mask_fingerprint(segmentation),
+        )
 
     results = {}
     # Threads are enough: unzipping, FFTs and writing all release the interpreter's lock.
@@ -83,8 +124,8 @@ def _store_all(entries: dict[str, Entry], scans: Path, shown: bool) -> dict[str,
 
 def _members(
     entries: Sequence[Entry], folders: Sequence[str], stored: dict[str, StoredScan | str]
-) -> tuple[list[Member], list[Skipped]]:
-    members, skipped = [], []
+) -> tuple[list[tuple[Entry, Member]], list[Skipped]]:
+    imported, skipped = [], []
     problems: list[str] = []
     visits: Counter[str] = Counter()
     first_with: dict[tuple[str, str], Entry] = {}
@@ -105,34 +146,18 @@ def _members(
         problems += _label_problems(entry, scan)
         if scan.lesion is not None and LESION in labels:
             labels[LESION] = scan.lesion
-        members.append(
-            Member(
-                patient=entry.patient,
-                visit=visit,
-                source=entry.source,
-                folder=folder,
-                labels=labels,
-                boxes=entry.boxes(scan.image_shape[0]),
-                scan=scan,
-            )
+        member = Member(
+            patient=entry.patient,
+            visit=visit,
+            source=entry.source,
+            folder=folder,
+            labels=labels,
+            boxes=entry.boxes(scan.image_shape[0]),
+            scan=scan,
         )
+        imported.append((entry, member))
     raise_problems("The import", list(dict.fromkeys(problems)))
-    return members, skipped
-
-
-def _conflicts(
-    entries: Sequence[Entry], folders: Sequence[str], stored: dict[str, StoredScan | str]
-) -> list[str]:
-    """Scans and outlines that two patients share. Only the user knows which of the two is right."""
-    conflicts = []
-    owners: dict[object, Entry] = {}
-    for entry, scan in zip(entries, map(stored.get, folders), strict=True):
-        if isinstance(scan, StoredScan):
-            outline = entry.mask if any(scan.lesion or []) else None  # controls may share a blank
-            for what, key in (("scan", scan.fingerprint), ("mask", outline)):
-                if key and (first := owners.setdefault(key, entry)).patient != entry.patient:
-                    conflicts.append(f"{entry.source} has the same {what} as {first.source}.")
-    return conflicts
+    return imported, skipped
 
 
 def _label_problems(entry: Entry, scan: StoredScan) -> Iterator[str]:

@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field
 
 from scantrial.base.files import Document, PathLike
 from scantrial.data.scan import Scan
+from scantrial.data.signature import Signature
 from scantrial.data.store import StoredScan, open_scan, open_segmentation
 from scantrial.data.targets import LESION, Box, Labels, Segmentation, Target, describe_targets
 
@@ -25,6 +26,14 @@ class Member(BaseModel):
     labels: Labels
     boxes: dict[str, list[Box]]
     scan: StoredScan
+    _unsigned_in: Path | None = None  # where its arrays are, if they were stored with no signature
+
+    def signature(self) -> Signature | None:
+        """Return the signature of its anatomy. A version 1 cohort's is computed when first used."""
+        if self.scan.signature is None and self._unsigned_in is not None:
+            anatomy = Signature.of(open_scan(self._unsigned_in, self.scan))
+            self.scan.signature = anatomy.to_text() if anatomy else ""
+        return Signature.from_text(self.scan.signature) if self.scan.signature else None
 
     def largest_lesions_mm2(self, target: str) -> dict[int, float]:
         """By slice, the area of the largest outline or box of this target, where there is one."""
@@ -45,6 +54,7 @@ class Skipped(BaseModel):
 class CohortIndex(Document):
     KIND: ClassVar[str] = "cohort"
     FILE: ClassVar[str] = "cohort.json"
+    VERSION: ClassVar[int] = 2  # version 1 has no signatures or origins
 
     members: list[Member]
     skipped: list[Skipped]
@@ -59,6 +69,9 @@ class Cohort:
         self.folder = Path(folder)
         index = CohortIndex.read(self.folder)
         self.members = index.members
+        for member in self.members:
+            if member.scan.signature is None:
+                member._unsigned_in = self.folder.joinpath("scans", member.folder)
         self.skipped = index.skipped
         self.notes = index.notes
         self.conflicts = index.conflicts

@@ -1,12 +1,10 @@
 """What an import has found and is yet to read."""
 
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from scantrial.base.tables import Table
 from scantrial.data.cohort import Skipped
 from scantrial.data.formats import read_scan, read_segmentation, stem_of
 from scantrial.data.formats.options import ReadOptions
@@ -14,17 +12,6 @@ from scantrial.data.scan import Scan
 from scantrial.data.targets import Box, Segmentation, Value
 
 MASK_WORDS = "mask|msk|seg|segmentation|gt|roi|label|lesion"  # in the names of outlines' files
-_IDENTIFYING = re.compile(
-    r"(patient|participant|subject)(id)?|mrn|dob|ssn|initials|.*(address|phone|email|accession).*"
-    r"|(patients?|subject|full|first|last|given|family|sur)?name|.*(birthda(te|y)|dateofbirth)"
-    r"|.*(record|hospital|nhs)(number|no|id)"
-)
-
-
-def target_columns(table: Table, *others: str | None) -> list[str]:
-    """A table's columns but for these, and for any that would only identify a patient."""
-    names = (name for name in table.cells if name not in others)
-    return [name for name in names if not _IDENTIFYING.fullmatch(re.sub(r"[\W_]", "", name))]
 
 
 @dataclass
@@ -45,6 +32,7 @@ class Entry:
         identity: changes when its content may have; what is stored under it is reused.
         slice_labels: if these include `lesion`, a segmentation overrides that one's values.
         name: what label tables call its file.
+        files: all that it is read from; none if it is generated.
         boxes: by target, given the height of the image.
     """
 
@@ -58,16 +46,26 @@ class Entry:
     image: Path | None = None
     mask: Path | None = None
     boxes: Callable[[int], dict[str, list[Box]]] = lambda rows: {}
+    files: Sequence[Path] = ()
 
 
 @dataclass
 class Listing:
-    """A source's scans, what it left out, and what a trial on it should be told."""
+    """A source's scans, what it left out, and what a trial on it should be told.
+
+    Attributes:
+        inputs: the tables and other files that were read, apart from the entries' own.
+        keep_columns: the columns to store even if they are not plainly targets.
+        table_columns: the columns of the tables read so far.
+    """
 
     entries: list[Entry] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     conflicts: list[str] = field(default_factory=list)
+    inputs: list[Path] = field(default_factory=list)
+    keep_columns: Collection[str] = ()
+    table_columns: set[str] = field(default_factory=set)
 
     def skip(self, source: str, reason: str) -> None:
         self.skipped.append(Skipped(source=source, reason=reason))
@@ -80,7 +78,10 @@ def file_entry(
     given = {name: value for name, value in options.items() if value is not None}
     identity = [file_identity(image, mask), given]
     load = partial(_load, image, mask, options)
-    return Entry(patient, source, identity, load, name=stem_of(image), image=image, mask=mask)
+    files = [image, mask] if mask else [image]
+    return Entry(
+        patient, source, identity, load, name=stem_of(image), image=image, mask=mask, files=files
+    )
 
 
 def file_identity(*paths: Path | None) -> object:

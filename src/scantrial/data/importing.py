@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Unpack
 
-from scantrial.base.errors import InputError
+from scantrial.base.errors import InputError, suggest
 from scantrial.base.files import PathLike
+from scantrial.base.tables import column_name
 from scantrial.data.building import build_cohort
 from scantrial.data.cohort import Cohort
 from scantrial.data.entries import Listing
@@ -22,6 +23,7 @@ def import_cohort(
     out: PathLike,
     *,
     labels: PathLike | Sequence[PathLike] = (),
+    keep_columns: str | Sequence[str] = (),
     force: bool = False,
     progress: bool = False,
     **options: Unpack[ReadOptions],
@@ -29,26 +31,45 @@ def import_cohort(
     """Build a cohort in `out` from a manifest, or from a folder of scans as it was downloaded.
 
     Scans already in `out` are not read again. A scan that cannot be read is listed in the cohort's
-    `skipped`. `labels` are tables of targets: your own, fastMRI+ or fastMRI prostate's.
+    `skipped`.
+
+    Args:
+        source: the manifest or the folder.
+        out: the cohort's folder.
+        labels: tables of targets: your own, fastMRI+ or fastMRI prostate's.
+        keep_columns: columns of the tables to store although they are not plainly targets. The
+            cohort's `notes` list those that were left out.
+        force: allow scans and labels to be dropped or changed, or a folder that holds other files.
     """
     tables = [Path(t) for t in ([labels] if isinstance(labels, str | os.PathLike) else labels)]
-    listing, nearby = _list(Path(source), options)
+    names = [keep_columns] if isinstance(keep_columns, str) else keep_columns
+    listing = Listing(keep_columns=[column_name(name) for name in names])
+    nearby = _list(Path(source), options, listing)
+    listing.inputs += tables or nearby
     for table in tables:
         if not add_labels(table, listing):
             raise InputError(f"{table} names none of the scans. Use the same IDs or file names.")
     for table in [] if tables else nearby:
         if not add_labels(table, listing):
             listing.skip(table.name, "it names none of the scans, so its labels are unused.")
+    for name in listing.keep_columns:
+        if name not in listing.table_columns:
+            hint = (
+                suggest(name, listing.table_columns) if listing.table_columns else "Leave it out."
+            )
+            raise InputError(f"--keep-column: no table has a column of targets '{name}'. {hint}")
+    listing.notes = list(dict.fromkeys(listing.notes))
     return build_cohort(listing, Path(out), force=force, progress=progress)
 
 
-def _list(path: Path, options: ReadOptions) -> tuple[Listing, list[Path]]:
-    """The scans, and the label tables that came with them."""
+def _list(path: Path, options: ReadOptions, listing: Listing) -> list[Path]:
+    """Add the scans to the listing, and return the label tables that came with them."""
     if path.is_file() and format_of(path):
         raise InputError(f"{path} is one scan. Give its folder, or a manifest that lists it.")
     if manifest := find_manifest(path) if path.is_dir() else path:
-        return read_manifest(manifest, options), []
-    listing, tables = list_folder(path, options)
+        read_manifest(manifest, options, listing)
+        return []
+    tables = list_folder(path, options, listing)
     if not listing.entries and not listing.skipped:
         raise InputError(f"{path} holds no manifest, and no file ending in {', '.join(SUFFIXES)}.")
-    return listing, [table for table in tables if table.name in NAMES]
+    return [table for table in tables if table.name in NAMES]

@@ -82,6 +82,7 @@ class Scan:
         calibration: (slices, coils, readout, lines) an accelerated scan's reference lines.
         added_noise: what a simulated scanner adds to each sample as it measures it.
         as_acquired: whether it is to be read as it is, with no scanner simulated.
+        origins: the identities of the scans that `simulate` made this one from.
     """
 
     kspace: NDArray[np.complex64]
@@ -100,6 +101,7 @@ class Scan:
     added_noise: AddedNoise | None = None
     as_acquired: bool = False
     file_affine: NDArray[np.float64] | None = None
+    origins: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.kspace.ndim != len(AXES) or self.acquired.shape != self.kspace.shape[-1:]:

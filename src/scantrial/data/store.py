@@ -5,19 +5,25 @@ scan of 8% of the lines reads 8% of the bytes.
 """
 
 import mmap
+import re
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import Field
 
 from scantrial.base.errors import InputError
-from scantrial.base.files import Document, own_scratch
+from scantrial.base.files import SCRATCH, Document, own_scratch
 from scantrial.data.scan import Scan
+from scantrial.data.signature import PATTERN
 from scantrial.data.targets import Segmentation, Value, lesion_areas_mm2, lesion_labels
 
 _GAP_BYTES, _REQUEST_BYTES = 2**15, 2**18  # quicker to read than to skip; the most that is heeded
+_ARRAYS = ("kspace.npy", "trajectory.npy", "tissues.npy", "segmentation.npy")
+_FOLDER = "[0-9a-f]{24}"
 
 
 class StoredScan(Document):
@@ -41,6 +47,10 @@ class StoredScan(Document):
     file_affine: list[list[float]] | None = None
     lesion: list[Value] | None = None  # these two come from the segmentation, if there is one
     lesion_areas_mm2: list[list[float]] | None = None
+    origins: tuple[str, ...] = ()
+    # Only a cohort's scans have these two, and none of version 1. A featureless scan's is empty.
+    signature: str | None = Field(None, pattern=f"^({PATTERN})?$")
+    mask_fingerprint: str | None = None
 
     @property
     def image_shape(self) -> tuple[int, ...]:
@@ -53,11 +63,23 @@ class StoredScan(Document):
         return float(np.linalg.norm(np.array(self.affine)[:3, :2], axis=0).prod())
 
 
-def store_scan(folder: Path, scan: Scan, segmentation: Segmentation | None) -> StoredScan:
-    """Write a scan, whole or not at all. If another process stores it first, that copy stays."""
+def store_scan(
+    folder: Path,
+    scan: Scan,
+    segmentation: Segmentation | None,
+    *,
+    anatomy: str | None = None,
+    mask_fingerprint: str | None = None,
+) -> StoredScan:
+    """Write a scan, whole or not at all. If another process stores it first, that copy stays.
+
+    `anatomy`, its signature as text, and `mask_fingerprint` are what its copies are known by.
+    """
     scratch = own_scratch(folder)
     try:
         stored = _write(scratch, scan, segmentation)
+        stored.signature, stored.mask_fingerprint = anatomy, mask_fingerprint
+        stored.write(scratch)
         if folder.exists() and not (folder / StoredScan.FILE).exists():
             shutil.rmtree(folder, ignore_errors=True)
         try:
@@ -85,6 +107,7 @@ def _write(folder: Path, scan: Scan, segmentation: Segmentation | None) -> Store
         image_matrix=scan.image_matrix,
         contrasts=scan.contrasts,
         tissues=tuple(scan.tissues),
+        origins=scan.origins,
     )
     folder.mkdir(parents=True)
     _save(folder / "kspace.npy", np.moveaxis(scan.kspace, -1, 3), "<c8")
@@ -97,8 +120,29 @@ def _write(folder: Path, scan: Scan, segmentation: Segmentation | None) -> Store
         stored.lesion = lesion_labels(segmentation)
         if stored.pixel_mm2:
             stored.lesion_areas_mm2 = lesion_areas_mm2(segmentation, stored.pixel_mm2)
-    stored.write(folder)
     return stored
+
+
+def is_stored_scan(folder: Path) -> bool:
+    """Whether this is a folder in which a cohort stored a scan, and not one of the user's."""
+    return bool(re.fullmatch(_FOLDER, folder.name)) and all(
+        (folder / name).is_file() for name in (StoredScan.FILE, "kspace.npy")
+    )
+
+
+def remove_scan(folder: Path) -> None:
+    """Delete a stored scan's files, and its folder unless the user has put something there."""
+    for name in (StoredScan.FILE, *_ARRAYS):
+        (folder / name).unlink(missing_ok=True)
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def remove_unfinished_scans(scans: Path) -> None:
+    """Delete what killed imports left half written in a cohort's folder of scans."""
+    for folder in scans.glob(f"{SCRATCH}*"):
+        if re.fullmatch(f"[0-9a-f]+-{_FOLDER}", folder.name.removeprefix(SCRATCH)):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _save(path: Path, array: NDArray[Any], dtype: str) -> None:
@@ -130,6 +174,7 @@ def open_scan(folder: Path, stored: StoredScan) -> Scan:
         image_matrix=stored.image_matrix,
         contrasts=stored.contrasts,
         tissues=dict(zip(stored.tissues, tissues, strict=True)),
+        origins=stored.origins,
     )
 
 

@@ -65,6 +65,11 @@ def prepare_labels(
         if shown != (scale and scale.noise) or any(case.scan not in known for case in begun.cases):
             raise InputError(f"{folder} was begun with another cohort or ruler. Give a new folder.")
         return
+    Labels.refuse_foreign(folder)
+    place = folder / RULER
+    is_resumed = (folder / f".scantrial-{Booklet.KIND}").exists()
+    if ruler is not None and place.exists() and not is_resumed and not place.samefile(ruler):
+        raise InputError(f"{place} would be replaced by a copy of the ruler. Give another folder.")
     cases, items = draw_sets(scans, sets, seed), []
     with owning(folder, Booklet.KIND, force):
         question, captions, levels = (

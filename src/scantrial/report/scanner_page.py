@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from scantrial.acquisition.scanner import CONTRAST_KNOTS, Scanner
 from scantrial.report.page import embedded, plot_style, render
 
+PAGE_MARK = "<title>A fitted scanner</title>"  # tells this page from a file of the user's
 _LABELS = ("High field", "Simulated", "Real low field")
 _COLOURS = ("#667085", "#E69F00", "#0072B2")
 _MOST_PICTURES = 12

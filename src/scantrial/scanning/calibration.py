@@ -8,12 +8,12 @@ from pydantic import BaseModel
 
 from scantrial.acquisition.scanner import Scanner
 from scantrial.base.errors import InputError, suggest
-from scantrial.base.files import PathLike, check_output, write_text
+from scantrial.base.files import PathLike, check_output, refuse_replacing_foreign, write_text
 from scantrial.base.progress import Progress
-from scantrial.report.scanner_page import Agreement, scanner_page
+from scantrial.report.scanner_page import PAGE_MARK, Agreement, scanner_page
 from scantrial.scanning.features import Features
 from scantrial.scanning.fitting import Kind, fitted
-from scantrial.scanning.pairs import list_pairs, read_pair
+from scantrial.scanning.pairs import list_pairs, read_pair, refuse_shared_scans
 from scantrial.scanning.validation import agreement, compared
 
 _MOST_FOLDS = 5
@@ -49,8 +49,10 @@ def fit_scanner(
     if kind.lower() not in known:
         raise InputError(f"There is no kind of scanner '{kind}'. {suggest(kind, known)}")
     method, page = known[kind.lower()], None if out is None else Path(out).with_suffix(".html")
-    check_output(out, force, (".toml",))
-    check_output(page, force)
+    check_output(out, force, (".toml",), inputs=[pairs, base])
+    check_output(page, force, inputs=[pairs, base])
+    if page is not None:
+        refuse_replacing_foreign(page, PAGE_MARK)
     hardware = Scanner(preset=base).resolved()
     rows = list_pairs(Path(pairs))
     patients = list(dict.fromkeys(row.patient for row in rows))
@@ -62,6 +64,7 @@ def fit_scanner(
         for row in rows:
             measured.append(Features(read_pair(row)))
             bar.advance()
+        refuse_shared_scans(rows, [features.pair for features in measured])
         bar.begin("Fitting, with all patients and then with some left out")
         scanner = fitted(measured, method)
         for fold in range(folds):
@@ -76,7 +79,7 @@ def fit_scanner(
     facts = hardware.model_dump(
         include={"gradient_mt_m", "slew_t_m_s", "sequence"}, exclude_unset=True
     )
-    facts |= {"seen": sorted(name for own in measured for name in own.pair.seen)}
+    facts |= {"seen": sorted({name for features in measured for name in features.pair.seen})}
     if scanner.contrast:
         facts["contrast_from"] = f"{len(rows)} pairs of scans"
     own_keys = (

@@ -1,5 +1,6 @@
 """A table of the same patients at high and at low field, read and brought onto one grid."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from scantrial.acquisition.scanner import Scanner
 from scantrial.base.errors import InputError, about
 from scantrial.base.tables import PATIENT, read_table
 from scantrial.data.formats import read_scan, read_segmentation
+from scantrial.data.identity import IdentityIndex, identities
 from scantrial.data.scan import Scan
 from scantrial.physics.anatomy import brain_share, depth_in_head
 from scantrial.physics.noise import tissue_level
@@ -37,7 +39,7 @@ class Pair:
 
     Attributes:
         inside: the brain as a simulation would find it, for the contrast curve.
-        seen: the fingerprints of the two scans.
+        seen: the identities of the two scans.
     """
 
     patient: str
@@ -46,7 +48,7 @@ class Pair:
     brain: Tensor
     inside: Tensor
     voxel_mm: Voxel
-    seen: tuple[str, str]
+    seen: tuple[str, ...]
 
 
 def list_pairs(path: Path) -> list[PairFiles]:
@@ -68,8 +70,8 @@ def list_pairs(path: Path) -> list[PairFiles]:
 def read_pair(files: PairFiles) -> Pair:
     with about(files.source):
         scans = read_scan(files.high), read_scan(files.low)
-        seen = scans[0].fingerprint(), scans[1].fingerprint()
-        if seen[0] == seen[1]:
+        seen = (*identities(scans[0]), *identities(scans[1]))
+        if scans[0].fingerprint() == scans[1].fingerprint():
             raise InputError("its two scans are the same. Give the low-field one too.")
         if len({scan.plane for scan in scans} - {None}) > 1:
             raise InputError("its scans are sliced in different planes. Reslice one of them.")
@@ -85,6 +87,18 @@ def read_pair(files: PairFiles) -> Pair:
     parts = (high, low, brain, brain_share(high, voxel_mm))
     first, second, region, inside = (torch.as_tensor(part)[box].contiguous() for part in parts)
     return Pair(files.patient, first, second, region, inside, voxel_mm, seen)
+
+
+def refuse_shared_scans(rows: Sequence[PairFiles], pairs: Sequence[Pair]) -> None:
+    """Refuse one scan under two patients, since it would not be left out with either."""
+    index = IdentityIndex(pair.seen for pair in pairs)
+    for row, pair in reversed(list(zip(rows, pairs, strict=True))):
+        others = (rows[number] for number in index.find(pair.seen))
+        if other := next((other for other in others if other.patient != row.patient), None):
+            raise InputError(
+                f"{row.source} has a scan of '{other.patient}', or a copy of one. Give both rows "
+                "one patient, or remove one."
+            )
 
 
 def _like(

@@ -1,7 +1,6 @@
 """`simulate`: a file or a cohort as another scanner would have shown it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
@@ -19,10 +18,11 @@ from scantrial.base.settings import validated
 from scantrial.data.building import build_cohort
 from scantrial.data.cohort import Cohort
 from scantrial.data.entries import Entry, Listing, SliceLabels
-from scantrial.data.formats import format_of, nifti, read_scan, read_segmentation, reading
+from scantrial.data.formats import read_scan, read_segmentation
 from scantrial.data.formats.options import ReadOptions
-from scantrial.data.formats.writing import write_nifti
-from scantrial.data.scan import Scan, lines_with_signal
+from scantrial.data.formats.writing import write_nifti, write_npy
+from scantrial.data.identity import identities
+from scantrial.data.scan import Scan
 from scantrial.data.targets import Segmentation
 from scantrial.physics.noise import tissue_level
 from scantrial.report.images import IMAGE_SUFFIXES, write_image
@@ -62,48 +62,29 @@ def simulate(
         entries = [_entry(cohort, index, scanner, draws) for index in range(len(cohort))]
         note = f"The scans are simulated on the scanner '{scanner.name or 'unnamed'}'."
         found = Listing(entries, notes=[*cohort.notes, note], conflicts=cohort.conflicts)
+        found.inputs = [cohort.folder / "scans" / member.folder for member in cohort.members]
         return build_cohort(found, Path(out), force=force, progress=progress)
 
-    check_output(out, force, IMAGE_SUFFIXES)
+    inputs = [mask] if isinstance(source, Scan) or Path(source).is_dir() else [source, mask]
+    check_output(out, force, IMAGE_SUFFIXES, inputs)
     mask_out = None
     if mask is not None:
         if out is None:
             raise InputError("A mask is written beside the image. Give --out too.")
         stem = Path(Path(out).name.removesuffix(".gz")).stem
-        check_output(mask_out := Path(out).with_name(f"{stem}_mask.nii.gz"), force)
-    scan = source if isinstance(source, Scan) else _read(Path(source), scanner, options)
+        mask_out = Path(out).with_name(f"{stem}_mask.nii.gz")
+        check_output(mask_out, force, inputs=inputs)
+    scan = source if isinstance(source, Scan) else read_scan(source, **options)
     outlines = None if mask is None else read_segmentation(mask, scan)
     with about("The scan" if isinstance(source, Scan) else source):
         made, outlines = _simulated(scan, outlines, scanner, draws)
-    if out is not None:
+    if out is not None and Path(out).suffix.lower() == ".npy":
+        write_npy(Path(out), made.image(), made.origins)
+    elif out is not None:
         write_image(Path(out), made.image(), made)
     if mask_out is not None and outlines is not None:
-        write_nifti(mask_out, outlines.clip(0)[:, None], made)
+        write_nifti(mask_out, outlines.clip(0)[:, None], replace(made, origins=()))
     return made
-
-
-@dataclass(frozen=True, eq=False)
-class _Picture(Scan):
-    """An image file that a scanner will remake. Its k-space would never be read, so it is blank."""
-
-    magnitudes: np.ndarray = field(kw_only=True)
-
-    def image(self, slices: Sequence[int] | None = None) -> np.ndarray:
-        return self.magnitudes if slices is None else self.magnitudes[list(slices)]
-
-
-def _read(path: Path, scanner: Scanner, options: ReadOptions) -> Scan:
-    if not (scanner.remakes_images and path.is_file() and format_of(path) == "nifti"):
-        return read_scan(path, **options)
-    with reading(path):
-        volume, affine, _ = nifti.read_volume(path)
-        single = np.complex64 if np.iscomplexobj(volume) else np.float32
-        images = torch.from_numpy(
-            np.array(volume.transpose(2, 3, 0, 1)[:, None], single, order="C")
-        )
-        blank = np.broadcast_to(np.complex64(0), images[:, :, :, None].shape)
-        lines, magnitudes = lines_with_signal(images), images.abs().numpy()
-        return _Picture(blank, lines, affine, simulated=True, format="nifti", magnitudes=magnitudes)
 
 
 def _acquisition(scan: Scan, scanner: Scanner) -> Acquisition:
@@ -156,6 +137,7 @@ def _simulated(
         tissues={name: share[firsts] for name, share in made.tissues.items()},
         simulated=True,
         added_noise=None,
+        origins=tuple(identities(scan)),
     )
     return result, None if outlines is None else carried_outlines(
         outlines, stack, result.image_shape

@@ -50,7 +50,7 @@ def inspect(
     **options: Unpack[ReadOptions],
 ) -> Contents:
     """Describe a scan's file or a cohort, and draw image and k-space to a PNG `picture`."""
-    check_output(picture, force, (".png",))
+    check_output(picture, force, (".png",), inputs=[path] if Path(path).is_file() else [])
     cohort = Cohort(path) if Cohort.is_at(Path(path)) else None
     shapes = [member.scan.shape[1:] for member in cohort.members] if cohort else []
     if cohort:

@@ -71,8 +71,11 @@ def reconstruct(
         solver = settings.build()
     if compress is not None and compress < 1:
         raise InputError("Compress to one coil or more.")
-    check_output(out, force, IMAGE_SUFFIXES)
-    check_output(maps, force, (".npy",))
+    inputs = [] if isinstance(source, Scan) or Path(source).is_dir() else [source]
+    check_output(out, force, IMAGE_SUFFIXES, inputs)
+    check_output(maps, force, (".npy",), inputs)
+    if out is not None and maps is not None and Path(out).resolve() == Path(maps).resolve():
+        raise InputError(f"The image and the coil maps would both be {out}. Give two names.")
     scan = source if isinstance(source, Scan) else read_scan(source, **options)
     with about("The scan" if isinstance(source, Scan) else source):
         if whiten and scan.noise is None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Unpack
 
 from scantrial.base.errors import InputError
-from scantrial.base.files import PathLike
+from scantrial.base.files import PathLike, without_folders
 from scantrial.data.formats import nifti
 from scantrial.data.formats.options import ReadOptions
 from scantrial.data.scan import Scan
@@ -82,7 +82,7 @@ def reading(path: Path) -> Iterator[None]:
     except PermissionError:
         raise InputError(f"{path} may not be read. Check its permissions.") from None
     except Exception as error:  # parsers meet damage with every kind of exception
-        cause = " ".join(str(error).split())[:160] or type(error).__name__
+        cause = " ".join(without_folders(str(error), [path]).split())[:160] or type(error).__name__
         raise InputError(
             f"{path} cannot be read: it is cut short, damaged or not what its name says "
             f"({cause}). Copy or export it again."

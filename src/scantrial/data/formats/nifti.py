@@ -10,11 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scantrial.base.errors import InputError
+from scantrial.data.formats import provenance
 from scantrial.data.formats.options import ReadOptions
 from scantrial.data.geometry import Affine, as_viewed, onto_grid
+from scantrial.data.masks import to_labels
 from scantrial.data.scan import Scan, check_size
 from scantrial.data.targets import Segmentation
 
+COMMENT = 6  # the code of a header extension that holds text
 _BEST_GZIP = 1100  # no file unzips to more times its size
 _MM = {"meter": 1000.0, "micron": 0.001}
 
@@ -24,7 +27,18 @@ def read(path: Path, options: ReadOptions) -> Scan:
     volume, affine, resliced = read_volume(path)
     scan = Scan.from_image(volume.transpose(2, 3, 0, 1)[:, None], affine)
     stated = affine_of(path, as_stated=True)
-    return replace(scan, format="nifti", resliced=resliced, file_affine=stated)
+    return replace(
+        scan, format="nifti", resliced=resliced, file_affine=stated, origins=read_origins(path)
+    )
+
+
+def read_origins(path: Path) -> tuple[str, ...]:
+    """Return the identities of the scans that `simulate` made this file from, if it did."""
+    header: Any = nibabel.load(path).header
+    comments = (extension for extension in header.extensions if extension.get_code() == COMMENT)
+    return tuple(
+        origin for comment in comments for origin in provenance.from_record(comment.get_content())
+    )
 
 
 def read_volume(path: Path) -> tuple[NDArray[Any], Affine, bool]:
@@ -52,10 +66,7 @@ def read_segmentation(path: Path, scan: Scan, affine: Affine | None = None) -> S
             volume = onto_grid(volume, affine, implied, shape)
         except InputError:
             volume = onto_grid(volume, implied, implied, shape)
-    labels = np.unique(volume[volume != 0])
-    if np.iscomplexobj(volume) or (len(labels) > 64 and labels.max() > 1 and volume.mean() > 4):
-        raise InputError("it looks like an image, not a mask. Are the two columns swapped?")
-    outlines = np.clip(np.rint(volume), 0, 32767).astype(np.int16).transpose(2, 3, 0, 1)
+    outlines = to_labels(volume).transpose(2, 3, 0, 1)
     frames = scan.kspace.shape[2]
     if outlines.shape[1] not in (1, frames):
         raise InputError(f"it has {outlines.shape[1]} frames and its image {frames}. Match them.")

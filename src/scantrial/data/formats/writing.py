@@ -1,5 +1,6 @@
 """Writing images for other programs."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,15 +9,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scantrial.base.files import replacing
+from scantrial.data.formats import provenance
+from scantrial.data.formats.nifti import COMMENT
 from scantrial.data.geometry import Affine, as_stored
 from scantrial.data.scan import Scan
 from scantrial.data.targets import Segmentation
 
 
-def write_npy(path: Path, array: NDArray[Any]) -> None:
-    """Write an array without its axes of length one."""
+def write_npy(path: Path, array: NDArray[Any], origins: Sequence[str] = ()) -> None:
+    """Write an array without its axes of length one.
+
+    A simulated scan's `origins` follow as a second array, which `numpy.load` passes over.
+    """
     with replacing(path) as scratch, scratch.open("wb") as file:
         np.save(file, array.squeeze())
+        if origins:
+            np.save(file, np.array(provenance.to_record(origins)))
 
 
 def write_nifti(path: Path, image: NDArray[Any], scan: Scan) -> None:
@@ -26,7 +34,8 @@ def write_nifti(path: Path, image: NDArray[Any], scan: Scan) -> None:
     the patient, neither does the file: it has voxel sizes, and orientation codes of 0.
     """
     volume = image.transpose(3, 4, 0, 1, 2).reshape(*image.shape[3:], len(image), -1)
-    _write_volume(path, volume, scan.affine if scan.oriented else None, scan.voxel_mm, True)
+    placed = scan.affine if scan.oriented else None
+    _write_volume(path, volume, placed, scan.voxel_mm, True, scan.origins)
 
 
 def write_segmentation(path: Path, outlines: Segmentation, scan: Scan) -> None:
@@ -45,6 +54,7 @@ def _write_volume(
     placed: Affine | None,
     voxel_mm: tuple[float, ...] | None,
     readout_first: bool,
+    origins: Sequence[str] = (),
 ) -> None:
     nifti = nibabel.Nifti1Image(volume[..., 0] if volume.shape[3] == 1 else volume, placed)
     if placed is not None:
@@ -55,5 +65,8 @@ def _write_volume(
         nifti.header.set_xyzt_units("mm")
     if readout_first:
         nifti.header.set_dim_info(freq=0, phase=1, slice=2)
+    if origins:
+        record = nibabel.nifti1.Nifti1Extension(COMMENT, provenance.to_record(origins))
+        nifti.header.extensions.append(record)
     with replacing(path) as scratch:
         nibabel.save(nifti, scratch)

@@ -3,14 +3,17 @@
 from pathlib import Path
 
 from scantrial.base.errors import raise_problems
+from scantrial.base.patient_ids import PatientIds
 from scantrial.base.tables import PATIENT, folded, has_columns, read_table
-from scantrial.data.entries import Entry, Listing, SliceLabels, target_columns
+from scantrial.data.columns import read_targets
+from scantrial.data.entries import Entry, Listing, SliceLabels
 from scantrial.data.targets import LESION
 
 
 def add_labels(path: Path, listing: Listing) -> int:
     table = read_table(path, {"patient": [*PATIENT, "file", "image"]})
-    names = target_columns(table, "slice", "scan", "file", "image")
+    columns = read_targets(table, ["slice", "scan", "file", "image"], listing)
+    names = list(columns)
     by_slice, entries = "slice" in table, listing.entries
     taken = {
         name for entry in entries for name in (entry.values if by_slice else entry.slice_labels)
@@ -21,18 +24,17 @@ def add_labels(path: Path, listing: Listing) -> int:
     # An ID is first of all a patient's, and a file's name a file's.
     lookups = _lookups(entries)
     lookups = lookups if has_columns(path, {"patient": PATIENT}) else lookups[::-1]
-    unpadded = {folded(entry.patient).lstrip("0"): entry.patient for entry in entries}
+    ids = PatientIds([*(entry.patient for entry in entries), *lookups[0], *lookups[1]])
     slices = table.indices("slice").tolist() if by_slice else []
     visits = table.indices("scan").tolist() if "scan" in table else []
-    columns = {name: table.values(name) for name in names}
 
     absent: dict[str, int] = {}
     labelled = set()
     for index, (row, key) in enumerate(table.cells["patient"].items()):
         own = next((found[folded(key)] for found in lookups if folded(key) in found), [])
         if not own:
-            if near := unpadded.get(folded(key).lstrip("0")):
-                problems.append(f"row {row}: '{key}' is '{near}' elsewhere. Match the zeros.")
+            if near := ids.find(key):
+                problems.append(f"row {row}: '{key}' is '{near}' elsewhere. Spell it the same.")
             absent.setdefault(key, row)
             continue
         if (visits[index] >= len(own)) if visits else (by_slice and len(own) > 1):

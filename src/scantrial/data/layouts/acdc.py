@@ -9,6 +9,7 @@ from scantrial.base.errors import InputError
 from scantrial.base.files import read_text
 from scantrial.data.entries import Entry, file_identity
 from scantrial.data.formats import nifti, read_scan, reading
+from scantrial.data.masks import to_labels
 from scantrial.data.scan import Scan
 from scantrial.data.targets import Segmentation, Value
 
@@ -39,13 +40,17 @@ def entry(folder: Path, files: list[Path]) -> Entry | None:
         values |= {"lv_edv_ml": full, "lv_esv_ml": empty}
         values["lv_ef_percent"] = 100 * (1 - empty / full) if full else None
     identity = file_identity(cine, *outlined.values())
-    return Entry(folder.name, folder.name, identity, partial(_load, cine, outlined), values)
+    load = partial(_load, cine, outlined)
+    return Entry(folder.name, folder.name, identity, load, values, files=files)
 
 
 def _volume_ml(path: Path) -> float:
     with reading(path):
         volume, affine = nifti.load(path)
-    return float((volume == _LEFT_VENTRICLE).sum() * abs(np.linalg.det(affine)) / 1000)
+        labels = to_labels(volume)
+        if labels.any() and volume.max() < 1:
+            raise InputError("its values are below 1. Save it with ACDC's labels, 0 to 3.")
+    return float((labels == _LEFT_VENTRICLE).sum() * abs(np.linalg.det(affine)) / 1000)
 
 
 def _load(cine: Path, outlined: dict[int, Path]) -> tuple[Scan, Segmentation | None]:

@@ -39,6 +39,7 @@ def entry(folder: Path, files: list[Path]) -> Entry | None:
         values={"grade": folder.parent.name} if folder.parent.name in ("HGG", "LGG") else {},
         slice_labels={LESION: SliceLabels()},
         name=name,
+        files=list(found.values()),
     )
 
 
@@ -52,5 +53,8 @@ def _load(contrasts: dict[str, Path], mask: Path | None) -> tuple[Scan, Segmenta
             volumes.append(onto_grid(*nifti.load(path), grid, volume.shape[:3]))
     with reading(first.parent):
         scan = Scan.from_image(np.stack(volumes).transpose(3, 0, 4, 1, 2), grid)
-    scan = replace(scan, format="nifti", resliced=resliced, contrasts=tuple(contrasts))
+    origins = tuple(origin for path in contrasts.values() for origin in nifti.read_origins(path))
+    scan = replace(
+        scan, format="nifti", resliced=resliced, contrasts=tuple(contrasts), origins=origins
+    )
     return scan, read_segmentation(mask, scan) if mask else None

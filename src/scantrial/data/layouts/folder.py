@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from scantrial.base.errors import InputError
+from scantrial.base.files import without_folders
 from scantrial.data.entries import (
     MASK_WORDS,
     Entry,
@@ -18,8 +19,9 @@ from scantrial.data.entries import (
 from scantrial.data.formats import format_of, reading, stem_of
 from scantrial.data.formats.options import ReadOptions
 from scantrial.data.layouts import acdc, brats
-from scantrial.data.layouts.patients import SPLIT, Found, name_patients
+from scantrial.data.layouts.patients import SPLIT, Found, merge_spellings, name_patients
 from scantrial.data.scan import Scan
+from scantrial.data.store import is_stored_scan
 from scantrial.data.targets import LESION
 
 LAYOUTS = (acdc.entry, brats.entry)  # each takes one folder and its files
@@ -30,18 +32,22 @@ _ONE_EACH = (
     "{} scans did not say whose they were, and were told apart by their paths. If that split a "
     "patient in two, import with a manifest, or they may be both trained and tested on."
 )
+_RESPELLED = (
+    "{} scans have names that differ from another's only in letter case, zeros or separators, and "
+    "were taken for that patient's. If they are other patients', import with a manifest."
+)
 
 
-def list_folder(root: Path, options: ReadOptions) -> tuple[Listing, list[Path]]:
-    """The scans under `root`, and its CSV files."""
-    listing, tables = Listing(), []
+def list_folder(root: Path, options: ReadOptions, listing: Listing) -> list[Path]:
+    """Add the scans under `root` to the listing, and return its CSV files."""
+    tables = []
     loose: list[tuple[Path, str]] = []
     for folder, files in _walk(root):
         tables += [file for file in files if file.suffix.lower() in (".csv", ".tsv")]
         try:
             case = next(filter(None, (layout(folder, files) for layout in LAYOUTS)), None)
         except InputError as error:
-            listing.skip(folder.name, str(error))
+            listing.skip(folder.name, without_folders(str(error), files))
             continue
         if case:
             listing.entries.append(_with_split(case, root, folder))
@@ -53,15 +59,19 @@ def list_folder(root: Path, options: ReadOptions) -> tuple[Listing, list[Path]]:
     if assumed := name_patients(found):
         listing.notes.append(_ONE_EACH.format(assumed))
     listing.entries += [_with_split(entry, root, root / path.parent) for entry, path, _ in found]
-    return listing, tables
+    if respelled := merge_spellings(listing.entries):
+        listing.notes.append(_RESPELLED.format(respelled))
+    return tables
 
 
 def _walk(root: Path) -> list[tuple[Path, list[Path]]]:
     folders, count, seen = [], 0, set()
     for parent, children, names in os.walk(root, followlinks=True):
         folder = Path(parent)
-        # Not round a loop of links, nor into what scantrial itself wrote.
-        if folder.resolve() in seen or any(c.startswith(".scantrial-") for c in children):
+        # Not round a loop of links, nor into what scantrial itself wrote. A cohort may share
+        # its folder with the user's scans.
+        markers = {child for child in children if child.startswith(".scantrial-")}
+        if folder.resolve() in seen or markers - {".scantrial-cohort"} or is_stored_scan(folder):
             children.clear()
             continue
         seen.add(folder.resolve())
@@ -140,7 +150,12 @@ def _series(files: list[Path], root: Path, listing: Listing) -> list[Found]:
             listing.skip(source, "a file in its folder is damaged. Copy or remove that file.")
             continue
         entry = Entry(
-            "", source, file_identity(*series.files), partial(load, series.files), name=name
+            "",
+            source,
+            file_identity(*series.files),
+            partial(load, series.files),
+            name=name,
+            files=series.files,
         )
         found.append(Found(entry, series.files[0].relative_to(root), series.patient))
     return found

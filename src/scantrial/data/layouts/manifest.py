@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from scantrial.base.errors import InputError
-from scantrial.base.tables import PATIENT, Table, folded, has_columns, read_table
-from scantrial.data.entries import Listing, SliceLabels, file_entry, target_columns
+from scantrial.base.tables import PATIENT, has_columns, read_table
+from scantrial.data.columns import read_targets
+from scantrial.data.entries import Listing, SliceLabels, file_entry
 from scantrial.data.formats.options import ReadOptions
 from scantrial.data.targets import LESION
 
@@ -20,8 +21,9 @@ def find_manifest(folder: Path) -> Path | None:
     return next((path for path in tables if path.is_file() and has_columns(path, _COLUMNS)), None)
 
 
-def read_manifest(path: Path, options: ReadOptions) -> Listing:
-    """One entry for each row. Every mistake that needs no scan to be opened is raised here."""
+def read_manifest(path: Path, options: ReadOptions, listing: Listing) -> None:
+    """List an entry for each row. Every mistake that needs no scan to be opened is raised here."""
+    listing.inputs.append(path)
     table = read_table(path, _COLUMNS)
     table.refuse("patient", table.unknown("patient"), "Give each scan its patient's ID.")
     if "slice" in table:
@@ -29,13 +31,13 @@ def read_manifest(path: Path, options: ReadOptions) -> Listing:
             f"{path} has a column 'slice'. Give a manifest one row for each scan, "
             "and slice labels in a second table, with --labels."
         )
-    _refuse_two_spellings(table)
+    remedy = "An earlier ID differs only in letter case. Spell one patient one way."
+    table.refuse("patient", table.cells["patient"] != table.names("patient"), remedy)
     mask_column = next((name for name in _MASK if name in table), None)
     images = table.paths("image").tolist()
     masks = table.paths(mask_column).tolist() if mask_column else [None] * len(images)
-    columns = {name: table.values(name) for name in target_columns(table, "image", mask_column)}
+    columns = read_targets(table, ["image", mask_column], listing)
 
-    listing = Listing()
     for index, (row, patient) in enumerate(table.cells["patient"].items()):
         image, mask = images[index], masks[index]
         if image is None:
@@ -50,12 +52,3 @@ def read_manifest(path: Path, options: ReadOptions) -> Listing:
             healthy = entry.values.get("patient_lesion") == 0
             entry.slice_labels[LESION] = SliceLabels(otherwise=0.0 if healthy else None)
         listing.entries.append(entry)
-    return listing
-
-
-def _refuse_two_spellings(table: Table) -> None:
-    """`p7` and `P7` taken for two patients could put one person in two folds."""
-    patients = table.cells["patient"]
-    first = patients.groupby(patients.map(folded).str.lstrip("0")).transform("first")
-    remedy = "An earlier ID differs only in letter case or zeros. Spell one patient one way."
-    table.refuse("patient", patients != first, remedy)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from scantrial.base.patient_ids import PatientIds
 from scantrial.data.entries import Entry
 
 SPLIT = re.compile(r"(?<![A-Za-z])(train|val|test)(ing|idation)?(set|data)?(?![a-z])", re.I)
@@ -25,6 +26,7 @@ def name_patients(scans: Sequence[Found]) -> int:
     sharing_name = Counter(scan.entry.name for scan in scans)
     in_folder = Counter(scan.path.parent for scan in scans)
     by_header: dict[str, str] = {}
+    header_ids = PatientIds()
     names_given: set[str] = set()
     assumed = 0
     for entry, path, in_header in scans:
@@ -40,10 +42,21 @@ def name_patients(scans: Sequence[Found]) -> int:
             name = whole.as_posix()
         if in_header:  # scans with one ID are one patient, who takes the first scan's name
             free = path.as_posix() if name in names_given and not _patient_in(path) else name
-            name = by_header.setdefault(in_header, free)
+            name = by_header.setdefault(header_ids.add(in_header), free)
             names_given.add(name)
         entry.patient = name
     return assumed
+
+
+def merge_spellings(entries: Sequence[Entry]) -> int:
+    """Make one patient of `p07`, `P7` and `p_7`, and return how many entries that renamed."""
+    ids = PatientIds()
+    renamed = 0
+    for entry in entries:
+        if (first := ids.add(entry.patient)) != entry.patient:
+            entry.patient = first
+            renamed += 1
+    return renamed
 
 
 def _patient_in(path: Path) -> str:

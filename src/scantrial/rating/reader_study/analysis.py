@@ -6,7 +6,7 @@ from typing import ClassVar
 import pandas as pd
 
 from scantrial.base.errors import InputError
-from scantrial.base.files import Document, PathLike, digest, write_text
+from scantrial.base.files import Document, PathLike, digest, refuse_replacing_foreign, write_text
 from scantrial.base.tables import write_table
 from scantrial.rating.answers import AnswerStore, Sheet
 from scantrial.rating.booklet import Booklet
@@ -57,6 +57,9 @@ def analyse_rating(folder: PathLike, *, force: bool = False) -> Analysis:
     answers = _unblinded(booklet, key, sheets)
     analysis = _analysis(booklet, key, sheets, answers)
     if force or not _is_written(analysis, path):
+        refuse_replacing_foreign(path / ANSWERS, "rater,patient,arm,level,slice,")
+        refuse_replacing_foreign(path / REPORT, f"<title>{booklet.title}</title>")
+        Analysis.refuse_foreign(path)
         for name in (REPORT, ANSWERS, Analysis.FILE):
             if (path / name).exists() and not force:
                 raise InputError(

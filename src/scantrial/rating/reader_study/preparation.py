@@ -76,9 +76,11 @@ def prepare_rating(
         raise InputError("--finding is empty. Say what raters look for, such as 'a tumour'.")
     sources = _sources(table, run, cohort, arms, options)
     chosen, folder = _by_patient(sources, patients, seed), Path(out)
+    Key.refuse_foreign(folder)
+    Booklet.refuse_foreign(folder)
     with owning(folder, Booklet.KIND, force):
         _refuse_replacing(folder, force)
-        stacks, notes = _stacks(chosen, slices, seed, progress)
+        stacks, notes, cautions = _stacks(chosen, slices, seed, progress)
         fov_mm, pixels = common_frame([stack.view for stack in stacks])
         _remove_study(folder)
         items, origins = _write_pictures(folder, stacks, fov_mm, pixels, seed)
@@ -89,7 +91,12 @@ def prepare_rating(
             fov_mm=fov_mm,
             pixels=pixels,
             white_percentile=WHITE_PERCENTILE,
-            notes=notes,
+            # These reach the report, which names no patient.
+            notes=notes
+            + [
+                f"{caution}: {len(who)} of {len(chosen)} patients."
+                for caution, who in cautions.items()
+            ],
             origins=origins,
         ).write(folder)
         # Last, so that a folder with a booklet is whole.
@@ -102,7 +109,7 @@ def prepare_rating(
         arms={arm: shown.count(arm) for arm in names},
         fov_mm=fov_mm,
         pixels=pixels,
-        notes=notes,
+        notes=notes + [f"{caution}: {listing(sorted(who))}." for caution, who in cautions.items()],
     )
 
 
@@ -140,8 +147,8 @@ def _by_patient(sources: list[Source], most: int | None, seed: int) -> list[list
 
 def _stacks(
     patients: list[list[Source]], slices: int, seed: int, progress: bool
-) -> tuple[list[_Stack], list[str]]:
-    """Each patient's chosen slices in each arm, and what the organiser should know of them."""
+) -> tuple[list[_Stack], list[str], dict[str, list[str]]]:
+    """Each patient's chosen slices in each arm, general notes, and the patients of each caution."""
     stacks, notes = [], []
     flagged: dict[str, list[str]] = {}
     all_arms = len({source.arm for sources in patients for source in sources})
@@ -172,8 +179,7 @@ def _stacks(
             for caution in filter(cautions.get, cautions):
                 flagged.setdefault(caution, []).append(patient)
             bar.advance()
-    notes += [f"{caution}: {listing(sorted(who))}." for caution, who in flagged.items()]
-    return stacks, list(dict.fromkeys(notes))
+    return stacks, list(dict.fromkeys(notes)), flagged
 
 
 def _write_pictures(

@@ -10,6 +10,7 @@ from scantrial.base.tables import PATIENT, folded, read_table
 from scantrial.data.cohort import Cohort
 from scantrial.data.formats import read_scan
 from scantrial.data.formats.options import ReadOptions
+from scantrial.data.identity import was_seen
 from scantrial.rating.reader_study.slices import Volume
 from scantrial.trial.model import RECONSTRUCTION, Model
 from scantrial.trial.running import Run
@@ -32,9 +33,6 @@ def table_sources(path: Path, options: ReadOptions) -> list[Source]:
     for column in _COLUMNS:
         table.refuse(column, table.unknown(column), f"Give each row its {column}.")
     patients, arms = table.names("patient"), table.names("arm")
-    first = patients.groupby(patients.map(folded).str.lstrip("0")).transform("first")
-    remedy = "An earlier ID differs only in its zeros. Spell one patient one way."
-    table.refuse("patient", patients != first, remedy)
     twice = table.cells.assign(patient=patients, arm=arms).duplicated(["patient", "arm"])
     table.refuse("arm", twice, "An earlier row has this patient in this arm. Keep one of them.")
     return [
@@ -70,7 +68,7 @@ def _model_volume(model: Model, cohort: Cohort, index: int) -> Volume:
     scan, arm, notes = cohort.scan(index), model.card.arm, []
     member = cohort.members[index]
     learned = any(name.startswith(RECONSTRUCTION) for name in model.weights)
-    if learned and member.scan.fingerprint in model.card.seen:
+    if learned and was_seen(member, model.card.seen):
         notes.append(
             f"The reconstruction of '{arm}' was fitted on patients who are shown, which flatters "
             "it. Give a cohort that the run has not seen."

@@ -1,0 +1,47 @@
+"""Telling when two spellings of an ID may be one patient's."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+
+
+class PatientIds:
+    """A set of IDs, in which one is found whatever its letter case, separators and leading zeros.
+
+    `P-007`, `p 7` and `p7` are alike, as are `7` and `7.0`, and `12-345` and `12345`. `1-12` and
+    `11-2` are not, since both say where their numbers end.
+    """
+
+    def __init__(self, ids: Iterable[str] = ()) -> None:
+        self._by_key: dict[tuple[str, ...], str] = {}
+        for patient in ids:
+            self.add(patient)
+
+    def find(self, patient: str) -> str | None:
+        """Return the first spelling that was added of this ID, or None."""
+        searched, _ = _keys(patient)
+        return next((self._by_key[key] for key in searched if key in self._by_key), None)
+
+    def add(self, patient: str) -> str:
+        """Add an ID, and return the first spelling that was added of it."""
+        first = self.find(patient) or patient
+        for key in _keys(patient)[1]:
+            self._by_key.setdefault(key, first)
+        return first
+
+
+def _keys(patient: str) -> tuple[list[tuple[str, ...]], list[tuple[str, ...]]]:
+    """Return the keys under which an ID is searched for, and those under which it is filed."""
+    text = unicodedata.normalize("NFKC", patient).strip().casefold()
+    text = re.sub(r"^(\d+)[.,]0+$", r"\1", text)  # a spreadsheet took the ID for a number
+    parts = re.findall(r"\d+|[^\W\d_]+", text) or [text]
+    joined = _unpadded("".join(parts))
+    grouped = "".join(f"<{_unpadded(part)}>" if part.isdigit() else part for part in parts)
+    kinds = ["grouped digits", "plain digits"]
+    if "><" not in grouped:
+        kinds.reverse()
+    return [("exact", grouped), (kinds[1], joined)], [("exact", grouped), (kinds[0], joined)]
+
+
+def _unpadded(text: str) -> str:
+    return re.sub(r"(?<!\d)0+(?=\d)", "", text)

@@ -101,6 +101,14 @@ def test_a_version_1_cohort_and_bare_fingerprints_know_simulated_copies(tmp_path
     assert was_seen(Scan.from_image(2 * old.scan(0).image()), identities(old.members[0]))
 
 
+def test_a_version_2_cohort_opens_and_its_signatures_are_those_of_today():
+    stored, old = Cohort(STORED / "cohort-2"), Cohort(STORED / "cohort")
+    (member,) = stored.members
+    assert stored.scan(0).fingerprint() == member.scan.fingerprint
+    assert was_seen(Scan.from_image(stored.scan(0).image()), [member.scan.signature])
+    assert was_seen(member, [old.members[0].scan.fingerprint])
+
+
 @pytest.mark.parametrize("name", ["low.nii.gz", "low.npy"])
 def test_a_simulated_file_says_which_scan_it_came_from(original, save, tmp_path, name):
     source = save("a.nii", original[0])

@@ -123,6 +123,17 @@ def test_a_column_is_stored_when_asked_for(hospital_table, out):
         import_cohort(hospital_table, out, keep_columns="borne")
 
 
+def test_a_column_of_numbers_that_is_left_out_for_one_word_names_its_row(manifest, out):
+    manifest.write_text(manifest.read_text().replace(",,B", ",about 50,B"))
+    assert "'age' (row 3 is not a number)" in import_cohort(manifest, out).notes[0]
+
+
+def test_comments_and_code_fences_are_no_rows_of_a_label_table(manifest, out, tmp_path):
+    (tmp_path / "more.csv").write_text("```csv\npatient,slice,tear\n# checked\n007,1,1\n```\n")
+    cohort = import_cohort(manifest, out, labels=tmp_path / "more.csv")
+    assert cohort.members[0].labels["tear"] == [None, 1, None, None] and not cohort.skipped
+
+
 def test_a_name_repeated_on_every_slice_is_no_category(manifest, out, tmp_path):
     names = {"007": "Abara", "008": "Brandt"}
     rows = [f"{p},{n},{names[p]},{'tear' if n else 'clear'}" for p in names for n in range(4)]

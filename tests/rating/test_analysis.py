@@ -122,3 +122,17 @@ def test_the_commands_work_from_the_first_answer(head, table, rate, tmp_path):
     rate(folder, "r1", lambda origin: [1] if origin.arm == "a" else [])
     assert "nothing is tested" in run("analyse", folder)
     assert json.loads(run("analyse", folder, "--json"))["arms"]["a"]["lesion_seen"]["mean"] == 1
+
+
+@pytest.mark.parametrize("name", ["answers.csv", "report.html"])
+def test_an_analysis_replaces_no_file_of_the_users_and_names_no_folder(prepared, rate, name):
+    folder = prepared()
+    rate(folder, "r1", lambda origin: [1, 1, 2])
+    (folder / name).write_text("mine")
+    with pytest.raises(InputError, match="not written by scantrial"):
+        analyse_rating(folder, force=True)
+    assert (folder / name).read_text() == "mine"
+    (folder / name).unlink()
+    analyse_rating(folder)
+    for file in filter(lambda path: path.is_file(), folder.iterdir()):
+        assert str(folder.parent) not in file.read_text()

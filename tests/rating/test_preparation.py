@@ -73,6 +73,7 @@ def test_slices_without_anatomy_are_not_shown(nifti, table, tmp_path, rng):
     made = prepare_rating(table(("p", "a", nifti("a.nii", volume).name)), out=tmp_path / "s")
     assert {origin.slice for origin in Key.read(made.folder).origins.values()} == {3, 4}
     assert made.notes == ["Fewer than 3 slices hold anatomy in every arm: p."]
+    assert Key.read(made.folder).notes[0].endswith("in every arm: 1 of 1 patients.")
 
 
 def test_doubtful_pairs_are_noted(head, nifti, table, tmp_path):

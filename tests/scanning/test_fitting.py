@@ -7,7 +7,9 @@ from scipy import ndimage
 
 import scantrial
 from scantrial import InputError
+from scantrial.data.identity import was_seen
 from scantrial.data.virtual import virtual_patient
+from scantrial.report.scanner_page import PAGE_MARK
 
 PIXEL_MM = 224 / 144
 
@@ -117,4 +119,27 @@ def test_a_wrong_table_is_explained(old, new, message, tmp_path):
     pairs = write_pairs(tmp_path, np.sqrt, patients=1)
     pairs.write_text(pairs.read_text().replace(old, new))
     with pytest.raises(InputError, match=message):
+        scantrial.fit_scanner(pairs)
+
+
+def test_a_fitted_scanner_knows_copies_of_its_scans_and_names_no_folder(tmp_path, rng):
+    def degrade(high):
+        soft = ndimage.gaussian_filter(high, (1.5, 1.5, 0))
+        return np.abs(soft + 0.05 * rng.standard_normal(high.shape))
+
+    pairs, out = write_pairs(tmp_path, degrade, patients=1), tmp_path / "ours.toml"
+    page = out.with_suffix(".html")
+    page.write_text("mine")
+    with pytest.raises(InputError, match="not written by scantrial"):
+        scantrial.fit_scanner(pairs, out, force=True)
+    page.unlink()
+    scantrial.fit_scanner(pairs, out)
+    assert all(tmp_path.name not in file.read_text() for file in (out, page))
+    assert PAGE_MARK in page.read_text()[:1000]
+    with pytest.raises(InputError, match="this command's input"):
+        scantrial.fit_scanner(pairs, out, base=str(out), force=True)
+    copy = scantrial.Scan.from_image(2 * scantrial.read_scan(tmp_path / "high0.nii").image())
+    assert was_seen(copy, scantrial.Scanner(preset=str(out)).resolved().seen)
+    pairs.write_text(f"{pairs.read_text()}\nother,high0.nii,low0.nii")
+    with pytest.raises(InputError, match="row 3 has a scan of 'p0'"):
         scantrial.fit_scanner(pairs)

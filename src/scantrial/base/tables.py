@@ -189,6 +189,7 @@ def read_table(path: Path, required: Mapping[str, Sequence[str]]) -> Table:
     filled = cells != ""
     # Comments and totals are known by their first cell, and by lacking what every case has.
     partial = ~filled[[header.index(name) for name in required]].all(axis=1)
+    partial |= filled.sum(axis=1) == 1
     note = cells[0][partial].str.match(_NOT_A_CASE, case=False).reindex(numbers, fill_value=False)
     cells = cells[filled.any(axis=1) & ~note & (cells != cells.iloc[0]).any(axis=1)]
     if cells.empty:

@@ -47,7 +47,7 @@ def read_targets(
         if name in source.keep_columns or _is_plainly_a_target(table, name, patients):
             targets[name] = table.values(name)
         else:
-            left_out.append(f"'{name}'")
+            left_out.append(f"'{name}'{_stray_text(table, name)}")
     if left_out:
         source.notes.append(
             "These columns were not stored, as they are not plainly targets and might identify "
@@ -55,6 +55,15 @@ def read_targets(
             "--keep-column NAME (in Python, keep_columns)."
         )
     return targets
+
+
+def _stray_text(table: Table, name: str) -> str:
+    """Return a remark on the first cell of text in a column of numbers, or else nothing."""
+    cells = table.cells[name][~table.unknown(name)]
+    is_number = cells.str.fullmatch(r"[-+]?[\d.,]+%?").astype(bool)
+    if is_number.all() or 2 * is_number.sum() <= len(cells):
+        return ""
+    return f" (row {is_number.idxmin()} is not a number)"
 
 
 def _is_plainly_a_target(table: Table, name: str, patients: Sequence[str]) -> bool:
@@ -100,4 +109,4 @@ def _are_categories(counts: Counter[float | str]) -> bool:
     if any(len(x.split()) > MAX_CATEGORY_WORDS or _DATE_OR_CONTACT.search(x) for x in labels):
         return False
     unshared = sum(count == 1 for count in counts.values())
-    return 2 * unshared <= len(labels)
+    return 2 * unshared <= len(labels) and len(labels) > 1

@@ -36,7 +36,7 @@ def _shared_masks(imported: Sequence[tuple[Entry, Member]]) -> Iterator[str]:
     for entry, member in imported:
         if not (entry.files and any(member.scan.lesion or [])):  # controls may share a blank
             continue
-        keys = filter(None, (entry.mask and entry.mask.resolve(), member.scan.mask_fingerprint))
-        firsts = [owners.setdefault(key, member) for key in keys]
+        keys = (entry.mask.resolve() if entry.mask else None, member.scan.mask_fingerprint)
+        firsts = [owners.setdefault(key, member) for key in keys if key]
         if first := next((other for other in firsts if other.patient != member.patient), None):
             yield f"{member.source} has the same mask as {first.source}."

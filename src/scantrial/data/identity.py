@@ -54,7 +54,8 @@ def _identities(scan: Member | Scan, max_slices: int | None) -> list[str]:
         anatomy = scan.signature()
     else:
         as_stored = whitened(scan)
-        fingerprints, origins = [scan.fingerprint(), as_stored.fingerprint()], scan.origins
+        fingerprints = [form.fingerprint() for form in dict.fromkeys((scan, as_stored))]
+        origins = scan.origins
         anatomy = Signature.of(as_stored)
     signatures = [anatomy.to_text(max_slices)] if anatomy else []
     return list(dict.fromkeys([*fingerprints, *signatures, *origins]))
@@ -118,7 +119,7 @@ def mask_fingerprint(segmentation: Segmentation) -> str | None:
     Returns:
         None if different patients may rightly have this mask: it is empty, tiny or a plain box.
     """
-    outlined = (segmentation > 0).any(axis=1)
+    outlined = np.asarray((segmentation > 0).any(axis=1))
     outlined = outlined[outlined.any(axis=(1, 2))]
     voxels = np.count_nonzero(outlined)
     box = len(outlined) * outlined.any(axis=(0, 1)).sum() * outlined.any(axis=(0, 2)).sum()

@@ -43,8 +43,7 @@ def import_cohort(
     """
     tables = [Path(t) for t in ([labels] if isinstance(labels, str | os.PathLike) else labels)]
     names = [keep_columns] if isinstance(keep_columns, str) else keep_columns
-    listing = Listing(keep_columns=[column_name(name) for name in names])
-    nearby = _list(Path(source), options, listing)
+    listing, nearby = _list(Path(source), options, [column_name(name) for name in names])
     listing.inputs += tables or nearby
     for table in tables:
         if not add_labels(table, listing):
@@ -62,14 +61,16 @@ def import_cohort(
     return build_cohort(listing, Path(out), force=force, progress=progress)
 
 
-def _list(path: Path, options: ReadOptions, listing: Listing) -> list[Path]:
-    """Add the scans to the listing, and return the label tables that came with them."""
+def _list(
+    path: Path, options: ReadOptions, keep_columns: Sequence[str]
+) -> tuple[Listing, list[Path]]:
+    """The scans, and the label tables that came with them."""
     if path.is_file() and format_of(path):
         raise InputError(f"{path} is one scan. Give its folder, or a manifest that lists it.")
     if manifest := find_manifest(path) if path.is_dir() else path:
-        read_manifest(manifest, options, listing)
-        return []
-    tables = list_folder(path, options, listing)
+        return read_manifest(manifest, options, keep_columns), []
+    listing, tables = list_folder(path, options)
+    listing.keep_columns = keep_columns
     if not listing.entries and not listing.skipped:
         raise InputError(f"{path} holds no manifest, and no file ending in {', '.join(SUFFIXES)}.")
-    return [table for table in tables if table.name in NAMES]
+    return listing, [table for table in tables if table.name in NAMES]

@@ -34,7 +34,7 @@ _PIXELS, _WORDS, _BITS = 32, 8, 256
 _COIL_IMAGE_PIXELS = 128
 
 # Fractions of differing bits. Unrelated slices give 0.5, and the most alike of different patients
-# about 0.15; docs/cohorts.md has the measurements.
+# 0.125; docs/cohorts.md has the measurements.
 MAX_DISTANCE = 0.10
 MAX_DISTANCE_OF_FEW = 0.06  # where fewer than MIN_SLICES codes are the whole evidence
 MIN_SLICES = 3
@@ -120,26 +120,39 @@ def orientations(image: NDArray[Any]) -> list[NDArray[Any]]:
 
 
 def _thumbnails(scan: Scan, index: int) -> NDArray[np.float64]:
-    """Return (contrasts, 32, 32) of one slice. A cosine transform shrinks it symmetrically."""
-    is_cartesian = scan.trajectory is None
-    image = _cartesian_image(scan, index) if is_cartesian else scan.image([index])[0, :, 0]
-    spectrum = fft.dctn(image.astype(float), axes=(1, 2))[:, :_PIXELS, :_PIXELS]
-    return fft.idctn(spectrum, s=(_PIXELS, _PIXELS), axes=(1, 2))
+    """Return (contrasts, 32, 32) of one slice's first frame."""
+    if scan.trajectory is not None or scan.coils == scan.frames == 1:
+        image = scan.image([index])[0, :, 0]
+    else:
+        image = _low_resolution_image(scan, index)
+    down, across = map(_shrinking_matrix, image.shape[1:])
+    return np.asarray(down @ image @ across.T, dtype=float)
 
 
-def _cartesian_image(scan: Scan, index: int) -> NDArray[np.float64]:
+@cache
+def _shrinking_matrix(length: int) -> NDArray[np.float32]:
+    """Return (32, length) weights that keep the 32 slowest cosines, alike from either end."""
+    spectra = (
+        np.cos(np.pi * np.outer(np.arange(min(length, _PIXELS)), np.arange(length) + 0.5) / length)
+        / length
+    )
+    return fft.idct(spectra, n=_PIXELS, axis=0).astype(np.float32)
+
+
+def _low_resolution_image(scan: Scan, index: int) -> NDArray[np.float32]:
     """Return (contrasts, rows, columns). Coils are combined at low resolution, which is quick."""
     kspace = scan.kspace[index, :, 0]
-    if scan.coils == 1:
-        return scan.cropped(to_image(torch.tensor(kspace[:, 0])).abs()).numpy()
-    centre = []
-    for length, shown in zip(scan.matrix, scan.image_shape, strict=True):
-        half = _COIL_IMAGE_PIXELS * length // shown // 2
-        centre.append(slice(max(length // 2 - half, 0), length // 2 + half))
-    coils = to_image(torch.tensor(kspace[..., *centre]).to(torch.complex128))
+    rows, columns = map(_central_samples, scan.matrix, scan.image_shape)
+    coils = to_image(torch.tensor(kspace[..., rows, columns]).to(torch.complex128))
     padded = torch.zeros((len(kspace), *scan.matrix), dtype=torch.complex128)
-    padded[..., *centre] = to_kspace(root_sum_of_squares(coils).to(torch.complex128))
-    return scan.cropped(to_image(padded).real).numpy()
+    padded[..., rows, columns] = to_kspace(root_sum_of_squares(coils).to(torch.complex128))
+    return scan.cropped(to_image(padded).real).float().numpy()
+
+
+def _central_samples(samples: int, pixels: int) -> slice:
+    """Return the part of a k-space axis that puts 128 pixels across an image of `pixels`."""
+    half = _COIL_IMAGE_PIXELS * samples // pixels // 2
+    return slice(max(samples // 2 - half, 0), samples // 2 + half)
 
 
 def _blur(images: NDArray[np.float64], sigma_pixels: float) -> NDArray[np.float64]:

@@ -103,6 +103,8 @@ def _pictures(pair: PairExhibit) -> Figure:
         axes.imshow(picture, cmap="gray", vmin=0, vmax=top, aspect=pair.aspect)
         axes.set_title(label, color=colour)
         axes.set_axis_off()
-        histogram.hist(values, 70, (0, 1.15 * top), density=True, histtype="step", color=colour)
+        histogram.hist(
+            values, 70, range=(0, 1.15 * top), density=True, histtype="step", color=colour
+        )
     histogram.set(yticks=[], xlabel="Intensity in the brain")
     return figure

@@ -1,6 +1,8 @@
 """`simulate`: a file or a cohort as another scanner would have shown it."""
 
-from dataclasses import replace
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Unpack
 
@@ -18,11 +20,11 @@ from scantrial.base.settings import validated
 from scantrial.data.building import build_cohort
 from scantrial.data.cohort import Cohort
 from scantrial.data.entries import Entry, Listing, SliceLabels
-from scantrial.data.formats import read_scan, read_segmentation
+from scantrial.data.formats import format_of, nifti, read_scan, read_segmentation, reading
 from scantrial.data.formats.options import ReadOptions
 from scantrial.data.formats.writing import write_nifti, write_npy
 from scantrial.data.identity import identities
-from scantrial.data.scan import Scan
+from scantrial.data.scan import Scan, lines_with_signal
 from scantrial.data.targets import Segmentation
 from scantrial.physics.noise import tissue_level
 from scantrial.report.images import IMAGE_SUFFIXES, write_image
@@ -74,7 +76,12 @@ def simulate(
         stem = Path(Path(out).name.removesuffix(".gz")).stem
         mask_out = Path(out).with_name(f"{stem}_mask.nii.gz")
         check_output(mask_out, force, inputs=inputs)
-    scan = source if isinstance(source, Scan) else read_scan(source, **options)
+    if isinstance(source, Scan):
+        scan = source
+    elif out is None:
+        scan = _read(Path(source), scanner, options)
+    else:  # the file will record its source's fingerprint, which needs the source's k-space
+        scan = read_scan(source, **options)
     outlines = None if mask is None else read_segmentation(mask, scan)
     with about("The scan" if isinstance(source, Scan) else source):
         made, outlines = _simulated(scan, outlines, scanner, draws)
@@ -85,6 +92,42 @@ def simulate(
     if mask_out is not None and outlines is not None:
         write_nifti(mask_out, outlines.clip(0)[:, None], replace(made, origins=()))
     return made
+
+
+@dataclass(frozen=True, eq=False)
+class _Picture(Scan):
+    """An image file that a scanner will remake. Its k-space would never be read, so it is blank."""
+
+    magnitudes: np.ndarray = field(kw_only=True)
+
+    def image(self, slices: Sequence[int] | None = None) -> np.ndarray:
+        return self.magnitudes if slices is None else self.magnitudes[list(slices)]
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.magnitudes[self.slices // 2].tobytes()).hexdigest()[:24]
+
+
+def _read(path: Path, scanner: Scanner, options: ReadOptions) -> Scan:
+    if not (scanner.remakes_images and path.is_file() and format_of(path) == "nifti"):
+        return read_scan(path, **options)
+    with reading(path):
+        volume, affine, _ = nifti.read_volume(path)
+        single = np.complex64 if np.iscomplexobj(volume) else np.float32
+        images = torch.from_numpy(
+            np.array(volume.transpose(2, 3, 0, 1)[:, None], single, order="C")
+        )
+        blank = np.broadcast_to(np.complex64(0), images[:, :, :, None].shape)
+        lines, magnitudes = lines_with_signal(images), images.abs().numpy()
+        origins = nifti.read_origins(path)
+        return _Picture(
+            blank,
+            lines,
+            affine,
+            simulated=True,
+            format="nifti",
+            origins=origins,
+            magnitudes=magnitudes,
+        )
 
 
 def _acquisition(scan: Scan, scanner: Scanner) -> Acquisition:

@@ -38,9 +38,9 @@ _RESPELLED = (
 )
 
 
-def list_folder(root: Path, options: ReadOptions, listing: Listing) -> list[Path]:
-    """Add the scans under `root` to the listing, and return its CSV files."""
-    tables = []
+def list_folder(root: Path, options: ReadOptions) -> tuple[Listing, list[Path]]:
+    """The scans under `root`, and its CSV files."""
+    listing, tables = Listing(), []
     loose: list[tuple[Path, str]] = []
     for folder, files in _walk(root):
         tables += [file for file in files if file.suffix.lower() in (".csv", ".tsv")]
@@ -61,7 +61,7 @@ def list_folder(root: Path, options: ReadOptions, listing: Listing) -> list[Path
     listing.entries += [_with_split(entry, root, root / path.parent) for entry, path, _ in found]
     if respelled := merge_spellings(listing.entries):
         listing.notes.append(_RESPELLED.format(respelled))
-    return tables
+    return listing, tables
 
 
 def _walk(root: Path) -> list[tuple[Path, list[Path]]]:

@@ -1,5 +1,6 @@
 """A manifest: a table with a row for each scan."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 from scantrial.base.errors import InputError
@@ -21,9 +22,9 @@ def find_manifest(folder: Path) -> Path | None:
     return next((path for path in tables if path.is_file() and has_columns(path, _COLUMNS)), None)
 
 
-def read_manifest(path: Path, options: ReadOptions, listing: Listing) -> None:
-    """List an entry for each row. Every mistake that needs no scan to be opened is raised here."""
-    listing.inputs.append(path)
+def read_manifest(path: Path, options: ReadOptions, keep_columns: Collection[str] = ()) -> Listing:
+    """One entry for each row. Every mistake that needs no scan to be opened is raised here."""
+    listing = Listing(inputs=[path], keep_columns=keep_columns)
     table = read_table(path, _COLUMNS)
     table.refuse("patient", table.unknown("patient"), "Give each scan its patient's ID.")
     if "slice" in table:
@@ -52,3 +53,4 @@ def read_manifest(path: Path, options: ReadOptions, listing: Listing) -> None:
             healthy = entry.values.get("patient_lesion") == 0
             entry.slice_labels[LESION] = SliceLabels(otherwise=0.0 if healthy else None)
         listing.entries.append(entry)
+    return listing

@@ -24,7 +24,7 @@ def _shared_scans(imported: Sequence[tuple[Entry, Member]]) -> Iterator[str]:
     ]
     index = IdentityIndex(groups)
     for number, (_, member) in enumerate(imported):
-        earlier = [imported[n][1] for n in sorted(set(index.find(groups[number]))) if n < number]
+        earlier = (imported[n][1] for n in index.find(groups[number]) if n < number)
         if first := next((other for other in earlier if other.patient != member.patient), None):
             is_exact = first.scan.fingerprint == member.scan.fingerprint
             how = "" if is_exact else ", re-exported or simulated"

@@ -94,7 +94,7 @@ class IdentityIndex:
             yield from self._groups_with.get(identity, ())
             if self._signatures and _is_signature(identity):
                 anatomy = Signature.from_text(identity)
-                for candidate in self._candidates(anatomy):
+                for candidate in sorted(self._candidates(anatomy)):
                     text = self._texts[candidate]
                     if text != identity and anatomy.matches(self._signatures[candidate]):
                         yield from self._groups_with[text]

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from scantrial.acquisition.scanner import CONTRAST_KNOTS, Scanner
 from scantrial.report.page import embedded, plot_style, render
 
+PAGE_MARK = "<title>A fitted scanner</title>"  # tells this page from a file of the user's
 _LABELS = ("High field", "Simulated", "Real low field")
 _COLOURS = ("#667085", "#E69F00", "#0072B2")
 _MOST_PICTURES = 12
@@ -102,6 +103,8 @@ def _pictures(pair: PairExhibit) -> Figure:
         axes.imshow(picture, cmap="gray", vmin=0, vmax=top, aspect=pair.aspect)
         axes.set_title(label, color=colour)
         axes.set_axis_off()
-        histogram.hist(values, 70, (0, 1.15 * top), density=True, histtype="step", color=colour)
+        histogram.hist(
+            values, 70, range=(0, 1.15 * top), density=True, histtype="step", color=colour
+        )
     histogram.set(yticks=[], xlabel="Intensity in the brain")
     return figure

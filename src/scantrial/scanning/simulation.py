@@ -1,5 +1,6 @@
 """`simulate`: a file or a cohort as another scanner would have shown it."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -21,7 +22,8 @@ from scantrial.data.cohort import Cohort
 from scantrial.data.entries import Entry, Listing, SliceLabels
 from scantrial.data.formats import format_of, nifti, read_scan, read_segmentation, reading
 from scantrial.data.formats.options import ReadOptions
-from scantrial.data.formats.writing import write_nifti
+from scantrial.data.formats.writing import write_nifti, write_npy
+from scantrial.data.identity import identities
 from scantrial.data.scan import Scan, lines_with_signal
 from scantrial.data.targets import Segmentation
 from scantrial.physics.noise import tissue_level
@@ -62,23 +64,33 @@ def simulate(
         entries = [_entry(cohort, index, scanner, draws) for index in range(len(cohort))]
         note = f"The scans are simulated on the scanner '{scanner.name or 'unnamed'}'."
         found = Listing(entries, notes=[*cohort.notes, note], conflicts=cohort.conflicts)
+        found.inputs = [cohort.folder / "scans" / member.folder for member in cohort.members]
         return build_cohort(found, Path(out), force=force, progress=progress)
 
-    check_output(out, force, IMAGE_SUFFIXES)
+    inputs = [mask] if isinstance(source, Scan) or Path(source).is_dir() else [source, mask]
+    check_output(out, force, IMAGE_SUFFIXES, inputs)
     mask_out = None
     if mask is not None:
         if out is None:
             raise InputError("A mask is written beside the image. Give --out too.")
         stem = Path(Path(out).name.removesuffix(".gz")).stem
-        check_output(mask_out := Path(out).with_name(f"{stem}_mask.nii.gz"), force)
-    scan = source if isinstance(source, Scan) else _read(Path(source), scanner, options)
+        mask_out = Path(out).with_name(f"{stem}_mask.nii.gz")
+        check_output(mask_out, force, inputs=inputs)
+    if isinstance(source, Scan):
+        scan = source
+    elif out is None:
+        scan = _read(Path(source), scanner, options)
+    else:  # the file will record its source's fingerprint, which needs the source's k-space
+        scan = read_scan(source, **options)
     outlines = None if mask is None else read_segmentation(mask, scan)
     with about("The scan" if isinstance(source, Scan) else source):
         made, outlines = _simulated(scan, outlines, scanner, draws)
-    if out is not None:
+    if out is not None and Path(out).suffix.lower() == ".npy":
+        write_npy(Path(out), made.image(), made.origins)
+    elif out is not None:
         write_image(Path(out), made.image(), made)
     if mask_out is not None and outlines is not None:
-        write_nifti(mask_out, outlines.clip(0)[:, None], made)
+        write_nifti(mask_out, outlines.clip(0)[:, None], replace(made, origins=()))
     return made
 
 
@@ -90,6 +102,9 @@ class _Picture(Scan):
 
     def image(self, slices: Sequence[int] | None = None) -> np.ndarray:
         return self.magnitudes if slices is None else self.magnitudes[list(slices)]
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.magnitudes[self.slices // 2].tobytes()).hexdigest()[:24]
 
 
 def _read(path: Path, scanner: Scanner, options: ReadOptions) -> Scan:
@@ -103,7 +118,16 @@ def _read(path: Path, scanner: Scanner, options: ReadOptions) -> Scan:
         )
         blank = np.broadcast_to(np.complex64(0), images[:, :, :, None].shape)
         lines, magnitudes = lines_with_signal(images), images.abs().numpy()
-        return _Picture(blank, lines, affine, simulated=True, format="nifti", magnitudes=magnitudes)
+        origins = nifti.read_origins(path)
+        return _Picture(
+            blank,
+            lines,
+            affine,
+            simulated=True,
+            format="nifti",
+            origins=origins,
+            magnitudes=magnitudes,
+        )
 
 
 def _acquisition(scan: Scan, scanner: Scanner) -> Acquisition:
@@ -156,6 +180,7 @@ def _simulated(
         tissues={name: share[firsts] for name, share in made.tissues.items()},
         simulated=True,
         added_noise=None,
+        origins=tuple(identities(scan)),
     )
     return result, None if outlines is None else carried_outlines(
         outlines, stack, result.image_shape

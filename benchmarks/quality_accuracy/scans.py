@@ -19,7 +19,10 @@ class Data:
     tuning: bool
 
     def files(self, kind):
-        every = sorted(self.folder.glob(PATTERNS[kind]))
+        return self.matching(PATTERNS[kind])
+
+    def matching(self, pattern):
+        every = sorted(self.folder.glob(pattern))
         return [file for place, file in enumerate(every) if (place % 4 == 0) == self.tuning]
 
 

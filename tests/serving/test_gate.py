@@ -2,15 +2,18 @@
 
 import shutil
 from dataclasses import replace
+from typing import get_args
 
 import numpy as np
 import pytest
 
 import scantrial
 from scantrial.data.formats.writing import write_nifti
-from scantrial.quality.model import RULER, SHIPPED, QualityModel
+from scantrial.quality.model import RULER, SHIPPED, Expected, QualityModel
 from scantrial.quality.ruler import Ruler
 from scantrial.quality.scoring import score_quality
+from scantrial.report.quality import Reason
+from scantrial.serving.gate import FAILURES, before_model
 from scantrial.serving.sending import send
 
 LINES = range(12, 36)
@@ -55,3 +58,34 @@ def test_a_short_scan_is_judged_against_its_like_and_if_it_fails_is_never_negati
     assert set(spoilt.series) == {1, 100} and "negative" not in spoilt.result.model_dump_json()
     with pytest.raises(scantrial.InputError, match="its own record"):
         serving(model, ruler=SHIPPED / RULER)
+
+
+def test_every_reason_to_fail_has_advice():
+    assert set(FAILURES) == set(get_args(Reason))
+
+
+def test_the_operator_is_told_which_artefact_stopped_the_scan(models, serving, wire, patient):
+    scan = patient(101, 0)
+    kspace = scan.kspace.copy()
+    kspace[2, ..., 33, 30] += np.abs(kspace).max()
+    for model, lines in [(None, range(48)), (scantrial.Model.load(models / "lines"), LINES)]:
+        with serving(model) as server:
+            result = wire.play(server.port, wire.scan(replace(scan, kspace=kspace), lines)).result
+        assert result.rescan and "spike" in result.reason
+        assert result.quality.artefacts == {"spike": [2]}
+
+
+def test_a_record_with_no_artefact_limits_judges_ghosts_of_a_full_scan_only(models, patient):
+    gate, card = QualityModel.load(), scantrial.Model.load(models / "lines").card
+    record = Expected(
+        **card.quality.model_dump(include={"score", "score_sd", "motion", "motion_sd"})
+    )
+    images = patient().image()[:, 0, 0]
+    aliased = images + np.roll(images, 24, axis=-1)
+
+    short = card.model_copy(update={"quality": record})
+    assessment, notes = before_model(gate, short, aliased)
+    assert assessment.artefacts == {} and "were not judged" in notes[0]
+    full = short.model_copy(update={"acquisition": card.acquisition.full})
+    assessment, notes = before_model(gate, full, aliased)
+    assert (assessment.reason, notes) == ("fold-over", [])

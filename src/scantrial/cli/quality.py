@@ -13,7 +13,9 @@ from scantrial.cli import show
 from scantrial.cli.options import Force, Json, reads_files
 from scantrial.cli.rating import Host, Port, serving
 
-app = typer.Typer(no_args_is_help=True, help="Say whether scans are good enough: noise and motion.")
+app = typer.Typer(
+    no_args_is_help=True, help="Say whether scans are good enough: noise, motion and artefacts."
+)
 
 CohortFolder = Annotated[Path, Argument(help="A cohort's folder.")]
 Model = Annotated[Path | None, Option(help="A model from `quality train`, not the shipped one.")]
@@ -48,6 +50,9 @@ def score(
             figures = [f"{scan.score:.1f}", f"{scan.motion:.2f}", failing]
             rows.append([scan.file, scan.verdict, scan.reason or "-", *figures])
         show.columns(rows)
+        for scan in report.scans:
+            if scan.artefacts:
+                print(f"{scan.file} has {scan.describe_artefacts()}.")
         passes, fails = report.scans[0].passes_from, report.scans[0].fails_below
         print(f"\nA score passes from {passes:.1f} and fails below {fails:.1f}.\n{report.basis}")
         if out:

@@ -19,11 +19,12 @@ from scantrial.base.errors import InputError
 from scantrial.base.files import Document, PathLike, replacing
 from scantrial.data.scan import Scan, check_finite
 from scantrial.networks.gdn import GdnNetwork, decibels
+from scantrial.quality.artefacts import Severities, detect_artefacts
 from scantrial.quality.expected import Expected
 from scantrial.quality.motion import MotionNetwork, marks_of
 from scantrial.quality.ruler import Ruler
-from scantrial.quality.tissue import Levelled, has_anatomy, levelled
-from scantrial.quality.verdicts import Measures, judged
+from scantrial.quality.tissue import Levelled, levelled, tissue_area
+from scantrial.quality.verdicts import ArtefactLimits, Measures, judged
 from scantrial.report.quality import Assessment
 
 __all__ = ["Assessment", "Expected", "QualityModel"]
@@ -129,21 +130,27 @@ class QualityModel:
     def measure(self, images: Images) -> Measures:
         """The scores, with no verdict, of magnitudes (slices, [frames,] rows, columns).
 
-        Of a cine, up to four frames are averaged.
+        Of a cine, up to four frames are averaged, and each artefact is that of the worst.
         """
         with torch.autocast("cpu", enabled=False):
-            each = zip(*map(self._measure, _volumes(images)), strict=True)
-            return Measures(*(torch.stack(part).nanmean(dim=0) for part in each))
+            scores, logits, artefacts = zip(*map(self._measure, _volumes(images)), strict=True)
+        worst = torch.stack([torch.stack(frame) for frame in artefacts]).amax(dim=0)
+        return Measures(
+            torch.stack(scores).nanmean(dim=0),
+            torch.stack(logits).nanmean(dim=0),
+            Severities(*worst),
+        )
 
     def _measure(self, volume: Tensor) -> Measures:
         seen = levelled(volume)
-        kept = has_anatomy(seen)
+        area = tissue_area(seen)
+        kept, artefacts = area > 0, detect_artefacts(volume, seen.level, area)
         scores, logits = torch.full((2, len(kept)), torch.nan)
         if kept.any():
             seen = seen if kept.all() else Levelled(*(part[kept] for part in seen))
             scores[kept] = self._scores(seen)
             logits[kept] = self.motion(*marks_of(seen.images)).logsumexp(dim=1)
-        return Measures(scores, logits)
+        return Measures(scores, logits, artefacts)
 
     def assess(self, source: Scan | Images, expected: Expected | None = None) -> Assessment:
         """The verdict on a scan, or on magnitudes (slices, [[contrasts,] frames,] rows, columns).
@@ -153,7 +160,10 @@ class QualityModel:
         """
         images = source.image() if isinstance(source, Scan) else source
         contrasts = images.swapaxes(0, 1) if images.ndim == 5 else [images]
-        found = [judged(self.measure(own), self.ruler, expected) for own in contrasts]
+        artefact_limits = ArtefactLimits.of(expected)
+        found = [
+            judged(self.measure(own), self.ruler, expected, artefact_limits) for own in contrasts
+        ]
         return min(found, key=lambda assessment: assessment.rank)
 
     def expect(self, volumes: Iterable[Images]) -> Expected:
@@ -162,7 +172,7 @@ class QualityModel:
         Only the first 32 volumes, as for `measure`, are drawn from the iterable.
         """
         measured = (self.measure(volume) for volume in islice(volumes, _MOST_EXPECTED))
-        whole = [own.overall() for own in measured if own.scores.isfinite().any()]
+        whole = [(*own.overall(), own.artefacts) for own in measured if own.scores.isfinite().any()]
         if not whole:
             raise InputError("No image holds anatomy, so nothing can be expected of them.")
         return Expected.of(*zip(*whole, strict=True))

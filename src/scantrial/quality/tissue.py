@@ -6,6 +6,7 @@ nor a background that was zeroed changes a score.
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -36,11 +37,16 @@ def levelled(images: Tensor) -> Levelled:
 
 def has_anatomy(seen: Levelled) -> Tensor:
     """(slices,) which of one volume's slices hold enough to be judged."""
+    return tissue_area(seen) > 0
+
+
+def tissue_area(seen: Levelled) -> Tensor:
+    """(slices,) the blocks of tissue in one volume's slices, or 0 where too few to be judged."""
     blocks = (_blocks(seen.images) + FLOOR) * seen.tissue * seen.level[:, None, None]
     blocks = blocks / blocks.max().clamp_min(1e-30)
     # By the whole volume's level, since a slice of air is all "tissue" by its own.
     areas = (blocks > _TISSUE * _level(blocks.flatten(0, 1)[None])).sum(dim=(1, 2))
-    return areas > 0.15 * areas.max()
+    return torch.where(areas > 0.15 * areas.max(), areas, 0)
 
 
 def _blocks(images: Tensor) -> Tensor:

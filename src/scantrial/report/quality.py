@@ -5,7 +5,8 @@ from typing import Literal
 from pydantic import BaseModel
 
 Verdict = Literal["pass", "moderate", "fail"]
-Reason = Literal["noise", "motion", "no anatomy"]
+Artefact = Literal["spike", "zipper", "blank slices", "ghost", "fold-over"]
+Reason = Literal["noise", "motion", "no anatomy", Artefact]
 VERDICTS: tuple[Verdict, ...] = ("fail", "moderate", "pass")  # worst first
 
 
@@ -48,10 +49,20 @@ class Limits(BaseModel):
 
 class Assessment(Limits, Judgement):
     """A scan's verdict is its median slice's, but no better than moderate if over a fifth of its
-    slices fail. Slices with no anatomy are `left_out`."""
+    slices fail. Slices with no anatomy are `left_out`. `artefacts` lists the slices that show each
+    artefact, and any one of them fails the scan."""
 
     slices: list[SliceQuality]
     left_out: list[int]
+    artefacts: dict[Artefact, list[int]] = {}
+
+    def describe_artefacts(self) -> str:
+        """Return the artefacts and their slices in words, such as "spike in slices: 3, 4"."""
+        phrases = []
+        for artefact, slices in self.artefacts.items():
+            heading = artefact if artefact == "blank slices" else f"{artefact} in slices"
+            phrases.append(f"{heading}: {', '.join(map(str, slices))}")
+        return "; ".join(phrases)
 
 
 class ScoredFile(Assessment):

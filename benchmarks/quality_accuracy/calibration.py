@@ -10,7 +10,7 @@ from benchmarks.quality_accuracy import scans
 from scantrial import import_cohort
 from scantrial.quality.agreement import quality_agreement
 from scantrial.quality.sets import Labels, draw_sets
-from scantrial.quality.tissue import levelled
+from scantrial.quality.tissue import normalise
 from scantrial.quality.training import train_quality
 
 NEEDS_DB, WAVERING_DB = {"glioma": 24, "ACDC": 17}, 1
@@ -46,7 +46,7 @@ def _labelled(data, folder):
     for case in cases:
         kind = cohort.members[places[case.scan]].patient.split("-")[0]
         image = cohort.scan(places[case.scan]).image([case.slice])[0, 0, 0]
-        added = np.multiply(case.noise, float(levelled(torch.from_numpy(image)[None]).level))
+        added = np.multiply(case.noise, float(normalise(torch.from_numpy(image)[None]).intensity))
         snr_db = 20 * np.log10(
             scans.signal_of(image) / np.hypot(added, scans.own_noise(image, kind))
         )

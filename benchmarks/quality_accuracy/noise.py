@@ -59,7 +59,7 @@ def _verdicts(model, image, versions):
     body = ndimage.binary_fill_holes(
         ndimage.uniform_filter(image, 3) > 0.2 * scans.signal_of(image)
     )
-    limits = [model.ruler.border(model.ruler.pass_level + step) for step in (-1, 1)]
+    limits = [model.ruler.min_score(model.ruler.pass_level + step) for step in (-1, 1)]
     scores = [
         model.score(torch.from_numpy(versions * factor)).numpy() for factor in (1, 1e-6, 1e6, body)
     ]

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from scantrial import virtual_cohort
 from scantrial.data.virtual import virtual_patient
 from scantrial.quality.model import QualityModel
 
@@ -17,6 +18,11 @@ def clean():
     signal = {"scalp": 1.2, "csf": 0.15, "grey": 1.1, "white": 0.9, "lesion": 1.3}
     images = sum(level * tissues[name][3:9].astype(np.float32) for name, level in signal.items())
     return images / images[images > 0.3].mean()
+
+
+@pytest.fixture(scope="session")
+def heads(tmp_path_factory):
+    return virtual_cohort(tmp_path_factory.mktemp("heads"), patients=2, matrix=96, slices=4)
 
 
 @pytest.fixture

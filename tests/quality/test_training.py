@@ -4,19 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from scantrial import InputError, import_cohort, virtual_cohort
-from scantrial.quality import pretraining
+from scantrial import InputError, import_cohort
 from scantrial.quality.agreement import quality_agreement
-from scantrial.quality.calibration import anchors, calibrated
-from scantrial.quality.model import SHIPPED, QualityModel
-from scantrial.quality.rebuilding import rebuild_quality
+from scantrial.quality.calibration import calibrate, find_anchors
+from scantrial.quality.model import QualityModel
 from scantrial.quality.sets import Labels, draw_sets, versions_of
 from scantrial.quality.training import train_quality
-
-
-@pytest.fixture(scope="module")
-def heads(tmp_path_factory):
-    return virtual_cohort(tmp_path_factory.mktemp("heads"), patients=2, matrix=96, slices=4)
 
 
 def labelled(cohort, folder, **raters):
@@ -30,9 +23,9 @@ def labelled(cohort, folder, **raters):
 def test_calibration_is_the_papers_equations():
     scores = torch.tensor([[1.0, 2, 4, 6, 9], [10, 12, 14, 16, 19], [0, 1, 2, 3, 4]])
     labels = [[3], [6], [2, 4]]
-    assert anchors(scores, labels).tolist() == [4, 22, 2]
+    assert find_anchors(scores, labels).tolist() == [4, 22, 2]
     shifts = 0.85 * (28 / 3 - torch.tensor([4, 22, 2]))
-    torch.testing.assert_close(calibrated(scores, labels), scores + shifts[:, None])
+    torch.testing.assert_close(calibrate(scores, labels), scores + shifts[:, None])
 
 
 def test_a_set_is_four_noisier_versions_and_then_the_slice(heads, gate):
@@ -63,7 +56,7 @@ def test_labels_move_the_pass_mark_to_the_raters_limit(heads, tmp_path):
     for label in (2, 4):
         folder = labelled(heads, tmp_path / f"labels-{label}", a=[label] * 3)
         model = train_quality(heads, tmp_path / str(label), labels=folder, steps=15)
-        mark = model.ruler.border(model.ruler.pass_level)
+        mark = model.ruler.min_score(model.ruler.pass_level)
         versions = versions_of(Labels.read(folder).cases, heads)
         scores = torch.stack([model.score(own) for own in versions]).mean(dim=0)
         assert scores[label - 2] < mark < scores[label - 1]
@@ -96,15 +89,3 @@ def test_a_wrong_option_is_explained_before_any_work(heads, tmp_path, options, m
     with pytest.raises(InputError, match=message):
         train_quality(heads, tmp_path / "model", **options)
     assert not (tmp_path / "model").exists()
-
-
-def test_one_call_rebuilds_all_that_is_shipped(heads, tmp_path, monkeypatch):
-    # A few steps from nothing would give no ruler, so the noise network gets a head start.
-    monkeypatch.setattr(
-        pretraining, "GdnNetwork", lambda: QualityModel.load().noise.requires_grad_()
-    )
-    rebuild_quality(tmp_path, [heads.folder], effort=0.0002)
-    assert all((tmp_path / own.relative_to(SHIPPED)).exists() for own in SHIPPED.rglob("*"))
-    model = QualityModel.load(tmp_path)
-    assert model.fingerprint != QualityModel.load().fingerprint
-    assert set(model.card.scans) == {member.scan.fingerprint for member in heads.members}

@@ -1,9 +1,9 @@
-"""`scantrial quality`: whether a scan is good enough."""
+"""The `scantrial quality` commands, which say whether a scan is good enough."""
 
-import json as serialise
 import sys
+from json import dumps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -13,14 +13,20 @@ from scantrial.cli import show
 from scantrial.cli.options import Force, Json, reads_files
 from scantrial.cli.rating import Host, Port, serving
 
+if TYPE_CHECKING:
+    from scantrial.report.quality import QualityReport
+
 app = typer.Typer(
     no_args_is_help=True, help="Say whether scans are good enough: noise, motion and artefacts."
 )
 
 CohortFolder = Annotated[Path, Argument(help="A cohort's folder.")]
-Model = Annotated[Path | None, Option(help="A model from `quality train`, not the shipped one.")]
-Ruler = Annotated[Path | None, Option(help="A ruler from `quality ruler`, not the model's own.")]
-NewModel = Annotated[Path, Option(help="The model's folder.")]
+ModelFolder = Annotated[
+    Path | None, Option(help="A model from `quality train`, in place of the shipped one.")
+]
+RulerFolder = Annotated[
+    Path | None, Option(help="A ruler from `quality ruler`, in place of the model's own.")
+]
 Seed = Annotated[int, Option(help="Decides the slices and the noise.")]
 
 
@@ -28,8 +34,8 @@ Seed = Annotated[int, Option(help="Decides the slices and the noise.")]
 @reads_files
 def score(
     paths: Annotated[list[Path], Argument(help="Scans' files, folders or cohorts.")],
-    model: Model = None,
-    ruler: Ruler = None,
+    model: ModelFolder = None,
+    ruler: RulerFolder = None,
     out: Annotated[
         Path | None, Option(help="A sortable .html page, or a .png of one scan's plots.")
     ] = None,
@@ -42,43 +48,35 @@ def score(
         paths, model=model, ruler=ruler, out=out, force=force, progress=True, **options
     )
     if json:
-        print(serialise.dumps([scan.model_dump() for scan in report.scans], indent=1))
+        print(dumps([scan.model_dump() for scan in report.scans], indent=1))
     else:
-        rows = [["file", "verdict", "reason", "score", "motion", "slices that fail"]]
-        for scan in sorted(report.scans, key=lambda scan: scan.rank):
-            failing = f"{sum(own.verdict == 'fail' for own in scan.slices)} of {len(scan.slices)}"
-            figures = [f"{scan.score:.1f}", f"{scan.motion:.2f}", failing]
-            rows.append([scan.file, scan.verdict, scan.reason or "-", *figures])
-        show.columns(rows)
-        for scan in report.scans:
-            if scan.artefacts:
-                print(f"{scan.file} has {scan.describe_artefacts()}.")
-        passes, fails = report.scans[0].passes_from, report.scans[0].fails_below
-        print(f"\nA score passes from {passes:.1f} and fails below {fails:.1f}.\n{report.basis}")
+        _print_verdicts(report)
         if out:
             print(f"Wrote {out}.")
         elif len(report.scans) > 1:
             print("For a sortable page with plots, add --out quality.html.")
     for unread in report.unread:
         print(f"Not scored: {unread.error}", file=sys.stderr)
+    # A file that was asked for by name is an error. One of a folder's many files is not.
     if {Path(unread.file) for unread in report.unread} & set(paths):
-        raise typer.Exit(1)  # a file that was asked for by name, not one of a folder's many
+        raise typer.Exit(1)
 
 
 @app.command()
 def label(
     cohort: CohortFolder,
-    out: Annotated[Path, Option(help="The labels' folder. The same command carries on.")],
+    out: Annotated[Path, Option(help="The labels' folder. Run the same command again to resume.")],
     sets: Annotated[int, Option(help="How many slices to show.")] = 100,
     ruler: Annotated[
-        Path | None, Option(help="Have single images matched to this ruler, to test a model.")
+        Path | None,
+        Option(help="Ask raters to match single images to this ruler, to test a model."),
     ] = None,
     seed: Seed = 0,
     force: Annotated[bool, Option("--force", help="Allow a folder with other files.")] = False,
     host: Host = "127.0.0.1",
     port: Port = 8765,
 ) -> None:
-    """Serve a page that shows five versions of a slice, and takes the least acceptable."""
+    """Serve a page that shows five versions of a slice, and asks for the least acceptable."""
     with serving() as ready:
         scantrial.label_quality(
             cohort,
@@ -96,12 +94,14 @@ def label(
 @app.command()
 def train(
     cohort: CohortFolder,
-    out: NewModel,
+    out: Annotated[Path, Option(help="The folder to write the model to.")],
     labels: Annotated[Path | None, Option(help="A folder from `quality label`.")] = None,
-    heuristic: Annotated[str, Option(help="chen, weak-texture, block-dct or meon.")] = "chen",
+    heuristic: Annotated[
+        str, Option(help="The noise estimate to learn from: chen, weak-texture, block-dct or meon.")
+    ] = "chen",
     eta: Annotated[float, Option(help="The strength of calibration, 0 to 1.")] = 0.85,
-    sets: Annotated[int, Option(help="Slices to draw, where there are no labels.")] = 300,
-    steps: Annotated[int, Option(help="Training steps.")] = 1000,
+    sets: Annotated[int, Option(help="How many slices to draw if there are no labels.")] = 300,
+    steps: Annotated[int, Option(help="How many steps to train for.")] = 1000,
     seed: Seed = 0,
     force: Force = False,
 ) -> None:
@@ -129,26 +129,28 @@ def ruler(
     path: Annotated[Path, Argument(help="A clean scan of the kind to be judged.")],
     out: Annotated[Path, Option(help="The ruler's folder.")],
     slice_index: Annotated[
-        int | None, Option("--slice", help="From 0. By default, the middle one.")
+        int | None, Option("--slice", help="The slice to use, from 0. By default, the middle one.")
     ] = None,
     pass_level: Annotated[int | None, Option(help="The least acceptable level, 1 to 7.")] = None,
     force: Force = False,
     **options: Any,
 ) -> None:
     """Make a ruler of eight levels of noise for one kind of scan."""
-    made = scantrial.make_ruler(
+    new_ruler = scantrial.make_ruler(
         path, out, slice_index=slice_index, pass_level=pass_level, force=force, **options
     )
-    rows = [("level", *range(len(made.snr_db))), ("SNR, dB", *(f"{v:.1f}" for v in made.snr_db))]
-    show.columns(rows)
-    print(f"\nWrote {out}. The least acceptable level is {made.pass_level}.")
+    snrs_db = [f"{snr_db:.1f}" for snr_db in new_ruler.snr_db]
+    show.columns([("level", *range(len(snrs_db))), ("SNR, dB", *snrs_db)])
+    print(f"\nWrote {out}. The least acceptable level is {new_ruler.pass_level}.")
     print(f"To pick it by eye: scantrial quality mark {out}")
 
 
 @app.command()
 def mark(
     ruler: Annotated[Path, Argument(help="A ruler's folder.")],
-    level: Annotated[int | None, Option(help="Set this level, 1 to 7, with no page.")] = None,
+    level: Annotated[
+        int | None, Option(help="Set this level, 1 to 7, without serving a page.")
+    ] = None,
     host: Host = "127.0.0.1",
     port: Port = 8765,
 ) -> None:
@@ -168,38 +170,39 @@ def mark(
 def agreement(
     cohort: CohortFolder,
     labels: Annotated[Path, Option(help="A folder from `quality label`.")],
-    model: Model = None,
-    ruler: Ruler = None,
+    model: ModelFolder = None,
+    ruler: RulerFolder = None,
     out: Annotated[Path | None, Option(help="A .html page, with confusion matrices.")] = None,
     force: Force = False,
     json: Json = False,
 ) -> None:
     """Say how far raters agree with each other and with a model."""
-    found = scantrial.quality_agreement(
+    result = scantrial.quality_agreement(
         cohort, labels, model=model, ruler=ruler, out=out, force=force
     )
     if json:
-        print(found.model_dump_json(indent=1))
+        print(result.model_dump_json(indent=1))
         return
     rows = [
-        (own.first, own.second, own.cases, f"{own.accuracy:.1%}", f"{own.class_error:.2f}")
-        for own in found.comparisons
+        (pair.first, pair.second, pair.cases, f"{pair.accuracy:.1%}", f"{pair.class_error:.2f}")
+        for pair in result.comparisons
     ]
     show.columns([("judge", "against", "cases", "pass or fail agrees", "class error"), *rows])
-    last = f"Wrote {out}." if out else "For confusion matrices, add --out agreement.html."
-    print("", *found.notes, last, sep="\n")
+    closing_line = f"Wrote {out}." if out else "For confusion matrices, add --out agreement.html."
+    print("", *result.notes, closing_line, sep="\n")
 
 
-@app.command()
-def rebuild(
-    out: NewModel,
-    scans: Annotated[list[Path] | None, Argument(help="Clean scans to learn from too.")] = None,
-    effort: Annotated[float, Option(help="Scales the examples and the steps.")] = 1,
-    seed: Seed = 0,
-    force: Force = False,
-) -> None:
-    """Build a model from nothing, as the shipped one was: on simulated noise and motion."""
-    from scantrial.quality.rebuilding import rebuild_quality
-
-    model = rebuild_quality(out, scans or (), effort=effort, seed=seed, force=force, progress=True)
-    print(f"{model.card.basis}\nWrote {out}.")
+def _print_verdicts(report: "QualityReport") -> None:
+    """Print a table of the scans with the worst first, their artefacts and the thresholds."""
+    rows = [["file", "verdict", "reason", "score", "motion", "slices that fail"]]
+    for scan in sorted(report.scans, key=lambda scan: scan.rank):
+        failing = sum(quality.verdict == "fail" for quality in scan.slices)
+        figures = [f"{scan.score:.1f}", f"{scan.motion:.2f}", f"{failing} of {len(scan.slices)}"]
+        rows.append([scan.file, scan.verdict, scan.reason or "-", *figures])
+    show.columns(rows)
+    for scan in report.scans:
+        if scan.artefacts:
+            print(f"{scan.file} has {scan.describe_artefacts()}.")
+    first = report.scans[0]
+    print(f"\nA score passes from {first.passes_from:.1f} and fails below {first.fails_below:.1f}.")
+    print(report.basis)

@@ -1,1 +1,5 @@
-"""The quality gate: scores for noise and motion, rulers that turn them into verdicts, training."""
+"""The quality gate, which says whether a scan is good enough or should be repeated.
+
+`model.QualityModel` scores noise and motion and detects artefacts, and `verdicts` turns the results
+into pass, moderate or fail.
+"""

@@ -1,4 +1,4 @@
-"""How far raters agree with each other, and with a model."""
+"""Measures how far raters agree with each other and with a model: `scantrial quality agreement`."""
 
 from itertools import combinations
 from pathlib import Path
@@ -10,11 +10,11 @@ from scantrial.base.errors import InputError
 from scantrial.base.files import PathLike, check_output
 from scantrial.data.cohort import Cohort
 from scantrial.quality.model import RULER, QualityModel
-from scantrial.quality.sets import VERSIONS, Labels, versions_of
-from scantrial.report.quality import Agreement, Comparison
+from scantrial.quality.sets import VERSIONS, Labels, QualityCase, versions_of
+from scantrial.report.quality import RaterAgreement, RaterComparison
 from scantrial.report.quality_page import write_agreement_page
 
-Classes = NDArray[np.int64]
+_Answers = dict[int, int]  # one rater's label for each case, by the case's index
 
 
 def quality_agreement(
@@ -25,78 +25,109 @@ def quality_agreement(
     ruler: PathLike | None = None,
     out: PathLike | None = None,
     force: bool = False,
-) -> Agreement:
-    """Compare each pair of raters, and each with the model, on the cases that both answered.
+) -> RaterAgreement:
+    """Compare each pair of raters, and each rater with the model, on the cases that both answered.
 
     The model is not compared on patients that it was trained on.
 
     Args:
-        labels: a folder from `label_quality`, which was made from `cohort`.
-        ruler: gives the pass mark. By default, the one that raters saw, or else the model's.
+        cohort: the cohort that was labelled, or its folder.
+        labels: a folder from `label_quality`.
+        model: a folder from `train_quality`. By default, the shipped model is used.
+        ruler: the folder of the ruler that gives the pass mark. By default, it is the one that the
+            raters saw, or else the model's own.
         out: a `.html` page to write.
+        force: whether to replace `out` if it exists.
+
+    Example:
+        >>> agreement = quality_agreement("cohorts/knee", "labels/knee")
+        >>> accuracies = [comparison.accuracy for comparison in agreement.comparisons]
     """
     check_output(out, force, (".html",))
-    given, scans = (
-        Labels.read(Path(labels)),
-        cohort if isinstance(cohort, Cohort) else Cohort(cohort),
-    )
-    shown = Path(labels) / RULER if given.of == "levels" else None
-    gate = QualityModel.load(model, ruler or shown)
-    if shown and gate.ruler.noise != QualityModel.load(model, shown).ruler.noise:
+    ratings = Labels.read(Path(labels))
+    cohort = cohort if isinstance(cohort, Cohort) else Cohort(cohort)
+    raters_ruler = Path(labels) / RULER if ratings.of == "levels" else None
+    gate = QualityModel.load(model, ruler or raters_ruler)
+    if raters_ruler and gate.ruler.noise != QualityModel.load(model, raters_ruler).ruler.noise:
         raise InputError(f"{ruler} is not the ruler that raters saw. Leave --ruler out.")
-    answered = {place: case for place, case in enumerate(given.cases) if case.labels}
-    if not answered:
-        raise InputError(f"{labels} holds no label yet. Give some with `scantrial quality label`.")
-    judges = [
-        (rater, {place: c.labels[rater] for place, c in answered.items() if rater in c.labels})
-        for rater in sorted({rater for case in answered.values() for rater in case.labels})
+
+    cases = ratings.labelled_cases(Path(labels))
+    raters = [
+        (
+            name,
+            {index: case.labels[name] for index, case in enumerate(cases) if name in case.labels},
+        )
+        for name in sorted({name for case in cases for name in case.labels})
     ]
+    model_answers = _label_with_model(gate, cases, cohort, ratings)
+    raters.append(("the model", model_answers))
 
-    trained = {m.patient for m in scans.members if m.scan.fingerprint in gate.card.scans}
-    theirs = {m.scan.fingerprint for m in scans.members if m.patient in trained}
-    new = {place: case for place, case in answered.items() if case.scan not in theirs}
-    mark, by_model = gate.ruler.border(gate.ruler.pass_level), {}
-    for place, images in zip(new, versions_of(list(new.values()), scans), strict=True):
-        scores = gate.score(images)
-        least = 1 + int((scores < mark).sum())
-        by_model[place] = least if given.of == "sets" else gate.ruler.level(float(scores[0]))
-
-    found = Agreement(classes=list(given.classes), comparisons=[], notes=[gate.card.basis])
-    for (first, a), (second, b) in combinations([*judges, ("the model", by_model)], 2):
-        if both := [(a[place], b[place]) for place in a if place in b]:
-            found.comparisons.append(
-                _compared(first, second, np.array(both).T, given, gate.ruler.pass_level)
+    agreement = RaterAgreement(
+        classes=list(ratings.classes), comparisons=[], notes=[gate.card.basis]
+    )
+    for (first, first_answers), (second, second_answers) in combinations(raters, 2):
+        if shared := [index for index in first_answers if index in second_answers]:
+            pairs = np.array([(first_answers[index], second_answers[index]) for index in shared])
+            agreement.comparisons.append(
+                _compare(first, second, pairs.T, ratings, gate.ruler.pass_level)
             )
-    if not found.comparisons:
+    if not agreement.comparisons:
         raise InputError(
             f"{labels} has no case that two raters answered, and the model was trained on all its "
             "patients. Label another cohort, or have a second rater label this one."
         )
-    if left_out := len(answered) - len(new):
-        found.notes.append(f"The model is not compared on {left_out} cases of its own patients.")
-    if given.of == "sets":
-        found.notes.append("A class is the least acceptable version, or 6 for none.")
+    if left_out := len(cases) - len(model_answers):
+        agreement.notes.append(
+            f"The model is not compared on {left_out} cases of its own patients."
+        )
+    if ratings.of == "sets":
+        agreement.notes.append("A class is the least acceptable version, or 6 for none.")
     if out is not None:
-        write_agreement_page(Path(out), found)
-    return found
+        write_agreement_page(Path(out), agreement)
+    return agreement
 
 
-def _compared(first: str, second: str, pair: Classes, given: Labels, pass_level: int) -> Comparison:
-    """`pair` is (2, cases). Of a set, each version passes or fails."""
-    passes = pair >= pass_level
-    if given.of == "sets":
-        passes = (np.arange(1, VERSIONS + 1) >= pair[..., None]).reshape(2, -1)
-    return Comparison(
+def _label_with_model(
+    gate: QualityModel, cases: list[QualityCase], cohort: Cohort, ratings: Labels
+) -> _Answers:
+    """Return the model's answers to the raters' question, for patients that it has not seen."""
+    training_patients = {
+        member.patient for member in cohort.members if member.scan.fingerprint in gate.card.scans
+    }
+    their_scans = {
+        member.scan.fingerprint for member in cohort.members if member.patient in training_patients
+    }
+    unseen = {index: case for index, case in enumerate(cases) if case.scan not in their_scans}
+    pass_mark, answers = gate.ruler.min_score(gate.ruler.pass_level), {}
+    for index, images in zip(unseen, versions_of(list(unseen.values()), cohort), strict=True):
+        scores = gate.score(images)
+        if ratings.of == "sets":
+            answers[index] = 1 + int((scores < pass_mark).sum())
+        else:
+            answers[index] = gate.ruler.level(float(scores[0]))
+    return answers
+
+
+def _compare(
+    first: str, second: str, answers: NDArray[np.int64], ratings: Labels, pass_level: int
+) -> RaterComparison:
+    """Compare two raters' answers (2, cases). In a set, each version passes or fails by itself."""
+    if ratings.of == "sets":
+        passes = (np.arange(1, VERSIONS + 1) >= answers[..., None]).reshape(2, -1)
+    else:
+        passes = answers >= pass_level
+    return RaterComparison(
         first=first,
         second=second,
-        cases=pair.shape[1],
+        cases=answers.shape[1],
         accuracy=np.mean(passes[0] == passes[1]),
-        class_error=np.abs(pair[0] - pair[1]).mean(),
-        pass_fail=_confusion(passes.astype(int), 2),
-        confusion=_confusion(pair - given.classes[0], len(given.classes)),
+        class_error=np.abs(answers[0] - answers[1]).mean(),
+        pass_fail=_confusion_matrix(passes.astype(int), 2),
+        confusion=_confusion_matrix(answers - ratings.classes[0], len(ratings.classes)),
     )
 
 
-def _confusion(pair: Classes, classes: int) -> list[list[int]]:
-    counts = np.bincount(pair[0] * classes + pair[1], minlength=classes**2)
+def _confusion_matrix(answers: NDArray[np.int64], classes: int) -> list[list[int]]:
+    """Count pairs of answers (2, cases), which start at 0. The first rater's are the rows."""
+    counts = np.bincount(answers[0] * classes + answers[1], minlength=classes**2)
     return counts.reshape(classes, classes).tolist()

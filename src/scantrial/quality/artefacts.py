@@ -1,4 +1,4 @@
-"""Detectors of gross artefacts in magnitude images, each from the artefact's physical cause.
+"""Detects gross artefacts in magnitude images, each by the artefact's physical cause.
 
 No detector is learned. Each returns a severity for every slice, scaled so that 1 is where the
 artefact is reported. Unless stated, `images` is (slices, rows, columns), and each slice is in units

@@ -1,4 +1,4 @@
-"""What one acquisition's images ordinarily score."""
+"""Records what one acquisition's images ordinarily score, as a baseline for its later scans."""
 
 from collections.abc import Sequence
 from typing import Self
@@ -10,18 +10,24 @@ from torch import Tensor
 from scantrial.base.settings import Settings
 from scantrial.quality.artefacts import Severities
 
-_MAD_TO_SD = 1.4826
+_MAD_TO_SD = 1.4826  # for a normal distribution
+_TOLERANCE_SDS = 2.5
+_MIN_SCORE_TOLERANCE_DB = 3
+_MIN_MOTION_TOLERANCE = 1  # in logits
 
 
 class Expected(Settings):
-    """The median and the robust SD between patients, of the score and of the motion's logit.
+    """The quality baseline of one acquisition, from `QualityModel.expect`.
 
-    A short scan's blur raises its score and its aliasing looks like motion, so the ruler says
-    little of it. Against this, it fails for being clearly worse than its like.
-    `QualityModel.expect` fits one, which holds for that model only.
+    A short scan's blur raises its noise score, and its aliasing looks like motion or an artefact,
+    so a ruler says little about it. Against this baseline, it fails for being clearly worse than
+    other scans of the same acquisition. A baseline holds only for the quality model that made it.
 
-    Its aliasing and streaks can also look like a zipper, a ghost or wrap-around, so each of those
-    has a limit: the severity from which it is reported. An artefact with no limit is not judged.
+    Attributes:
+        score, score_sd: the noise score's median and robust SD between patients.
+        motion, motion_sd: the same for the motion logit.
+        zipper_limit, ghost_limit, wrap_around_limit: the severity from which each artefact is
+            reported. An artefact with no limit is not judged.
     """
 
     score: float
@@ -33,31 +39,44 @@ class Expected(Settings):
     wrap_around_limit: float | None = Field(None, ge=1)
 
     @classmethod
-    def of(
-        cls, scores: Sequence[float], logits: Sequence[float], artefacts: Sequence[Severities]
+    def fit(
+        cls,
+        scores: Sequence[float],
+        motion_logits: Sequence[float],
+        artefacts: Sequence[Severities],
     ) -> Self:
-        """From each volume's own. A few bad scans among them change little."""
-        both = np.array([scores, logits])
-        medians = np.median(both, axis=1)
-        spreads = _MAD_TO_SD * np.median(np.abs(both - medians[:, None]), axis=1)
+        """Fit a baseline to some volumes. A few bad scans among them change it little.
+
+        Args:
+            scores: each volume's noise score.
+            motion_logits: each volume's motion logit.
+            artefacts: each volume's artefact severities.
+        """
+        score, score_sd = _median_and_robust_sd(scores)
+        motion, motion_sd = _median_and_robust_sd(motion_logits)
         return cls(
-            score=medians[0],
-            score_sd=spreads[0],
-            motion=medians[1],
-            motion_sd=spreads[1],
+            score=score,
+            score_sd=score_sd,
+            motion=motion,
+            motion_sd=motion_sd,
             zipper_limit=_artefact_limit([volume.zipper for volume in artefacts]),
             ghost_limit=_artefact_limit([volume.ghost for volume in artefacts]),
             wrap_around_limit=_artefact_limit([volume.wrap_around for volume in artefacts]),
         )
 
     def score_limits(self) -> tuple[float, float, float]:
-        """Where fail ends, the pass mark, and where pass begins."""
-        passes_from = self.score - max(2.5 * self.score_sd, 3)
+        """Return the score below which a scan fails, the pass mark, and the score that passes."""
+        passes_from = self.score - max(_TOLERANCE_SDS * self.score_sd, _MIN_SCORE_TOLERANCE_DB)
         return passes_from - 2, passes_from - 1, passes_from
 
     def motion_limit(self) -> float:
-        """The logit up to which motion is ordinary."""
-        return self.motion + max(2.5 * self.motion_sd, 1)
+        """Return the motion logit below which a scan passes."""
+        return self.motion + max(_TOLERANCE_SDS * self.motion_sd, _MIN_MOTION_TOLERANCE)
+
+
+def _median_and_robust_sd(values: Sequence[float]) -> tuple[float, float]:
+    median = float(np.median(values))
+    return median, _MAD_TO_SD * float(np.median(np.abs(np.subtract(values, median))))
 
 
 def _artefact_limit(severities: Sequence[Tensor]) -> float:

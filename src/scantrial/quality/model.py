@@ -1,6 +1,7 @@
-"""A quality model: a network for noise, one for motion, and the ruler that reads them."""
+"""The quality model: a network for noise, a network for motion, artefact detectors and a ruler."""
 
 import hashlib
+import math
 from collections.abc import Iterable
 from copy import deepcopy
 from functools import cached_property
@@ -21,27 +22,35 @@ from scantrial.data.scan import Scan, check_finite
 from scantrial.networks.gdn import GdnNetwork, decibels
 from scantrial.quality.artefacts import Severities, detect_artefacts
 from scantrial.quality.expected import Expected
-from scantrial.quality.motion import MotionNetwork, marks_of
+from scantrial.quality.motion import MotionNetwork, extract_motion_features
 from scantrial.quality.ruler import Ruler
-from scantrial.quality.tissue import Levelled, levelled, tissue_area
-from scantrial.quality.verdicts import ArtefactLimits, Measures, judged
+from scantrial.quality.tissue import NormalisedImages, measure_tissue_area, normalise
+from scantrial.quality.verdicts import ArtefactLimits, QualityMetrics, judge
 from scantrial.report.quality import Assessment
 
 __all__ = ["Assessment", "Expected", "QualityModel"]
 
-SHIPPED = Path(__file__).with_name("shipped")
-RULER = "ruler"
-_WEIGHTS = "quality.safetensors"
-_MOST_FRAMES, _MOST_EXPECTED, _RULER_DRAWS = 4, 32, 4
-_LEAST_SIDE = 4
-_PIXELS_AT_ONCE = 2**19  # what stays in the processor's cache
-Images = Tensor | NDArray[np.float32]
+SHIPPED = Path(__file__).with_name("shipped")  # the folder of the model that the package ships
+RULER = "ruler"  # the ruler's folder, within that of a model or of labels
+_WEIGHTS_FILE = "quality.safetensors"
+_MAX_FRAMES = 4
+_MAX_BASELINE_VOLUMES = 32
+_RULER_NOISE_DRAWS = 4
+_MIN_SIDE = 4  # pixels
+_PIXELS_PER_BATCH = 2**19  # what stays in the processor's cache
+
+Magnitudes = Tensor | NDArray[np.float32]
 _Network = TypeVar("_Network", bound=nn.Module)
 
 
 class QualityCard(Document):
-    """`basis` says what the scores were calibrated on, and `scans` are the fingerprints of those
-    that it was trained on."""
+    """Says where a quality model's scores come from.
+
+    Attributes:
+        basis: a sentence on what the model learned from, for reports.
+        calibrated: whether raters' labels calibrated the scores.
+        scans: the fingerprints of the scans that the model was trained on.
+    """
 
     KIND: ClassVar[str] = "quality-model"
     FILE: ClassVar[str] = "quality.json"
@@ -52,161 +61,242 @@ class QualityCard(Document):
 
 
 class QualityModel:
-    """Says whether images are good enough. No intensity scale or matrix is assumed."""
+    """Says whether images are good enough. It assumes no intensity scale or matrix size.
 
-    def __init__(self, card: QualityCard, noise: GdnNetwork, motion: MotionNetwork) -> None:
+    Example:
+        >>> from scantrial import read_scan
+        >>> assessment = QualityModel.load().assess(read_scan("scan.nii.gz"))
+        >>> assessment.verdict, assessment.reason
+        ('pass', None)
+    """
+
+    def __init__(
+        self, card: QualityCard, noise_network: GdnNetwork, motion_network: MotionNetwork
+    ) -> None:
         self.card = card
-        self.noise = _frozen(noise).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.motion = _frozen(motion)
-        self.ruler: Ruler
+        self.noise_network = _freeze(noise_network).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.motion_network = _freeze(motion_network)
+        self.ruler: Ruler  # `use_ruler` sets it, since the networks must first score its levels.
 
     @classmethod
     def load(cls, folder: PathLike | None = None, ruler: PathLike | None = None) -> Self:
-        """The model in a folder, or the shipped one. It uses its own ruler unless given another."""
+        """Load a quality model.
+
+        Args:
+            folder: a folder from `train_quality`. By default, the shipped model is loaded.
+            ruler: a folder from `make_ruler`. By default, the model uses its own ruler.
+        """
         path = SHIPPED if folder is None else Path(folder)
         card = QualityCard.read(path)
+        # Initialising the networks must not advance the caller's random numbers.
         with torch.random.fork_rng(devices=[]):
-            noise, motion = GdnNetwork(), MotionNetwork()
-        read_weights(path / _WEIGHTS, nn.ModuleDict({"noise": noise, "motion": motion}))
-        model = cls(card, noise, motion)
+            noise_network, motion_network = GdnNetwork(), MotionNetwork()
+        read_weights(path / _WEIGHTS_FILE, _join_networks(noise_network, motion_network))
+        model = cls(card, noise_network, motion_network)
         model.use_ruler(path / RULER if ruler is None else Path(ruler))
         return model
 
     def save(self, folder: Path) -> None:
-        """Write the card and the weights. The ruler has a folder of its own within."""
+        """Write the card and the weights. `write_ruler` writes the ruler.
+
+        Args:
+            folder: the model's folder.
+        """
         write_weights(
-            folder / _WEIGHTS, nn.ModuleDict({"noise": self.noise, "motion": self.motion})
+            folder / _WEIGHTS_FILE, _join_networks(self.noise_network, self.motion_network)
         )
         self.card.write(folder)
 
     @property
     def fingerprint(self) -> str:
-        """Changes if the scores could."""
-        return hashlib.sha256(_packed(self.noise)).hexdigest()[:24]
+        """A hash of the noise network's weights."""
+        return hashlib.sha256(_serialise(self.noise_network)).hexdigest()[:24]
 
     @cached_property
     def edition(self) -> str:
-        """Changes if the motion's could too."""
-        return hashlib.sha256(_packed(self.noise) + _packed(self.motion)).hexdigest()[:24]
+        """A hash of both networks' weights."""
+        weights = _serialise(self.noise_network) + _serialise(self.motion_network)
+        return hashlib.sha256(weights).hexdigest()[:24]
 
     def use_ruler(self, folder: Path, ruler: Ruler | None = None) -> None:
-        """Take the ruler in a folder, and score its levels if another model last did."""
+        """Judge by a ruler from now on. If another model scored its levels, score them again.
+
+        Args:
+            folder: the ruler's folder, which holds its slice.
+            ruler: by default, the one that is stored in the folder.
+        """
         ruler = ruler or Ruler.read(folder)
         if ruler.scored_by != self.fingerprint:
-            draws = [self.score(ruler.images(folder, seed)) for seed in range(_RULER_DRAWS)]
+            draws = [self.score(ruler.images(folder, seed)) for seed in range(_RULER_NOISE_DRAWS)]
             scores = torch.stack(draws).mean(dim=0).tolist()
             ruler = ruler.model_copy(update={"scores": scores, "scored_by": self.fingerprint})
         if min(np.diff(ruler.scores)) <= 0:
             raise InputError(
-                f"{folder}: this model's scores do not rise along the ruler. Make the ruler from "
-                "a cleaner scan, or train the model for longer."
+                f"{folder}: this model's scores do not rise from the ruler's noisiest level to its "
+                "cleanest. Make the ruler from a cleaner scan, or train the model for more steps."
             )
         self.ruler = ruler
 
     def score(self, images: Tensor) -> Tensor:
-        """(batch,) the noise score of magnitudes (batch, rows, columns), on their device.
+        """Return each image's noise score, differentiably. Higher is better.
 
-        It is differentiable in the images.
+        The shipped model's score is about the SNR in dB, 20 log10(tissue mean / noise SD).
+
+        Args:
+            images: (batch, rows, columns) magnitudes, on any device.
+
+        Returns:
+            (batch,) scores on the same device.
+
+        Example:
+            >>> QualityModel.load().score(1 + 0.1 * torch.randn(2, 64, 64)).shape
+            torch.Size([2])
         """
         with torch.autocast(images.device.type, enabled=False):
-            return self._scores(levelled(images.float()))
+            return self._score_normalised(normalise(images.float()))
 
     def loss(self, images: Tensor, reference: Tensor) -> Tensor:
-        """The mean dB by which images (..., rows, columns) score below their reference.
+        """Return mean(max(score(reference) - score(images), 0)), in dB.
 
-        Nothing is gained by being smoother than the reference. It does not compare their content,
-        so add it to a loss that does.
+        An image gains nothing by being smoother than its reference. Their content is not compared,
+        so add this to a loss that does compare it.
+
+        Args:
+            images: (..., rows, columns) real or complex images, which receive the gradient.
+            reference: images of the same shape.
+
+        Example:
+            >>> images = 1 + 0.1 * torch.randn(2, 64, 64)
+            >>> QualityModel.load().loss(images, reference=images)
+            tensor(0.)
         """
-        found, wanted = (own.abs().reshape(-1, *own.shape[-2:]) for own in (images, reference))
-        return (self.score(wanted.detach()) - self.score(found)).relu().mean()
-
-    def _scores(self, seen: Levelled) -> Tensor:
-        network = self.noise if seen.images.is_cpu else deepcopy(self.noise).to(seen.images.device)
-        count = max(_PIXELS_AT_ONCE // seen.images[0].numel(), 1)
-        parts = zip(seen.images.split(count), seen.tissue.split(count), strict=True)
-        return decibels(torch.cat([network(*part) for part in parts]))
+        images = images.abs().reshape(-1, *images.shape[-2:])
+        reference = reference.abs().reshape(-1, *reference.shape[-2:])
+        return (self.score(reference.detach()) - self.score(images)).relu().mean()
 
     @torch.no_grad()
-    def measure(self, images: Images) -> Measures:
-        """The scores, with no verdict, of magnitudes (slices, [frames,] rows, columns).
+    def measure(self, images: Magnitudes) -> QualityMetrics:
+        """Measure each slice's noise, motion and artefacts, without giving a verdict.
 
-        Of a cine, up to four frames are averaged, and each artefact is that of the worst.
+        Of a cine, up to four evenly spaced frames are measured. Their scores are averaged, and each
+        artefact has the severity of its worst frame.
+
+        Args:
+            images: (slices, rows, columns) or (slices, frames, rows, columns) magnitudes.
         """
         with torch.autocast("cpu", enabled=False):
-            scores, logits, artefacts = zip(*map(self._measure, _volumes(images)), strict=True)
-        worst = torch.stack([torch.stack(frame) for frame in artefacts]).amax(dim=0)
-        return Measures(
-            torch.stack(scores).nanmean(dim=0),
-            torch.stack(logits).nanmean(dim=0),
-            Severities(*worst),
+            frames = [self._measure_volume(volume) for volume in _select_frames(images)]
+        severities = torch.stack([torch.stack(frame.artefacts) for frame in frames])
+        return QualityMetrics(
+            scores=torch.stack([frame.scores for frame in frames]).nanmean(dim=0),
+            motion_logits=torch.stack([frame.motion_logits for frame in frames]).nanmean(dim=0),
+            artefacts=Severities(*severities.amax(dim=0)),
         )
 
-    def _measure(self, volume: Tensor) -> Measures:
-        seen = levelled(volume)
-        area = tissue_area(seen)
-        kept, artefacts = area > 0, detect_artefacts(volume, seen.level, area)
-        scores, logits = torch.full((2, len(kept)), torch.nan)
-        if kept.any():
-            seen = seen if kept.all() else Levelled(*(part[kept] for part in seen))
-            scores[kept] = self._scores(seen)
-            logits[kept] = self.motion(*marks_of(seen.images)).logsumexp(dim=1)
-        return Measures(scores, logits, artefacts)
+    def assess(self, source: Scan | Magnitudes, expected: Expected | None = None) -> Assessment:
+        """Give a verdict on a scan and on its slices. Of several contrasts, the worst is returned.
 
-    def assess(self, source: Scan | Images, expected: Expected | None = None) -> Assessment:
-        """The verdict on a scan, or on magnitudes (slices, [[contrasts,] frames,] rows, columns).
-
-        It is by the ruler, or by what is `expected` of a short acquisition. Of several contrasts,
-        the worst is given.
+        Args:
+            source: a scan, or magnitudes (slices, [[contrasts,] frames,] rows, columns).
+            expected: the baseline of a short acquisition, from `expect`. Without one, the scan is
+                judged by the ruler.
         """
         images = source.image() if isinstance(source, Scan) else source
         contrasts = images.swapaxes(0, 1) if images.ndim == 5 else [images]
-        artefact_limits = ArtefactLimits.of(expected)
-        found = [
-            judged(self.measure(own), self.ruler, expected, artefact_limits) for own in contrasts
+        artefact_limits = ArtefactLimits.from_baseline(expected)
+        assessments = [
+            judge(self.measure(contrast), self.ruler, expected, artefact_limits)
+            for contrast in contrasts
         ]
-        return min(found, key=lambda assessment: assessment.rank)
+        return min(assessments, key=lambda assessment: assessment.rank)
 
-    def expect(self, volumes: Iterable[Images]) -> Expected:
-        """What to expect of an acquisition, from the images that it gives of training patients.
+    def expect(self, volumes: Iterable[Magnitudes]) -> Expected:
+        """Fit the baseline of an acquisition, against which `assess` can judge its later scans.
 
-        Only the first 32 volumes, as for `measure`, are drawn from the iterable.
+        Args:
+            volumes: the acquisition's images of training patients, each shaped as for `measure`.
+                Only the first 32 are drawn from the iterable.
+
+        Example:
+            >>> gate = QualityModel.load()
+            >>> *training, new = (1 + 0.3 * torch.randn(4, 64, 64) for _ in range(6))
+            >>> gate.assess(new).verdict, gate.assess(new, gate.expect(training)).verdict
+            ('fail', 'pass')
         """
-        measured = (self.measure(volume) for volume in islice(volumes, _MOST_EXPECTED))
-        whole = [(*own.overall(), own.artefacts) for own in measured if own.scores.isfinite().any()]
-        if not whole:
-            raise InputError("No image holds anatomy, so nothing can be expected of them.")
-        return Expected.of(*zip(*whole, strict=True))
-
-
-def _volumes(images: Images) -> Tensor:
-    """(some frames, slices, rows, columns)."""
-    if images.ndim not in (3, 4) or not min(images.shape) or min(images.shape[-2:]) < _LEAST_SIDE:
-        raise InputError(
-            f"Quality needs images (slices, rows, columns) of {_LEAST_SIDE} x {_LEAST_SIDE} or "
-            f"more, and these are {' x '.join(map(str, images.shape))}."
+        all_metrics = (self.measure(volume) for volume in islice(volumes, _MAX_BASELINE_VOLUMES))
+        with_anatomy = [metrics for metrics in all_metrics if metrics.scores.isfinite().any()]
+        if not with_anatomy:
+            raise InputError(
+                "No image holds anatomy, so no quality baseline can be fitted. Give images that "
+                "are not blank."
+            )
+        return Expected.fit(
+            [metrics.median_score for metrics in with_anatomy],
+            [metrics.median_motion_logit for metrics in with_anatomy],
+            [metrics.artefacts for metrics in with_anatomy],
         )
-    frames = images[None] if images.ndim == 3 else images.swapaxes(0, 1)
-    some = abs(frames[:: -(-len(frames) // _MOST_FRAMES)])
-    volumes = torch.as_tensor(some, dtype=torch.float32, device="cpu").detach().contiguous()
-    check_finite(volumes.max().numpy())
-    return volumes
 
+    def _score_normalised(self, normalised: NormalisedImages) -> Tensor:
+        images, network = normalised.images, self.noise_network
+        if not images.is_cpu:
+            network = deepcopy(network).to(images.device)
+        batch_size = max(_PIXELS_PER_BATCH // images[0].numel(), 1)
+        batches = zip(
+            images.split(batch_size), normalised.tissue_mask.split(batch_size), strict=True
+        )
+        return decibels(torch.cat([network(*batch) for batch in batches]))
 
-def _frozen(network: _Network) -> _Network:
-    return network.eval().requires_grad_(False)
-
-
-def _packed(network: nn.Module) -> bytes:
-    return save({name: value.contiguous() for name, value in network.state_dict().items()})
+    def _measure_volume(self, volume: Tensor) -> QualityMetrics:
+        normalised = normalise(volume)
+        tissue_area = measure_tissue_area(normalised)
+        artefacts = detect_artefacts(volume, normalised.intensity, tissue_area)
+        scores, motion_logits = torch.full((2, len(volume)), torch.nan)
+        has_anatomy = tissue_area > 0
+        if has_anatomy.any():
+            if not has_anatomy.all():
+                normalised = NormalisedImages(*(part[has_anatomy] for part in normalised))
+            scores[has_anatomy] = self._score_normalised(normalised)
+            logits_by_axis = self.motion_network(*extract_motion_features(normalised.images))
+            motion_logits[has_anatomy] = logits_by_axis.logsumexp(dim=1)
+        return QualityMetrics(scores, motion_logits, artefacts)
 
 
 def write_weights(path: Path, network: nn.Module) -> None:
+    """Write a network's weights to a safetensors file."""
     with replacing(path) as scratch:
-        scratch.write_bytes(_packed(network))
+        scratch.write_bytes(_serialise(network))
 
 
 def read_weights(path: Path, network: nn.Module) -> None:
+    """Load the weights in a safetensors file into a network."""
     try:
         network.load_state_dict(load_file(path))
     except (OSError, SafetensorError, RuntimeError):
         raise InputError(f"{path} is missing or damaged. Copy or train the model again.") from None
+
+
+def _select_frames(images: Magnitudes) -> Tensor:
+    """Check the images, and return (frames, slices, rows, columns) of up to four frames."""
+    if images.ndim not in (3, 4) or 0 in images.shape or min(images.shape[-2:]) < _MIN_SIDE:
+        raise InputError(
+            f"The quality gate needs images shaped (slices, rows, columns), of at least "
+            f"{_MIN_SIDE} x {_MIN_SIDE} pixels. These are {' x '.join(map(str, images.shape))}."
+        )
+    frames = images[None] if images.ndim == 3 else images.swapaxes(0, 1)
+    selected = abs(frames[:: math.ceil(len(frames) / _MAX_FRAMES)])
+    volumes = torch.as_tensor(selected, dtype=torch.float32, device="cpu").detach().contiguous()
+    check_finite(volumes.max().numpy())
+    return volumes
+
+
+def _freeze(network: _Network) -> _Network:
+    return network.eval().requires_grad_(False)
+
+
+def _join_networks(noise_network: GdnNetwork, motion_network: MotionNetwork) -> nn.Module:
+    """Return one module whose keys are those of the weights file."""
+    return nn.ModuleDict({"noise": noise_network, "motion": motion_network})
+
+
+def _serialise(network: nn.Module) -> bytes:
+    return save({name: value.contiguous() for name, value in network.state_dict().items()})

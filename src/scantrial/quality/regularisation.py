@@ -1,8 +1,8 @@
-"""Choosing a solver's weight with the quality score.
+"""Chooses a solver's regularisation weight with the help of the quality score.
 
-The score only rises with the weight, so its maximum is the blurriest image. Here it measures the
-noise, and the weight is the one of least error under that noise, by Stein's unbiased risk estimate.
-That counts the detail that is lost as well as the noise that is left.
+The score only rises with the weight, so its maximum is the blurriest image. Here the score measures
+the noise instead, and the weight is the one with the least error under that noise, by Stein's
+unbiased risk estimate (SURE). That counts the detail that is lost and the noise that is left.
 """
 
 import math
@@ -15,82 +15,123 @@ from torch import Tensor
 from torch.nn import functional
 
 from scantrial.physics.encoding import Encoding, TrajectoryEncoding
-from scantrial.quality.distortions import noise_like
 from scantrial.quality.model import QualityModel
-from scantrial.quality.tissue import BLOCK, levelled
+from scantrial.quality.tissue import BLOCK_SIZE, normalise
+from scantrial.quality.versions import draw_noise
 from scantrial.recon.solvers import REGULARISATION, qpls
 
-Solver = Callable[[Encoding, Tensor, float], Tensor]
-_NUDGE = 0.3  # of the noise: enough to stand above rounding, and little enough to be linear
-_OUTER_SHARE = 0.15
-_UNSEEN = 1.5  # detail is lost where nothing was measured too, and no residual shows that
-_LEAST_OCTAVE, _MOST_OCTAVE = -14, 4
+WeightedSolver = Callable[[Encoding, Tensor, float], Tensor]
+# The perturbation, as a fraction of the noise, is above rounding and small enough to be linear.
+_PERTURBATION = 0.3
+_OUTER_FRACTION = 0.15  # of the samples
+# Detail is also lost where nothing was measured, and no residual shows that.
+_UNMEASURED_LOSS_FACTOR = 1.5
+_MIN_LOG2_WEIGHT, _MAX_LOG2_WEIGHT = -14, 4
 
 
-class _Slice:
-    """One slice's samples, the SD of their noise, and a draw of noise to probe solvers with."""
+class _RiskEstimator:
+    """Estimates the error of one slice's reconstruction by Monte Carlo SURE.
+
+    Attributes:
+        probe: a draw of unit noise on the measured samples, with which a solver is perturbed.
+        sample_areas: the area of k-space that each sample stands for.
+        is_air: (1, rows, columns) which pixels hold no tissue.
+        intensity: the mean intensity of the tissue.
+        noise_sd: the SD of the noise in the real and in the imaginary part of a sample.
+    """
 
     def __init__(self, encoding: Encoding, samples: Tensor, model: QualityModel) -> None:
-        self.encoding, self.samples, held = encoding, samples, samples != 0
-        self.probe = noise_like(samples, np.random.default_rng(0)).to(samples.device) * held
-        self.is_whole = False
+        self.encoding, self.samples = encoding, samples
+        is_measured = samples != 0
+        noise = draw_noise(samples, np.random.default_rng(0)).to(samples.device)
+        self.probe = torch.where(is_measured, noise, 0)
         if isinstance(encoding, TrajectoryEncoding):
-            self.areas, radii = 1 / encoding.density.clamp_min(1), encoding.trajectory.norm(dim=2)
+            self.sample_areas = 1 / encoding.density.clamp_min(1)
+            self.is_fully_sampled = False
+            radii = encoding.trajectory.norm(dim=2)
         else:
-            down, across = (torch.arange(n, device=held.device) / n - 0.5 for n in encoding.shape)
-            self.areas, radii = held.float(), torch.hypot(down[:, None], across)
-            self.is_whole = bool(held.float().mean() > 0.9)
+            self.sample_areas = is_measured.float()
+            self.is_fully_sampled = bool(self.sample_areas.mean() > 0.9)
+            down, across = (
+                torch.arange(n, device=samples.device) / n - 0.5 for n in encoding.shape
+            )
+            radii = torch.hypot(down[:, None], across)
 
+        # The quality score gives the noise in a lightly regularised image.
         image = qpls(encoding, samples)
-        share = 10 ** (-model.score(image.abs()) / 20)
-        smooth = (functional.avg_pool2d(part, 5, 1, 2) for part in (image.real, image.imag))
-        self.air = torch.hypot(*smooth) < share * levelled(image.abs()).level / 2
-        seen = levelled(image.abs() * ~self.air)  # noisy air would pull the level down
-        in_image = float(share * seen.level)
-        change = qpls(encoding, samples + _NUDGE * in_image * self.probe) - image
-        blocks = functional.avg_pool2d(change.abs().square() / 2, BLOCK, ceil_mode=True)
-        gain = float((blocks * seen.tissue).sum() / seen.tissue.sum()) ** 0.5 / (_NUDGE * in_image)
-        self.level, self.sd = float(seen.level), in_image / gain
-        # The score takes aliasing for noise, which cannot exceed the outer samples' misfit.
-        outer = radii >= radii[held[0].any(dim=0)].quantile(1 - _OUTER_SHARE)
-        misfit = encoding.forward(image) - samples
-        of_noise = encoding.forward(change) / (_NUDGE * in_image) - self.probe
-        most = float((misfit * outer).norm() / (of_noise * outer).norm())
-        # But a whole grid may be an interpolated image's, whose outer samples hold nothing.
-        self.sd = min(self.sd, max(most, self.sd / 2) if self.is_whole else most)
+        relative_sd = 10 ** (-model.score(image.abs()) / 20)
+        smoothed = (functional.avg_pool2d(part, 5, 1, 2) for part in (image.real, image.imag))
+        self.is_air = torch.hypot(*smoothed) < relative_sd * normalise(image.abs()).intensity / 2
+        # Noisy air would pull the tissue's intensity down.
+        normalised = normalise(image.abs().masked_fill(self.is_air, 0))
+        self.intensity = float(normalised.intensity)
+        image_sd = float(relative_sd * normalised.intensity)
 
-    def risk(self, solve: Solver, weight: float) -> float:
-        """The squared error of the magnitude, but for a constant: lost detail, and noise."""
-        encoding, nudge = self.encoding, _NUDGE * self.sd
+        # The solver's gain for the probe turns that into the noise in the samples.
+        step = _PERTURBATION * image_sd
+        response = qpls(encoding, samples + step * self.probe) - image
+        variances = functional.avg_pool2d(response.abs().square() / 2, BLOCK_SIZE, ceil_mode=True)
+        tissue_mask = normalised.tissue_mask
+        gain = float((variances * tissue_mask).sum() / tissue_mask.sum()) ** 0.5 / step
+        noise_sd = image_sd / gain
+
+        # The score takes aliasing for noise, but noise cannot exceed the outer samples' residual.
+        is_outer = radii >= radii[is_measured[0].any(dim=0)].quantile(1 - _OUTER_FRACTION)
+        residual = torch.where(is_outer, encoding.forward(image) - samples, 0)
+        probe_residual = torch.where(is_outer, encoding.forward(response) / step - self.probe, 0)
+        max_sd = float(residual.norm() / probe_residual.norm())
+        if self.is_fully_sampled:
+            # A full grid may be that of an interpolated image, whose outer samples hold nothing.
+            max_sd = max(max_sd, noise_sd / 2)
+        self.noise_sd = min(noise_sd, max_sd)
+
+    def estimate(self, solve: WeightedSolver, weight: float) -> float:
+        """Return the magnitude's squared error, up to a constant: lost detail plus noise left."""
+        encoding, step = self.encoding, _PERTURBATION * self.noise_sd
         image = solve(encoding, self.samples, weight)
-        nudged = solve(encoding, self.samples + nudge * self.probe, weight)
-        passed = encoding.forward(nudged - image) / nudge
-        misfit = (encoding.forward(image) - self.samples).abs().square()
-        lost = self.areas * (misfit - self.sd**2 * (self.probe - passed).abs().square())
+        perturbed = solve(encoding, self.samples + step * self.probe, weight)
+        probe_residual = self.probe - encoding.forward(perturbed - image) / step
+        residual_power = (encoding.forward(image) - self.samples).abs().square()
+        noise_power = self.noise_sd**2 * probe_residual.abs().square()
+        lost_detail = (self.sample_areas * (residual_power - noise_power)).sum()
+        if not self.is_fully_sampled:
+            lost_detail = _UNMEASURED_LOSS_FACTOR * lost_detail
         # Tissue's magnitude takes in only the noise that is in phase with it. Air's takes in all.
-        left = torch.where(self.air, (nudged - image).abs(), nudged.abs() - image.abs()) / _NUDGE
-        return float((1 if self.is_whole else _UNSEEN) * lost.sum() + left.square().sum())
+        change = torch.where(self.is_air, (perturbed - image).abs(), perturbed.abs() - image.abs())
+        return float(lost_detail + (change / _PERTURBATION).square().sum())
 
 
 @torch.no_grad()
-def chosen_weight(slices: Sequence[tuple[Encoding, Tensor]], solve: Solver) -> float:
-    """The weight for `solve`, from a few slices' operators and samples (1, coils, ...)."""
+def chosen_weight(slices: Sequence[tuple[Encoding, Tensor]], solve: WeightedSolver) -> float:
+    """Return the regularisation weight with the least estimated error, to two significant figures.
+
+    Args:
+        slices: a few slices, each as its encoding operator and its samples (1, coils, ...).
+        solve: reconstructs an image from an operator, samples and a weight.
+    """
     model, peak = QualityModel.load(), max(samples.abs().max() for _, samples in slices)
-    probed = [_Slice(own, samples / peak, model) for own, samples in slices if samples.any()]
-    probed = [own for own in probed if own.sd > 0]
-    if not probed:
+    estimators = [
+        _RiskEstimator(encoding, samples / peak, model)
+        for encoding, samples in slices
+        if samples.any()
+    ]
+    estimators = [estimator for estimator in estimators if estimator.noise_sd > 0]
+    if not estimators:
         return REGULARISATION
 
     @cache
-    def risk(octave: int) -> float:
-        return sum(own.risk(solve, 2.0**octave) for own in probed)
+    def risk(log2_weight: int) -> float:
+        return sum(estimator.estimate(solve, 2.0**log2_weight) for estimator in estimators)
 
-    # From above, since the estimate is erratic where a weight is too light to matter.
-    start = round(math.log2(2 * sum(own.sd for own in probed) / sum(own.level for own in probed)))
-    best = min(max(start, _LEAST_OCTAVE), _MOST_OCTAVE)
-    for step, end in ((-1, _LEAST_OCTAVE), (1, _MOST_OCTAVE)):
+    # The search starts high, since the estimate is erratic where a weight is too light to matter.
+    total_sd = sum(estimator.noise_sd for estimator in estimators)
+    total_intensity = sum(estimator.intensity for estimator in estimators)
+    start = round(math.log2(2 * total_sd / total_intensity))
+    best = min(max(start, _MIN_LOG2_WEIGHT), _MAX_LOG2_WEIGHT)
+    for step, end in ((-1, _MIN_LOG2_WEIGHT), (1, _MAX_LOG2_WEIGHT)):
         while best != end and risk(best + step) < risk(best):
             best += step
-    below, above = (max(risk(best + step) - risk(best), 0) for step in (-1, 1))
-    between = (below - above) / (2 * (below + above) or 1)  # the lowest point of a parabola
-    return float(f"{2 ** (best + between):.2g}")
+    # The minimum is refined to that of a parabola through the best weight and its neighbours.
+    rise_below, rise_above = (max(risk(best + step) - risk(best), 0) for step in (-1, 1))
+    offset = (rise_below - rise_above) / (2 * (rise_below + rise_above) or 1)
+    return float(f"{2 ** (best + offset):.2g}")

@@ -1,17 +1,27 @@
-"""`quality score`: verdicts on files and folders."""
+"""Gives verdicts on files, folders and cohorts. This is `scantrial quality score`."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Unpack
+from typing import NamedTuple, Unpack
 
 from scantrial.base.errors import InputError, about
 from scantrial.base.files import PathLike, check_output
 from scantrial.base.progress import Progress
+from scantrial.data.cohort import Cohort
+from scantrial.data.formats import SUFFIXES, read_scan
 from scantrial.data.formats.options import ReadOptions
+from scantrial.data.scan import Scan
 from scantrial.quality.model import QualityModel
-from scantrial.quality.sources import scans_in
-from scantrial.report.quality import QualityReport, ScoredFile, Unread
+from scantrial.report.quality import QualityReport, ScoredFile, UnreadableFile
+
+
+class ScanSource(NamedTuple):
+    """A scan that has not been read yet: its name in a report, and the function that reads it."""
+
+    name: str
+    read: Callable[[], Scan]
 
 
 def score_quality(
@@ -24,39 +34,108 @@ def score_quality(
     progress: bool = False,
     **options: Unpack[ReadOptions],
 ) -> QualityReport:
-    """Assess every scan in these files, folders or cohorts. One that cannot be read is listed.
+    """Assess every scan in some files, folders or cohorts. One that cannot be read is listed.
 
     Args:
-        model, ruler: their folders. By default, the shipped model, and the model's own ruler.
-        out: a `.html` page to write, or for one scan a `.png` of its two plots.
+        sources: one path or several.
+        model: a folder from `train_quality`. By default, the shipped model is used.
+        ruler: a folder from `make_ruler`. By default, the model uses its own ruler.
+        out: a `.html` page to write or, for one scan, a `.png` of its two plots.
+        force: whether to replace `out` if it exists.
+        progress: whether to show a progress bar.
+        options: how to read the files, as for `read_scan`.
+
+    Example:
+        >>> report = score_quality("scan.nii.gz", out="quality.html")
+        >>> [(scan.file, scan.verdict) for scan in report.scans]
+        [('scan.nii.gz', 'pass')]
     """
     check_output(out, force, (".html", ".png"))
     gate = QualityModel.load(model, ruler)
-    found = list(
-        scans_in([sources] if isinstance(sources, str | os.PathLike) else sources, options)
-    )
-    as_picture = str(out).lower().endswith(".png")
-    if as_picture and len(found) > 1:
-        raise InputError(f"{out} can show one scan, and there are {len(found)}. End it in .html.")
-    mark = "chosen by a person" if gate.ruler.chosen else "a default that nobody chose"
-    basis = f"{gate.card.basis} The least acceptable level, {gate.ruler.pass_level}, is {mark}."
-    report = QualityReport(scans=[], unread=[], basis=basis)
-    with Progress(len(found), progress).showing() as bar:
-        for source in found:
+    paths = [sources] if isinstance(sources, str | os.PathLike) else sources
+    scans = list(find_scans(paths, options))
+    if not scans:
+        raise InputError("There is nothing to score. Give a scan's file, a folder or a cohort.")
+    writes_png = str(out).lower().endswith(".png")
+    if writes_png and len(scans) > 1:
+        raise InputError(
+            f"{out} can show only one scan, and there are {len(scans)}. Give a name that ends in "
+            ".html to get a page of them all."
+        )
+
+    report = QualityReport(scans=[], unread=[], basis=_describe_basis(gate))
+    with Progress(len(scans), progress).showing() as bar:
+        for source in scans:
             try:
                 scan = source.read()
                 with about(source.name):
                     report.scans.append(ScoredFile(file=source.name, **dict(gate.assess(scan))))
             except InputError as error:
-                report.unread.append(Unread(file=source.name, error=str(error)))
+                report.unread.append(UnreadableFile(file=source.name, error=str(error)))
             bar.advance()
     if not report.scans:
-        raise InputError(report.unread[0].error if found else "Give a scan's file, or a folder.")
-    if out is not None:
-        from scantrial.report import quality_page  # matplotlib takes longer than scoring does
+        raise InputError(report.unread[0].error)
 
-        if as_picture:
+    if out is not None:
+        from scantrial.report import quality_page  # Importing matplotlib takes longer than scoring.
+
+        if writes_png:
             quality_page.write_quality_plots(Path(out), report.scans[0])
         else:
             quality_page.write_quality_page(Path(out), report)
     return report
+
+
+def find_scans(paths: Sequence[PathLike], options: ReadOptions) -> Iterator[ScanSource]:
+    """List the scans in some files, folders or cohorts, without reading them.
+
+    In a folder, segmentations are passed over and a DICOM series is one scan.
+
+    Args:
+        paths: the files, folders or cohorts.
+        options: how to read the files, as for `read_scan`.
+    """
+    for path in map(Path, paths):
+        if Cohort.is_at(path):
+            cohort = Cohort(path)
+            for index, member in enumerate(cohort.members):
+                visit = f", visit {member.visit}" if member.visit else ""
+                yield ScanSource(f"{path}, {member.patient}{visit}", partial(cohort.scan, index))
+        elif path.is_dir() and not options.get("part"):
+            yield from _find_scans_in_folder(path, options)
+        else:
+            yield ScanSource(str(path), partial(read_scan, path, **options))
+
+
+def _find_scans_in_folder(folder: Path, options: ReadOptions) -> Iterator[ScanSource]:
+    from scantrial.data.layouts.folder import list_folder  # It imports pandas, which is slow.
+
+    def refuse(name: str, reason: str) -> Scan:
+        raise InputError(f"{name}: {reason}")
+
+    def load_scan_only(load: Callable[[], tuple[Scan, object]]) -> Scan:
+        return load()[0]
+
+    listing, _ = list_folder(folder, options)
+    unreadable = [file for file in listing.skipped if "named as a mask" not in file.reason]
+    if not listing.entries and not unreadable:
+        raise InputError(
+            f"{folder} holds no scan. Give a folder with files that end in {', '.join(SUFFIXES)}."
+        )
+    for entry in listing.entries:
+        if entry.source.startswith("."):  # The folder itself is the scan, as a DICOM series is.
+            name = f"{folder}{entry.source[1:]}"
+        else:
+            name = str(folder / entry.source)
+        if entry.mask and entry.image:  # A bad segmentation is no reason to refuse its scan.
+            yield ScanSource(name, partial(read_scan, entry.image, **options))
+        else:
+            yield ScanSource(name, partial(load_scan_only, entry.load))
+    for file in unreadable:
+        name = str(folder / file.source)
+        yield ScanSource(name, partial(refuse, name, file.reason))
+
+
+def _describe_basis(gate: QualityModel) -> str:
+    origin = "chosen by a person" if gate.ruler.chosen else "a default that nobody chose"
+    return f"{gate.card.basis} The least acceptable level, {gate.ruler.pass_level}, is {origin}."

@@ -1,44 +1,52 @@
-"""What the quality gate says of a scan. It imports nothing that draws."""
+"""The results of the quality gate. This module imports nothing that draws, so it loads quickly."""
 
 from typing import Literal
 
 from pydantic import BaseModel
 
-Verdict = Literal["pass", "moderate", "fail"]
+QualityVerdict = Literal["pass", "moderate", "fail"]
 Artefact = Literal["spike", "zipper", "blank slices", "ghost", "fold-over"]
 Reason = Literal["noise", "motion", "no anatomy", Artefact]
-VERDICTS: tuple[Verdict, ...] = ("fail", "moderate", "pass")  # worst first
+VERDICTS: tuple[QualityVerdict, ...] = ("fail", "moderate", "pass")  # from the worst to the best
 
 
-class Judgement(BaseModel):
-    """Of a slice or a scan.
+class ImageQuality(BaseModel):
+    """The scores and the verdict of a slice, or of a whole scan.
 
     Attributes:
-        score: for noise; higher is better. An uncalibrated model's is about the SNR in dB.
-        motion: 0 to 1, how sure the model is that the patient moved.
-        level: the nearest of the ruler's levels, 0 (noisiest) to 7.
+        score: the noise score. Higher is better. An uncalibrated model's is about the SNR in dB.
+        motion: how sure the model is that the patient moved, from 0 to 1.
+        level: the nearest of the ruler's levels, from 0 (the noisiest) to 7.
+        verdict: "pass", "moderate" or "fail".
         reason: why the verdict is not "pass".
     """
 
     score: float
     motion: float
     level: int
-    verdict: Verdict
+    verdict: QualityVerdict
     reason: Reason | None
 
     @property
     def rank(self) -> tuple[int, float]:
-        """Sorts the worst first."""
+        """A key that sorts the worst first."""
         return VERDICTS.index(self.verdict), self.score
 
 
-class SliceQuality(Judgement):
+class SliceQuality(ImageQuality):
+    """The quality of one slice, whose index counts from 0."""
+
     slice: int
 
 
-class Limits(BaseModel):
-    """Where verdicts change. `pass_mark` is the line for a choice between pass and fail alone;
-    scores around it, from `fails_below` to `passes_from`, are moderate."""
+class QualityThresholds(BaseModel):
+    """The scores at which verdicts change.
+
+    Attributes:
+        pass_mark: the noise score that divides pass from fail, for a choice between those alone.
+        fails_below, passes_from: noise scores between these two are moderate.
+        motion_passes_below, motion_fails_from: motion between these two is moderate.
+    """
 
     pass_mark: float
     fails_below: float
@@ -47,10 +55,16 @@ class Limits(BaseModel):
     motion_fails_from: float
 
 
-class Assessment(Limits, Judgement):
-    """A scan's verdict is its median slice's, but no better than moderate if over a fifth of its
-    slices fail. Slices with no anatomy are `left_out`. `artefacts` lists the slices that show each
-    artefact, and any one of them fails the scan."""
+class Assessment(QualityThresholds, ImageQuality):
+    """The quality of a scan, whose scores are the medians of its slices'.
+
+    The scan is at best moderate if over a fifth of its slices fail, and any artefact fails it.
+
+    Attributes:
+        slices: the quality of each slice that has anatomy.
+        left_out: the indices of the slices that have none.
+        artefacts: the indices of the slices that show each artefact.
+    """
 
     slices: list[SliceQuality]
     left_out: list[int]
@@ -66,24 +80,43 @@ class Assessment(Limits, Judgement):
 
 
 class ScoredFile(Assessment):
+    """The quality of the scan in a file."""
+
     file: str
 
 
-class Unread(BaseModel):
+class UnreadableFile(BaseModel):
+    """A file that could not be scored, and the message that says why."""
+
     file: str
     error: str
 
 
 class QualityReport(BaseModel):
-    """Files in the order given, and what their verdicts rest on."""
+    """The result of `score_quality`.
+
+    Attributes:
+        scans: the files that were scored, in the order given.
+        unread: the files that could not be scored.
+        basis: says what the model learned from, and who chose its pass mark.
+    """
 
     scans: list[ScoredFile]
-    unread: list[Unread]
+    unread: list[UnreadableFile]
     basis: str
 
 
-class Comparison(BaseModel):
-    """Two judges of the same cases. Matrices have `first`'s answers in rows."""
+class RaterComparison(BaseModel):
+    """How two raters' answers to the same cases compare. One of them may be the model.
+
+    Attributes:
+        first, second: their names.
+        cases: the number of cases that both answered.
+        accuracy: the fraction of the images on which they agree about pass or fail.
+        class_error: the mean absolute difference between their labels.
+        pass_fail: the confusion matrix of fail and pass, with the first rater's answers in rows.
+        confusion: the same for their labels.
+    """
 
     first: str
     second: str
@@ -94,9 +127,15 @@ class Comparison(BaseModel):
     confusion: list[list[int]]
 
 
-class Agreement(BaseModel):
-    """`accuracy` is of pass or fail, and `class_error` the mean distance between `classes`."""
+class RaterAgreement(BaseModel):
+    """The result of `quality_agreement`.
+
+    Attributes:
+        classes: the values that a label can take, in the order of the confusion matrices.
+        comparisons: one for each pair of raters that have a case in common.
+        notes: sentences that a reader needs to interpret the figures.
+    """
 
     classes: list[int]
-    comparisons: list[Comparison]
+    comparisons: list[RaterComparison]
     notes: list[str]

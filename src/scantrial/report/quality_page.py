@@ -1,4 +1,4 @@
-"""The quality gate's plots and pages."""
+"""Draws the quality gate's plots, and writes its pages."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,74 +10,105 @@ from matplotlib.ticker import MaxNLocator
 
 from scantrial.base.files import replacing, write_text
 from scantrial.report.page import embedded, plot_style, render
-from scantrial.report.quality import VERDICTS, Agreement, Assessment, QualityReport
+from scantrial.report.quality import VERDICTS, Assessment, QualityReport, RaterAgreement
 
-COLOURS = {"pass": "#009e73", "moderate": "#e69f00", "fail": "#b42318"}
-MOST_PLOTS = 40
+_COLOURS = {"pass": "#009e73", "moderate": "#e69f00", "fail": "#b42318"}
+_MAX_PLOTS = 40
 
 
-def plot_slices(axes: Axes, found: Assessment) -> None:
-    """Each slice's score beside the pass mark. A cross is a slice with motion."""
-    axes.axhspan(found.fails_below, found.passes_from, color=COLOURS["moderate"], alpha=0.12, lw=0)
-    axes.axhline(found.pass_mark, color="red", lw=1.2, label="Pass mark")
-    numbers, scores = np.array([(own.slice, own.score) for own in found.slices]).reshape(-1, 2).T
-    colours = np.array([COLOURS[own.verdict] for own in found.slices])
-    moved = np.array([own.motion >= found.motion_passes_below for own in found.slices], bool)
-    axes.plot(numbers, scores, color="#c3c9d4", lw=1, zorder=1)
-    for chosen, marker in ((~moved, "o"), (moved, "X")):
-        axes.scatter(numbers[chosen], scores[chosen], 40, colours[chosen], marker=marker, lw=0)
-    if moved.any():
+def plot_slices(axes: Axes, assessment: Assessment) -> None:
+    """Plot each slice's noise score beside the pass mark. A cross marks a slice with motion.
+
+    Args:
+        axes: the axes to draw on.
+        assessment: the scan's quality.
+    """
+    slices = assessment.slices
+    moderate_band = assessment.fails_below, assessment.passes_from
+    axes.axhspan(*moderate_band, color=_COLOURS["moderate"], alpha=0.12, lw=0)
+    axes.axhline(assessment.pass_mark, color="red", lw=1.2, label="Pass mark")
+    indices = np.array([quality.slice for quality in slices])
+    scores = np.array([quality.score for quality in slices])
+    colours = np.array([_COLOURS[quality.verdict] for quality in slices])
+    has_motion = np.array([quality.motion for quality in slices]) >= assessment.motion_passes_below
+    axes.plot(indices, scores, color="#c3c9d4", lw=1, zorder=1)
+    for subset, marker in ((~has_motion, "o"), (has_motion, "X")):
+        axes.scatter(indices[subset], scores[subset], 40, colours[subset], marker=marker, lw=0)
+    if has_motion.any():
         axes.scatter([], [], 40, "#566074", marker="X", lw=0, label="Motion")
-    count = len(found.slices) + len(found.left_out)
-    axes.set(xlabel="Slice", ylabel="Score", xlim=(-0.7, count - 0.3), ymargin=0.15)
+    slice_count = len(slices) + len(assessment.left_out)
+    axes.set(xlabel="Slice", ylabel="Score", xlim=(-0.7, slice_count - 0.3), ymargin=0.15)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, borderpad=0)
 
 
-def plot_verdicts(axes: Axes, found: Assessment) -> None:
-    """A pie of the slices' verdicts."""
-    verdicts = [own.verdict for own in found.slices]
-    shown = [verdict for verdict in VERDICTS if verdict in verdicts]
+def plot_verdicts(axes: Axes, assessment: Assessment) -> None:
+    """Plot a pie chart of the slices' verdicts.
+
+    Args:
+        axes: the axes to draw on.
+        assessment: the scan's quality.
+    """
+    verdicts = [quality.verdict for quality in assessment.slices]
+    counts = {verdict: verdicts.count(verdict) for verdict in VERDICTS if verdict in verdicts}
     axes.set_axis_off()
-    if shown:
-        counts = [verdicts.count(verdict) for verdict in shown]
-        labels = [f"{count} {verdict}" for count, verdict in zip(counts, shown, strict=True)]
-        axes.pie(counts, colors=[COLOURS[verdict] for verdict in shown], startangle=90)
+    if counts:
+        colours = [_COLOURS[verdict] for verdict in counts]
+        labels = [f"{count} {verdict}" for verdict, count in counts.items()]
+        axes.pie(list(counts.values()), colors=colours, startangle=90)
         axes.legend(labels, loc="center left", bbox_to_anchor=(0.95, 0.5), handlelength=1)
 
 
-def quality_figure(found: Assessment) -> Figure:
-    """The two plots that an operator sees. Draw or save it under `plot_style`."""
-    figure = Figure(figsize=(9, 2.6))
-    left, right = figure.subplots(1, 2, width_ratios=(3, 1.1))
-    plot_slices(left, found)
-    plot_verdicts(right, found)
-    return figure
+def write_quality_plots(path: Path, assessment: Assessment) -> None:
+    """Write the two plots of one scan as a picture.
 
-
-def write_quality_plots(path: Path, found: Assessment) -> None:
+    Args:
+        path: the `.png` file.
+        assessment: the scan's quality.
+    """
     with plot_style(), replacing(path) as scratch:
-        quality_figure(found).savefig(scratch, format="png", dpi=120)
+        _draw_figure(assessment).savefig(scratch, format="png", dpi=120)
 
 
 def write_quality_page(path: Path, report: QualityReport) -> None:
-    """A table that sorts by any column, worst first, and the plots of the worst scans."""
+    """Write a page with a sortable table of scans, worst first, and the plots of the worst 40.
+
+    Args:
+        path: the `.html` file.
+        report: the result of `score_quality`.
+    """
     scans = sorted(report.scans, key=lambda scan: scan.rank)
     with plot_style():
-        plots = [embedded(quality_figure(scan)) for scan in scans[:MOST_PLOTS]]
-    # Pages run no script, so each row carries its place in every order, for the style sheet.
+        plots = [embedded(_draw_figure(scan)) for scan in scans[:_MAX_PLOTS]]
+    # Pages run no script, so each row carries its rank in every order, for the style sheet.
     orders = {
         "verdict": range(len(scans)),
-        "file": _places([scan.file.casefold() for scan in scans]),
-        "score": _places([scan.score for scan in scans]),
-        "motion": _places([-scan.motion for scan in scans]),
+        "file": _rank([scan.file.casefold() for scan in scans]),
+        "score": _rank([scan.score for scan in scans]),
+        "motion": _rank([-scan.motion for scan in scans]),
     }
     write_text(path, render("quality.html", report=report, scans=scans, plots=plots, orders=orders))
 
 
-def _places(keys: Sequence[float] | Sequence[str]) -> list[int]:
+def write_agreement_page(path: Path, agreement: RaterAgreement) -> None:
+    """Write a page with each pair of raters' agreement and confusion matrices.
+
+    Args:
+        path: the `.html` file.
+        agreement: the result of `quality_agreement`.
+    """
+    write_text(path, render("quality-agreement.html", agreement=agreement))
+
+
+def _draw_figure(assessment: Assessment) -> Figure:
+    """Return the two plots that an operator sees. Call this under `plot_style`."""
+    figure = Figure(figsize=(9, 2.6))
+    left, right = figure.subplots(1, 2, width_ratios=(3, 1.1))
+    plot_slices(left, assessment)
+    plot_verdicts(right, assessment)
+    return figure
+
+
+def _rank(keys: Sequence[float] | Sequence[str]) -> list[int]:
+    """Return each key's position in ascending order."""
     return np.argsort(np.argsort(keys, kind="stable")).tolist()
-
-
-def write_agreement_page(path: Path, agreement: Agreement) -> None:
-    write_text(path, render("quality-agreement.html", found=agreement))

@@ -1,4 +1,4 @@
-"""Which images the quality model sees, and what they are held against."""
+"""Chooses which images the server's quality gate sees, and what they are judged against."""
 
 import numpy as np
 import torch
@@ -7,10 +7,11 @@ from numpy.typing import NDArray
 from scantrial.data.formats.pictures import Images
 from scantrial.data.scan import Scan
 from scantrial.quality.model import QualityModel
-from scantrial.quality.verdicts import ArtefactLimits, judged
+from scantrial.quality.verdicts import ArtefactLimits, judge
 from scantrial.report.quality import Assessment
 from scantrial.trial.model import ModelCard
 
+# What the operator is told, for each reason that a scan can fail.
 FAILURES = {
     "noise": "The images are too noisy. Check the coil, and scan again.",
     "motion": "The patient seems to have moved. Scan again.",
@@ -33,41 +34,60 @@ FAILURES = {
         "unfolded images, and scan again."
     ),
 }
-_NO_RECORD = (
+_NO_BASELINE_NOTE = (
     "The model has no record of what its images should score with this quality model, so {}. "
-    "A new run's final model has."
+    "To get that record, run the study again and serve its final model."
 )
-_NO_ARTEFACT_RECORD = (
+_NO_ARTEFACT_LIMITS_NOTE = (
     "The model has no record of its own aliasing, so ghosts, fold-over and zippers were not "
-    "judged. A new run's final model has one."
+    "judged. To get that record, run the study in a new folder and serve its final model."
 )
-_STILL = -20.0  # a logit
+_NO_MOTION_LOGIT = -20.0
 
 
 def alone(gate: QualityModel, images: Images) -> Assessment:
-    """As `quality score` judges a file."""
-    return gate.assess(images[:, 0, 0] if images.shape[1:3] == (1, 1) else Scan.from_image(images))
+    """Judge a scan on a server that has no model, as `scantrial quality score` judges a file.
+
+    Args:
+        gate: the quality model.
+        images: (slices, contrasts, frames, rows, columns) magnitudes.
+    """
+    is_one_volume = images.shape[1:3] == (1, 1)
+    return gate.assess(images[:, 0, 0] if is_one_volume else Scan.from_image(images))
 
 
 def before_model(
     gate: QualityModel, card: ModelCard, volume: NDArray[np.float32]
 ) -> tuple[Assessment, list[str]]:
-    """The verdict and any notes, for the model's own image of its first frame, as its record is."""
+    """Judge a scan that a model is about to read, against the model's baseline if it has one.
+
+    Args:
+        gate: the quality model.
+        card: the served model's card, which holds its acquisition and its baseline.
+        volume: (slices, rows, columns) the model's own image of the scan's first frame. That is
+            what its baseline was fitted to.
+
+    Returns:
+        The assessment, and notes for the operator on what could not be judged.
+    """
     expected = card.quality if card.quality_edition == gate.edition else None
     is_full_scan = card.acquisition == card.acquisition.full
-    measures, notes = gate.measure(volume), []
+    metrics, notes = gate.measure(volume), []
     if expected is None and is_full_scan:
-        notes.append(_NO_RECORD.format("they were judged by the ruler"))
+        notes.append(_NO_BASELINE_NOTE.format("they were judged by the ruler"))
     elif expected is None:
         # A short scan's aliasing and ringing would be taken for motion.
-        measures = measures._replace(logits=torch.full_like(measures.logits, _STILL))
-        notes.append(_NO_RECORD.format("noise was judged by the ruler, and motion not at all"))
+        no_motion = torch.full_like(metrics.motion_logits, _NO_MOTION_LOGIT)
+        metrics = metrics._replace(motion_logits=no_motion)
+        notes.append(
+            _NO_BASELINE_NOTE.format("noise was judged by the ruler, and motion not at all")
+        )
 
     if expected and expected.ghost_limit is not None:
-        artefact_limits = ArtefactLimits.of(expected)
+        artefact_limits = ArtefactLimits.from_baseline(expected)
     elif is_full_scan:
         artefact_limits = ArtefactLimits()
     else:
         artefact_limits = ArtefactLimits(zipper=None, ghost=None, wrap_around=None)
-        notes.append(_NO_ARTEFACT_RECORD)
-    return judged(measures, gate.ruler, expected, artefact_limits), notes
+        notes.append(_NO_ARTEFACT_LIMITS_NOTE)
+    return judge(metrics, gate.ruler, expected, artefact_limits), notes

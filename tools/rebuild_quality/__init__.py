@@ -1,0 +1,1 @@
+"""Builds the quality model that the package ships, its ruler and the learned heuristic."""

@@ -88,8 +88,10 @@ def test_the_command_and_its_page_say_which_slices(cli, nifti, clean, noisy, rng
     file = nifti("a.nii", simulated.one_blank_slice(noisy(clean, 30), rng).T)
     (scan,) = json.loads(cli("quality", "score", file, "--json").stdout)
     assert (scan["reason"], scan["artefacts"]) == ("blank slices", {"blank slices": [3]})
-    assert "blank slices: 3" in cli("quality", "score", file, "--out", tmp_path / "a.html").stdout
-    assert "blank slices: 3" in (tmp_path / "a.html").read_text()
+    assert (
+        "No image in slice 3." in cli("quality", "score", file, "--out", tmp_path / "a.html").stdout
+    )
+    assert "No image in slice 3." in (tmp_path / "a.html").read_text()
 
 
 @pytest.mark.parametrize("pattern", ["acdc_ed_es/*_edes.nii.gz", "emidec_lge/images/*.nii.gz"])

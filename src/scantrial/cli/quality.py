@@ -202,7 +202,7 @@ def _print_verdicts(report: "QualityReport") -> None:
     show.columns(rows)
     for scan in report.scans:
         if scan.artefacts:
-            print(f"{scan.file} has {scan.describe_artefacts()}.")
+            print(f"{scan.file}: {scan.describe_artefacts()}.")
     first = report.scans[0]
     print(f"\nA score passes from {first.passes_from:.1f} and fails below {first.fails_below:.1f}.")
     print(report.basis)

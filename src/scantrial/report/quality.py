@@ -4,6 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from scantrial.base.errors import listing
+
 QualityVerdict = Literal["pass", "moderate", "fail"]
 Artefact = Literal["spike", "zipper", "blank slices", "ghost", "fold-over"]
 Reason = Literal["noise", "motion", "no anatomy", Artefact]
@@ -71,12 +73,13 @@ class Assessment(QualityThresholds, ImageQuality):
     artefacts: dict[Artefact, list[int]] = {}
 
     def describe_artefacts(self) -> str:
-        """Return the artefacts and their slices in words, such as "spike in slices: 3, 4"."""
+        """Return the artefacts and their slices in words, such as "Spike in slices 3, 4"."""
         phrases = []
         for artefact, slices in self.artefacts.items():
-            heading = artefact if artefact == "blank slices" else f"{artefact} in slices"
-            phrases.append(f"{heading}: {', '.join(map(str, slices))}")
-        return "; ".join(phrases)
+            subject = "no image" if artefact == "blank slices" else artefact
+            noun = "slice" if len(slices) == 1 else "slices"
+            phrases.append(f"{subject} in {noun} {listing([str(index) for index in slices])}")
+        return "; ".join(phrases).capitalize()
 
 
 class ScoredFile(Assessment):

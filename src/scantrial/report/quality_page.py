@@ -43,13 +43,14 @@ def plot_slices(axes: Axes, assessment: Assessment) -> None:
 
 
 def plot_verdicts(axes: Axes, assessment: Assessment) -> None:
-    """Plot a pie chart of the slices' verdicts.
+    """Plot a pie chart of the slices' verdicts, in which blank slices fail.
 
     Args:
         axes: the axes to draw on.
         assessment: the scan's quality.
     """
     verdicts = [quality.verdict for quality in assessment.slices]
+    verdicts += ["fail" for _ in assessment.artefacts.get("blank slices", [])]
     counts = {verdict: verdicts.count(verdict) for verdict in VERDICTS if verdict in verdicts}
     axes.set_axis_off()
     if counts:

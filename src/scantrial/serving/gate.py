@@ -1,4 +1,4 @@
-"""Which images the quality model sees, and what they are held against."""
+"""Chooses which images the server's quality gate sees, and what they are judged against."""
 
 import numpy as np
 import torch
@@ -7,37 +7,87 @@ from numpy.typing import NDArray
 from scantrial.data.formats.pictures import Images
 from scantrial.data.scan import Scan
 from scantrial.quality.model import QualityModel
-from scantrial.quality.verdicts import judged
+from scantrial.quality.verdicts import ArtefactLimits, judge
 from scantrial.report.quality import Assessment
 from scantrial.trial.model import ModelCard
 
+# What the operator is told, for each reason that a scan can fail.
 FAILURES = {
     "noise": "The images are too noisy. Check the coil, and scan again.",
     "motion": "The patient seems to have moved. Scan again.",
     "no anatomy": "The images show no anatomy. Check the coil and the planning, and scan again.",
+    "spike": (
+        "The images are striped by a spike in k-space. Look for loose metal or a loose "
+        "cable, and scan again."
+    ),
+    "zipper": (
+        "A zipper of radio interference crosses the images. Close the door, switch off "
+        "devices in the room, and scan again."
+    ),
+    "blank slices": "Some slices are blank. Check the coil and the planning, and scan again.",
+    "ghost": (
+        "The images have a ghost: a shifted copy of the anatomy. Check for movement and "
+        "for skipped lines, and scan again."
+    ),
+    "fold-over": (
+        "The anatomy folds over on itself. Widen the field of view or send "
+        "unfolded images, and scan again."
+    ),
 }
-_NO_RECORD = (
+_NO_BASELINE_NOTE = (
     "The model has no record of what its images should score with this quality model, so {}. "
-    "A new run's final model has."
+    "To get that record, run the study again and serve its final model."
 )
-_STILL = -20.0  # a logit
+_NO_ARTEFACT_LIMITS_NOTE = (
+    "The model has no record of its own aliasing, so ghosts, fold-over and zippers were not "
+    "judged. To get that record, run the study in a new folder and serve its final model."
+)
+_NO_MOTION_LOGIT = -20.0
 
 
 def alone(gate: QualityModel, images: Images) -> Assessment:
-    """As `quality score` judges a file."""
-    return gate.assess(images[:, 0, 0] if images.shape[1:3] == (1, 1) else Scan.from_image(images))
+    """Judge a scan on a server that has no model, as `scantrial quality score` judges a file.
+
+    Args:
+        gate: the quality model.
+        images: (slices, contrasts, frames, rows, columns) magnitudes.
+    """
+    is_one_volume = images.shape[1:3] == (1, 1)
+    return gate.assess(images[:, 0, 0] if is_one_volume else Scan.from_image(images))
 
 
 def before_model(
     gate: QualityModel, card: ModelCard, volume: NDArray[np.float32]
 ) -> tuple[Assessment, list[str]]:
-    """The verdict and any notes, for the model's own image of its first frame, as its record is."""
-    if card.quality and card.quality_edition == gate.edition:
-        return gate.assess(volume, card.quality), []
-    if card.acquisition == card.acquisition.full:
-        return gate.assess(volume), [_NO_RECORD.format("they were judged by the ruler")]
-    # A short scan's aliasing and ringing would be taken for motion.
-    measures = gate.measure(volume)
-    still = measures._replace(logits=torch.full_like(measures.logits, _STILL))
-    note = _NO_RECORD.format("noise was judged by the ruler, and motion not at all")
-    return judged(still, gate.ruler, None), [note]
+    """Judge a scan that a model is about to read, against the model's baseline if it has one.
+
+    Args:
+        gate: the quality model.
+        card: the served model's card, which holds its acquisition and its baseline.
+        volume: (slices, rows, columns) the model's own image of the scan's first frame. That is
+            what its baseline was fitted to.
+
+    Returns:
+        The assessment, and notes for the operator on what could not be judged.
+    """
+    expected = card.quality if card.quality_edition == gate.edition else None
+    is_full_scan = card.acquisition == card.acquisition.full
+    metrics, notes = gate.measure(volume), []
+    if expected is None and is_full_scan:
+        notes.append(_NO_BASELINE_NOTE.format("they were judged by the ruler"))
+    elif expected is None:
+        # A short scan's aliasing and ringing would be taken for motion.
+        no_motion = torch.full_like(metrics.motion_logits, _NO_MOTION_LOGIT)
+        metrics = metrics._replace(motion_logits=no_motion)
+        notes.append(
+            _NO_BASELINE_NOTE.format("noise was judged by the ruler, and motion not at all")
+        )
+
+    if expected and expected.ghost_limit is not None:
+        artefact_limits = ArtefactLimits.from_baseline(expected)
+    elif is_full_scan:
+        artefact_limits = ArtefactLimits()
+    else:
+        artefact_limits = ArtefactLimits(zipper=None, ghost=None, wrap_around=None)
+        notes.append(_NO_ARTEFACT_LIMITS_NOTE)
+    return judge(metrics, gate.ruler, expected, artefact_limits), notes

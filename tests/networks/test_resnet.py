@@ -20,7 +20,7 @@ def test_parameter_counts_are_the_published_ones(name, published):
 def test_folding_batch_norm_changes_no_output(name):
     torch.manual_seed(0)
     network, images = LAYOUTS[name].build(1), 3 * torch.randn(4, 1, 40, 33) + 1
-    network(images)  # gives the norms statistics of their own
+    network(images)  # gives the batch norms running statistics
     torch.testing.assert_close(
         network.folded()(images), network.eval()(images), atol=1e-3, rtol=1e-3
     )

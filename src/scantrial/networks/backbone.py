@@ -1,4 +1,4 @@
-"""What the ResNet and the DenseNet share: a stem, a list of stages, and pooling."""
+"""The base class of the ResNet and the DenseNet: a stem, a list of stages, and global pooling."""
 
 import copy
 from itertools import pairwise
@@ -11,49 +11,58 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 
 class Backbone(nn.Module):
-    """Images (batch, channels, height, width) to features (batch, `self.features`).
+    """A backbone maps images (batch, channels, rows, columns) to features (batch, `features`).
 
-    The features are the last map's mean and maximum: the maximum keeps a small lesion from being
-    averaged away.
+    The features are the mean and the maximum of each final feature map. The maximum keeps a small
+    lesion from being averaged away.
+
+    Args:
+        in_channels: The number of image channels.
+        width: The number of channels that the stem produces.
     """
 
     features: int
 
-    def __init__(self, channels: int, width: int) -> None:
+    def __init__(self, in_channels: int, width: int) -> None:
         super().__init__()
-        self.conv1 = nn.Conv2d(channels, width, 7, 2, 3, bias=False)
+        self.conv1 = nn.Conv2d(in_channels, width, 7, stride=2, padding=3, bias=False)
         self.bn1 = nn.BatchNorm2d(width)
 
     @property
     def stages(self) -> list[nn.Module]:
-        """All that follows the stem, in order."""
+        """The modules that follow the stem, in order."""
         raise NotImplementedError
 
     def published_name(self, name: str) -> str:
-        """What the ImageNet checkpoint calls one of the parameters."""
+        """Translate the `name` of a parameter into its name in the ImageNet checkpoint."""
         return name
 
     def forward(self, images: Tensor) -> Tensor:
         return self.after_first_convolution(self.conv1(images))
 
-    def after_first_convolution(self, maps: Tensor) -> Tensor:
-        """The rest of the network, for callers that compute `conv1` in a way of their own."""
-        maps = self.bn1(maps.contiguous(memory_format=torch.channels_last))
+    def after_first_convolution(self, feature_maps: Tensor) -> Tensor:
+        """Run the rest of the network, for a caller that replaces `conv1`.
+
+        Args:
+            feature_maps: (batch, width, rows, columns) what `conv1` would have produced.
+        """
+        feature_maps = self.bn1(feature_maps.contiguous(memory_format=torch.channels_last))
         # Pooling commutes with ReLU, and leaves it a quarter of the work.
-        maps = functional.max_pool2d(maps, 3, 2, 1).relu()
+        feature_maps = functional.max_pool2d(feature_maps, 3, 2, 1).relu()
         for stage in self.stages:
-            maps = stage(maps)
-        maps = maps.float()
-        return torch.cat([maps.mean((2, 3)), maps.amax((2, 3))], dim=1)
+            feature_maps = stage(feature_maps)
+        feature_maps = feature_maps.float()
+        return torch.cat([feature_maps.mean((2, 3)), feature_maps.amax((2, 3))], dim=1)
 
     def folded(self) -> Self:
-        """A copy for inference, with each batch norm that follows a convolution folded into it."""
+        """Return a copy for inference, with each batch norm fused into the convolution before."""
         network = copy.deepcopy(self).eval()
         for parent in list(network.modules()):
             if getattr(parent, "preactivation", False):
                 continue  # there each norm runs before its convolution
-            for (first, convolution), (second, norm) in pairwise(list(parent.named_children())):
+            children = list(parent.named_children())
+            for (conv_name, convolution), (norm_name, norm) in pairwise(children):
                 if isinstance(convolution, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
-                    setattr(parent, first, fuse_conv_bn_eval(convolution, norm))
-                    setattr(parent, second, nn.Identity())
+                    setattr(parent, conv_name, fuse_conv_bn_eval(convolution, norm))
+                    setattr(parent, norm_name, nn.Identity())
         return network

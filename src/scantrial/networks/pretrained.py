@@ -9,53 +9,78 @@ from scantrial.base.errors import InputError
 from scantrial.base.files import expanded
 from scantrial.networks.backbone import Backbone
 
-FILE = "model.safetensors"
+_FILE_NAME = "model.safetensors"
 
 
 def find_weights(weights: str, imagenet: str | None, folder: Path = Path()) -> Path | None:
-    """The file that `weights` means: the hub's `imagenet`, "none", or a path from `folder`."""
+    """Return the checkpoint that a study's `weights` key names, downloading it if need be.
+
+    Args:
+        weights: "none", "imagenet", or the path of a safetensors file or of its folder.
+        imagenet: The Hugging Face repository of the backbone's ImageNet weights, if there is one.
+        folder: The folder that a relative path starts from.
+
+    Returns:
+        The file, or None for "none".
+    """
     if weights == "none":
         return None
     if weights != "imagenet":
         path = folder / expanded(weights)
-        path = path / FILE if path.is_dir() else path
+        path = path / _FILE_NAME if path.is_dir() else path
         if not path.is_file():
             raise InputError(
-                f"{path} does not exist. Write 'imagenet', 'none', or a {FILE}'s path."
+                f"{path} does not exist. Set weights to 'imagenet', to 'none', or to the path of "
+                "a safetensors file."
             )
         return path
     if imagenet is None:
-        raise InputError("this backbone has no ImageNet weights. Write weights = 'none'.")
+        raise InputError(
+            "This backbone has no ImageNet weights. Set weights = 'none' to train it from scratch."
+        )
     import huggingface_hub
 
-    if isinstance(cached := huggingface_hub.try_to_load_from_cache(imagenet, FILE), str):
+    cached = huggingface_hub.try_to_load_from_cache(imagenet, _FILE_NAME)
+    if isinstance(cached, str):
         return Path(cached)
     try:
-        return Path(huggingface_hub.hf_hub_download(imagenet, FILE))
-    except Exception as error:  # the hub's client has raised many kinds, version by version
+        return Path(huggingface_hub.hf_hub_download(imagenet, _FILE_NAME))
+    except Exception as error:  # the client's exception types differ from version to version
         raise InputError(
-            f"the ImageNet weights could not be downloaded ({type(error).__name__}). Copy {FILE} "
-            f"from huggingface.co/{imagenet} and give its folder as 'weights', "
-            "or write weights = 'none'."
+            f"The ImageNet weights could not be downloaded ({type(error).__name__}). Copy "
+            f"{_FILE_NAME} from huggingface.co/{imagenet} and set weights to its folder, or set "
+            "weights = 'none' to train from scratch."
         ) from error
 
 
 def load_weights(network: Backbone, path: Path) -> None:
-    """Start a network from a checkpoint for colour pictures."""
-    wanted = network.state_dict()
+    """Initialise a backbone from a checkpoint for RGB images.
+
+    Args:
+        network: The backbone, which may take any number of input channels.
+        path: A safetensors file, with parameters named as in the published ImageNet checkpoint.
+    """
     try:
-        found = load_file(path)
+        checkpoint = load_file(path)
     except SafetensorError:
-        raise InputError(f"{path} is not a safetensors file. Give a {FILE}.") from None
-    found = {name: found[own] for name in wanted if (own := network.published_name(name)) in found}
-    if "conv1.weight" in found:
-        # Summing red, green and blue gives the response to a grey picture.
-        channels = network.conv1.in_channels
-        grey = found["conv1.weight"].sum(dim=1, keepdim=True)
-        found["conv1.weight"] = grey.repeat(1, channels, 1, 1) / channels
-    counters = {name: own for name, own in wanted.items() if name.endswith("num_batches_tracked")}
-    found = counters | found
-    for name, tensor in wanted.items():
-        if name not in found or found[name].shape != tensor.shape:
-            raise InputError(f"{path} does not fit this backbone at '{name}'. Match the two.")
-    network.load_state_dict({name: found[name] for name in wanted})
+        raise InputError(
+            f"{path} is not a safetensors file. Other formats, such as PyTorch's .pt, are never "
+            "loaded. Convert it with safetensors.torch.save_file."
+        ) from None
+    state = {}
+    for name, current in network.state_dict().items():
+        published_name = network.published_name(name)
+        tensor = checkpoint.get(published_name)
+        if tensor is None and name.endswith("num_batches_tracked"):
+            tensor = current  # not every checkpoint has batch norm's counters
+        if tensor is not None and name == "conv1.weight":
+            # Summing red, green and blue gives the response to a grey image.
+            in_channels = network.conv1.in_channels
+            tensor = tensor.sum(dim=1, keepdim=True).repeat(1, in_channels, 1, 1) / in_channels
+        if tensor is None or tensor.shape != current.shape:
+            raise InputError(
+                f"{path} does not fit this backbone: it has no parameter '{published_name}' of "
+                f"shape {tuple(current.shape)}. Choose the backbone that the weights were made for."
+            )
+        state[name] = tensor
+    network.load_state_dict(state)

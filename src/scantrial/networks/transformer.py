@@ -8,11 +8,17 @@ from torch.nn import functional
 
 
 class Block(nn.Module):
-    """Pre-norm attention, then an MLP four times as wide."""
+    """A pre-norm transformer block: attention, and then an MLP four times as wide.
+
+    Args:
+        width: The number of features in a token.
+        heads: The number of attention heads, which must divide `width`.
+    """
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
+        # These normalise the inputs of the attention and the MLP. Stored weights fix the names.
         self.first, self.second = nn.LayerNorm(width), nn.LayerNorm(width)
         self.query, self.key_value = nn.Linear(width, width), nn.Linear(width, 2 * width)
         self.out = nn.Linear(width, width)
@@ -21,86 +27,140 @@ class Block(nn.Module):
         )
 
     def forward(self, tokens: Tensor, context: Tensor | None = None) -> Tensor:
-        """`tokens` (batch, count, width) attend to one another, or else to `context`."""
-        normal = self.first(tokens)
-        attended_to = normal if context is None else self.first(context)
+        """Return the updated tokens, in the same shape.
+
+        Args:
+            tokens: (batch, tokens, width).
+            context: (batch, other tokens, width) to attend to, in place of self-attention.
+        """
+        normalised = self.first(tokens)
+        attended_to = normalised if context is None else self.first(context)
         keys, values = self.key_value(attended_to).chunk(2, dim=2)
-        parts = (
-            own.unflatten(2, (self.heads, -1)).transpose(1, 2)
-            for own in (self.query(normal), keys, values)
+        by_head = (
+            projection.unflatten(2, (self.heads, -1)).transpose(1, 2)
+            for projection in (self.query(normalised), keys, values)
         )
-        attended = functional.scaled_dot_product_attention(*parts)
+        attended = functional.scaled_dot_product_attention(*by_head)
         tokens = tokens + self.out(attended.transpose(1, 2).flatten(2))
         return tokens + self.mlp(self.second(tokens))
 
 
 class Encoder(nn.Module):
-    """Tokens (batch, count, features) to (batch, 1 + count, width), the class token first."""
+    """The transformer that encodes the visible tokens, together with a class token.
+
+    Args:
+        features: The number of values in an input token.
+        width: The number of features in an encoded token.
+        layers: The number of blocks.
+        heads: The number of attention heads.
+    """
 
     def __init__(self, features: int, width: int, layers: int, heads: int) -> None:
         super().__init__()
         self.width = width
         self.embedding = nn.Linear(features, width)
-        self.summary = nn.Parameter(0.02 * torch.randn(1, 1, width))
+        self.summary = nn.Parameter(0.02 * torch.randn(1, 1, width))  # the class token
         self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(layers)))
         self.norm = nn.LayerNorm(width)
 
-    def forward(self, tokens: Tensor, places: Tensor) -> Tensor:
-        """`places` (count, axes) says where each token lies."""
-        tokens = self.embedding(tokens) + sine_cosine(places, self.width)
-        summary = self.summary.expand(len(tokens), -1, -1)
-        return self.norm(self.blocks(torch.cat([summary, tokens], dim=1)))
+    def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        """Return (batch, 1 + tokens, width) encoded tokens, with the class token first.
+
+        Args:
+            tokens: (batch, tokens, features).
+            positions: (tokens, axes) the coordinates of each token.
+        """
+        tokens = self.embedding(tokens) + sine_cosine(positions, self.width)
+        class_token = self.summary.expand(len(tokens), -1, -1)
+        return self.norm(self.blocks(torch.cat([class_token, tokens], dim=1)))
 
 
 class Decoder(nn.Module):
-    """Fills in the tokens that the encoder never saw.
+    """The transformer that predicts the masked tokens, which the encoder never saw.
 
-    With `hints` features, each starts from a guess of its own and attends to the seen tokens
-    alone. Without, all start from one learned token, and attend to one another too.
+    Args:
+        features: The number of values in a predicted token.
+        width: The number of features in an encoded token.
+        layers: The number of blocks.
+        heads: The number of attention heads.
+        hint_features: The number of values in an initial estimate of each masked token. With
+            estimates, masked tokens attend only to the visible ones. Without, they all start from
+            one learned token, and attend to one another too.
     """
 
-    def __init__(self, features: int, width: int, layers: int, heads: int, hints: int = 0) -> None:
+    def __init__(
+        self, features: int, width: int, layers: int, heads: int, hint_features: int = 0
+    ) -> None:
         super().__init__()
         self.width = width
         self.embedding = nn.Linear(width, width)
-        self.missing = nn.Parameter(0.02 * torch.randn(1, 1, width))
-        self.hint = nn.Linear(hints, width, bias=False) if hints else None
+        self.missing = nn.Parameter(0.02 * torch.randn(1, 1, width))  # the mask token
+        self.hint = nn.Linear(hint_features, width, bias=False) if hint_features else None
         self.blocks = nn.ModuleList(Block(width, heads) for _ in range(layers))
         self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, features)
         nn.init.zeros_(self.head.weight)
         nn.init.zeros_(self.head.bias)
 
     def forward(
-        self, encoded: Tensor, seen: Tensor, wanted: Tensor, hints: Tensor | None = None
+        self,
+        encoded: Tensor,
+        visible_positions: Tensor,
+        masked_positions: Tensor,
+        hints: Tensor | None = None,
     ) -> Tensor:
-        """(batch, wanted, features) in float32, for places `seen` and `wanted` (count, axes)."""
-        known = self._placed(encoded, seen)
-        tokens = (self.missing + sine_cosine(wanted, self.width)).expand(len(known), -1, -1)
+        """Return the predictions (batch, masked tokens, features), in float32.
+
+        Args:
+            encoded: (batch, 1 + visible tokens, width) the encoder's output.
+            visible_positions: (visible tokens, axes) the coordinates of the encoded tokens.
+            masked_positions: (masked tokens, axes) the coordinates of the tokens to predict.
+            hints: (batch, masked tokens, hint_features), if the decoder was built for them.
+        """
+        visible = self._embed(encoded, visible_positions)
+        tokens = (self.missing + sine_cosine(masked_positions, self.width)).expand(
+            len(visible), -1, -1
+        )
         if self.hint:
             tokens = tokens + self.hint(hints)
             for block in self.blocks:
-                tokens = block(tokens, known)
+                tokens = block(tokens, visible)
         else:
-            tokens = torch.cat([known, tokens], dim=1)
+            tokens = torch.cat([visible, tokens], dim=1)
             for block in self.blocks[:-1]:
                 tokens = block(tokens)
-            # Nothing reads the seen tokens' last layer, so it is never computed.
-            tokens = self.blocks[-1](tokens[:, known.shape[1] :], tokens)
+            # Nothing reads the visible tokens' last layer, so it is never computed.
+            tokens = self.blocks[-1](tokens[:, visible.shape[1] :], tokens)
         return self.head(self.norm(tokens)).float()
 
-    def of_seen(self, encoded: Tensor, seen: Tensor) -> Tensor:
-        """(batch, seen, width) the last layer's tokens, when none is missing."""
-        return self.norm(nn.Sequential(*self.blocks)(self._placed(encoded, seen)))[:, 1:]
+    def of_seen(self, encoded: Tensor, visible_positions: Tensor) -> Tensor:
+        """Return the last layer's features (batch, visible tokens, width), with no token masked.
 
-    def _placed(self, encoded: Tensor, seen: Tensor) -> Tensor:
-        return self.embedding(encoded) + functional.pad(sine_cosine(seen, self.width), (0, 0, 1, 0))
+        Args:
+            encoded: (batch, 1 + visible tokens, width) the encoder's output.
+            visible_positions: (visible tokens, axes) the coordinates of the encoded tokens.
+        """
+        tokens = self._embed(encoded, visible_positions)
+        for block in self.blocks:
+            tokens = block(tokens)
+        return self.norm(tokens)[:, 1:]
+
+    def _embed(self, encoded: Tensor, visible_positions: Tensor) -> Tensor:
+        # The class token comes first, and has no position.
+        position_encoding = functional.pad(sine_cosine(visible_positions, self.width), (0, 0, 1, 0))
+        return self.embedding(encoded) + position_encoding
 
 
-def sine_cosine(places: Tensor, width: int) -> Tensor:
-    """(count, width) fixed positions. Each of the axes of `places` gets an equal share."""
-    waves = width // (2 * places.shape[1])
-    rates = torch.exp(-math.log(1000) * torch.arange(waves, device=places.device) / waves)
-    angles = (places[..., None] * rates).flatten(1)
+def sine_cosine(positions: Tensor, width: int) -> Tensor:
+    """Return the fixed sinusoidal position encoding (tokens, width).
+
+    Args:
+        positions: (tokens, axes) coordinates. Each axis gets the same number of frequencies.
+        width: The number of features. Any that are left over are zero.
+    """
+    num_frequencies = width // (2 * positions.shape[1])
+    indices = torch.arange(num_frequencies, device=positions.device)
+    frequencies = torch.exp(-math.log(1000) * indices / num_frequencies)
+    angles = (positions[..., None] * frequencies).flatten(1)
     return functional.pad(
         torch.cat([angles.sin(), angles.cos()], 1), (0, width - 2 * angles.shape[1])
     )

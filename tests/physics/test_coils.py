@@ -18,28 +18,30 @@ def scan_of(images):
 def test_compression_keeps_the_largest_singular_values(coil_images):
     images = coil_images(30, 24, coils=8, slices=2)
     singular = np.linalg.svd(images.swapaxes(0, 1).reshape(8, -1), compute_uv=False)
-    kept = compressed(scan_of(images), 3).kspace
-    np.testing.assert_allclose(np.sqrt((abs(kept) ** 2).sum((0, 1, 2, 4, 5))), singular[:3], 1e-4)
+    virtual_coils = compressed(scan_of(images), 3).kspace
+    norms = np.sqrt((abs(virtual_coils) ** 2).sum((0, 1, 2, 4, 5)))
+    np.testing.assert_allclose(norms, singular[:3], 1e-4)
 
 
 def test_the_emulated_coil_is_a_mix_that_beats_least_squares(coil_images):
     images = coil_images(30, 24, coils=6)
-    pixels, wanted = images.reshape(6, -1).T, rss(images).ravel()
-    found = single_coil(scan_of(images)).coil_images(0).numpy().ravel()
-    np.testing.assert_allclose(pixels @ np.linalg.lstsq(pixels, found)[0], found, atol=1e-3)
+    pixels, target = images.reshape(6, -1).T, rss(images).ravel()
+    emulated = single_coil(scan_of(images)).coil_images(0).numpy().ravel()
+    np.testing.assert_allclose(pixels @ np.linalg.lstsq(pixels, emulated)[0], emulated, atol=1e-3)
 
     def distance(mix):
-        return np.linalg.norm(np.sqrt(abs(mix)) - np.sqrt(wanted)) / np.sqrt(wanted.sum())
+        return np.linalg.norm(np.sqrt(abs(mix)) - np.sqrt(target)) / np.sqrt(target.sum())
 
-    assert distance(found) < min(0.05, distance(pixels @ np.linalg.lstsq(pixels, wanted)[0]))
+    assert distance(emulated) < min(0.05, distance(pixels @ np.linalg.lstsq(pixels, target)[0]))
 
 
 def test_simulated_coils_keep_the_image_and_see_different_sides(cohort, assert_close):
     scan = cohort.scan(0)
     array = with_simulated_coils(scan, 4)
     assert_close(array.image(), scan.image())
-    seen = array.coil_images(4)[0, 0].abs()
-    assert seen[0, 20:].sum() > 1.5 * seen[0, :20].sum() and seen[2, :20].sum() > seen[0, :20].sum()
+    magnitudes = array.coil_images(4)[0, 0].abs()
+    assert magnitudes[0, 20:].sum() > 1.5 * magnitudes[0, :20].sum()
+    assert magnitudes[2, :20].sum() > magnitudes[0, :20].sum()
 
 
 @pytest.mark.parametrize(("rows", "columns", "coils"), [(48, 41, 4), (37, 50, 16)])
@@ -66,9 +68,9 @@ def test_espirit_agrees_with_bart_on_a_real_brain(shared, tool, read_cfl, tmp_pa
     np.load(path).transpose(0, 2, 1).tofile(tmp_path / "k.cfl")
     tool("bart ecalib -m1 k maps")
     reconstruct(path, maps=tmp_path / "maps.npy")
-    ours, theirs = np.load(tmp_path / "maps.npy"), read_cfl("maps").transpose(2, 0, 1)
-    inside = [maps.any(axis=0) for maps in (ours, theirs)]
-    agreement = np.abs((ours.conj() * theirs).sum(axis=0))[inside[0] & inside[1]]
+    our_maps, bart_maps = np.load(tmp_path / "maps.npy"), read_cfl("maps").transpose(2, 0, 1)
+    inside = [maps.any(axis=0) for maps in (our_maps, bart_maps)]
+    agreement = np.abs((our_maps.conj() * bart_maps).sum(axis=0))[inside[0] & inside[1]]
     print("espirit", agreement.mean(), np.percentile(agreement, 1), np.mean(inside[0] == inside[1]))
     assert agreement.mean() > 0.999 and np.percentile(agreement, 1) > 0.99
     assert np.mean(inside[0] == inside[1]) > 0.98

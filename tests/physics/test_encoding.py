@@ -1,3 +1,5 @@
+import doctest
+
 import numpy as np
 import pytest
 import pywt
@@ -6,11 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from skimage import metrics
 
-from scantrial.physics import nufft
+from scantrial.physics import encoding, nufft
 from scantrial.physics.encoding import Encoding
 from scantrial.physics.fourier import to_kspace
 from scantrial.physics.similarity import similarity
 from scantrial.physics.wavelets import from_wavelets, to_wavelets
+from scantrial.recon import solvers
 
 SHAPES = [(32, 32), (31, 45), (48, 21), (7, 5)]
 
@@ -19,7 +22,7 @@ def noise(*shape, seed=0):
     return torch.randn(*shape, dtype=torch.complex64, generator=torch.Generator().manual_seed(seed))
 
 
-def scattered(shape, samples=40, shots=5):
+def random_trajectory(shape, samples=40, shots=5):
     unit = torch.rand(samples, shots, 2, generator=torch.Generator().manual_seed(1))
     return (unit - 0.5) * torch.tensor(shape)
 
@@ -30,15 +33,22 @@ def samplings(shape):
         "lines": {"lines": lines},
         "mask": {"mask": noise(*shape).real > 0},
         "mask of lines": {"mask": noise(shape[1]).real > 0},
-        "sparse trajectory": {"trajectory": scattered(shape, 4, 2)},
-        "dense trajectory": {"trajectory": scattered(shape, 300, 9)},
+        "sparse trajectory": {"trajectory": random_trajectory(shape, 4, 2)},
+        "dense trajectory": {"trajectory": random_trajectory(shape, 300, 9)},
     }
 
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_nufft_is_within_1e_4_of_the_exact_dft(shape, exact_dft, apart):
-    maps, images, path = noise(2, 3, *shape), noise(2, *shape, seed=2), scattered(shape)
-    operator, (forward, adjoint) = Encoding.of(maps, trajectory=path), exact_dft(maps, path)
+    maps, images, trajectory = (
+        noise(2, 3, *shape),
+        noise(2, *shape, seed=2),
+        random_trajectory(shape),
+    )
+    operator, (forward, adjoint) = (
+        Encoding.of(maps, trajectory=trajectory),
+        exact_dft(maps, trajectory),
+    )
     samples = noise(2, 3, 40, 5, seed=3)
     assert apart(operator.forward(images), forward(images)) < 1e-4
     assert apart(operator.adjoint(samples), adjoint(samples)) < 1e-4
@@ -50,8 +60,8 @@ def test_on_grid_points_every_sampling_is_the_fft_with_its_scale(shape, apart):
     down, lines = (torch.arange(n) - n // 2 for n in shape)
     grid = torch.stack(torch.meshgrid(down, lines, indexing="ij"), 2).float()
     for sampling in ({"trajectory": grid}, {"lines": lines}, {"mask": torch.ones(shape)}):
-        found = Encoding.of(maps, **sampling).forward(images)
-        assert apart(found, to_kspace(maps * images)) < 1e-4
+        samples = Encoding.of(maps, **sampling).forward(images)
+        assert apart(samples, to_kspace(maps * images)) < 1e-4
 
 
 @pytest.mark.parametrize("kind", samplings((8, 8)))
@@ -71,38 +81,50 @@ def test_gradients_for_image_samples_and_positions_match_the_exact_dft(shape, ex
     maps = noise(2, 3, *shape)
 
     def gradients(make):
-        inputs = [noise(2, *shape, seed=2), noise(2, 3, 40, 5, seed=3), scattered(shape)]
-        images, samples, path = (x.requires_grad_() for x in inputs)
-        forward, adjoint = make(path)
+        inputs = [noise(2, *shape, seed=2), noise(2, 3, 40, 5, seed=3), random_trajectory(shape)]
+        images, samples, trajectory = (x.requires_grad_() for x in inputs)
+        forward, adjoint = make(trajectory)
         (adjoint(forward(images) + samples) - 1).abs().square().sum().backward()
         return [x.grad for x in inputs]
 
-    def ours(path):
-        operator = Encoding.of(maps, trajectory=path)
+    def make_nufft(trajectory):
+        operator = Encoding.of(maps, trajectory=trajectory)
         return operator.forward, operator.adjoint
 
-    for found, exact in zip(gradients(ours), gradients(lambda k: exact_dft(maps, k)), strict=True):
-        assert apart(found, exact) < 1e-3
+    for fast, exact in zip(
+        gradients(make_nufft), gradients(lambda k: exact_dft(maps, k)), strict=True
+    ):
+        assert apart(fast, exact) < 1e-3
 
 
 def test_working_through_coils_in_groups_changes_nothing(monkeypatch, apart):
-    maps, images, path = noise(3, 5, 20, 24), noise(3, 20, 24), scattered((20, 24), 300)
+    maps, images, trajectory = (
+        noise(3, 5, 20, 24),
+        noise(3, 20, 24),
+        random_trajectory((20, 24), 300),
+    )
 
     def results():
-        operator = Encoding.of(maps, trajectory=path)
+        operator = Encoding.of(maps, trajectory=trajectory)
         return operator.adjoint(operator.forward(images)), operator.normal(images)
 
-    whole = results()
-    monkeypatch.setattr(nufft, "_CACHED_BYTES", 2 * 8 * 28 * 30)
-    assert all(apart(found, own) < 1e-6 for found, own in zip(results(), whole, strict=True))
+    ungrouped = results()
+    monkeypatch.setattr(nufft, "_CPU_GROUP_BYTES", 2 * 8 * 28 * 30)
+    assert all(error < 1e-6 for error in map(apart, results(), ungrouped))
 
 
 def test_a_wrong_shape_is_named():
-    operator = Encoding.of(noise(1, 2, 8, 8), trajectory=scattered((8, 8)))
+    operator = Encoding.of(noise(1, 2, 8, 8), trajectory=random_trajectory((8, 8)))
     with pytest.raises(ValueError, match=r"images must be \(1, 8, 8\)"):
         operator.forward(noise(8, 8))
     with pytest.raises(ValueError, match="samples must be"):
         operator.adjoint(noise(1, 2, 5, 40))
+
+
+@pytest.mark.parametrize("module", [encoding, solvers])
+def test_the_examples_in_the_docstrings_run(module):
+    results = doctest.testmod(module)
+    assert results.attempted > 0 and results.failed == 0
 
 
 def test_the_wavelets_are_pywavelets_db2(apart):
@@ -121,11 +143,13 @@ def test_the_wavelet_transform_is_orthonormal_at_any_size(apart, rows, columns):
 
 
 def test_psnr_ssim_and_nmse_match_scikit_image(rng):
-    truth = rng.uniform(0, 3e-6, (3, 30, 25))
-    found = truth + rng.normal(0, 4e-7, truth.shape)
-    psnr, ssim, nmse = similarity(torch.from_numpy(found), torch.from_numpy(truth))
-    peak = {"data_range": truth.max()}
-    each = [metrics.structural_similarity(a, b, **peak) for a, b in zip(truth, found, strict=True)]
-    assert psnr == pytest.approx(metrics.peak_signal_noise_ratio(truth, found, **peak))
-    assert ssim == pytest.approx(np.mean(each))
-    assert nmse == pytest.approx(metrics.normalized_root_mse(truth, found) ** 2)
+    reference = rng.uniform(0, 3e-6, (3, 30, 25))
+    noisy = reference + rng.normal(0, 4e-7, reference.shape)
+    psnr, ssim, nmse = similarity(torch.from_numpy(noisy), torch.from_numpy(reference))
+    peak = {"data_range": reference.max()}
+    by_slice = [
+        metrics.structural_similarity(*pair, **peak) for pair in zip(reference, noisy, strict=True)
+    ]
+    assert psnr == pytest.approx(metrics.peak_signal_noise_ratio(reference, noisy, **peak))
+    assert ssim == pytest.approx(np.mean(by_slice))
+    assert nmse == pytest.approx(metrics.normalized_root_mse(reference, noisy) ** 2)

@@ -1,1 +1,1 @@
-"""Fourier transforms and phase. Knows nothing of files or patients."""
+"""MRI physics on arrays: transforms, coils and signal models. It knows no files or patients."""

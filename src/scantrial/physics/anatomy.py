@@ -1,4 +1,4 @@
-"""The outlines of a head and of its brain, from magnitude images (slices, rows, columns)."""
+"""Masks of the head and of the brain, from magnitude images, by morphology within each slice."""
 
 from typing import Any
 
@@ -10,64 +10,88 @@ from torch.nn import functional
 
 from scantrial.physics.noise import Images, tissue_level
 
-Region = NDArray[np.bool_]
-Sizes = tuple[float, ...]
+Region = NDArray[np.bool_]  # (slices, rows, columns)
+_Spacing = tuple[float, ...]  # mm between rows and between columns; further entries are ignored
+
+# This structuring element connects a pixel to its four neighbours, and to no other slice.
 _IN_PLANE = np.pad(ndimage.generate_binary_structure(2, 1)[None], ((1, 1), (0, 0), (0, 0)))
 
 
-def _distance(region: Region, pixel_mm: Sizes) -> NDArray[np.float64]:
-    """Within each slice, to the nearest pixel that is not in the region."""
+def depth_in_head(images: Images, pixel_mm: _Spacing) -> Images:
+    """Return each pixel's depth below the skin in mm, within its slice, to about 2 mm.
+
+    Args:
+        images: (slices, rows, columns) magnitudes.
+        pixel_mm: The spacing of rows and of columns.
+
+    Returns:
+        (slices, rows, columns) depths, which are 0 outside the head.
+    """
+    coarse, coarse_mm = _downsample(images, pixel_mm, target_mm=3)
+    tissue, air = tissue_level(coarse), float(np.percentile(coarse, 15))
+    # The threshold is below a fat-suppressed scalp, and above the noise in air at low field.
+    threshold = min(2.3 * air + 0.03 * tissue, 0.55 * tissue)
+    head = _close(coarse > threshold, 4, coarse_mm)
+    return _upsample(_depth_mm(head, coarse_mm), images.shape[1:])
+
+
+def brain_share(images: Images, pixel_mm: _Spacing) -> Images:
+    """Return a soft mask that is 1 in the brain and its fluid, and 0 outside.
+
+    Args:
+        images: (slices, rows, columns) magnitudes from a high-field scanner.
+        pixel_mm: The spacing of rows and of columns.
+
+    Returns:
+        (slices, rows, columns) the fraction of each pixel that is brain.
+    """
+    coarse, coarse_mm = _downsample(images, pixel_mm, target_mm=2)
+    # Erosion breaks the thin bridges across the skull. The deep components that remain are brain.
+    eroded = _depth_mm(coarse > 0.5 * tissue_level(coarse), coarse_mm) > 3
+    components, num_components = ndimage.label(eroded, _IN_PLANE)
+    depth_mm = depth_in_head(coarse, coarse_mm)
+    # Near the crown, where slices are small, a component need not lie as deep.
+    min_depth_mm = np.minimum(0.3 * depth_mm.max(axis=(1, 2), keepdims=True), 16)
+    excess_mm = (depth_mm - min_depth_mm).ravel()
+    is_deep = np.bincount(components.ravel(), excess_mm, num_components + 1) > 0
+    brain = (components > 0) & is_deep[components]
+    return _upsample(_close(brain, 8, coarse_mm, dilation_mm=3), images.shape[1:])
+
+
+def _distance_mm(region: Region, pixel_mm: _Spacing) -> NDArray[np.float64]:
+    """Return the distance within each slice to the nearest pixel outside the region."""
     return np.array(
         [
-            np.full(own.shape, 1e6)
-            if own.all()
-            else ndimage.distance_transform_edt(own, pixel_mm[:2])
-            for own in region
+            np.full(plane.shape, 1e6)
+            if plane.all()
+            else ndimage.distance_transform_edt(plane, pixel_mm[:2])
+            for plane in region
         ]
     )
 
 
-def _depth(region: Region, pixel_mm: Sizes) -> NDArray[np.float64]:
-    return _distance(np.pad(region, ((0, 0), (1, 1), (1, 1))), pixel_mm)[:, 1:-1, 1:-1]
+def _depth_mm(region: Region, pixel_mm: _Spacing) -> NDArray[np.float64]:
+    """Return `_distance_mm`, counting all beyond the image's border as outside the region."""
+    return _distance_mm(np.pad(region, ((0, 0), (1, 1), (1, 1))), pixel_mm)[:, 1:-1, 1:-1]
 
 
-def _closed(region: Region, mm: float, pixel_mm: Sizes, grown_by: float = 0) -> Region:
-    """With gaps under twice this wide bridged, and holes filled."""
-    margin = int((mm + grown_by) / min(pixel_mm[:2])) + 2
+def _close(region: Region, radius_mm: float, pixel_mm: _Spacing, dilation_mm: float = 0) -> Region:
+    """Bridge gaps narrower than twice `radius_mm`, fill holes, and grow by `dilation_mm`."""
+    margin = int((radius_mm + dilation_mm) / min(pixel_mm[:2])) + 2
     padded = np.pad(region, ((0, 0), (margin, margin), (margin, margin)))
-    gaps, _ = ndimage.label(_distance(~padded, pixel_mm) > mm + grown_by, _IN_PLANE)
-    return (_distance(gaps != gaps[:, :1, :1], pixel_mm) > mm)[:, margin:-margin, margin:-margin]
+    gaps, _ = ndimage.label(_distance_mm(~padded, pixel_mm) > radius_mm + dilation_mm, _IN_PLANE)
+    filled = gaps != gaps[:, :1, :1]  # only the gap that holds the corner is background
+    return (_distance_mm(filled, pixel_mm) > radius_mm)[:, margin:-margin, margin:-margin]
 
 
-def _coarse(images: Images, pixel_mm: Sizes, mm: float) -> tuple[Images, Sizes]:
-    sizes = np.multiply(images.shape[1:], pixel_mm[:2])
-    rows, columns = np.clip((sizes / mm).round(), 1, images.shape[1:]).astype(int).tolist()
-    small = functional.adaptive_avg_pool2d(torch.from_numpy(images), (rows, columns))
-    return small.numpy(), tuple(sizes / (rows, columns))
+def _downsample(images: Images, pixel_mm: _Spacing, target_mm: float) -> tuple[Images, _Spacing]:
+    """Average the images to pixels of about `target_mm`, and return them with their spacing."""
+    fov_mm = np.multiply(images.shape[1:], pixel_mm[:2])
+    rows, columns = np.clip((fov_mm / target_mm).round(), 1, images.shape[1:]).astype(int).tolist()
+    coarse = functional.adaptive_avg_pool2d(torch.from_numpy(images), (rows, columns))
+    return coarse.numpy(), tuple(fov_mm / (rows, columns))
 
 
-def _fine(values: NDArray[Any], shape: tuple[int, ...]) -> Images:
-    return functional.interpolate(torch.from_numpy(values).float()[None], shape, mode="bilinear")[
-        0
-    ].numpy()
-
-
-def depth_in_head(images: Images, pixel_mm: Sizes) -> Images:
-    """The distance in mm below the skin, within each slice, to about 2 mm."""
-    coarse, coarse_mm = _coarse(images, pixel_mm, 3)
-    level, air = tissue_level(coarse), float(np.percentile(coarse, 15))
-    # Low enough for a scalp whose fat is suppressed, and above the noise of a low field's air.
-    head = _closed(coarse > min(2.3 * air + 0.03 * level, 0.55 * level), 4, coarse_mm)
-    return _fine(_depth(head, coarse_mm), images.shape[1:])
-
-
-def brain_share(images: Images, pixel_mm: Sizes) -> Images:
-    """1 in the brain and its fluid, and 0 outside, by morphology. It is for high-field images."""
-    coarse, mm = _coarse(images, pixel_mm, 2)
-    # Eroding breaks the thin bridges across the skull; the deep pieces that are left are brain.
-    cores, count = ndimage.label(_depth(coarse > 0.5 * tissue_level(coarse), mm) > 3, _IN_PLANE)
-    depth = depth_in_head(coarse, mm)
-    enough = np.minimum(0.3 * depth.max(axis=(1, 2), keepdims=True), 16)  # less near the crown
-    deep = np.bincount(cores.ravel(), (depth - enough).ravel(), count + 1) > 0
-    core = (cores > 0) & deep[cores]
-    return _fine(_closed(core, 8, mm, grown_by=3), images.shape[1:])
+def _upsample(values: NDArray[Any], shape: tuple[int, ...]) -> Images:
+    batch = torch.from_numpy(values).float()[None]
+    return functional.interpolate(batch, shape, mode="bilinear")[0].numpy()

@@ -1,4 +1,4 @@
-"""Receive coils: combining, whitening, compressing and simulating them."""
+"""Combination, whitening, compression and simulation of receive coils."""
 
 import math
 from functools import lru_cache
@@ -8,113 +8,169 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-_PATCHES = 8  # across the field of view, over each of which a coil's sensitivity is nearly even
+_NUM_PATCHES = 8  # across the field of view; a coil's sensitivity is nearly constant within each
 
 
 def root_sum_of_squares(images: Tensor, dim: int = -3) -> Tensor:
-    """The magnitude image from complex coil images (..., coils, rows, columns)."""
+    """Combine coils into the magnitude image sqrt(sum_c |x_c|^2), known as the RSS.
+
+    Args:
+        images: (..., coils, rows, columns) complex coil images.
+        dim: The coil axis, which the result lacks.
+    """
     power = torch.addcmul(images.real.square(), images.imag, images.imag)
     power = power.squeeze(dim) if images.shape[dim] == 1 else power.sum(dim)
-    return (power + 1e-12 if power.requires_grad else power).sqrt()  # at 0 it has no slope
+    if power.requires_grad:  # the square root has no gradient at 0
+        power = power + 1e-12
+    return power.sqrt()
 
 
 def matched_combination(images: Tensor) -> Tensor:
-    """One complex image (batch, 1, rows, columns) from coil images in any number and order.
+    """Combine any number of coils into one complex image, by Walsh's adaptive filter.
 
-    Walsh's adaptive filter: each place is weighted by the leading eigenvector of the coils' local
-    covariance, found by power iteration. Unlike the RSS, it adds no floor of noise for each coil.
+    Each pixel is weighted by the leading eigenvector of the coils' local covariance, which power
+    iteration finds. Unlike the RSS, this does not raise the noise floor with each coil.
+
+    Args:
+        images: (batch, coils, rows, columns) complex coil images.
+
+    Returns:
+        (batch, 1, rows, columns) complex images.
     """
-    coarse = _resized(images.detach(), 4 * _PATCHES)
-    maps = _resized(coarse, _PATCHES)
+    patch_grid, coarse_grid = (_NUM_PATCHES, _NUM_PATCHES), (4 * _NUM_PATCHES, 4 * _NUM_PATCHES)
+    coarse = _resize(images.detach(), coarse_grid)
+    maps = _resize(coarse, patch_grid)
     for _ in range(3):
-        combined = (coarse * _resized(maps, 4 * _PATCHES).conj()).sum(dim=1, keepdim=True)
-        maps = _resized(coarse * combined.conj(), _PATCHES)
+        combined = (coarse * _resize(maps, coarse_grid).conj()).sum(dim=1, keepdim=True)
+        maps = _resize(coarse * combined.conj(), patch_grid)
         maps = maps / root_sum_of_squares(maps)[:, None].clamp_min(1e-12)
-    maps = _resized(maps, *images.shape[2:])
+    maps = _resize(maps, images.shape[2:])
     scale = root_sum_of_squares(maps)[:, None].clamp_min(1e-6)
     return (images * maps.conj()).sum(dim=1, keepdim=True) / scale
 
 
-def _resized(images: Tensor, rows: int, columns: int | None = None) -> Tensor:
-    size = rows, columns or rows
-    parts = (
-        functional.interpolate(part, size, mode="bilinear", antialias=rows < images.shape[2])
-        for part in (images.real, images.imag)
-    )
-    return torch.complex(*parts)
+def _resize(images: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Interpolate complex `images` (batch, coils, rows, columns) bilinearly to `shape`."""
+    antialias = shape[0] < images.shape[2]
+    real = functional.interpolate(images.real, shape, mode="bilinear", antialias=antialias)
+    imaginary = functional.interpolate(images.imag, shape, mode="bilinear", antialias=antialias)
+    return torch.complex(real, imaginary)
 
 
 def mix_coils(matrix: Tensor, data: Tensor) -> Tensor:
-    """Apply (new coils, coils) to images or k-space (..., coils, rows, columns)."""
+    """Form virtual coils as linear combinations of the physical ones.
+
+    Args:
+        matrix: (virtual coils, coils) weights.
+        data: (..., coils, rows, columns) images or k-space.
+
+    Returns:
+        (..., virtual coils, rows, columns).
+    """
     return (matrix.to(data.dtype) @ data.flatten(-2)).unflatten(-1, data.shape[-2:])
 
 
 def covariance(samples: Tensor) -> Tensor:
-    """(coils, coils) in double precision, from zero-mean samples (coils, n)."""
-    wide = samples.to(torch.complex128)
-    return wide @ wide.mH / wide.shape[1]
+    """Return the covariance Y Y^H / n (coils, coils), in double precision.
 
-
-def whitening_matrix(noise: Tensor) -> Tensor:
-    """The mix that makes noise of this covariance independent and equal, at the same mean power.
-
-    Of all such mixes this symmetric one changes each coil least. A dead channel is dropped.
+    Args:
+        samples: (coils, n) the zero-mean samples Y.
     """
-    power, vectors = torch.linalg.eigh(noise)
+    samples = samples.to(torch.complex128)
+    return samples @ samples.mH / samples.shape[1]
+
+
+def whitening_matrix(noise_covariance: Tensor) -> Tensor:
+    """Return the matrix (coils, coils) that decorrelates the noise and keeps its mean power.
+
+    It is proportional to C^(-1/2), which of all whitening matrices changes each coil least. A dead
+    channel is set to zero.
+
+    Args:
+        noise_covariance: (coils, coils) the covariance C.
+    """
+    power, vectors = torch.linalg.eigh(noise_covariance)
     gain = torch.where(power > 1e-8 * power.max(), (power.mean() / power).sqrt(), 0)
     return (vectors * gain) @ vectors.mH
 
 
-def compression_matrix(samples: Tensor, count: int) -> Tensor:
-    """The `count` virtual coils (count, coils) that keep most of the energy of (coils, n)."""
-    return torch.linalg.eigh(covariance(samples))[1].flip(1)[:, :count].mH
+def compression_matrix(samples: Tensor, num_coils: int) -> Tensor:
+    """Return the principal components (num_coils, coils) that keep most of the signal's energy.
+
+    Args:
+        samples: (coils, n) pixels or k-space samples.
+        num_coils: The number of virtual coils.
+    """
+    _, vectors = torch.linalg.eigh(covariance(samples))
+    return vectors.flip(1)[:, :num_coils].mH
 
 
 def single_coil_weights(pixels: Tensor) -> Tensor:
-    """(1, coils) whose mix of `pixels` (coils, n) is nearest in magnitude to their RSS.
+    """Return the weights w (1, coils) of Tygert and Zbontar's emulated single coil.
 
-    Tygert and Zbontar's emulated single coil: the Hellinger distance, minimised by L-BFGS from the
-    least-squares fit.
+    They minimise the Hellinger distance from the RSS, sum (sqrt|w x| - sqrt(RSS))^2, by L-BFGS
+    from the least-squares fit.
+
+    Args:
+        pixels: (coils, n) the complex pixel values x.
     """
-    coils = pixels.numpy().astype(complex).T
-    if not coils.any():
-        return pixels.new_ones(1, len(pixels))
-    coils /= np.abs(coils).max()
-    rss = np.linalg.norm(coils, axis=1)
+    from scipy import optimize  # it is slow to import, and few commands need it
 
-    def distance(parts: np.ndarray) -> tuple[float, np.ndarray]:
-        mixed = coils @ parts.view(complex)
-        root = (np.abs(mixed) ** 2 + 1e-20) ** 0.25
+    design = pixels.numpy().astype(complex).T
+    if not design.any():
+        return pixels.new_ones(1, len(pixels))
+    design /= np.abs(design).max()
+    rss = np.linalg.norm(design, axis=1)
+
+    def distance_and_gradient(real_weights: np.ndarray) -> tuple[float, np.ndarray]:
+        combined = design @ real_weights.view(complex)
+        root = (np.abs(combined) ** 2 + 1e-20) ** 0.25
         error = root - np.sqrt(rss)
-        gradient = ((error * mixed.conj() / root**3) @ coils).conj()
+        gradient = ((error * combined.conj() / root**3) @ design).conj()
         return error @ error / rss.sum(), gradient.view(float) / rss.sum()
 
-    start = np.linalg.lstsq(coils, rss.astype(complex), rcond=None)[0]
-    from scipy import optimize  # slow to import, and few commands come here
-
-    best = optimize.minimize(distance, start.view(float), jac=True, method="L-BFGS-B")
-    return torch.from_numpy(best.x.view(complex))[None]
+    start = np.linalg.lstsq(design, rss.astype(complex), rcond=None)[0]
+    fit = optimize.minimize(distance_and_gradient, start.view(float), jac=True, method="L-BFGS-B")
+    return torch.from_numpy(fit.x.view(complex))[None]
 
 
 @lru_cache(maxsize=4)
-def simulated_sensitivities(count: int, rows: int, columns: int) -> Tensor:
-    """Maps (count, rows, columns) of loops in a ring round the field of view, with an RSS of 1.
+def simulated_sensitivities(num_coils: int, rows: int, columns: int) -> Tensor:
+    """Simulate a ring of loop coils around the field of view.
 
-    Each loop's field is that of two opposite wires along the bore, by the law of Biot and Savart.
+    Each loop is two wires along the bore, with opposite currents. With positions in the slice
+    written as complex numbers z, the Biot-Savart law gives S(z) = 1 / (z - z1) - 1 / (z - z2).
+
+    Args:
+        num_coils: The number of loops.
+        rows: The height of the maps.
+        columns: Their width.
+
+    Returns:
+        (coils, rows, columns) complex maps with an RSS of 1. They are cached: do not change them.
     """
     down, across = (2 * (torch.arange(n) - n // 2) / n for n in (rows, columns))
-    place = torch.complex(*torch.meshgrid(down, across, indexing="ij"))
-    angles = 2 * math.pi * torch.arange(count).view(-1, 1, 1) / count
-    half_width = min(1.2 * math.pi / count, 0.8)
-    first, second = (1.5 * torch.exp(1j * (angles + side * half_width)) for side in (-1, 1))
-    maps = 1 / (place - first) - 1 / (place - second)
+    position = torch.complex(*torch.meshgrid(down, across, indexing="ij"))
+    angles_rad = 2 * math.pi * torch.arange(num_coils).view(-1, 1, 1) / num_coils
+    half_width_rad = min(1.2 * math.pi / num_coils, 0.8)
+    first_wire = 1.5 * torch.exp(1j * (angles_rad - half_width_rad))
+    second_wire = 1.5 * torch.exp(1j * (angles_rad + half_width_rad))
+    maps = 1 / (position - first_wire) - 1 / (position - second_wire)
     return maps / root_sum_of_squares(maps)
 
 
 @lru_cache(maxsize=4)
-def emulated_sensitivity(count: int, rows: int, columns: int) -> Tensor:
-    """(1, rows, columns) the single coil emulated from that ring, with one loop's noise."""
-    maps = simulated_sensitivities(count, 48, 48)
-    place = torch.linspace(-1, 1, 48)
-    weights = single_coil_weights(maps[:, torch.hypot(place[:, None], place) < 0.8])
-    return mix_coils(weights / weights.norm(), simulated_sensitivities(count, rows, columns))
+def emulated_sensitivity(num_coils: int, rows: int, columns: int) -> Tensor:
+    """Return the map (1, rows, columns) of a single coil emulated from `simulated_sensitivities`.
+
+    The weights have a norm of 1, so the emulated coil has the noise of one loop.
+
+    Args:
+        num_coils: The number of loops in the ring.
+        rows: The height of the map.
+        columns: Its width.
+    """
+    maps = simulated_sensitivities(num_coils, 48, 48)
+    position = torch.linspace(-1, 1, 48)
+    weights = single_coil_weights(maps[:, torch.hypot(position[:, None], position) < 0.8])
+    return mix_coils(weights / weights.norm(), simulated_sensitivities(num_coils, rows, columns))

@@ -1,7 +1,11 @@
-"""The one Fourier transform: centred and orthonormal.
+"""The package's one Fourier transform, which is centred and orthonormal.
 
 Along an axis of length n, both the image's centre and k-space's origin (DC) are at index n // 2.
-A line of k-space is named by its offset from DC, which means the same on any matrix.
+With k and r counted from there,
+
+    X(k) = sum_r x(r) exp(-2 pi i k r / n) / sqrt(n)
+
+A line of k-space is named by its offset k from DC, which means the same on any matrix.
 """
 
 import math
@@ -9,59 +13,87 @@ import math
 import torch
 from torch import Tensor
 
-PLANE = (-2, -1)
-_FEW_LINES = 96  # beyond this, an FFT across all lines is quicker than a product with some
+_IMAGE_AXES = (-2, -1)
+_MAX_LINES_FOR_DFT = 96  # for more lines, a whole FFT is quicker than rows of the DFT matrix
 
 
-def to_kspace(image: Tensor, dim: tuple[int, ...] = PLANE) -> Tensor:
-    """Image to k-space along `dim`."""
+def to_kspace(image: Tensor, dim: tuple[int, ...] = _IMAGE_AXES) -> Tensor:
+    """Transform an image to k-space of the same shape.
+
+    Args:
+        image: (..., rows, columns), real or complex.
+        dim: The axes to transform.
+    """
     shifted = torch.fft.ifftshift(image, dim)
     return torch.fft.fftshift(torch.fft.fftn(shifted, dim=dim, norm="ortho"), dim)
 
 
-def to_image(kspace: Tensor, dim: tuple[int, ...] = PLANE) -> Tensor:
-    """K-space to a complex image along `dim`."""
+def to_image(kspace: Tensor, dim: tuple[int, ...] = _IMAGE_AXES) -> Tensor:
+    """Transform k-space to a complex image of the same shape.
+
+    Args:
+        kspace: (..., rows, columns).
+        dim: The axes to transform.
+    """
     shifted = torch.fft.ifftshift(kspace, dim)
     return torch.fft.fftshift(torch.fft.ifftn(shifted, dim=dim, norm="ortho"), dim)
 
 
 def lines_to_image(samples: Tensor, lines: Tensor, width: int, block: int = 1) -> Tensor:
-    """The zero-filled image (..., readout, width) of `samples` (..., readout, lines).
+    """Return the zero-filled image (..., readout, width) of some lines of k-space.
 
-    `lines` holds their offsets from DC. Only measured lines are transformed: an FFT along the
-    readout, then a product with just their rows of the DFT matrix. With `block`, squares of
-    that many pixels a side are averaged; that is linear, so it is done before the product.
+    Only the measured lines are transformed: by an FFT along the readout, and then by a product with
+    their rows of the DFT matrix.
+
+    Args:
+        samples: (..., readout, lines) measured k-space.
+        lines: (lines,) integer offsets from DC.
+        width: The number of columns in the full image.
+        block: Squares of this many pixels a side are averaged, which shrinks both image axes.
     """
-    hybrid, waves = to_image(samples, (-2,)), _line_waves(lines, width)
-    if block > 1:
-        hybrid, waves = block_means(hybrid.mT, block).mT, block_means(waves, block)
-    return hybrid @ waves.to(samples.dtype)
+    hybrid, dft_rows = to_image(samples, (-2,)), _inverse_dft_rows(lines, width)
+    if block > 1:  # averaging is linear, so it can be done before the product
+        hybrid, dft_rows = _average_blocks(hybrid.mT, block).mT, _average_blocks(dft_rows, block)
+    return hybrid @ dft_rows.to(samples.dtype)
 
 
 def image_to_lines(image: Tensor, lines: Tensor) -> Tensor:
-    """These lines (..., readout, lines) of an image's k-space: the adjoint of `lines_to_image`."""
-    if len(lines) > _FEW_LINES:
-        return to_kspace(image).index_select(-1, lines + image.shape[-1] // 2)
-    return to_kspace(image @ _line_waves(lines, image.shape[-1]).to(image.dtype).mH, (-2,))
+    """Return some lines (..., readout, lines) of k-space. This is the adjoint of `lines_to_image`.
+
+    Args:
+        image: (..., readout, width) complex images.
+        lines: (lines,) integer offsets from DC.
+    """
+    width = image.shape[-1]
+    if len(lines) > _MAX_LINES_FOR_DFT:
+        return to_kspace(image).index_select(-1, lines + width // 2)
+    return to_kspace(image @ _inverse_dft_rows(lines, width).to(image.dtype).mH, (-2,))
 
 
-def _line_waves(lines: Tensor, width: int) -> Tensor:
+def _inverse_dft_rows(lines: Tensor, width: int) -> Tensor:
+    """Return exp(2 pi i k r / width) / sqrt(width), as (lines, width)."""
     position = torch.arange(width, device=lines.device) - width // 2
-    turns = (lines[:, None] * position) % width  # in integers, so that no precision is lost
-    return torch.exp(2j * math.pi / width * turns) / math.sqrt(width)
+    phase_steps = (lines[:, None] * position) % width  # in integers, so no precision is lost
+    return torch.exp(2j * math.pi / width * phase_steps) / math.sqrt(width)
 
 
-def block_means(array: Tensor, block: int) -> Tensor:
-    """Along the last axis. A last, shorter block is the mean of what it has."""
-    whole = array.shape[-1] // block * block
-    means = array[..., :whole].unflatten(-1, (-1, block)).mean(-1)
-    if whole == array.shape[-1]:
+def _average_blocks(array: Tensor, block: int) -> Tensor:
+    """Average each `block` values along the last axis. The last block may be shorter."""
+    end = array.shape[-1] // block * block
+    means = array[..., :end].unflatten(-1, (-1, block)).mean(-1)
+    if end == array.shape[-1]:
         return means
-    return torch.cat([means, array[..., whole:].mean(-1, keepdim=True)], dim=-1)
+    return torch.cat([means, array[..., end:].mean(-1, keepdim=True)], dim=-1)
 
 
 def resize_centred(array: Tensor, size: int, dim: int) -> Tensor:
-    """Crop or zero-pad one axis, keeping index n // 2 at the centre."""
+    """Crop or zero-pad one axis, keeping index n // 2 at the centre.
+
+    Args:
+        array: An image or k-space. A crop is a view of it.
+        size: The new length of the axis.
+        dim: The axis.
+    """
     start = array.shape[dim] // 2 - size // 2
     if size <= array.shape[dim]:
         return array.narrow(dim, start, size)
@@ -73,19 +105,39 @@ def resize_centred(array: Tensor, size: int, dim: int) -> Tensor:
 
 
 def resampled(images: Tensor, shape: tuple[int, int]) -> Tensor:
-    """The same field of view on another matrix, by cropping or padding k-space."""
+    """Put the same field of view on another matrix, by cropping or zero-padding k-space.
+
+    The transform is orthonormal, so intensities scale with the square root of the pixel area.
+
+    Args:
+        images: (..., rows, columns), which are returned as they are if they have that shape.
+        shape: The new (rows, columns).
+    """
     if images.shape[-2:] == shape:
         return images
-    return to_image(resize_centred(resize_centred(to_kspace(images), shape[0], -2), shape[1], -1))
+    kspace = resize_centred(to_kspace(images), shape[0], -2)
+    return to_image(resize_centred(kspace, shape[1], -1))
 
 
 def crop_image(image: Tensor, size: int, dim: int) -> Tensor:
-    """Cut a field of view down. An odd pixel comes off the end, as in ISMRMRD and fastMRI."""
+    """Crop a field of view. An odd pixel comes off the end, as in ISMRMRD and fastMRI.
+
+    Args:
+        image: The image, of which a view is returned.
+        size: The new length of the axis, in pixels.
+        dim: The axis.
+    """
     return image.narrow(dim, (image.shape[dim] - size) // 2, size)
 
 
 def crop_field_of_view(kspace: Tensor, size: int, dim: int) -> Tensor:
-    """K-space whose image is cropped along one axis: this removes oversampling."""
+    """Remove oversampling: return the k-space of the image cropped along one axis.
+
+    Args:
+        kspace: K-space that is fully sampled along that axis.
+        size: The new length of the axis.
+        dim: The axis.
+    """
     if size == kspace.shape[dim]:
         return kspace
     return to_kspace(crop_image(to_image(kspace, (dim,)), size, dim), (dim,))

@@ -1,4 +1,7 @@
-"""Rigid movement, by phase ramps so that nothing is blurred, and what it does to a scan."""
+"""Rigid motion, and the artefacts that it causes during a scan.
+
+Images are moved by the Fourier shift theorem, x(r - d) <-> X(k) exp(-2 pi i k d), so nothing blurs.
+"""
 
 import math
 from collections.abc import Sequence
@@ -12,58 +15,77 @@ from scantrial.physics.transfer import sent
 
 
 class Pose(NamedTuple):
-    """Where the patient lies while `lines` (indices in k-space) are measured.
+    """The patient's position while some lines of k-space are measured.
 
-    `shift` is in pixels, down and across, and `through` in slices, up to 1 either way.
+    Attributes:
+        lines: (lines,) indices into k-space, counted from its edge.
+        shift: The translation in pixels, down and across.
+        rotation_rad: The rotation within the slice.
+        shift_slices: The through-plane translation, from -1 to 1 slices.
     """
 
     lines: Tensor
     shift: tuple[float, float] = (0, 0)
-    turn_rad: float = 0
-    through: float = 0
+    rotation_rad: float = 0
+    shift_slices: float = 0
 
 
 def moved_between_lines(images: Tensor, poses: Sequence[Pose], dim: int = -1) -> Tensor:
-    """The complex images (slices, rows, columns) of a patient who moves during the scan.
+    """Simulate the ghosting of a patient who moves, by taking each line from the pose of its time.
 
-    Lines are counted along `dim`, which is 0 for the partitions of a 3-D scan. Those of no pose
-    see the patient as in `images`.
+    Args:
+        images: (slices, rows, columns) the patient at rest, as seen by the lines of no pose.
+        poses: The other positions, each with its lines.
+        dim: The phase-encoding axis, which is 0 for the partitions of a 3-D scan.
+
+    Returns:
+        (slices, rows, columns) complex images.
     """
     images = images.to(torch.complex64)
-    kspace, order = to_kspace(images, (dim,)), torch.arange(len(images))
+    slices, rows, columns = images.shape
+    kspace = to_kspace(images, (dim,))
     for pose in poses:
-        neighbours = images[(order + (1 if pose.through > 0 else -1)).clamp(0, len(images) - 1)]
-        excited = images + abs(pose.through) * (neighbours - images)
-        shift, turn = torch.tensor([pose.shift]), torch.tensor([pose.turn_rad])
-        there = moved(excited[None], shift, turn, (images.shape[1], images.shape[2]))[0]
-        kspace.index_copy_(dim, pose.lines, to_kspace(there, (dim,)).index_select(dim, pose.lines))
+        direction = 1 if pose.shift_slices > 0 else -1
+        neighbours = images[(torch.arange(slices) + direction).clamp(0, slices - 1)]
+        excited = images + abs(pose.shift_slices) * (neighbours - images)
+        shift, rotation_rad = torch.tensor([pose.shift]), torch.tensor([pose.rotation_rad])
+        posed = moved(excited[None], shift, rotation_rad, (rows, columns))[0]
+        kspace.index_copy_(dim, pose.lines, to_kspace(posed, (dim,)).index_select(dim, pose.lines))
     return to_image(kspace, (dim,))
 
 
 def moved(
-    images: Tensor, shift_mm: Tensor, turn_rad: Tensor, fov_mm: tuple[float, float]
+    images: Tensor, shift_mm: Tensor, rotation_rad: Tensor, fov_mm: tuple[float, float]
 ) -> Tensor:
-    """Complex `images` (batch, coils, rows, columns), turned about their centre and then shifted.
+    """Rotate images about their centre, and then translate them.
 
-    `shift_mm` is (batch, 2), down and across. A positive `turn_rad` (batch,) takes the image's
-    bottom towards its right. The turn is three shears (Paeth 1986), exact under 90 degrees.
+    The rotation is three shears, by -tan(a / 2), sin(a) and -tan(a / 2) (Paeth 1986). It is exact
+    for angles a under 90 degrees.
+
+    Args:
+        images: (batch, coils, rows, columns) complex images.
+        shift_mm: (batch, 2) the translation, down and across.
+        rotation_rad: (batch,) a positive angle takes the image's bottom towards its right.
+        fov_mm: The field of view, down and across.
     """
-    down, across = (
+    down_mm, across_mm = (
         (torch.arange(n, device=images.device) - n // 2) * (fov / n)
         for n, fov in zip(images.shape[2:], fov_mm, strict=True)
     )
-    turn, shift = (sent(own, down.device).to(down) for own in (turn_rad[:, None], shift_mm))
-    outer, inner = -(turn / 2).tan() * across, turn.sin() * down
-    # The shift across comes before the last shear, which would otherwise tilt it.
-    last = outer + shift[:, :1] + (turn / 2).tan() * shift[:, 1:]
-    images = _slid(images.mT, outer / fov_mm[0]).mT
-    images = _slid(images, (inner + shift[:, 1:]) / fov_mm[1])
-    return _slid(images.mT, last / fov_mm[0]).mT
+    angle = sent(rotation_rad[:, None], images.device).to(down_mm)
+    shift_mm = sent(shift_mm, images.device).to(down_mm)
+    first_shear_mm = -(angle / 2).tan() * across_mm
+    second_shear_mm = angle.sin() * down_mm + shift_mm[:, 1:]
+    # The shift across has come before the last shear, whose effect on it is cancelled here.
+    third_shear_mm = first_shear_mm + shift_mm[:, :1] + (angle / 2).tan() * shift_mm[:, 1:]
+    images = _shift_rows(images.mT, first_shear_mm / fov_mm[0]).mT
+    images = _shift_rows(images, second_shear_mm / fov_mm[1])
+    return _shift_rows(images.mT, third_shear_mm / fov_mm[0]).mT
 
 
-def _slid(images: Tensor, by: Tensor) -> Tensor:
-    """Each row moved along itself `by` (batch, rows) of its length."""
+def _shift_rows(images: Tensor, fractions: Tensor) -> Tensor:
+    """Shift each row along itself, periodically, by `fractions` (batch, rows) of its length."""
     width = images.shape[-1]
-    cycles = torch.fft.fftfreq(width, 1 / width, device=images.device)
-    angles = -2 * math.pi * by[:, None, :, None] * cycles
+    frequencies = torch.fft.fftfreq(width, 1 / width, device=images.device)
+    angles = -2 * math.pi * fractions[:, None, :, None] * frequencies
     return torch.fft.ifft(torch.fft.fft(images) * torch.complex(angles.cos(), angles.sin()))

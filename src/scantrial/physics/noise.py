@@ -1,4 +1,4 @@
-"""Signal and noise levels of magnitude images."""
+"""Estimates of the signal and noise levels of magnitude images, in the images' units."""
 
 import math
 
@@ -8,29 +8,39 @@ from scipy import special
 
 Images = NDArray[np.float32]  # (slices, rows, columns)
 
+_HALF_NORMAL_MEDIAN = 0.6745  # the median of |x|, for normal x with a standard deviation of 1
+
 
 def foreground_level(images: Images) -> float:
-    """The intensity that parts tissue from air: halfway between the means of the two."""
-    values = _some(images)
-    # Clipped, so that a bright lesion or a rim of fat does not become the upper class.
+    """Return the threshold between tissue and air, which lies halfway between their means.
+
+    Args:
+        images: (slices, rows, columns) magnitudes.
+    """
+    values = _subsample(images)
+    # Clipping keeps a bright lesion or a rim of fat from becoming the upper class.
     values = np.minimum(values, np.percentile(values, 95) or values.max())
-    level = values.mean()
+    threshold = values.mean()
     for _ in range(8):
-        above = values > level
-        if above.all() or not above.any():
+        is_above = values > threshold
+        if is_above.all() or not is_above.any():
             break
-        level = (values[above].mean() + values[~above].mean()) / 2
-    return float(level)
+        threshold = (values[is_above].mean() + values[~is_above].mean()) / 2
+    return float(threshold)
 
 
 def tissue_level(images: Images) -> float:
-    """The median of the foreground. In a brain, that is about white matter."""
-    values = _some(images)
+    """Return the median of the foreground. In a brain, that is about the level of white matter.
+
+    Args:
+        images: (slices, rows, columns) magnitudes.
+    """
+    values = _subsample(images)
     return float(np.median(values[values >= min(foreground_level(images), values.max())]))
 
 
-def _some(images: Images) -> NDArray[np.float64]:
-    """Up to about 100,000 voxels, at a stride that shares no factor with the rows' length."""
+def _subsample(images: Images) -> NDArray[np.float64]:
+    """Take about 100,000 voxels, at a stride that has no factor in common with a row's length."""
     stride = max(images.size // 100_000, 1)
     while math.gcd(stride, images.shape[-1]) > 1:
         stride += 1
@@ -38,18 +48,28 @@ def _some(images: Images) -> NDArray[np.float64]:
 
 
 def noise_sd(images: Images) -> float:
-    """The noise within tissue, from the finest diagonal detail where anatomy adds least to it.
+    """Estimate the standard deviation of the noise within tissue.
 
-    Air may have been zeroed, so it only sets a ceiling. Noise that was smoothed reads low.
+    The estimate comes from the finest diagonal Haar wavelet, (a - b - c + d) / 2 over each 2 x 2
+    pixels, in the patches where anatomy adds least to it. Air may have been zeroed, so it only sets
+    a ceiling. Noise that has been smoothed is underestimated.
+
+    Args:
+        images: (slices, rows, columns) magnitudes.
+
+    Returns:
+        The standard deviation, or 0 if no patch of 6 x 6 pixels lies within tissue.
     """
     rows, columns = (length // 6 * 6 for length in images.shape[1:])
     a, b, c, d = (images[:, i:rows:2, j:columns:2].astype(float) for i, j in np.ndindex(2, 2))
-    patches = (len(images), rows // 6, 3, columns // 6, 3)
-    level = foreground_level(images)
-    inside = (a + b + c + d > 4 * level).reshape(patches).all(axis=(2, 4))
-    power = ((a - b - c + d) ** 2 / 4).reshape(patches).mean(axis=(2, 4))[inside]
+    by_patch = (len(images), rows // 6, 3, columns // 6, 3)
+    threshold = foreground_level(images)
+    is_tissue = (a + b + c + d > 4 * threshold).reshape(by_patch).all(axis=(2, 4))
+    power = ((a - b - c + d) ** 2 / 4).reshape(by_patch).mean(axis=(2, 4))[is_tissue]
     if not len(power):
         return 0.0
+    # For pure noise, a patch's power is sd^2 times a chi-squared of 9 degrees of freedom, over 9.
     sd = math.sqrt(np.quantile(power, 0.2) / (special.chdtri(9, 0.8) / 9))
-    air = np.median(images[images < level]) if (images < level).any() else 0
-    return min(sd, float(air) / 0.6745) if air > 0.02 * sd else sd
+    is_air = images < threshold
+    air_level = np.median(images[is_air]) if is_air.any() else 0
+    return min(sd, float(air_level) / _HALF_NORMAL_MEDIAN) if air_level > 0.02 * sd else sd

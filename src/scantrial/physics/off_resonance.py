@@ -1,7 +1,12 @@
-"""Phase that builds up during a readout, from an uneven magnet and from concomitant fields.
+"""Phase that builds up during a readout, from B0 inhomogeneity and from concomitant fields.
 
-A voxel at r has turned by the sum over terms of space(r) time(t). Its exponential is written as a
-few images times as many functions of time, so that the ordinary encoding operator can apply it.
+By the time t, a spin at r has gained this phase in cycles:
+
+    phi(r, t) = df(r) t + sum_j c_j(r) integral_0^t g_j(t') dt'
+
+Here df is the static frequency offset, g_j are the products of two gradients, and c_j are their
+concomitant fields. Time segmentation approximates exp(-2 pi i phi(r, t)) by sum_n b_n(t) p_n(r),
+with a few phase maps p_n, so that the ordinary encoding operator can apply it.
 """
 
 import math
@@ -14,46 +19,80 @@ from numpy.typing import NDArray
 from scipy import linalg
 from torch import Tensor
 
-GAMMA_HZ_T = 42.576e6
-SPHERE_M = 0.1  # the radius over which a magnet's unevenness is stated
-_COARSE, _TIMES, _FEW, _MOST_SEGMENTS, _TOLERANCE = 21, 192, 7, 64, 1e-3
+GAMMA_HZ_T = 42.576e6  # the proton's gyromagnetic ratio
+_SPHERE_RADIUS_M = 0.1  # a magnet's inhomogeneity is stated on a sphere of this radius
+
+_FIT_GRID_SIZE = 21  # positions along each axis at which the approximation is fitted
+_NUM_CANDIDATE_TIMES = 192
+_TOLERANCE = 1e-3
+_MAX_SEGMENTS = 64
+_ROUGH_TOLERANCE = 0.01
+_ROUGH_SEGMENTS = 7  # a rough fit uses more than these only to reach its own tolerance
 
 Floats = NDArray[np.floating[Any]]
 
 
 class Magnet(NamedTuple):
-    """`vertical` says that the field runs down the image's rows, and not along the slice normal."""
+    """The static field of a scanner. Positions are measured from its isocentre.
+
+    Attributes:
+        field_t: The strength B0, or None to ignore concomitant fields.
+        inhomogeneity_hz: The largest frequency offset on a sphere of radius 10 cm.
+        vertical: Whether B0 points down the image, rather than along the slice normal.
+    """
 
     field_t: float | None
     inhomogeneity_hz: float
     vertical: bool
 
-    def offset_hz(self, down: Floats, across: Floats, height: float) -> Floats:
-        """What shimming leaves: a second-order harmonic, of the stated size on the sphere."""
-        harmonics = down**2 - (across**2 + height**2) / 2
-        return self.inhomogeneity_hz * harmonics / SPHERE_M**2
+    def offset_hz(self, down_m: Floats, across_m: Floats, height_m: float) -> Floats:
+        """Return the frequency offset that shimming leaves, a second-order spherical harmonic.
 
-    def concomitant(self, down: Floats, across: Floats, height: float) -> list[Floats]:
-        """Hz for each (T/m)^2 of G_down^2, G_across^2 and G_down G_across (Bernstein 1998)."""
+        Args:
+            down_m: Positions down the image.
+            across_m: Positions across it, in the same shape.
+            height_m: The slice's position along its normal.
+        """
+        harmonic = down_m**2 - (across_m**2 + height_m**2) / 2
+        return self.inhomogeneity_hz * harmonic / _SPHERE_RADIUS_M**2
+
+    def concomitant(self, down_m: Floats, across_m: Floats, height_m: float) -> list[Floats]:
+        """Return the concomitant fields of the in-plane gradients (Bernstein 1998).
+
+        With B0 along z, the field is ((Gx z - Gz x / 2)^2 + (Gy z - Gz y / 2)^2) / (2 B0).
+
+        Args:
+            down_m: Positions down the image.
+            across_m: Positions across it, in the same shape.
+            height_m: The slice's position along its normal.
+
+        Returns:
+            The coefficients of G_down^2, G_across^2 and G_down G_across, in Hz per (T/m)^2.
+        """
         scale = GAMMA_HZ_T / (2 * self.field_t) if self.field_t else 0
         if self.vertical:
-            terms = [(across**2 + height**2) / 4, down**2, -down * across]
+            terms = [(across_m**2 + height_m**2) / 4, down_m**2, -down_m * across_m]
         else:
-            terms = [np.full_like(down, height**2)] * 2 + [np.zeros_like(down)]
+            uniform = np.full_like(down_m, height_m**2)
+            terms = [uniform, uniform, np.zeros_like(down_m)]
         return [scale * term for term in terms]
 
 
 class Segments(NamedTuple):
-    """Samples are the sum over n of `weights[n]` times those of the image times `images[n]`.
+    """A time segmentation: the samples of an image x are sum_n weights[n] F(images[n] x).
 
-    A further field f, within the spread allowed for, turns `images[n]` by f `times_s[n]` cycles.
-    A slice's height h turns all of it alike, by h^2 `cycles_per_m2`.
+    Attributes:
+        images: (segments, rows, columns) phase maps.
+        weights: (segments, samples, shots), with one shot standing for all if they are alike.
+        times_s: (segments,) a further offset f, within the spread that the fit allowed for, adds
+            f times_s[n] cycles to the phase of images[n].
+        cycles_per_m2: (samples, shots) a slice at the height h gains h^2 times this phase.
     """
 
-    images: Tensor  # (n, rows, columns)
-    weights: Tensor  # (n, samples, shots), with one shot standing for all if they are alike
-    times_s: Tensor  # (n,)
-    cycles_per_m2: Floats  # (samples, shots)
+    images: Tensor
+    weights: Tensor
+    times_s: Tensor
+    cycles_per_m2: Floats
 
 
 def segments(
@@ -65,53 +104,86 @@ def segments(
     spread_hz: float = 0,
     rough: bool = False,
 ) -> Segments:
-    """For gradients (samples, shots, 2) at `time_s` (samples,) after the phase was last zero.
+    """Fit a time segmentation to the phase that builds up during a readout.
 
-    A `rough` fit, as training needs, spends no more than a few segments on errors under 1%.
+    Args:
+        magnet: The static field.
+        gradient_t_m: (samples, shots, 2) the readout gradients, down and across.
+        time_s: (samples,) evenly spaced times since the phase was last zero.
+        shape: The image's (rows, columns).
+        fov_m: (2,) its field of view.
+        spread_hz: The largest further frequency offset, of either sign, that the fit must allow.
+        rough: Whether to spend at most a few segments on errors under 1%, as suits training.
     """
-    down, across = gradient_t_m.transpose(2, 0, 1)
-    dwell, origin = time_s[1] - time_s[0], int(np.abs(time_s).argmin())
-    integrals = np.cumsum([down**2, across**2, down * across], axis=1) * dwell
-    integrals -= integrals[:, origin, None]
-    history = np.concatenate([np.broadcast_to(time_s[:, None], (1, *down.shape)), integrals])
+    temporal = _temporal_terms(gradient_t_m, time_s)
 
-    def terms(down: Floats, across: Floats, height: float) -> Floats:
-        parts = [magnet.offset_hz(down, across, height), *magnet.concomitant(down, across, height)]
-        return np.reshape(parts, (4, -1)).T
+    def spatial_terms_on(axis: Callable[[int], Floats]) -> Floats:
+        """Evaluate on a grid, whose `axis` of n pixels is in fractions of the field of view."""
+        axes_m = (axis(n) * fov for n, fov in zip(shape, fov_m, strict=True))
+        down_m, across_m = np.meshgrid(*axes_m, indexing="ij")
+        return _spatial_terms(magnet, down_m, across_m, 0)
 
-    def in_space(axis: Callable[[int], Floats]) -> Floats:
-        axes = (axis(n) * fov for n, fov in zip(shape, fov_m, strict=True))
-        down, across = np.meshgrid(*axes, indexing="ij")
-        return terms(down, across, 0)
-
-    coarse = in_space(lambda n: np.linspace(-0.5, 0.5, _COARSE))
-    alike = not coarse[:, 1:].any()  # within the slice, only the time then matters
-    in_time = (history[:, :, :1] if alike else history).reshape(4, -1)
+    spatial = spatial_terms_on(lambda n: np.linspace(-0.5, 0.5, _FIT_GRID_SIZE))
+    # Without concomitant fields in the slice, only time matters, and all shots are alike.
+    is_static = not spatial[:, 1:].any()
+    all_times = (temporal[:, :, :1] if is_static else temporal).reshape(4, -1)
     if spread_hz:
-        coarse = np.vstack([coarse + np.array([f, 0, 0, 0]) for f in (-spread_hz, 0, spread_hz)])
-    if alike:
-        coarse = np.outer(np.linspace(coarse[:, 0].min(), coarse[:, 0].max(), 128), [1, 0, 0, 0])
-    some = in_time[:, np.linspace(0, in_time.shape[1] - 1, _TIMES).astype(int)]
-    # Pivoting picks the moments whose phase maps best span all the others.
-    candidates = turned(coarse @ some).numpy().astype(complex)
-    triangle, order = linalg.qr(candidates, mode="r", pivoting=True)
-    sizes = np.abs(triangle.diagonal())
-    fine, fair = (int((sizes > error * sizes[0]).sum()) for error in (_TOLERANCE, 0.01))
-    chosen = order[: min(fine, max(fair, _FEW) if rough else fine, _MOST_SEGMENTS)]
-    # As many places, picked in the same way, then give the weights nearly as well as all would.
-    places = linalg.qr(candidates[:, chosen].T, mode="r", pivoting=True)[1][: len(chosen)]
-    fit = torch.from_numpy(np.linalg.inv(candidates[places][:, chosen]))
-    weights = fit @ turned(coarse[places] @ in_time).to(fit.dtype)
-    images = turned(in_space(lambda n: (np.arange(n) - n // 2) / n) @ some[:, chosen])
+        offsets_hz = (-spread_hz, 0, spread_hz)
+        spatial = np.vstack([spatial + np.array([offset, 0, 0, 0]) for offset in offsets_hz])
+    if is_static:
+        frequencies_hz = np.linspace(spatial[:, 0].min(), spatial[:, 0].max(), 128)
+        spatial = np.outer(frequencies_hz, [1, 0, 0, 0])
+    indices = np.linspace(0, all_times.shape[1] - 1, _NUM_CANDIDATE_TIMES).astype(int)
+    candidate_times = all_times[:, indices]
+    candidates = turned(spatial @ candidate_times).numpy().astype(complex)
+    chosen = _choose_times(candidates, rough)
+
+    # As many positions, also chosen by pivoting, give the weights nearly as well as all would.
+    positions = linalg.qr(candidates[:, chosen].T, mode="r", pivoting=True)[1][: len(chosen)]
+    inverse = torch.from_numpy(np.linalg.inv(candidates[positions][:, chosen]))
+    weights = inverse @ turned(spatial[positions] @ all_times).to(inverse.dtype)
+    at_pixels = spatial_terms_on(lambda n: (np.arange(n) - n // 2) / n)
+    phase_maps = turned(at_pixels @ candidate_times[:, chosen])
+    at_unit_height = _spatial_terms(magnet, np.zeros(1), np.zeros(1), 1)[0]
     return Segments(
-        images=images.T.unflatten(1, shape).contiguous(),
+        images=phase_maps.T.unflatten(1, shape).contiguous(),
         weights=weights.to(torch.complex64).unflatten(1, (len(time_s), -1)),
-        times_s=torch.from_numpy(some[0, chosen]).float(),
-        cycles_per_m2=np.tensordot(terms(np.zeros(1), np.zeros(1), 1)[0], history, 1),
+        times_s=torch.from_numpy(candidate_times[0, chosen]).float(),
+        cycles_per_m2=np.tensordot(at_unit_height, temporal, 1),
     )
 
 
+def _temporal_terms(gradient_t_m: Floats, time_s: Floats) -> Floats:
+    """Return (4, samples, shots) the time, and the integrals of the three gradient products."""
+    down, across = gradient_t_m.transpose(2, 0, 1)
+    dwell_s, origin = time_s[1] - time_s[0], int(np.abs(time_s).argmin())
+    integrals = np.cumsum([down**2, across**2, down * across], axis=1) * dwell_s
+    integrals -= integrals[:, origin, None]
+    return np.concatenate([np.broadcast_to(time_s[:, None], (1, *down.shape)), integrals])
+
+
+def _spatial_terms(magnet: Magnet, down_m: Floats, across_m: Floats, height_m: float) -> Floats:
+    """Return (positions, 4) the factors whose product with `_temporal_terms` is the phase."""
+    position = down_m, across_m, height_m
+    return np.reshape([magnet.offset_hz(*position), *magnet.concomitant(*position)], (4, -1)).T
+
+
+def _choose_times(candidates: NDArray[np.complex128], rough: bool) -> NDArray[np.int32]:
+    """Choose, by pivoted QR, the columns of (positions, times) that best span all the others."""
+    triangle, order = linalg.qr(candidates, mode="r", pivoting=True)
+    pivots = np.abs(triangle.diagonal())
+    count = int(np.count_nonzero(pivots > _TOLERANCE * pivots[0]))
+    if rough:
+        rough_count = int(np.count_nonzero(pivots > _ROUGH_TOLERANCE * pivots[0]))
+        count = min(count, max(rough_count, _ROUGH_SEGMENTS))
+    return order[: min(count, _MAX_SEGMENTS)]
+
+
 def turned(cycles: Floats) -> Tensor:
-    """The phase factors of so many cycles."""
+    """Return the phase factors exp(-2 pi i cycles), in complex64.
+
+    Args:
+        cycles: Phases of any shape. Whole cycles are dropped before precision is reduced.
+    """
     angles = -2 * math.pi * torch.from_numpy(cycles).frac().float()
     return torch.complex(angles.cos(), angles.sin())

@@ -1,4 +1,4 @@
-"""Linear changes to a volume's grid and sharpness, each as a matrix along one axis."""
+"""Linear changes to a volume's grid and resolution, each written as a matrix along one axis."""
 
 import math
 from functools import lru_cache
@@ -9,67 +9,108 @@ from numpy.typing import NDArray
 from scipy import ndimage, special
 from torch import Tensor
 
-Matrix = NDArray[np.float64]  # (new, old)
+Matrix = NDArray[np.float64]  # (new length, old length)
 
 
 def along_axes(volume: Tensor, slices: Matrix, rows: Matrix, columns: Matrix) -> Tensor:
-    """Apply a matrix to each axis of (slices, rows, columns)."""
-    first, second, third = (torch.from_numpy(m).to(volume.dtype) for m in (slices, rows, columns))
-    if first.shape[0] != first.shape[1] or not torch.equal(first, torch.eye(len(first))):
-        volume = (first @ volume.flatten(1)).unflatten(1, volume.shape[1:])
-    return second @ (volume @ third.T)
+    """Apply a matrix to each axis of a volume.
+
+    Args:
+        volume: (slices, rows, columns).
+        slices: (new slices, slices).
+        rows: (new rows, rows).
+        columns: (new columns, columns).
+    """
+    through, down, across = (
+        torch.from_numpy(matrix).to(volume.dtype) for matrix in (slices, rows, columns)
+    )
+    if not torch.equal(through, torch.eye(len(through))):
+        volume = (through @ volume.flatten(1)).unflatten(1, volume.shape[1:])
+    return down @ (volume @ across.T)
 
 
 @lru_cache(maxsize=64)
-def band_limited(old: int, new: int, kept: float = math.inf) -> Matrix:
-    """The same field of view in `new` pixels, from at most `kept` central frequencies. Intensity
-    and the place of pixel n // 2 do not change."""
-    if old == new <= kept:
-        return np.eye(old)
-    frequencies = np.arange(min(old, new)) - min(old, new) // 2
-    weights = np.clip(kept / 2 + 0.5 - np.abs(frequencies), 0, 1)
-    after, before = (
-        np.exp(2j * math.pi / n * np.outer(np.arange(n) - n // 2, frequencies)) for n in (new, old)
+def band_limited(old_size: int, new_size: int, max_frequencies: float = math.inf) -> Matrix:
+    """Return the matrix (new_size, old_size) of sinc interpolation over the same field of view.
+
+    Intensities are unchanged, and so is the position of pixel n // 2.
+
+    Args:
+        old_size: The number of pixels before.
+        new_size: The number of pixels after.
+        max_frequencies: The width of the central part of k-space to keep, in samples.
+    """
+    if old_size == new_size <= max_frequencies:
+        return np.eye(old_size)
+    size = min(old_size, new_size)
+    frequencies = np.arange(size) - size // 2
+    window = np.clip(max_frequencies / 2 + 0.5 - np.abs(frequencies), 0, 1)
+    new_basis, old_basis = (
+        np.exp(2j * math.pi / n * np.outer(np.arange(n) - n // 2, frequencies))
+        for n in (new_size, old_size)
     )
-    return np.ascontiguousarray(((after * weights) @ before.conj().T).real) / old
+    return np.ascontiguousarray(((new_basis * window) @ old_basis.conj().T).real) / old_size
 
 
 @lru_cache(maxsize=64)
 def gaussian(length: int, sd: float) -> Matrix:
-    """Smoothing by `sd` pixels, with the edges repeated."""
+    """Return the matrix (length, length) of Gaussian smoothing, with the edge pixels repeated.
+
+    Args:
+        length: The number of pixels.
+        sd: The Gaussian's standard deviation, in pixels.
+    """
     if sd < 0.05:
         return np.eye(length)
     return ndimage.gaussian_filter1d(np.eye(length), sd, axis=0, mode="nearest")
 
 
-def slice_centres(count: int, ratio: float) -> NDArray[np.float64]:
-    """Where the slices of a stack `ratio` times as coarse lie, in slices of the `count` given.
+def slice_centres(num_slices: int, ratio: float) -> NDArray[np.float64]:
+    """Return the centres of a stack of thicker slices, as positions among the thin ones.
 
-    The two stacks share their middle. Slices cannot be made thinner than they are.
+    The two stacks have the same middle. Slices cannot be made thinner than they are.
+
+    Args:
+        num_slices: The number of thin slices.
+        ratio: The spacing of the thick slices, divided by that of the thin ones.
     """
     if ratio <= 1.05:
-        return np.arange(count, dtype=float)
-    coarse = max(round(count / ratio), 1)
-    return (count - 1) / 2 + ratio * (np.arange(coarse) - (coarse - 1) / 2)
+        return np.arange(num_slices, dtype=float)
+    num_thick = max(round(num_slices / ratio), 1)
+    return (num_slices - 1) / 2 + ratio * (np.arange(num_thick) - (num_thick - 1) / 2)
 
 
-def covering(count: int, centres: NDArray[np.float64]) -> NDArray[np.int64]:
-    """(count,) the coarse slice that is nearest to each of the fine ones."""
-    return np.searchsorted((centres[1:] + centres[:-1]) / 2, np.arange(count))
+def covering(num_slices: int, centres: NDArray[np.float64]) -> NDArray[np.int64]:
+    """Return (num_slices,) the index of the thick slice that is nearest to each thin one.
 
-
-def slice_profile(count: int, centres: NDArray[np.float64], width: float, edge: float) -> Matrix:
-    """Slabs of this `width` around `centres`, with edges softened by a Gaussian of SD `edge`.
-
-    All are in fine slices, each of which is taken as uniform over its own thickness.
+    Args:
+        num_slices: The number of thin slices.
+        centres: (thick slices,) from `slice_centres`.
     """
-    borders = np.arange(count + 1) - 0.5 - centres[:, None]
-    sd = max(edge, 1e-6)
+    return np.searchsorted((centres[1:] + centres[:-1]) / 2, np.arange(num_slices))
 
-    def integral(place: NDArray[np.float64]) -> NDArray[np.float64]:
-        z = place / sd
+
+def slice_profile(
+    num_slices: int, centres: NDArray[np.float64], thickness: float, edge_sd: float
+) -> Matrix:
+    """Return the weights (thick slices, num_slices) that average thin slices into thick ones.
+
+    The profile is a rectangle convolved with a Gaussian. Each thin slice is taken as uniform.
+
+    Args:
+        num_slices: The number of thin slices.
+        centres: (thick slices,) from `slice_centres`.
+        thickness: The width of the rectangle, in thin slices.
+        edge_sd: The Gaussian's standard deviation, in thin slices.
+    """
+    borders = np.arange(num_slices + 1) - 0.5 - centres[:, None]
+    sd = max(edge_sd, 1e-6)
+
+    def edge_integral(position: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Integrate a Gaussian-smoothed step up to `position`."""
+        z = position / sd
         return sd * (z * special.ndtr(z) + np.exp(-(z**2) / 2) / math.sqrt(2 * math.pi))
 
-    half = max(width, 1e-3) / 2
-    weights = np.diff(integral(borders + half) - integral(borders - half), axis=1).clip(0)
+    half = max(thickness, 1e-3) / 2
+    weights = np.diff(edge_integral(borders + half) - edge_integral(borders - half), axis=1).clip(0)
     return weights / weights.sum(axis=1, keepdims=True)

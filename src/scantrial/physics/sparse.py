@@ -11,7 +11,13 @@ from torch.nn import functional
 
 @dataclass(frozen=True)
 class Sparse:
-    """Compressed rows: row i has `values` at `columns`, from `starts[i]` up to `starts[i + 1]`."""
+    """A matrix in compressed sparse row (CSR) format.
+
+    Attributes:
+        starts: (rows + 1,) row i holds the entries from `starts[i]` up to `starts[i + 1]`.
+        columns: (entries,) the column of each entry, in int32.
+        values: (entries,) its value, in float32.
+    """
 
     starts: Tensor
     columns: Tensor
@@ -19,30 +25,36 @@ class Sparse:
 
     @classmethod
     def of(cls, matrix: sparse.csr_array | sparse.csc_array, device: torch.device) -> Self:
-        """The rows of a CSR matrix, or the columns of a CSC one."""
+        """Convert a SciPy matrix.
+
+        Args:
+            matrix: A CSR matrix, which is copied, or a CSC matrix, which gives its transpose.
+            device: The device of the result.
+        """
         starts, columns, values = map(
             torch.from_numpy, (matrix.indptr, matrix.indices, matrix.data)
         )
         return cls(starts.int().to(device), columns.int().to(device), values.float().to(device))
 
-    def transposed(self, width: int) -> Self:
+    def transpose(self, num_columns: int) -> Self:
+        """Return the transpose of this matrix, which has `num_columns` columns."""
         if not self.values.is_cpu:
-            return self.transposed_by_sorting(width)
-        parts = tuple(part.numpy() for part in (self.values, self.columns, self.starts))
-        matrix = sparse.csr_array(parts, shape=(len(self.starts) - 1, width))
+            return self.transposed_by_sorting(num_columns)
+        arrays = tuple(tensor.numpy() for tensor in (self.values, self.columns, self.starts))
+        matrix = sparse.csr_array(arrays, shape=(len(self.starts) - 1, num_columns))
         return self.of(matrix.tocsc(), self.values.device)
 
-    def transposed_by_sorting(self, width: int) -> Self:
-        """Slower than SciPy on a CPU, but it never leaves the device."""
+    def transposed_by_sorting(self, num_columns: int) -> Self:
+        """Transpose without leaving the device. On a CPU, this is slower than SciPy."""
         columns, order = self.columns.sort(stable=True)
-        every = torch.arange(width + 1, dtype=columns.dtype, device=columns.device)
+        all_columns = torch.arange(num_columns + 1, dtype=columns.dtype, device=columns.device)
         rows = torch.searchsorted(self.starts, order.int(), right=True, out_int32=True) - 1
-        starts = torch.searchsorted(columns, every, out_int32=True)
+        starts = torch.searchsorted(columns, all_columns, out_int32=True)
         return type(self)(starts, rows, self.values[order])
 
     def __matmul__(self, dense: Tensor) -> Tensor:
-        """The product with complex64 (columns, ...)."""
-        # An embedding bag is this very product, and several times faster than torch.sparse.
+        """Multiply `dense` (columns, ...) in complex64, to give (rows, ...)."""
+        # An embedding bag computes exactly this product, several times faster than torch.sparse.
         product = functional.embedding_bag(
             self.columns,
             torch.view_as_real(dense.resolve_conj().contiguous()).flatten(1),

@@ -1,8 +1,8 @@
-"""Regularised reconstructions. Each takes an encoding and its samples, and gives complex images.
+"""Regularised reconstructions, which turn an encoding A and its samples y into complex images.
 
-All are differentiable in the samples and in a trajectory, and none depends on the data's scale:
-the quadratic penalties by their form, and the L1 penalty because its weight is a share of the
-image's own level.
+All are differentiable in the samples, in a trajectory and in line weights. None depends on the
+scale of the data: the quadratic penalties by their form, and the L1 penalty because its weight is
+relative to the image's intensity.
 """
 
 import math
@@ -17,7 +17,7 @@ from scantrial.physics.wavelets import from_wavelets, to_wavelets
 from scantrial.recon.krylov import largest_eigenvalue, solve
 
 REGULARISATION = 0.01
-Shrink = Callable[[Tensor, float, int], Tensor]  # of images, the step's length and its number
+_ProximalOperator = Callable[[Tensor, float, int], Tensor]  # of images, step size and iteration
 
 
 def cg_sense(
@@ -26,7 +26,23 @@ def cg_sense(
     regularisation: float = REGULARISATION,
     iterations: int = 20,
 ) -> Tensor:
-    """Minimise |A x - y|^2 + regularisation |x|^2."""
+    """Reconstruct by CG-SENSE, which minimises |A x - y|^2 + lambda |x|^2.
+
+    Args:
+        encoding: The operator A.
+        samples: The measured y, in the shape that `encoding.forward` returns.
+        regularisation: The weight lambda.
+        iterations: The number of conjugate gradient steps.
+
+    Returns:
+        (batch, rows, columns) complex images.
+
+    Example:
+        >>> encoding = Encoding.of(torch.ones(1, 1, 8, 8), lines=torch.arange(-2, 2))
+        >>> samples = encoding.forward(torch.ones(1, 8, 8))
+        >>> cg_sense(encoding, samples, regularisation=0.25).abs().mean()  # 1 / (1 + lambda)
+        tensor(0.8000)
+    """
     return solve(encoding, encoding.adjoint(samples), iterations, regularisation)
 
 
@@ -36,15 +52,34 @@ def qpls(
     regularisation: float = REGULARISATION,
     iterations: int = 20,
 ) -> Tensor:
-    """Minimise |A x - y|^2 + regularisation |D x|^2, where D takes neighbours' differences."""
+    """Reconstruct by quadratically penalised least squares: minimise |A x - y|^2 + lambda |D x|^2.
 
-    def roughness(images: Tensor) -> Tensor:
+    D takes the differences between neighbouring pixels, down and across, with periodic edges.
+
+    Args:
+        encoding: The operator A.
+        samples: The measured y, in the shape that `encoding.forward` returns.
+        regularisation: The weight lambda.
+        iterations: The number of conjugate gradient steps.
+
+    Returns:
+        (batch, rows, columns) complex images.
+
+    Example:
+        >>> encoding = Encoding.of(torch.ones(1, 1, 8, 8), lines=torch.arange(-2, 2))
+        >>> samples = encoding.forward(torch.ones(1, 8, 8))
+        >>> qpls(encoding, samples).abs().mean().round(decimals=3)  # a flat image has no penalty
+        tensor(1.)
+    """
+
+    def apply_roughness_penalty(images: Tensor) -> Tensor:
+        """Return lambda D^H D x, which is a negative Laplacian."""
         result = images * (4 * regularisation)
-        for axis, step in ((1, 1), (1, -1), (2, 1), (2, -1)):
-            result.sub_(images.roll(step, axis), alpha=regularisation)
+        for axis, offset in ((1, 1), (1, -1), (2, 1), (2, -1)):
+            result.sub_(images.roll(offset, axis), alpha=regularisation)
         return result
 
-    return solve(encoding, encoding.adjoint(samples), iterations, penalty=roughness)
+    return solve(encoding, encoding.adjoint(samples), iterations, penalty=apply_roughness_penalty)
 
 
 def l1_wavelet(
@@ -54,87 +89,128 @@ def l1_wavelet(
     iterations: int | None = None,
     spin: bool = True,
 ) -> Tensor:
-    """Minimise |A x - y|^2 / 2 + regularisation `image_level` |W x|_1.
+    """Reconstruct by compressed sensing: minimise |A x - y|^2 / 2 + lambda level |W x|_1.
 
-    By default it takes 20 steps along a trajectory, and 50 of the cheaper ones on the grid. With
-    `spin`, the wavelets' grid shifts at each step, which removes their blocks.
+    W is an orthonormal wavelet transform, and the level is that of `image_level`.
+
+    Args:
+        encoding: The operator A.
+        samples: The measured y, in the shape that `encoding.forward` returns.
+        regularisation: The weight lambda.
+        iterations: The default is 20 primal-dual steps along a trajectory, and 50 of the cheaper
+            FISTA steps for Cartesian sampling.
+        spin: Whether to shift the wavelets' grid at each step (cycle spinning), which removes
+            blocking artefacts.
+
+    Returns:
+        (batch, rows, columns) complex images.
+
+    Example:
+        >>> encoding = Encoding.of(torch.ones(1, 1, 16, 16), lines=torch.arange(-4, 4))
+        >>> l1_wavelet(encoding, encoding.forward(torch.rand(1, 16, 16))).shape
+        torch.Size([1, 16, 16])
     """
 
-    def shrink(images: Tensor, step: float, count: int) -> Tensor:
-        shift = (5 * count % 16, 7 * count // 2 % 16) if spin else (0, 0)
-        return _soft_threshold(images, step * regularisation, shift)
+    def prox(images: Tensor, step_size: float, iteration: int) -> Tensor:
+        shift = (5 * iteration % 16, 7 * iteration // 2 % 16) if spin else (0, 0)
+        return _soft_threshold(images, step_size * regularisation, shift)
 
-    back = encoding.adjoint(samples)
-    level = image_level(encoding, back)
+    adjoint_image = encoding.adjoint(samples)
+    level = image_level(encoding, adjoint_image)
     if not isinstance(encoding, TrajectoryEncoding):
-        return _fista(encoding, back / level, shrink, iterations or 50) * level
-    step = min(max(0.03 / (regularisation or 1e-9), 1), 20)  # a light penalty needs long steps
-    return _primal_dual(encoding, samples / level[:, None], shrink, step, iterations or 20) * level
+        return _fista(encoding, adjoint_image / level, prox, iterations or 50) * level
+    step_size = min(max(0.03 / (regularisation or 1e-9), 1), 20)  # a light penalty needs long steps
+    samples = samples / level[:, None]
+    return _primal_dual(encoding, samples, prox, step_size, iterations or 20) * level
 
 
-def _fista(encoding: Encoding, back: Tensor, shrink: Shrink, iterations: int) -> Tensor:
-    step, pace = 1 / _gain(encoding), 1.0
-    image = ahead = shrink(step * back, step, 0)
-    for count in range(1, iterations):
-        moved = ahead.sub(encoding.normal(ahead) - back, alpha=step)
-        before, image = image, shrink(moved, step, count)
-        earlier, pace = pace, (1 + math.sqrt(1 + 4 * pace**2)) / 2
-        ahead = torch.lerp(image, before, (1 - earlier) / pace)
+def image_level(encoding: Encoding, adjoint_image: Tensor) -> Tensor:
+    """Estimate the typical magnitude of tissue, from one step of CG.
+
+    Args:
+        encoding: The operator A.
+        adjoint_image: (batch, rows, columns) A^H y.
+
+    Returns:
+        (batch, 1, 1) levels, with no gradient. An empty image has the level 1.
+    """
+    with torch.no_grad():
+        magnitude = solve(encoding, adjoint_image, 1).abs()
+        peak = magnitude.amax(dim=(1, 2), keepdim=True)
+        magnitude = magnitude / peak  # the squares of raw values may not fit in float32
+        # The mean is weighted by brightness, so that an empty background does not lower it.
+        level = peak * magnitude.square().sum((1, 2), True) / magnitude.sum((1, 2), True)
+        return level.nan_to_num(1)
+
+
+def _fista(
+    encoding: Encoding, adjoint_image: Tensor, prox: _ProximalOperator, iterations: int
+) -> Tensor:
+    """Run FISTA (Beck and Teboulle 2009) from zero."""
+    step_size, momentum = 1 / _lipschitz_bound(encoding), 1.0
+    image = extrapolated = prox(step_size * adjoint_image, step_size, 0)
+    for iteration in range(1, iterations):
+        gradient = encoding.normal(extrapolated) - adjoint_image
+        previous_image, previous_momentum = image, momentum
+        image = prox(extrapolated.sub(gradient, alpha=step_size), step_size, iteration)
+        momentum = (1 + math.sqrt(1 + 4 * momentum**2)) / 2
+        extrapolated = torch.lerp(image, previous_image, (1 - previous_momentum) / momentum)
     return image
 
 
 def _primal_dual(
-    encoding: TrajectoryEncoding, samples: Tensor, shrink: Shrink, step: float, iterations: int
+    encoding: TrajectoryEncoding,
+    samples: Tensor,
+    prox: _ProximalOperator,
+    step_size: float,
+    iterations: int,
 ) -> Tensor:
-    """Chambolle and Pock's method, with a dual step for each sample that falls with the density
-    around it (after Ong, Uecker and Lustig). The minimum is FISTA's, but a crowded centre does not
-    hold back the step."""
-    weights = _dual_step(encoding) / step
-    kept, taken = ((part / (1 + weights)).to(torch.complex64) for part in (1, weights))
-    # In the memory order that the operator works in.
-    measured = samples.permute(3, 2, 0, 1).contiguous().permute(2, 3, 1, 0)
-    dual = measured * -taken
+    """Run Chambolle and Pock's method, with k-space preconditioning (Ong, Uecker and Lustig).
+
+    Each sample has a dual step sigma that falls with the density around it. The minimum is the
+    same as FISTA's, but a crowded centre of k-space does not limit the step size.
+    """
+    sigma = _dual_step(encoding) / step_size
+    dual_decay = (1 / (1 + sigma)).to(torch.complex64)
+    residual_gain = (sigma / (1 + sigma)).to(torch.complex64)
+    # The samples are put in the memory order that the operator works in.
+    samples = samples.permute(3, 2, 0, 1).contiguous().permute(2, 3, 1, 0)
+    dual = samples * -residual_gain
     image = samples.new_zeros(len(samples), *encoding.shape)
-    for count in range(1, iterations + 1):
-        before, image = image, shrink(image.sub(encoding.adjoint(dual), alpha=step), step, count)
-        if count < iterations:
-            misfit = encoding.forward(torch.lerp(before, image, 2)) - measured
-            dual = torch.addcmul(dual * kept, misfit, taken)
+    for iteration in range(1, iterations + 1):
+        previous_image = image
+        image = prox(image.sub(encoding.adjoint(dual), alpha=step_size), step_size, iteration)
+        if iteration < iterations:
+            residual = encoding.forward(torch.lerp(previous_image, image, 2)) - samples
+            dual = torch.addcmul(dual * dual_decay, residual, residual_gain)
     return image
 
 
-def image_level(encoding: Encoding, back: Tensor) -> Tensor:
-    """(batch, 1, 1) the typical magnitude of tissue, from `back` = A^H y. It has no gradient."""
-    with torch.no_grad():
-        rough = solve(encoding, back, 1).abs()
-        peak = rough.amax(dim=(1, 2), keepdim=True)
-        rough = rough / peak  # squares of raw values may not fit in float32
-        # A mean weighted by brightness, which an empty background does not lower.
-        level = peak * rough.square().sum((1, 2), True) / rough.sum((1, 2), True)
-        return level.nan_to_num(1)
-
-
-def _gain(encoding: Encoding) -> float:
-    """The largest squared RSS of the maps: the norm of A^H A for a full Cartesian scan."""
-    return float(root_sum_of_squares(encoding.maps.detach()).max()) ** 2 or 1
+def _lipschitz_bound(encoding: Encoding) -> float:
+    """Bound the norm of A^H A for Cartesian sampling: (max RSS of the maps x max weight)^2."""
+    norm = float(root_sum_of_squares(encoding.maps.detach()).max())
+    if encoding.line_weights is not None:
+        norm *= float(encoding.line_weights.detach().abs().max())
+    return norm**2 or 1
 
 
 @torch.no_grad()
 def _dual_step(encoding: TrajectoryEncoding) -> Tensor:
-    """Weights P on the samples, as large as keeps the norm of A^H P A at about 1."""
-    # No maps can raise the norm above their gain times that of one flat coil, which is cheap.
-    flat, weights = encoding.with_maps(torch.ones_like(encoding.maps[:1, :1])), 1 / encoding.density
+    """Return weights P (samples, shots), scaled so that the norm of A^H P A is about 1."""
+    # The norm is at most the maps' bound times the norm for one uniform coil, which is cheap.
+    uniform_coil = encoding.with_maps(torch.ones_like(encoding.maps[:1, :1]))
+    weights = 1 / encoding.density
     start = torch.randn(1, *encoding.shape, 2, generator=torch.Generator().manual_seed(0))
     norm = largest_eigenvalue(
-        lambda image: flat.adjoint(weights * flat.forward(image)),
+        lambda image: uniform_coil.adjoint(weights * uniform_coil.forward(image)),
         torch.view_as_complex(start).to(weights.device),
         steps=4,
     )
-    return weights / (_gain(encoding) * norm)
+    return weights / (_lipschitz_bound(encoding) * norm)
 
 
 def _soft_threshold(images: Tensor, threshold: float, shift: tuple[int, int]) -> Tensor:
-    """Soft thresholding of the wavelet coefficients of shifted images."""
+    """Shrink each wavelet coefficient c to c max(1 - threshold / |c|, 0), on a shifted grid."""
     coefficients = to_wavelets(images.roll(shift, (1, 2)) if any(shift) else images)
     real, imaginary = torch.view_as_real(coefficients).unbind(-1)
     power = torch.addcmul(real * real, imaginary, imaginary).clamp_min(threshold**2 + 1e-30)

@@ -115,7 +115,10 @@ def compare(
     ] = None,
     in_order: Annotated[
         list[str] | None,
-        Option(help="Arms to test in a fixed order, longest first, with commas. May be repeated."),
+        Option(
+            help="Arms to test in a fixed order, longest first, with commas. May be repeated. A run's "
+            "table holds its own order."
+        ),
     ] = None,
     json: Json = False,
 ) -> None:

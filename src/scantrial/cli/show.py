@@ -91,6 +91,12 @@ def comparison(found: Comparison, json: bool) -> None:
         rows.append([arm, psnr, difference, f"{q.ssim:.3f}", f"{q.nmse:.4f}", verdict])
     if found.images:
         columns(rows)
+    if reasons := found.reasons:
+        print("\nWhy an arm is not non-inferior:")
+        for reason, subjects in reasons.items():
+            print(f"  {', '.join(subjects)}: {reason}")
+    if found.shortest:
+        print(f"\nShortest non-inferior scan: {found.shortest}")
 
 
 def _with_interval(value: float | None, interval: tuple[float, float] | None, form: str) -> str:

@@ -7,7 +7,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from scantrial.acquisition.imperfections import Factor, Imperfections
 from scantrial.report.plots import COLOURS, GREY, arm_colours
 from scantrial.report.results import Results
-from scantrial.stats.comparison import Accuracy
+from scantrial.stats.accuracy import Accuracy
 
 
 def frontier_figure(results: Results, target: str) -> Figure:
@@ -31,6 +31,10 @@ def _against_time(axes: Axes, results: Results, accuracy: dict[str, Accuracy]) -
     series = [(results.reference, [results.reference], "#111111")]
     for index, (scanner, frontier) in enumerate(results.frontiers.items()):
         series.append((scanner, frontier.order, COLOURS[index % len(COLOURS)]))
+    plotted = [arm for _, arms, _ in series for arm in arms]
+    if results.shortest and results.shortest not in plotted:
+        colour = COLOURS[len(results.frontiers) % len(COLOURS)]
+        series.append((results.shortest, [results.shortest], colour))
     taken: list[float] = []
     for label, arms, colour in series:
         places = []
@@ -38,9 +42,7 @@ def _against_time(axes: Axes, results: Results, accuracy: dict[str, Accuracy]) -
             time, own = results.cost[arm].scan_time_s or 0, accuracy[arm]
             places.append(time * 1.08 ** taken.count(time))  # equally long scans stand side by side
             taken.append(time)
-            passed = arm == results.reference or all(
-                outcome.non_inferior for outcome in results.findings[arm].values()
-            )
+            passed = arm == results.reference or arm in results.passed
             axes.plot([places[-1]] * 2, own.auc_ci, color=colour, linewidth=1)
             face = colour if passed else "white"
             axes.plot(places[-1], own.auc, "o", color=colour, markerfacecolor=face, zorder=3)

@@ -125,8 +125,8 @@ def limits(results: Results) -> list[str]:
             )
     if study["repeats"] == 1:
         found.append(
-            "Each fit was trained once, so the intervals count the choice of patients but not the "
-            "luck of training. Set repeats to count both."
+            "Each fit was trained once, so the intervals count only the choice of patients. The "
+            "verdicts also allow for an assumed luck of training. Set repeats to measure it."
         )
     if cohort.resampled_scans:
         rows, columns = cohort.matrix

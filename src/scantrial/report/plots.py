@@ -10,7 +10,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from scantrial.report.pictures import show_image
 from scantrial.report.results import Case, Results
 from scantrial.report.wording import percent
-from scantrial.stats.comparison import Outcome
+from scantrial.stats.accuracy import Outcome
 from scantrial.stats.image_quality import ImageOutcome
 from scantrial.stats.predictions import Readings
 from scantrial.stats.roc import roc_curve

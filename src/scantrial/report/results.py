@@ -1,12 +1,12 @@
 """`results.json`, and the pictures that go with it. Neither identifies a patient."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
 from scantrial.acquisition.gradients import Coordinates, Floats, Limits
 from scantrial.acquisition.imperfections import Factor, Imperfections
@@ -20,13 +20,6 @@ from scantrial.stats.operating_point import OperatingPoint
 from scantrial.stats.patient_calls import Chance
 
 ContrastSource = Literal["source", "curve", "relaxation"]
-
-
-class Floor(BaseModel):
-    """The AUROC of slice position alone."""
-
-    auc: float
-    auc_ci: Interval
 
 
 class Masks(BaseModel):
@@ -111,7 +104,7 @@ class Results(Comparison, Document):
 
     KIND: ClassVar[str] = "run"
     FILE: ClassVar[str] = "results.json"
-    VERSION: ClassVar[int] = 3  # versions 1 and 2 lack only keys with defaults
+    VERSION: ClassVar[int] = 4  # earlier versions lack only keys with defaults
 
     answer: str = ""
     failed: dict[str, str] = {}  # noqa: RUF012 (why, for each arm that is missing from the rest)
@@ -119,7 +112,6 @@ class Results(Comparison, Document):
     cost: dict[str, Cost]
     masks: dict[str, Masks]
     protocols: dict[str, Protocol] = {}  # noqa: RUF012
-    floor: dict[str, Floor]
     chance: dict[str, Chance] = {}  # noqa: RUF012
     patient_calls: dict[str, dict[str, OperatingPoint]] = {}  # noqa: RUF012
     patient_ranking: dict[str, dict[str, PatientRanking]] = {}  # noqa: RUF012
@@ -131,6 +123,14 @@ class Results(Comparison, Document):
     versions: dict[str, str]
     device: str
     precision: str
+
+    @model_validator(mode="after")
+    def _name_shortest(self) -> Self:
+        """Runs before version 4 do not name the shortest scan, so take it from their verdicts."""
+        if "shortest" not in self.model_fields_set:
+            times_s = {arm: cost.scan_time_s for arm, cost in self.cost.items() if cost.scan_time_s}
+            self.shortest = self.find_shortest(times_s)
+        return self
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,11 @@
 """A run's answer in words, worked out from its results."""
 
+from collections.abc import Iterator
+
 from scantrial.report.results import Results
-from scantrial.stats.comparison import Outcome
+from scantrial.stats.accuracy import Outcome
+from scantrial.stats.comparison import AnyOutcome
+from scantrial.stats.image_quality import IMAGE
 from scantrial.stats.measures import MeasureOutcome
 
 
@@ -27,150 +31,141 @@ def conditions(results: Results, arm: str) -> str:
 
 
 def answer(results: Results) -> str:
-    """The trial's answer in one sentence. Findings come before the look of the images."""
-    if results.measures:
-        return _about_measures(results)
-    return _about_findings(results) if results.cohort.targets else _about_images(results)
-
-
-def _about_measures(results: Results) -> str:
-    """Targets differ in kind and in margin, so an arm is described by its least certain one."""
-    arms = {
-        arm: {t: o for t, o in outcomes.items() if isinstance(o, Outcome | MeasureOutcome)}
+    """Return the trial's answer. Targets of diagnosis come before the look of the images."""
+    reference = {name: results.arms[results.reference][name] for name in results.deciding_targets}
+    arms = [
+        arm
         for arm, outcomes in results.arms.items()
-    }
-    name, reference = results.reference, arms.pop(results.reference)
-
-    def figure(outcome: Outcome | MeasureOutcome, named: bool = True) -> str:
-        if isinstance(outcome, Outcome):
-            return f"{'AUROC ' * named}{outcome.auc:.3f}"
-        return f"{(outcome.figure[0] + ' ') * named}{outcome.figure[1]:{outcome.form}}"
-
-    for target, own in reference.items():
-        floor = results.floor[target].auc if target in results.floor else 0.5
-        if own.auc_ci[0] <= max(floor, 0.5) if isinstance(own, Outcome) else not own.beats_floor:
-            return (
-                f"No answer: on {target} the reference, {name} ({figure(own)}), was not shown to "
-                "beat guessing, so matching it proves nothing."
-            )
-    arms = {arm: own for arm, own in arms.items() if len(own) == len(reference)}
+        if arm != results.reference and reference.keys() <= outcomes.keys()
+    ]
     if not arms:
-        return f"{name} reached {'; '.join(f'{figure(o)} on {t}' for t, o in reference.items())}."
+        figures = "; ".join(f"{' '.join(_figure(o))} on {name}" for name, o in reference.items())
+        return f"No arm was compared with {results.reference}, which reached {figures}."
+    for target, outcome in reference.items():
+        if outcome.reason:
+            return f"No answer on {target}. {outcome.reason}"
+    if results.frontiers:
+        return " ".join([_about_shortest(results, arms), *_about_scanners(results)])
+    return _about_better_images(results) or _about_arms(results, arms)
 
-    def doubt(arm: str) -> tuple[float, str]:
-        return max((o.non_inferiority_p or 0, target) for target, o in arms[arm].items())
 
-    def described(arm: str) -> str:
-        target = doubt(arm)[1]
-        shown = sum(bool(own.non_inferior) for own in arms[arm].values())
-        some = f"it was on {shown} of the {len(reference)}; " * (0 < shown < len(reference))
-        return (
-            f"({some}{'least surely ' * (len(reference) > 1)}on {target}, "
-            f"{figure(arms[arm][target])} "
-            f"against {figure(reference[target], False)})."
-        )
-
-    standard = f"as good as {name}" + (" on every target" if len(reference) > 1 else "")
-    if passed := [arm for arm in arms if all(own.non_inferior for own in arms[arm].values())]:
-        arm = min(passed, key=lambda arm: (results.cost[arm].fraction, doubt(arm)))
-        return f"Yes: {arm}, {conditions(results, arm)}, was {standard} {described(arm)}"
-    undecided = [arm for arm in arms if all(o.verdict != "inferior" for o in arms[arm].values())]
-    arm = min(undecided or arms, key=doubt)
+def _about_arms(results: Results, arms: list[str]) -> str:
+    """Say whether any arm passed, and otherwise why the closest did not."""
+    if results.passed:
+        arm = results.shortest or min(results.passed, key=lambda arm: results.cost[arm].fraction)
+        claim = f"Yes: {arm}, {conditions(results, arm)}, was {_standard(results)}"
+        no_saving = "" if results.shortest else f" It is no quicker than {results.reference}."
+        return f"{claim} {_evidence(results, arm)}.{no_saving}"
+    undecided = [arm for arm in arms if _weakest(results, arm)[1].verdict != "inferior"]
+    arm = min(undecided or arms, key=lambda arm: _doubt(_weakest(results, arm)[1]))
     claim = "Inconclusive: no arm was shown to be" if undecided else "No: no arm was"
-    return f"{claim} {standard}. The closest was {arm}, {conditions(results, arm)} {described(arm)}"
-
-
-def _about_images(results: Results) -> str:
-    others = dict(results.images)
-    reference = others.pop(results.reference)
-    if not others:
-        return f"The only arm, {results.reference}, reached a PSNR of {reference.psnr:.1f} dB."
-    best = max(others, key=lambda arm: others[arm].psnr)
-    standard = f"as good as {results.reference} to within {results.margin_db:g} dB"
-    if better := [arm for arm in others if others[arm].superior]:
-        arm = max(better, key=lambda arm: others[arm].psnr)
-        claim = f"Better: {{}} gave better images than {results.reference}"
-    elif passed := [arm for arm in others if others[arm].non_inferior]:
-        arm = min(passed, key=lambda arm: (results.cost[arm].fraction, -others[arm].psnr))
-        claim = f"Yes: {{}} was {standard}"
-    elif any(outcome.verdict == "inconclusive" for outcome in others.values()):
-        arm, claim = best, f"Inconclusive: no arm was shown to be {standard}; {{}} came closest"
-    else:
-        arm, claim = best, f"No: no arm was {standard}; {{}} came closest"
-    low, high = others[arm].difference_ci or (0, 0)
     return (
-        claim.format(f"{arm}, {conditions(results, arm)},")
-        + f" (PSNR {others[arm].psnr:.1f} against {reference.psnr:.1f} dB; difference "
-        f"{others[arm].difference:+.1f}, 95% interval {low:+.1f} to {high:+.1f})."
+        f"{claim} {_standard(results)}. The closest was {arm}, {conditions(results, arm)} "
+        f"{_evidence(results, arm)}. {_weakest(results, arm)[1].reason or ''}"
+    ).rstrip()
+
+
+def _about_better_images(results: Results) -> str | None:
+    images = results.images
+    better = [arm for arm in images if images[arm].superior]
+    if not better or results.deciding_targets != [IMAGE]:
+        return None
+    arm = max(better, key=lambda arm: images[arm].psnr)
+    shortest = f" The shortest scan that was {_standard(results)} is {results.shortest}."
+    return (
+        f"Better: {arm}, {conditions(results, arm)}, gave better images than {results.reference} "
+        f"{_evidence(results, arm)}.{'' if results.shortest in (None, arm) else shortest}"
     )
 
 
-def _about_findings(results: Results) -> str:
-    reference = results.findings[results.reference]
-    for target, outcome in reference.items():
-        floor = results.floor[target].auc if target in results.floor else 0.5
-        if outcome.auc_ci[0] <= max(floor, 0.5):  # anything is as good as a reader that fails
-            rival = f"slice position alone ({floor:.3f})" if floor > 0.55 else "chance"
-            return (
-                f"No answer: on {target} the reference, {results.reference} (AUROC "
-                f"{outcome.auc:.3f}), was not shown to beat {rival}, so matching it proves nothing."
-            )
-    others = [arm for arm in results.findings if arm != results.reference]
-    if not others:
-        areas = " and ".join(f"{o.auc:.3f} for {target}" for target, o in reference.items())
-        return f"The only arm, {results.reference}, reached an AUROC of {areas}."
-
-    def worst(arm: str) -> str:
-        return min(reference, key=lambda target: results.findings[arm][target].difference or 0)
-
-    def described(arm: str) -> tuple[str, str]:
-        target, outcome = worst(arm), results.findings[arm][worst(arm)]
-        low, high = outcome.difference_ci or (0, 0)
-        figures = (
-            f"AUROC {outcome.auc:.3f} against {reference[target].auc:.3f}"
-            + (f" on {target}, its weakest target" if len(reference) > 1 else "")
-            + f"; difference {outcome.difference:+.3f}, 95% interval {low:+.3f} to {high:+.3f}"
-        )
-        return f"{arm}, {conditions(results, arm)},", figures
-
-    def gap(arm: str) -> float:
-        return -(results.findings[arm][worst(arm)].difference or 0)
-
-    verdicts = {arm: {o.verdict for o in results.findings[arm].values()} for arm in others}
-    standard = f"as good as {results.reference} to within {results.margin:g} AUROC"
-
-    def caveat(arm: str) -> str:
-        small = [o.small_lesions for o in results.findings[arm].values() if o.small_lesions]
-        lost = max((-(o.difference or 0) for o in small), default=0)
-        return f", though on small lesions it lost {lost:.3f}" if lost > results.margin else ""
-
-    def on_scanner(scanner: str) -> str:
-        frontier, whole = results.frontiers[scanner], results.cost[results.reference]
-        arm = frontier.shortest or frontier.order[0]
-        cost, figures = results.cost[arm], described(arm)[1]
-        size = f"{cost.lines} readouts a slice in {seconds(cost.scan_time_s)}"
-        opening = f"On {scanner}, " if results.protocols[arm].scanner.name else ""
-        if not frontier.shortest:
-            return (
-                f"{opening}no scan was shown to be {standard}. Testing stopped at the "
-                f"longest, {arm}: {size} ({figures})."
-            )
+def _about_shortest(results: Results, arms: list[str]) -> str:
+    """Name the shortest scan of all arms, in a frontier or not."""
+    standard, reference = _standard(results), _size(results, results.reference)
+    if arm := results.shortest:
+        scanner = results.protocols[arm].scanner.name
         return (
-            f"{opening}the shortest scan shown to be {standard} is {arm}: {size}, against "
-            f"{whole.lines} in {seconds(whole.scan_time_s)} ({figures}){caveat(arm)}."
+            f"{f'On {scanner}, the' if scanner else 'The'} shortest scan shown to be {standard} is "
+            f"{arm}: {_size(results, arm)}, against {reference} {_evidence(results, arm)}."
         )
+    if not results.passed:
+        return f"No scan was shown to be {standard}."
+    arm = min(results.passed, key=lambda arm: results.cost[arm].scan_time_s or 0)
+    return (
+        f"No quicker scan was shown to be {standard}. The arm {arm} passed, but takes as long or "
+        f"longer: {_size(results, arm)}, against {reference} {_evidence(results, arm)}."
+    )
 
-    if results.frontiers:
-        return " ".join(own[0].upper() + own[1:] for own in map(on_scanner, results.frontiers))
-    if passed := [arm for arm in others if verdicts[arm] == {"non-inferior"}]:
-        cheapest = min(passed, key=lambda arm: (results.cost[arm].fraction, gap(arm)))
-        arm, figures = described(cheapest)
-        return f"Yes: {arm} was {standard} ({figures}){caveat(cheapest)}."
-    if undecided := [arm for arm in others if "inferior" not in verdicts[arm]]:
-        arm, figures = described(min(undecided, key=gap))
-        return (
-            f"Inconclusive: no arm was shown to be {standard}, but {arm} came closest and is not "
-            f"ruled out ({figures})."
-        )
-    arm, figures = described(min(others, key=gap))
-    return f"No: no arm was {standard}, and the closest, {arm} was clearly worse ({figures})."
+
+def _about_scanners(results: Results) -> Iterator[str]:
+    """Say how far each frontier came, if it did not give the shortest scan."""
+    for scanner, frontier in results.frontiers.items():
+        if frontier.shortest and frontier.shortest != results.shortest:
+            size = _size(results, frontier.shortest)
+            yield f"On {scanner}, the frontier reached {frontier.shortest}: {size}."
+        elif not frontier.shortest and (arm := frontier.stopped_at):
+            yield (
+                f"On {scanner}, testing stopped at {arm}: {_size(results, arm)} "
+                f"{_evidence(results, arm)}. {_weakest(results, arm)[1].reason}"
+            )
+
+
+def _size(results: Results, arm: str) -> str:
+    cost = results.cost[arm]
+    readouts = "1 readout" if cost.lines == 1 else f"{cost.lines} readouts"
+    return f"{readouts} a slice in {seconds(cost.scan_time_s)}"
+
+
+def _standard(results: Results) -> str:
+    """Return what it means to pass, as in "as good as full to within 0.02 AUROC"."""
+    standard, targets = f"as good as {results.reference}", results.deciding_targets
+    if results.measures:  # whose margins differ
+        return f"{standard} on every target" if len(targets) > 1 else standard
+    if targets == [IMAGE]:
+        return f"{standard} to within {results.margin_db:g} dB"
+    return f"{standard} to within {results.margin:g} AUROC"
+
+
+def _doubt(outcome: AnyOutcome) -> tuple[int, float]:
+    """Rank outcomes from the surest pass to the surest failure."""
+    verdicts = (None, "non-inferior", "inconclusive", "inferior")
+    return verdicts.index(outcome.verdict), outcome.non_inferiority_p or 0
+
+
+def _weakest(results: Results, arm: str) -> tuple[str, AnyOutcome]:
+    """Return the arm's least certain target and its outcome."""
+    outcomes = results.arms[arm]
+    targets = [name for name in results.deciding_targets if name in outcomes]
+    target = max(targets, key=lambda name: _doubt(outcomes[name]))
+    return target, outcomes[target]
+
+
+def _format(outcome: AnyOutcome) -> str:
+    if isinstance(outcome, MeasureOutcome):
+        return outcome.form
+    return ".3f" if isinstance(outcome, Outcome) else ".1f"
+
+
+def _figure(outcome: AnyOutcome) -> tuple[str, str]:
+    """Return the name of what is compared, and its value as text."""
+    form = _format(outcome)
+    if isinstance(outcome, MeasureOutcome):
+        return outcome.figure[0], f"{outcome.figure[1]:{form}}"
+    if isinstance(outcome, Outcome):
+        return "AUROC", f"{outcome.auc:{form}}"
+    return "PSNR", f"{outcome.psnr:{form}} dB"
+
+
+def _evidence(results: Results, arm: str) -> str:
+    """Return in brackets the arm's figures on its weakest target, and any loss on small lesions."""
+    target, outcome = _weakest(results, arm)
+    form, (low, high) = f"+{_format(outcome)}", outcome.difference_ci or (0, 0)
+    where = f" on {target}, its weakest target" if len(results.deciding_targets) > 1 else ""
+    small = [o.small_lesions for o in results.findings[arm].values() if o.small_lesions]
+    lost = max((-(accuracy.difference or 0) for accuracy in small), default=0)
+    caveat = f"; on small lesions it lost {lost:.3f}" if lost > results.margin else ""
+    name, value = _figure(outcome)
+    _, reference_value = _figure(results.arms[results.reference][target])
+    return (
+        f"({name} {value} against {reference_value}{where}; difference "
+        f"{outcome.difference:{form}}, 95% interval {low:{form}} to {high:{form}}{caveat})"
+    )

@@ -1,21 +1,62 @@
 """The floor: what a slice's position gives away before anything is measured."""
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
+from pydantic import BaseModel
 from scipy import ndimage
 
-_BINS = 100
+from scantrial.stats.estimate import Interval
+
+_BINS, _SMOOTHING_BINS, _FOLDS = 100, 5, 5
+
+Floats = NDArray[np.float64]
 
 
-def score_by_position(
-    known_position: NDArray[np.float64],
-    known_truth: NDArray[np.float64],
-    position: NDArray[np.float64],
-) -> NDArray[np.float64]:
-    """The smoothed share of positives among known slices at each `position` (0 to 1)."""
-    positives, slices = (
-        ndimage.gaussian_filter1d(np.histogram(known_position, _BINS, (0, 1), weights=w)[0], 5)
-        for w in (known_truth, np.ones_like(known_truth))
+class Floor(BaseModel):
+    """The AUROC of slice position alone."""
+
+    auc: float
+    auc_ci: Interval
+
+
+def score_by_position(known_position: Floats, known_truth: Floats, position: Floats) -> Floats:
+    """Return the smoothed mean label of the known slices at each position.
+
+    Args:
+        known_position: (known slices,) each one's place in its stack, from 0 to 1.
+        known_truth: (known slices,) their labels.
+        position: (slices,) the places to score.
+    """
+    label_sums, counts = (
+        ndimage.gaussian_filter1d(
+            np.histogram(known_position, _BINS, (0, 1), weights=weights)[0], _SMOOTHING_BINS
+        )
+        for weights in (known_truth, np.ones_like(known_truth))
     )
-    share = (positives + 1e-6 * known_truth.mean()) / (slices + 1e-6)
-    return np.interp(position, (np.arange(_BINS) + 0.5) / _BINS, share)
+    mean_label = (label_sums + 1e-6 * known_truth.mean()) / (counts + 1e-6)
+    return np.interp(position, (np.arange(_BINS) + 0.5) / _BINS, mean_label)
+
+
+def cross_validate_position(cases: pd.DataFrame) -> Floats | None:
+    """Score each slice by its position, from the labels of other patients.
+
+    Args:
+        cases: a row for each slice, with `patient`, `scan`, `slice` and `truth`.
+
+    Returns:
+        (rows,) scores, or None if there is only one patient or no scan has several slices.
+    """
+    number = cases["slice"].astype(float)
+    stacks = number.groupby([cases["patient"], cases["scan"]])
+    first, last = stacks.transform("min"), stacks.transform("max")
+    fold = pd.factorize(cases["patient"].astype(str), sort=True)[0] % _FOLDS
+    if (first == last).all() or not fold.any():
+        return None
+    position = ((number - first + 0.5) / (last - first + 1)).to_numpy()
+    truth, scores = cases["truth"].to_numpy(float), np.empty(len(cases))
+    for held_out in (fold == index for index in np.unique(fold)):
+        scores[held_out] = score_by_position(
+            position[~held_out], truth[~held_out], position[held_out]
+        )
+    return scores

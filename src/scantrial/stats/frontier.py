@@ -1,23 +1,23 @@
-"""The shortest scan that is non-inferior, by testing arms in an order fixed beforehand.
+"""Verdicts over the whole family of arms, some of which are tested in a fixed order.
 
 A sequence stops at its first failure, so any false claim needs one on the first arm that is truly
 too short. That arm's test alone bounds the error, however many arms there are. An arm passes only
-on all its targets, which needs no correction either (an intersection-union test).
+on all its targets, which needs no correction either (an intersection-union test). The arms in no
+sequence get Holm's correction, and share the level equally with the sequences.
 """
 
-import math
 from collections.abc import Collection, Mapping, Sequence
 
 from pydantic import BaseModel
 
 from scantrial.base.errors import InputError, suggest
-from scantrial.stats.non_inferiority import MarginTest
-from scantrial.stats.verdicts import ALPHA, Judgement, judge
+from scantrial.stats.evidence import Evidence
+from scantrial.stats.verdicts import ALPHA, Judgement, Verdict, holm
 
-# The smallest trial on which the test's error rate was simulated, and those with its rarer class.
-LEAST_PATIENTS, LEAST_OF_A_CLASS = 30, 10
+MIN_PROSPECTIVE_PATIENTS = 30
 
-Tests = Mapping[str, Mapping[str, MarginTest]]  # by arm, then by target
+EvidenceByArm = Mapping[str, Mapping[str, Evidence]]  # by arm, then by target
+Key = tuple[str, str]  # an arm and a target
 
 
 class Frontier(BaseModel):
@@ -26,7 +26,8 @@ class Frontier(BaseModel):
     Attributes:
         order: the arms, longest scan first.
         alpha: the one-sided level of each test, which is this sequence's share of the whole.
-        shortest: the last arm to pass, or None if the first failed.
+        shortest: the last arm to pass. It is None if the first failed, or if scan times are known
+            and that arm is no quicker than the reference.
         stopped_at: the first arm to fail, or None if all passed.
         prospective_patients: for a new trial of `shortest` alone against the reference to have 80%
             power on its weakest target, if the difference is as seen but no better than zero.
@@ -42,9 +43,15 @@ class Frontier(BaseModel):
 def check_order(
     in_order: Mapping[str, Sequence[str]], arms: Collection[str], reference: str
 ) -> None:
-    """Refuse sequences that cannot be tested. `arms` are those that have findings."""
+    """Refuse sequences that cannot be tested.
+
+    Args:
+        in_order: by label, the arms of each sequence.
+        arms: the arms that have a target other than image quality.
+        reference: the arm that the others are tested against.
+    """
     others = [arm for arm in arms if arm != reference]
-    seen = set()
+    listed = set()
     for label, order in in_order.items():
         where = f"The sequence '{label}'"
         if isinstance(order, str) or not order:
@@ -58,67 +65,83 @@ def check_order(
             if arm not in others:
                 remedy = suggest(arm, others) if others else "Add its truths and scores."
                 raise InputError(f"{where} names '{arm}', which is no arm with findings. {remedy}")
-            if arm in seen:
+            if arm in listed:
                 raise InputError(f"{where} repeats the arm '{arm}'. List each once, in one only.")
-            seen.add(arm)
+            listed.add(arm)
 
 
 def judge_arms(
-    tests: Tests,
-    in_order: Mapping[str, Sequence[str]],
-    patients: Mapping[str, Mapping[str, int]],
-    guessed: Collection[str] = (),
-) -> tuple[dict[tuple[str, str], Judgement], dict[str, Frontier]]:
-    """A judgement for each (arm, target), and a frontier for each sequence.
+    evidence: EvidenceByArm, in_order: Mapping[str, Sequence[str]]
+) -> tuple[dict[Key, Judgement], dict[str, Frontier]]:
+    """Return a judgement for each arm and target, and a frontier for each sequence.
 
-    Arms in no sequence are a family of their own, with Holm's correction. `patients` is keyed as
-    `tests` is. On the `guessed` targets the reference is no better than chance: anything is as good
-    as that, so matching it earns no verdict.
+    Args:
+        evidence: for every arm but the reference.
+        in_order: by label, the arms of each sequence, longest scan first.
     """
-    ordered = [arm for order in in_order.values() for arm in order]
-    judgements = _holm({arm: tests[arm] for arm in tests if arm not in ordered})
-    for key, judgement in judgements.items():
-        if key[1] in guessed and judgement.verdict == "non-inferior":
-            judgements[key] = judgement._replace(verdict="inconclusive")
-    # The order protects only claims of non-inferiority. "Inferior" still needs Holm's correction.
-    unordered = _holm({arm: tests[arm] for arm in ordered})
-    frontiers = {}
+    family = {(arm, target): evidence[arm][target] for arm in evidence for target in evidence[arm]}
+    ordered = {arm for order in in_order.values() for arm in order}
+    unordered = {key: case.p for key, case in family.items() if key[0] not in ordered}
+    shares = len(in_order) + (1 if unordered else 0)
+    adjusted = {key: min(shares * p, 1) for key, p in _adjust(unordered).items()}
+    frontiers, held_back = {}, {}
     for label, order in in_order.items():
-        frontier = frontiers[label] = Frontier(order=list(order), alpha=ALPHA / len(in_order))
-        worst = 0.0
+        frontier = frontiers[label] = Frontier(order=list(order), alpha=ALPHA / shares)
+        largest_p = 0.0
         for arm in order:
-            worst = max(worst, *(test.p for test in tests[arm].values()))
-            adjusted = min(worst * len(in_order), 1)
-            if frontier.stopped_at is None:
-                if adjusted < ALPHA and set(tests[arm]).isdisjoint(guessed):
-                    frontier.shortest = arm
-                else:
-                    frontier.stopped_at = arm
-            for target in tests[arm]:
-                p, _, verdict = unordered[arm, target]
-                if frontier.stopped_at is None:
-                    verdict = "non-inferior"
-                elif verdict != "inferior":
-                    verdict = "inconclusive"
-                judgements[arm, target] = Judgement(p, adjusted, verdict)
-        if frontier.shortest is not None:
-            frontier.prospective_patients = max(
-                _prospective(test, patients[frontier.shortest][target])
-                for target, test in tests[frontier.shortest].items()
-            )
+            weakest = max(evidence[arm], key=lambda target: evidence[arm][target].p)
+            largest_p = max(largest_p, evidence[arm][weakest].p)
+            adjusted |= {(arm, target): min(shares * largest_p, 1) for target in evidence[arm]}
+            if adjusted[arm, weakest] < ALPHA:
+                frontier.shortest = arm
+                frontier.prospective_patients = _plan_trial(evidence[arm].values())
+            elif frontier.stopped_at:
+                stop = f"Testing stopped at the longer scan {frontier.stopped_at}, which failed."
+                held_back |= {(arm, target): stop for target in evidence[arm]}
+            else:
+                frontier.stopped_at = arm
+                stop = f"An arm of a frontier must pass on every target, and it failed {weakest}."
+                held_back |= {(arm, target): stop for target in evidence[arm] if target != weakest}
+    # The order protects only claims of non-inferiority. "Inferior" always needs Holm's correction.
+    p_inferior = _adjust({key: case.p_inferior for key, case in family.items()})
+    judgements = {
+        key: _judge(case, adjusted[key], p_inferior[key], held_back.get(key))
+        for key, case in family.items()
+    }
     return judgements, frontiers
 
 
-def _holm(tests: Tests) -> dict[tuple[str, str], Judgement]:
-    flat = {(arm, target): test for arm in tests for target, test in tests[arm].items()}
-    if not flat:
-        return {}
-    family = list(flat.values())
-    found = judge([t.difference for t in family], [t.margin for t in family], [t.p for t in family])
-    return dict(zip(flat, found, strict=True))
+def _adjust(p_values: Mapping[Key, float]) -> dict[Key, float]:
+    return dict(zip(p_values, holm(list(p_values.values())), strict=True))
 
 
-def _prospective(test: MarginTest, patients: int) -> int:
-    # The winner was selected, so an arm that seems better than the reference is taken as equal.
-    growth = max(test.growth(at_most=0), LEAST_OF_A_CLASS / test.difference.patients)
-    return max(math.ceil(growth * patients), LEAST_PATIENTS)
+def _plan_trial(targets: Collection[Evidence]) -> int:
+    return max(MIN_PROSPECTIVE_PATIENTS, *(case.prospective_patients or 0 for case in targets))
+
+
+def _judge(
+    evidence: Evidence, p_adjusted: float, p_inferior: float, held_back: str | None
+) -> Judgement:
+    """Give the verdict. `held_back` says how the order of testing kept the arm from passing."""
+    verdict: Verdict
+    if p_adjusted < ALPHA:
+        verdict, reason = "non-inferior", None
+    elif p_inferior < ALPHA:
+        verdict, reason = "inferior", "Its loss was shown to exceed the margin."
+    else:
+        failed = (hurdle.reason for hurdle in evidence.hurdles if hurdle.p >= ALPHA)
+        verdict = "inconclusive"
+        reason = (
+            evidence.objection
+            or next(failed, held_back)
+            or f"It would pass alone (p = {evidence.p:.2g}), but not after the correction for the "
+            "other arms and targets."
+        )
+    return Judgement(
+        non_inferiority_p=evidence.p,
+        non_inferiority_p_adjusted=p_adjusted,
+        non_inferior=verdict == "non-inferior",
+        verdict=verdict,
+        reason=reason,
+        patients_needed=evidence.patients_needed if verdict == "inconclusive" else None,
+    )

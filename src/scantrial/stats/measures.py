@@ -1,28 +1,42 @@
-"""Numbers, classes and outlines as outcomes: each patient's mean, paired with the reference's."""
+"""Numbers, classes and segmentations: each patient's mean, paired with the reference's."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from pydantic import BaseModel
 
 from scantrial.base.errors import InputError
-from scantrial.stats.estimate import Z95, Estimate, Interval, patient_mean
+from scantrial.stats.estimate import Z95, Interval, patient_mean
+from scantrial.stats.evidence import Evidence, object_to_size
+from scantrial.stats.floor import cross_validate_position
 from scantrial.stats.non_inferiority import MarginTest
 from scantrial.stats.operating_point import proportion_interval
-from scantrial.stats.predictions import CASE, CLASS, DICE, number_targets, with_cases
-from scantrial.stats.verdicts import Verdict
+from scantrial.stats.patient_means import PairedMeans, mean_by_patient
+from scantrial.stats.predictions import (
+    ABSTAINED,
+    CASE,
+    CLASS,
+    DICE,
+    number_targets,
+    target_names,
+    with_cases,
+)
+from scantrial.stats.verdicts import Judgement
 
+NUMBER = "number"
 MARGIN_DICE, MARGIN_ACCURACY, MARGIN_OF_SD = 0.02, 0.05, 0.1
+MIN_REFERENCE_DICE = 0.5
+SD_BETWEEN_FITS = 0.01  # of a Dice or an accuracy
+SD_BETWEEN_FITS_OF_FLOOR = 0.02  # of a mean absolute error, as a fraction of its floor
 
 
-class MeasureOutcome(BaseModel):
+class MeasureOutcome(Judgement):
     """One arm on one target. The fields from `difference` on are None for the reference.
 
-    `floor` is what one answer for everybody would score at best.
+    Attributes:
+        floor: the best that one answer for everybody, or slice position alone, would score.
     """
 
     patients: int
@@ -32,11 +46,6 @@ class MeasureOutcome(BaseModel):
     difference: float | None = None
     difference_ci: Interval | None = None
     p_value: float | None = None
-    non_inferiority_p: float | None = None
-    non_inferiority_p_adjusted: float | None = None
-    non_inferior: bool | None = None
-    verdict: Verdict | None = None
-    patients_needed: int | None = None
 
     @property
     def figure(self) -> tuple[str, float, Interval]:
@@ -45,7 +54,9 @@ class MeasureOutcome(BaseModel):
 
     @property
     def beats_floor(self) -> bool:
-        return self.figure[2][0] > self.floor + self.margin * (self.floor == 0)
+        """Whether it is shown to beat the floor, and lies more than the margin beyond it."""
+        _, value, (low, _) = self.figure
+        return min(low, value - self.margin) > self.floor
 
     @property
     def form(self) -> str:
@@ -68,11 +79,11 @@ class NumberOutcome(MeasureOutcome):
 
     @property
     def beats_floor(self) -> bool:
-        return self.mae_ci[1] < self.floor
+        return max(self.mae_ci[1], self.mae + self.margin) < self.floor
 
 
 class ClassOutcome(MeasureOutcome):
-    """`confusion` has a row for each true class, and is summed over repeats."""
+    """The accuracy. `confusion` has a row for each true class, and is summed over repeats."""
 
     accuracy: float
     accuracy_ci: Interval
@@ -85,6 +96,8 @@ class ClassOutcome(MeasureOutcome):
 
 
 class OutlineOutcome(MeasureOutcome):
+    """The Dice of a segmentation."""
+
     dice: float
     dice_ci: Interval
 
@@ -93,17 +106,15 @@ class OutlineOutcome(MeasureOutcome):
         return "Dice", self.dice, self.dice_ci
 
 
-class Measured(NamedTuple):
-    arm: str
-    target: str
-    outcome: NumberOutcome | ClassOutcome | OutlineOutcome
-    test: MarginTest | None
-
-
 def measure_targets(frame: pd.DataFrame, named: Collection[str]) -> dict[str, str]:
-    """The kind of each target that is not binary. `named` are those that were given a margin."""
-    targets = frame["target"] if "target" in frame else pd.Series("target", frame.index)
-    kinds = dict.fromkeys(number_targets(frame, named), "number")
+    """Return the kind of each target that is not binary.
+
+    Args:
+        frame: the predictions.
+        named: the targets that were given a margin.
+    """
+    targets = target_names(frame)
+    kinds = dict.fromkeys(number_targets(frame, named), NUMBER)
     for column in (CLASS, DICE):
         kinds |= dict.fromkeys(targets[frame[column].notna()] if column in frame else [], column)
     return {target: kinds[target] for target in targets.unique() if target in kinds}
@@ -111,117 +122,178 @@ def measure_targets(frame: pd.DataFrame, named: Collection[str]) -> dict[str, st
 
 def compare_measure(
     rows: pd.DataFrame, kind: str, reference: str, margin: float | None, source: object
-) -> Iterator[Measured]:
-    """Every arm that has rows of one target."""
+) -> tuple[dict[str, MeasureOutcome], dict[str, Evidence]]:
+    """Return by arm the outcomes on one target, and the evidence for each arm but the reference.
+
+    Args:
+        rows: every arm's predictions of the target.
+        kind: as `measure_targets` gives it.
+        reference: the arm that the others are tested against.
+        margin: the loss that would not matter, or None for the default of this kind.
+        source: what error messages call the table.
+    """
     rows = rows.dropna(subset=DICE if kind == DICE else "truth")
     if rows.empty:
-        return
-    rows = with_cases(rows, source, [CLASS] * (kind == CLASS))
-    target = str(rows["target"].iloc[0])
-    where = f"{source}: target '{target}'"
-    if kind != DICE and not np.isfinite(rows["score"]).all():
+        return {}, {}
+    has_slice_numbers = "slice" in rows
+    rows = with_cases(rows, source, [CLASS] if kind == CLASS else [])
+    where = f"{source}: target '{rows['target'].iloc[0]}'"
+    by_arm = _score_cases(rows, kind, where).groupby("arm", sort=False)
+    arms = {str(arm): cases for arm, cases in by_arm}
+    _check_pairing(arms, reference, where)
+    baseline = arms[reference]
+    margin = _choose_margin(margin, kind, baseline, where)
+    floor = _measure_floor(baseline, kind, has_slice_numbers)
+    outcomes = {arm: _describe(cases, kind, margin, floor) for arm, cases in arms.items()}
+    objection = outcomes[reference].reason = _object_to_reference(outcomes[reference])
+    failure_loss = _failure_loss(baseline, outcomes[reference])
+    sd_between_fits = SD_BETWEEN_FITS_OF_FLOOR * floor if kind == NUMBER else SD_BETWEEN_FITS
+    evidence = {}
+    for arm in (arm for arm in arms if arm != reference):
+        changes = mean_by_patient(arms[arm], "value") - mean_by_patient(baseline, "value")
+        gains = -changes if kind == NUMBER else changes
+        test = _test_gains(gains, kind, margin)
+        difference = replace(test.difference, value=float(changes.mean()))
+        outcomes[arm].difference, outcomes[arm].p_value = difference.value, difference.p_differs()
+        outcomes[arm].difference_ci = difference.interval(-math.inf, math.inf)
+        means = PairedMeans.from_rows(gains, arms[arm], baseline, sd_between_fits)
+        evidence[arm] = means.weigh(test, failure_loss, objection)
+    return outcomes, evidence
+
+
+def _score_cases(rows: pd.DataFrame, kind: str, where: str) -> pd.DataFrame:
+    """Return a row for each case, whose `value` is its Dice, its absolute error or its hit."""
+    if kind == DICE:
+        if not rows[DICE].between(0, 1).all():
+            raise InputError(f"{where} has a Dice outside 0 to 1. Give fractions.")
+        return rows.assign(value=rows[DICE])
+    if not np.isfinite(rows["score"]).all():
         raise InputError(f"{where} needs a score wherever it has a truth. Fill those in.")
-    cases = {DICE: _outlines, CLASS: _classes, "number": _numbers}[kind](rows, where)
-    arms = {str(arm): own for arm, own in cases.groupby("arm", sort=False)}
+    if kind == NUMBER:
+        errors = (rows["score"] - rows["truth"]).astype(float)
+        return rows.assign(error=errors, value=errors.abs())
+    key = ["arm", *CASE, "repeat"]
+    cases = rows[rows["truth"] == 1].set_index(key)
+    by_case = rows.sort_values(["score", CLASS]).groupby(key)
+    if cases.index.has_duplicates or len(cases) != by_case.ngroups:
+        raise InputError(
+            f"{where}: each case needs a truth of 1 for one class, and 0 for the rest."
+        )
+    cases = cases.assign(true=cases[CLASS].astype(str), called=by_case[CLASS].last().astype(str))
+    cases[ABSTAINED] = by_case[ABSTAINED].max()
+    return cases.assign(value=(cases["true"] == cases["called"]).astype(float)).reset_index()
+
+
+def _check_pairing(arms: dict[str, pd.DataFrame], reference: str, where: str) -> None:
     if reference not in arms:
         raise InputError(f"{where}: the reference has no predictions of it. Add them.")
-    base = arms[reference]
-    defaults = {DICE: MARGIN_DICE, CLASS: MARGIN_ACCURACY}
-    margin = margin or defaults.get(kind) or float(f"{MARGIN_OF_SD * base['truth'].std():.2g}")
-    if not 0 < margin < (1 if kind in defaults else math.inf):
-        raise InputError(f"{where}: its margin is {margin:g}. Give a loss in its own units.")
-    for arm, own in arms.items():
-        values, paired = _by_patient(own, "value"), _keys(own).equals(_keys(base))
-        if not paired or len(values) < 2 or np.isnan(values).any():
+    keys = {
+        arm: pd.MultiIndex.from_frame(cases[[*CASE, "repeat"]].astype(str)).sort_values()
+        for arm, cases in arms.items()
+    }
+    for arm, cases in arms.items():
+        values = mean_by_patient(cases, "value")
+        if not keys[arm].equals(keys[reference]) or len(values) < 2 or np.isnan(values).any():
             raise InputError(
                 f"{where}: arm '{arm}' and the reference need the same cases and repeats, and two "
                 "patients or more. Add what is missing."
             )
-        fields = {"patients": len(values), "repeats": values.shape[1], "margin": margin}
-        outcome = _outcome(kind, own, patient_mean(values), fields)
-        changes = values - _by_patient(base, "value")
-        yield Measured(arm, target, outcome, None if arm == reference else _test(outcome, changes))
 
 
-def _numbers(rows: pd.DataFrame, where: str) -> pd.DataFrame:
-    errors = (rows["score"] - rows["truth"]).astype(float)
-    return rows.assign(error=errors, value=errors.abs())
+def _choose_margin(margin: float | None, kind: str, cases: pd.DataFrame, where: str) -> float:
+    defaults = {DICE: MARGIN_DICE, CLASS: MARGIN_ACCURACY}
+    margin = margin or defaults.get(kind) or float(f"{MARGIN_OF_SD * cases['truth'].std():.2g}")
+    if not 0 < margin < (1 if kind in defaults else math.inf):
+        raise InputError(f"{where}: its margin is {margin:g}. Give a loss in its own units.")
+    return margin
 
 
-def _outlines(rows: pd.DataFrame, where: str) -> pd.DataFrame:
-    if not rows[DICE].between(0, 1).all():
-        raise InputError(f"{where} has a Dice outside 0 to 1. Give fractions.")
-    return rows.assign(value=rows[DICE])
+def _measure_floor(cases: pd.DataFrame, kind: str, has_slice_numbers: bool) -> float:
+    """Return the better score of one answer for everybody and of slice position alone."""
 
+    def by_position(truth: pd.Series) -> np.ndarray | None:
+        return cross_validate_position(cases.assign(truth=truth)) if has_slice_numbers else None
 
-def _classes(rows: pd.DataFrame, where: str) -> pd.DataFrame:
-    """From a row for each class of each case, to one with the true class and the likeliest."""
-    key = ["arm", *CASE, "repeat"]
-    true = rows[rows["truth"] == 1].set_index(key)[CLASS]
-    called = rows.sort_values(["score", CLASS]).groupby(key)[CLASS].last()
-    if true.index.has_duplicates or len(true) != len(called):
-        raise InputError(
-            f"{where}: each case needs a truth of 1 for one class, and 0 for the rest."
-        )
-    cases = pd.DataFrame({"true": true, "called": called.loc[true.index]}).astype(str).reset_index()
-    return cases.assign(value=(cases["true"] == cases["called"]).astype(float))
+    def mean_over_patients(values: pd.Series) -> float:
+        return float(values.astype(float).groupby(cases["patient"]).mean().mean())
 
-
-def _keys(rows: pd.DataFrame) -> pd.MultiIndex:
-    return pd.MultiIndex.from_frame(rows[[*CASE, "repeat"]].astype(str)).sort_values()
-
-
-def _by_patient(rows: pd.DataFrame, column: str) -> np.ndarray:
-    """(patients, repeats)."""
-    return rows.pivot_table(column, "patient", "repeat").to_numpy(float)
-
-
-def _outcome(
-    kind: str, rows: pd.DataFrame, mean: Estimate, fields: dict[str, float]
-) -> NumberOutcome | ClassOutcome | OutlineOutcome:
     if kind == DICE:
-        return OutlineOutcome(**fields, floor=0, dice=mean.value, dice_ci=mean.interval(0, 1))
+        return 0.0
+    if kind == NUMBER:
+        truth = cases["truth"].astype(float)
+        guesses = [guess for guess in (truth.median(), by_position(truth)) if guess is not None]
+        return min(mean_over_patients((truth - guess).abs()) for guess in guesses)
+    classes = sorted(set(cases["true"]))
+    scores = [
+        score for name in classes if (score := by_position(cases["true"] == name)) is not None
+    ]
+    guesses = [*classes, np.array(classes)[np.argmax(scores, axis=0)]] if scores else classes
+    return max(mean_over_patients(cases["true"] == guess) for guess in guesses)
+
+
+def _describe(cases: pd.DataFrame, kind: str, margin: float, floor: float) -> MeasureOutcome:
+    values = mean_by_patient(cases, "value")
+    mean = patient_mean(values)
+    fields = {"patients": len(values), "repeats": values.shape[1], "margin": margin, "floor": floor}
+    if kind == DICE:
+        return OutlineOutcome(**fields, dice=mean.value, dice_ci=mean.interval(0, 1))
     if kind == CLASS:
-        classes = sorted({*rows["true"], *rows["called"]})
-        counts = pd.crosstab(rows["true"], rows["called"])
+        classes = sorted({*cases["true"], *cases["called"]})
+        counts = pd.crosstab(cases["true"], cases["called"])
         return ClassOutcome(
             **fields,
-            floor=rows["true"].value_counts(normalize=True).max(),
             accuracy=mean.value,
             accuracy_ci=proportion_interval(mean.value * mean.patients, mean.patients),
             classes=classes,
             confusion=counts.reindex(classes, columns=classes, fill_value=0).to_numpy().tolist(),
         )
-    bias, reach = patient_mean(_by_patient(rows, "error")), Z95 * rows["error"].std()
+    bias, half_width = patient_mean(mean_by_patient(cases, "error")), Z95 * cases["error"].std()
     return NumberOutcome(
         **fields,
-        floor=(rows["truth"] - rows["truth"].median()).abs().mean(),
         mae=mean.value,
         mae_ci=mean.interval(0, math.inf),
         bias=bias.value,
         bias_ci=bias.interval(-math.inf, math.inf),
-        limits_of_agreement=(bias.value - reach, bias.value + reach),
+        limits_of_agreement=(bias.value - half_width, bias.value + half_width),
     )
 
 
-def _test(outcome: MeasureOutcome, changes: np.ndarray) -> MarginTest:
-    """Record the difference, and test it with higher as better."""
-    difference = at_margin = patient_mean(changes)
-    if isinstance(outcome, ClassOutcome):
-        if not changes.any():  # no disagreement among few patients is no proof of none
-            difference = replace(difference, se=0)
-        se = max(difference.se, _tango_error(changes.mean(axis=1), outcome.margin))
-        at_margin = replace(at_margin, se=se)
-    outcome.difference, outcome.p_value = difference.value, difference.p_differs()
-    outcome.difference_ci = difference.interval(-math.inf, math.inf)
-    if isinstance(outcome, NumberOutcome):
-        difference = at_margin = replace(difference, value=-difference.value)
-    return MarginTest(difference, at_margin, outcome.margin)
+def _object_to_reference(reference: MeasureOutcome) -> str | None:
+    if too_few := object_to_size(reference.patients):
+        return too_few
+    name, value, _ = reference.figure
+    subject = f"The reference ({name} {value:{reference.form}})"
+    if isinstance(reference, OutlineOutcome) and reference.dice < MIN_REFERENCE_DICE:
+        return f"{subject} is under {MIN_REFERENCE_DICE}, which is too poor to be worth matching."
+    if not reference.beats_floor:
+        return (
+            f"{subject} was not shown to beat guessing ({reference.floor:{reference.form}}) by "
+            "more than the margin, so matching it proves nothing."
+        )
+    return None
+
+
+def _failure_loss(cases: pd.DataFrame, reference: MeasureOutcome) -> float:
+    """Return what is lost by a Dice of 0, a wrong class, or the far end of a number's range."""
+    if not isinstance(reference, NumberOutcome):
+        return reference.figure[1]
+    truth = cases["truth"].astype(float)
+    return float(np.maximum(truth - truth.min(), truth.max() - truth).mean()) - reference.mae
+
+
+def _test_gains(gains: np.ndarray, kind: str, margin: float) -> MarginTest:
+    """Test (patients, repeats) gains over the reference, where higher is better."""
+    gain = patient_mean(gains)
+    if kind != CLASS:
+        return MarginTest(gain, gain, margin)
+    at_margin = replace(gain, se=max(gain.se, _tango_error(gains.mean(axis=1), margin)))
+    # No disagreement among few patients is no proof of none, so the exact bound takes over.
+    return MarginTest(gain if gains.any() else replace(gain, se=0), at_margin, margin)
 
 
 def _tango_error(changes: np.ndarray, margin: float) -> float:
-    """The error of a paired difference of proportions, if it did lie at the margin (Tango 1998)."""
+    """Return the error of a paired difference of proportions at the margin (Tango 1998)."""
     n, gained, lost = len(changes), changes.clip(0).sum(), (-changes).clip(0).sum()
     b, c = (2 * n - lost + gained) * margin - lost - gained, -gained * margin * (1 - margin)
-    gaining = (math.sqrt(b**2 - 8 * n * c) - b) / (4 * n)
-    return math.sqrt((2 * gaining + margin * (1 - margin)) / n)
+    gain_rate = (math.sqrt(b**2 - 8 * n * c) - b) / (4 * n)
+    return math.sqrt((2 * gain_rate + margin * (1 - margin)) / n)

@@ -16,8 +16,8 @@ from scantrial.stats.roc import RocArea, unpaired_difference
 from scantrial.stats.verdicts import ALPHA
 
 POWER = 0.8
-_GROWTH = 0.75  # a binormal area's error goes roughly as (A (1 - A)) to this power
-_FAR_FROM_ONE, _MANY_ERRORS = 0.75, 10
+_ERROR_EXPONENT = 0.75  # a binormal area's error goes roughly as (A (1 - A)) to this power
+_MAX_NORMAL_AUC, _MIN_NORMAL_ERRORS = 0.75, 10
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,9 @@ class MarginTest:
     """An arm against the reference on one target.
 
     Attributes:
-        difference: the arm's area less the reference's, with DeLong's error.
+        difference: the arm's figure less the reference's, where higher is better.
         at_margin: the same value, with the error that it would have under the null hypothesis.
+        margin: the loss that would not matter.
     """
 
     difference: Estimate
@@ -39,7 +40,7 @@ class MarginTest:
         return self.at_margin.p_above(-self.margin)
 
     def growth(self, at_most: float = math.inf) -> float:
-        """How many times these patients (and repeats) give this test 80% power on its own.
+        """Return how many times these patients (and repeats) give this test 80% power on its own.
 
         The true difference is taken to be as seen, but no better than `at_most`.
         """
@@ -50,47 +51,58 @@ class MarginTest:
         if null.no_spread:
             return math.log(ALPHA) / math.log1p(-min(room, 0.5)) / null.patients
 
-        def needed(growth: float) -> float:
+        def required_growth(growth: float) -> float:
             critical = special.stdtrit(max(null.df * growth, 1) if growth else 1, 1 - ALPHA)
             reach = critical * null.se + special.ndtri(POWER) * self.difference.se
             return float(reach / room) ** 2
 
         # Student's quantile falls as the trial grows, so the answer is a fixed point.
-        return float(scipy.optimize.brentq(lambda g: needed(g) - g, 0, 2 * needed(0)))
+        return float(
+            scipy.optimize.brentq(lambda g: required_growth(g) - g, 0, 2 * required_growth(0))
+        )
+
+
+def subtract_areas(arm: RocArea, reference: RocArea, paired: bool) -> Estimate:
+    """Return the arm's area less the reference's, on the same rows or else on other patients."""
+    return (arm - reference).estimate() if paired else unpaired_difference(arm, reference)
 
 
 def margin_test(arm: RocArea, reference: RocArea, margin: float, paired: bool = True) -> MarginTest:
-    """Test `arm` against `reference`, measured on the same rows or else on other patients."""
+    """Test an arm's area against the reference's.
 
-    def less_reference(area: RocArea) -> Estimate:
-        return (area - reference).estimate() if paired else unpaired_difference(area, reference)
-
-    seen, own, base = less_reference(arm), arm.estimate(), reference.estimate()
-    null, best = base.value - margin, max(own.value, base.value)
+    Args:
+        arm: the arm's area.
+        reference: the reference's area.
+        margin: the loss of AUROC that would not matter.
+        paired: whether both were measured on the same rows, and not on different patients.
+    """
+    difference = subtract_areas(arm, reference, paired)
+    auc, reference_auc = arm.estimate(), reference.estimate()
+    null_auc, best_auc = reference_auc.value - margin, max(auc.value, reference_auc.value)
     # Independent cases with many errors in both arms: DeLong's approximation holds as it is.
-    normal = (
+    is_normal = (
         not (arm.clustered or reference.clustered)
-        and best < _FAR_FROM_ONE
-        and seen.patients * (1 - best) >= _MANY_ERRORS
+        and best_auc < _MAX_NORMAL_AUC
+        and difference.patients * (1 - best_auc) >= _MIN_NORMAL_ERRORS
     )
-    if normal or seen.no_spread or own.value <= null:
-        return MarginTest(seen, seen, margin)
-    if own.no_spread:  # a perfect arm has no errors to scale, so it borrows the reference's
-        se = math.hypot(seen.se, base.se * _error_ratio(null, base.value))
+    if is_normal or difference.no_spread or auc.value <= null_auc:
+        return MarginTest(difference, difference, margin)
+    if auc.no_spread:  # a perfect arm has no errors to scale, so it borrows the reference's
+        borrowed_se = reference_auc.se * error_ratio(null_auc, reference_auc.value)
+        se = math.hypot(difference.se, borrowed_se)
     else:
-        ratio = _error_ratio(null, own.value)
-        se = less_reference(
-            replace(
-                arm,
-                from_positives=ratio * arm.from_positives,
-                from_negatives=ratio * arm.from_negatives,
-            )
-        ).se
-    at_margin = replace(seen, se=max(se, seen.se), df=min(seen.df, seen.patients - 1))
-    return MarginTest(seen, at_margin, margin)
+        ratio = error_ratio(null_auc, auc.value)
+        arm_at_margin = replace(
+            arm,
+            from_positives=ratio * arm.from_positives,
+            from_negatives=ratio * arm.from_negatives,
+        )
+        se = subtract_areas(arm_at_margin, reference, paired).se
+    df = min(difference.df, difference.patients - 1)
+    return MarginTest(difference, replace(difference, se=max(se, difference.se), df=df), margin)
 
 
-def _error_ratio(area: float, seen: float) -> float:
-    """How many times the error at `seen` the error at `area` is, on the same patients."""
-    new, old = (max(a, 0.5) * (1 - max(a, 0.5)) for a in (area, seen))
-    return float((new / old) ** _GROWTH) if old else 1.0
+def error_ratio(auc: float, known_auc: float) -> float:
+    """Return how many times larger an error is at `auc` than at `known_auc`."""
+    spread, known_spread = (max(a, 0.5) * (1 - max(a, 0.5)) for a in (auc, known_auc))
+    return float((spread / known_spread) ** _ERROR_EXPONENT) if known_spread else 1.0

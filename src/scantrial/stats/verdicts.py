@@ -1,49 +1,41 @@
-"""Tests against a margin, with Holm's correction over a family of them."""
+"""What a verdict is, and Holm's correction over a family of them."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
-
-from scantrial.stats.estimate import Estimate
+from pydantic import BaseModel
 
 ALPHA = 0.025  # one-sided, over the whole family
 
 Verdict = Literal["non-inferior", "inconclusive", "inferior"]
 
 
-class Judgement(NamedTuple):
-    """The p-values are for non-inferiority."""
+class Judgement(BaseModel):
+    """The verdict on one arm and target. The reference has none.
 
-    p: float
-    p_adjusted: float
-    verdict: Verdict
+    Attributes:
+        non_inferiority_p: the largest one-sided p-value of the tests that the arm must pass.
+        non_inferiority_p_adjusted: the same, corrected for the other arms and targets.
+        reason: why the verdict is not "non-inferior", in whole sentences. The reference has a
+            reason only if no arm can be claimed against it.
+        patients_needed: the size of a trial that would settle an inconclusive verdict, if any.
+    """
+
+    non_inferiority_p: float | None = None
+    non_inferiority_p_adjusted: float | None = None
+    non_inferior: bool | None = None
+    verdict: Verdict | None = None
+    reason: str | None = None
+    patients_needed: int | None = None
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """Adjusted p-values. statsmodels' own runs the garbage collector, which dwarfs the test."""
+    """Return Holm's adjusted p-values, in the order given.
+
+    SciPy has no such function, and statsmodels' runs the garbage collector at every call, which
+    takes longer than a small comparison does.
+    """
     order = np.argsort(p_values)
     stepped = np.maximum.accumulate(np.sort(p_values) * np.arange(len(order), 0, -1))
     return [min(float(p), 1.0) for p in stepped[np.argsort(order)]]
-
-
-def judge(
-    differences: Sequence[Estimate],
-    margin: float | Sequence[float],
-    above: Sequence[float] | None = None,
-) -> list[Judgement]:
-    """Whether each difference is shown to lie above minus its margin, or below it.
-
-    `above` gives the p-values for the first claim, where a better test than Wald's has them.
-    """
-    pairs = list(zip(differences, np.broadcast_to(margin, len(differences)).tolist(), strict=True))
-    if above is None:
-        above = [difference.p_above(-own) for difference, own in pairs]
-    below = [difference.p_below(-own) for difference, own in pairs]
-    adjusted = holm(above), holm(below)
-    return [
-        Judgement(
-            p, up, "non-inferior" if up < ALPHA else "inferior" if down < ALPHA else "inconclusive"
-        )
-        for p, up, down in zip(above, *adjusted, strict=True)
-    ]

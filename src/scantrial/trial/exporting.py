@@ -6,7 +6,7 @@ import pandas as pd
 from pydantic import BaseModel
 
 from scantrial.acquisition.trajectories import coordinates_table
-from scantrial.base.errors import InputError, about, listing
+from scantrial.base.errors import InputError, about
 from scantrial.base.files import PathLike, check_output
 from scantrial.base.tables import write_table
 from scantrial.report.results import Results
@@ -25,11 +25,12 @@ class Export(BaseModel):
 def export(model: Model | PathLike, out: PathLike, *, force: bool = False) -> Export:
     """Write a model's whole scan as Pulseq (`.seq`), or its lines or coordinates as `.csv`.
 
-    A run's folder stands for the model of the shortest scan that its frontier found.
+    A run's folder stands for the model of its shortest scan: the quickest arm that was shown to
+    be non-inferior.
     """
     check_output(out, force, (".seq", ".csv"))
     if not isinstance(model, Model) and (Path(model) / Results.FILE).is_file():
-        model = _winner(Path(model))
+        model = _find_shortest_model(Path(model))
     source, path = "The model" if isinstance(model, Model) else model, Path(out)
     acquisition = (model if isinstance(model, Model) else Model.load(model)).card.acquisition
     trajectory = acquisition.trajectory
@@ -68,14 +69,11 @@ def export(model: Model | PathLike, out: PathLike, *, force: bool = False) -> Ex
     )
 
 
-def _winner(run: Path) -> Path:
-    """Or the run itself, which `Model.load` refuses, if it has no frontier."""
-    frontiers = Results.read(run).frontiers.values()
-    winners = [run / "models" / own.shortest for own in frontiers if own.shortest]
-    if frontiers and not winners:
-        raise InputError(f"{run} found no scan non-inferior. Name a model, as {run}/models/ARM.")
-    if len(winners) > 1:
+def _find_shortest_model(run: Path) -> Path:
+    shortest = Results.read(run).shortest
+    if shortest is None:
         raise InputError(
-            f"{run} has a winner for each scanner. Give one: {listing(list(map(str, winners)))}."
+            f"{run} found no scan that is both non-inferior and quicker than the reference. To "
+            f"export an arm all the same, name its model, as in {run}/models/ARM."
         )
-    return winners[0] if winners else run
+    return run / "models" / shortest

@@ -13,14 +13,12 @@ from scantrial.report import wording
 from scantrial.report.limits import limits
 from scantrial.report.results import (
     CohortFacts,
-    Floor,
     Masks,
     PatientRanking,
     Results,
     TargetFacts,
 )
 from scantrial.stats.comparison import compare
-from scantrial.stats.floor import score_by_position
 from scantrial.stats.operating_point import OperatingPoint, operating_point, threshold_for
 from scantrial.stats.patient_calls import chance
 from scantrial.stats.predictions import Readings, arrange
@@ -62,11 +60,6 @@ def results(
     hardware = [stage.hardware.split() for fit in tested for stage in fit.stages.values()]
     by_arm = {name: [fit for fit in tested if fit.name == name] for name in deployed}
     scans = {} if patients is None else arrange(patients, "The patients' calls")
-    floors = {
-        finding.name: _floor(plan, target)
-        for target, finding in enumerate(study.findings)
-        if plan.levels[target] == "slice"
-    }
     predicted = set(predictions["target"])
     binary = predictions[predictions["target"].isin([own.name for own in study.findings])]
     comparison = compare(
@@ -76,8 +69,6 @@ def results(
         small_lesion_mm2=study.small_lesion_mm2,
         prevalence=study.prevalence,
         margin_db=study.margin_db,
-        in_order=plan.orders,
-        floors={name: floor.auc for name, floor in floors.items()},
         margins={t.name: t.margin for t in study.asked if t.kind and t.name in predicted},
     )
     found = Results(
@@ -87,7 +78,6 @@ def results(
             n: _masks(fit, by_arm[n]) for n, fit in deployed.items() if not fit.start.trajectory
         },
         protocols={name: protocol_of(fit) for name, fit in deployed.items()},
-        floor=floors,
         chance={
             name: chance(rows["truth"].to_numpy(float) == 1, study.seed)
             for name, rows in _one_reading(binary, study.reference).groupby("target")
@@ -165,29 +155,6 @@ def _patient_calls(scans: dict[str, dict[str, Readings]]) -> dict[str, dict[str,
         }
         for arm, targets in scans.items()
     }
-
-
-def _floor(plan: Plan, target: int) -> Floor:
-    """Slice position alone, fitted and tested on the same patients as the arms."""
-
-    def known(patients: tuple[str, ...]) -> pd.DataFrame:
-        members = plan.members(patients)
-        names = [plan.cohort.members[i].patient for i in members for _ in plan.truth[i]]
-        table = {
-            "position": np.concatenate([plan.cohort.scan(i).slice_positions for i in members]),
-            "truth": np.concatenate([plan.truth[i][:, target] for i in members], dtype=float),
-        }
-        return pd.DataFrame(table | {"patient": names}).dropna()
-
-    folds = []
-    for split in plan.splits:
-        if split.test:
-            seen, test = known(split.train + split.validation), known(split.test)
-            positions, truth = seen["position"].to_numpy(), seen["truth"].to_numpy()
-            folds.append(test.assign(score=score_by_position(positions, truth, test["position"])))
-    rows = pd.concat(folds)
-    area = roc_area(rows["truth"], rows["score"], rows["patient"])
-    return Floor(auc=area.estimate().value, auc_ci=area.interval())
 
 
 def _cohort_facts(plan: Plan) -> CohortFacts:

@@ -22,20 +22,20 @@ def test_markup_in_a_title_stays_text(finished):
 
 
 @pytest.mark.parametrize(
-    ("verdict", "floor", "opening"),
+    ("verdict", "objection", "opening"),
     [
-        ("non-inferior", 0.5, "Yes: searched-25, with 25% of the lines,"),
-        ("inconclusive", 0.5, "Inconclusive:"),
-        ("inferior", 0.5, "No:"),
-        ("non-inferior", 0.999, "No answer:"),
+        ("non-inferior", None, "Yes: searched-25, with 25% of the lines,"),
+        ("inconclusive", None, "Inconclusive:"),
+        ("inferior", None, "No:"),
+        ("inconclusive", "The reference guesses.", "No answer on lesion. The reference guesses."),
     ],
 )
 def test_the_answer_follows_the_verdict_unless_the_reference_failed(
-    finished, verdict, floor, opening
+    finished, verdict, objection, opening
 ):
     results = finished.results.model_copy(deep=True)
     results.arms["searched-25"]["lesion"].verdict = verdict
-    results.floor["lesion"].auc = floor
+    results.arms["full"]["lesion"].reason = objection
     assert wording.answer(results).startswith(opening)
 
 

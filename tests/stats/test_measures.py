@@ -35,9 +35,9 @@ def test_errors_of_a_number_are_a_paired_t_test_on_patients(rng):
 
 @pytest.mark.parametrize(("loss", "verdict"), [(0, "non-inferior"), (0.05, "inferior")])
 def test_dice_is_judged_against_its_margin(loss, verdict, rng):
-    dice = rng.uniform(0.7, 0.9, 40)
-    case = {"patient": range(40), "truth": np.nan, "score": np.nan}
-    worse = dice - rng.normal(loss, 0.01, 40)
+    dice = rng.uniform(0.7, 0.9, 150)
+    case = {"patient": range(150), "truth": np.nan, "score": np.nan}
+    worse = dice - rng.normal(loss, 0.01, 150)
     rows = table(full=case | {"dice": dice}, short=case | {"dice": worse})
     found = compare(rows, reference="full").arms["short"]["t"]
     assert (found.dice, found.verdict) == (pytest.approx(worse.mean()), verdict)

@@ -116,8 +116,8 @@ def compare(
     in_order: Annotated[
         list[str] | None,
         Option(
-            help="Arms to test in a fixed order, longest first, with commas. May be repeated. A run's "
-            "table holds its own order."
+            help="Arms to test in a fixed order, longest first, with commas. May be repeated. "
+            "A run's table holds its own order."
         ),
     ] = None,
     json: Json = False,

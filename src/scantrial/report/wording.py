@@ -125,10 +125,11 @@ def _standard(results: Results) -> str:
     return f"{standard} to within {results.margin:g} AUROC"
 
 
-def _doubt(outcome: AnyOutcome) -> tuple[int, float]:
+def _doubt(outcome: AnyOutcome) -> tuple[int, float, float]:
     """Rank outcomes from the surest pass to the surest failure."""
     verdicts = (None, "non-inferior", "inconclusive", "inferior")
-    return verdicts.index(outcome.verdict), outcome.non_inferiority_p or 0
+    p_values = outcome.non_inferiority_p_adjusted or 0, outcome.non_inferiority_p or 0
+    return verdicts.index(outcome.verdict), *p_values
 
 
 def _weakest(results: Results, arm: str) -> tuple[str, AnyOutcome]:

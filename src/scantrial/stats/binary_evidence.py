@@ -1,7 +1,6 @@
 """The evidence that an arm finds a binary target as well as the reference does."""
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
 from scantrial.stats.accuracy import Accuracy
@@ -176,8 +175,10 @@ def _object_to_blindness(
     largest_mm2, reference_largest_mm2 = _largest_lesions(arm), _largest_lesions(reference)
     if paired:  # the areas are of the same lesions, whichever arm's rows state them
         largest_mm2 = reference_largest_mm2 = np.fmax(largest_mm2, reference_largest_mm2)
-    by_patient = pd.Series(largest_mm2).groupby(arm.patient).first().dropna()
-    for max_area_mm2 in by_patient.quantile(_SMALLEST_FRACTIONS, "lower").dropna().unique():
+    by_patient = largest_mm2[np.unique(arm.patient, return_index=True)[1]]
+    if np.isnan(by_patient).all():
+        return None
+    for max_area_mm2 in np.unique(np.nanquantile(by_patient, _SMALLEST_FRACTIONS, method="lower")):
         small = arm.select(~arm.truth | (largest_mm2 <= max_area_mm2))
         reference_small = reference.select(
             ~reference.truth | (reference_largest_mm2 <= max_area_mm2)

@@ -60,7 +60,7 @@ class Evidence:
     """The case for one arm on one target, before any correction for the others.
 
     Attributes:
-        hurdles: the tests of non-inferiority, with the plainest reasons first.
+        hurdles: the tests of non-inferiority, beginning with that of the mean difference.
         p_inferior: the p-value for the claim that the loss exceeds the margin.
         objection: why no p-value could support a claim, if that is so.
         patients_needed: for this arm alone to pass, were the losses as seen.

@@ -84,7 +84,8 @@ def judge_arms(
     unordered = {key: case.p for key, case in family.items() if key[0] not in ordered}
     shares = len(in_order) + (1 if unordered else 0)
     adjusted = {key: min(shares * p, 1) for key, p in _adjust(unordered).items()}
-    frontiers, held_back = {}, {}
+    frontiers: dict[str, Frontier] = {}
+    held_back: dict[Key, str] = {}
     for label, order in in_order.items():
         frontier = frontiers[label] = Frontier(order=list(order), alpha=ALPHA / shares)
         largest_p = 0.0
@@ -138,7 +139,7 @@ def _judge(
             "other arms and targets."
         )
     return Judgement(
-        non_inferiority_p=evidence.p,
+        non_inferiority_p=evidence.hurdles[0].p,
         non_inferiority_p_adjusted=p_adjusted,
         non_inferior=verdict == "non-inferior",
         verdict=verdict,

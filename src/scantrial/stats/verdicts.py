@@ -15,8 +15,9 @@ class Judgement(BaseModel):
     """The verdict on one arm and target. The reference has none.
 
     Attributes:
-        non_inferiority_p: the largest one-sided p-value of the tests that the arm must pass.
-        non_inferiority_p_adjusted: the same, corrected for the other arms and targets.
+        non_inferiority_p: the one-sided p-value of the mean difference against the margin.
+        non_inferiority_p_adjusted: the p-value that decides. It is the largest of all the tests
+            that the arm must pass, corrected for the other arms and targets.
         reason: why the verdict is not "non-inferior", in whole sentences. The reference has a
             reason only if no arm can be claimed against it.
         patients_needed: the size of a trial that would settle an inconclusive verdict, if any.

@@ -11,7 +11,7 @@ from sklearn.metrics import roc_auc_score
 import scantrial
 from scantrial.report.wording import answer
 
-MARGIN = 0.15
+MARGIN = 0.2
 
 
 @pytest.fixture(scope="module")

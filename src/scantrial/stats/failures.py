@@ -17,7 +17,7 @@ from scipy import special
 from scantrial.stats.verdicts import ALPHA
 
 # Jeffreys' binomial test adds half a failure to the count, and Clopper and Pearson's adds one.
-# The first makes up to 8% false claims at a level of 2.5%. Midway between them, that is 4.3%.
+# At a level of 2.5% the first makes up to 8% false claims, and the second costs much power.
 _ADDED_FAILURES = 0.75
 _MIN_FRACTION_OF_A_FAILURE = 0.6
 _MAX_GROWTH = 1e4

@@ -18,7 +18,7 @@ def predict(
     out: Annotated[Path, Option(help="The CSV file to write.")],
     masks: Annotated[Path | None, Option(help="Write outlines to this folder, as NIfTI.")] = None,
     as_acquired: Annotated[
-        bool, Option("--as-acquired", help="Require every one of the model's samples.")
+        bool, Option("--as-acquired", help="Simulate nothing, and require all the model's samples.")
     ] = False,
     slices: Annotated[
         bool, Option("--slices", help="For a finding in patients, score each slice too.")

@@ -6,6 +6,7 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from safetensors.torch import save
@@ -16,13 +17,13 @@ from scantrial.data.formats.pictures import Pictures
 from scantrial.data.scan import Scan
 from scantrial.quality.model import QualityModel
 from scantrial.report.quality import Assessment
-from scantrial.serving import completeness, gate, suitability
+from scantrial.serving import completeness, gate
 from scantrial.serving.findings import Finding, findings_of
 from scantrial.serving.intake import Arrival, Intake, unquoted
 from scantrial.serving.limits import Limits
 from scantrial.serving.logs import log_fault
 from scantrial.serving.result import Result
-from scantrial.trial.model import CANNOT_ASSESS, Model
+from scantrial.trial.model import Model
 
 
 class Read(NamedTuple):
@@ -44,9 +45,13 @@ class Assessor:
         self._gate, self._reach = judge, 1.0
         self._gate_version = digest(judge.edition, judge.ruler.scores, judge.ruler.pass_level)[:12]
         if model:
-            content = model.card.model_dump_json().encode() + save(model.weights)
+            card = model.card.model_dump_json(exclude={"weights_sha256"})
+            content = card.encode() + save(model.weights)
             self.name, self.version = model.card.arm, hashlib.sha256(content).hexdigest()[:12]
-            self._reach = suitability.reach_of(model.card.acquisition)
+            # How far the sampling goes, as a fraction of the way to k-space's edge.
+            acquisition = model.card.acquisition
+            edge = np.divide(acquisition.matrix, 2)
+            self._reach = float((np.abs(acquisition.coordinates) / edge).max())
 
     def intake(self, made: Callable[[Pictures, int], object] = lambda *_: None) -> Intake:
         return Intake(self.limits, self.units, self._reach, made)
@@ -71,12 +76,19 @@ class Assessor:
                 return result, None
             with unquoted("its data"):
                 scan = arrival.scan()
-            result.notes += suitability.check(self.model.card.acquisition, scan, arrival)
-            images = self.model.image(scan, as_acquired=True)
-            pictures = Pictures.of(scan, images.reshape(len(images), 1, -1, *images.shape[-2:]))
-            card, first = self.model.card, torch.from_numpy(pictures.images[:, 0, 0])
-            volume = card.acquisition.at_own_pixels(scan, first).numpy()
-            _record(result, *gate.before_model(self._gate, card, volume))
+            header, card = arrival.facts.settings, self.model.card
+            checked = self.model.check(scan, as_acquired=True, header=header)
+            if arrival.scattered:
+                raise InputError("its slices are not an even, parallel stack. Plan them as one.")
+            if checked.mismatch:
+                raise InputError(checked.mismatch)
+            result.notes += checked.notes
+            images = self.model.image(checked.scan, as_acquired=True)
+            images = images.reshape(len(images), 1, -1, *images.shape[-2:])
+            pictures = Pictures.of(scan, checked.reorientation.restore_images(images))
+            volume = card.acquisition.at_own_pixels(checked.scan, torch.from_numpy(images[:, 0, 0]))
+            volume_in_order = checked.reorientation.restore_order(volume.numpy()).copy()
+            _record(result, *gate.before_model(self._gate, card, volume_in_order))
             return result, _read(self.model, scan, pictures, result)
         except InputError as error:
             return result.declined(str(error)), None
@@ -105,8 +117,7 @@ def _read(model: Model, scan: Scan, pictures: Pictures, result: Result) -> Read:
     if doubt := rows[0].get("note"):
         if not any("positive" in (row["call"], row.get("patient_call")) for row in rows):
             raise InputError(doubt)
-        # As from `predict`, such a scan may still raise a finding. It clears no slice.
-        rows = [row | {"call": CANNOT_ASSESS} if row["call"] == "negative" else row for row in rows]
+        # As from `predict`, such a scan may still raise a finding.
         result.status, result.reason = "cannot assess", doubt
     result.rows, result.findings = rows, findings_of(rows)
     labels = [f"{part.name}: {', '.join(map(str, part.label))}" for part in model.card.outlines]

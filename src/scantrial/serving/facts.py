@@ -1,6 +1,5 @@
 """What a header says of a scan's protocol. This is the only way in for a header's text."""
 
-import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -8,15 +7,12 @@ from typing import Any, Self
 
 from scantrial.data.formats.encoding import parse_xml, texts_at
 from scantrial.data.formats.mrd import COUNTERS, LINE, PARTITION, printable
+from scantrial.data.formats.sequence_settings import (
+    HeaderSettings,
+    settings_in_dicom,
+    settings_in_xml,
+)
 
-# By the name that a sequence or scanner gives each: its place in an MRD header, and in DICOM.
-SETTINGS = {
-    "tr_ms": ("sequenceParameters/TR", ["RepetitionTime"]),
-    "te_ms": ("sequenceParameters/TE", ["EchoTime", "EffectiveEchoTime"]),
-    "ti_ms": ("sequenceParameters/TI", ["InversionTime", "InversionTimes"]),
-    "flip_deg": ("sequenceParameters/flipAngle_deg", ["FlipAngle"]),
-    "field_t": ("acquisitionSystemInformation/systemFieldStrength_T", ["MagneticFieldStrength"]),
-}
 LIMITS = {name: name for name in COUNTERS} | {
     LINE: "kspace_encoding_step_1",
     PARTITION: "kspace_encoding_step_2",
@@ -31,13 +27,13 @@ _LONGEST_NAME = 80
 class Facts:
     """Attributes:
     protocol: its name, less anything that may identify the patient.
-    settings: the values stated for each of `SETTINGS`, such as an echo time for each contrast.
+    settings: its timing and field.
     counters: the values that each loop counter is to take, where the header says.
     acceleration: by how much lines and partitions are undersampled for parallel imaging.
     """
 
     protocol: str = ""
-    settings: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
+    settings: HeaderSettings = field(default_factory=dict)
     counters: Mapping[str, range] = field(default_factory=dict)
     acceleration: tuple[int, int] = (1, 1)
 
@@ -62,7 +58,7 @@ class Facts:
         private = [text for path in _MRD_IDENTIFIERS for text in texts_at(root, path)]
         return cls(
             scrubbed(" ".join(texts_at(root, "measurementInformation/protocolName")), private),
-            {name: _positive(texts_at(root, path)) for name, (path, _) in SETTINGS.items()},
+            settings_in_xml(root),
             counters,
             (lines, partitions),
         )
@@ -70,17 +66,9 @@ class Facts:
     @classmethod
     def from_dicom(cls, dataset: Any) -> Self:
         """From a pydicom dataset, classic or enhanced."""
-        keys = {key: name for name, (_, own) in SETTINGS.items() for key in own}
-        values: dict[str, list[object]] = {name: [] for name in SETTINGS}
-        for element in dataset.iterall():
-            if element.keyword in keys and element.VM:
-                values[keys[element.keyword]] += (
-                    element.value if element.VM > 1 else [element.value]
-                )
         name = dataset.get("ProtocolName") or dataset.get("SeriesDescription") or ""
         private = [str(dataset.get(key) or "") for key in _DICOM_IDENTIFIERS]
-        settings = {key: tuple(sorted(set(_positive(own)))) for key, own in values.items()}
-        return cls(scrubbed(str(name), private), settings)
+        return cls(scrubbed(str(name), private), settings_in_dicom(dataset))
 
     def count(self, counter: str) -> int:
         """How many values a counter is to take; at least one, if the header is silent."""
@@ -98,7 +86,3 @@ def scrubbed(name: str, identifiers: Iterable[str]) -> str:
     ]
     pattern = "|".join([r"\d(?:[./-]?\d){5,}", *patterns])
     return re.sub(pattern, "…", name, flags=re.IGNORECASE)[:_LONGEST_NAME].strip()
-
-
-def _positive(values: Iterable[Any]) -> tuple[float, ...]:
-    return tuple(own for own in (float(value or 0) for value in values) if 0 < own < math.inf)

@@ -1,6 +1,6 @@
 """Any scan as the messages that a scanner would send."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,9 @@ from scantrial.acquisition.conversion import stack_of
 from scantrial.acquisition.protocol import Acquisition
 from scantrial.data.formats import format_of, hdf5, ismrmrd, mrd
 from scantrial.data.formats.mrd_images import image_of, placement
+from scantrial.data.formats.sequence_settings import SETTINGS, HeaderSettings
 from scantrial.data.scan import Scan
-from scantrial.serving.facts import LIMITS, SETTINGS
-
-Settings = Mapping[str, Sequence[float]]
+from scantrial.serving.facts import LIMITS
 
 
 def recorded(path: Path) -> Iterator[mrd.Message] | None:
@@ -31,10 +30,9 @@ def recorded(path: Path) -> Iterator[mrd.Message] | None:
     return chain([mrd.Text(mrd.HEADER, bytes(header))], mrd.as_readouts(records))
 
 
-def acquired(scan: Scan, acquisition: Acquisition) -> Scan:
+def acquired(scan: Scan, acquisition: Acquisition, *, as_acquired: bool = False) -> Scan:
     """What this acquisition measures of a full scan, noise and all, as `predict` simulates it."""
-    acquisition.check(scan)
-    prepared, stack = acquisition.prepare(scan), stack_of(acquisition, scan)
+    prepared, stack = acquisition.prepare(scan, as_acquired), stack_of(acquisition, scan)
     # Where the scanner's slices are thicker, a prepared scan repeats each.
     slices = np.unique(stack.covering, return_index=True)[1].tolist()
     planes = np.array([_planes(acquisition, prepared, index) for index in slices])
@@ -82,7 +80,7 @@ def _planes(acquisition: Acquisition, prepared: Scan, index: int) -> NDArray[np.
     return filled
 
 
-def as_readouts(scan: Scan, protocol: str, settings: Settings) -> Iterator[mrd.Message]:
+def as_readouts(scan: Scan, protocol: str, settings: HeaderSettings) -> Iterator[mrd.Message]:
     """A header, then each line or shot that holds anything, slice by slice."""
     held = np.asarray(scan.kspace.any(axis=(0, 3, 4)))
     held = (held & scan.acquired if scan.simulated else held) | (scan.trajectory is not None)
@@ -118,7 +116,7 @@ def as_readouts(scan: Scan, protocol: str, settings: Settings) -> Iterator[mrd.M
             yield mrd.Readout(head.tobytes(), places, data.tobytes())
 
 
-def as_images(scan: Scan, protocol: str, settings: Settings) -> Iterator[mrd.Message]:
+def as_images(scan: Scan, protocol: str, settings: HeaderSettings) -> Iterator[mrd.Message]:
     """A header, then the magnitude images, as a scanner's own reconstruction would send them."""
     yield _header(scan, protocol, settings, None)
     for index in range(scan.slices):
@@ -129,7 +127,7 @@ def as_images(scan: Scan, protocol: str, settings: Settings) -> Iterator[mrd.Mes
 
 
 def _header(
-    scan: Scan, protocol: str, settings: Settings, lines: tuple[int, int] | None
+    scan: Scan, protocol: str, settings: HeaderSettings, lines: tuple[int, int] | None
 ) -> mrd.Text:
     def space(shape: tuple[int, int]) -> dict[str, object]:
         size, extent = (*shape, 1), np.multiply(scan.voxel_mm or 0, (*shape, 1)).tolist()

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, computed_field
 from scantrial.data.formats.mrd import printable
 from scantrial.report.quality import Assessment
 from scantrial.serving.findings import Finding, Row, findings_of, slices_named
-from scantrial.trial.model import CANNOT_ASSESS
+from scantrial.trial.outputs import CANNOT_ASSESS
 
 _LONGEST_REASON = 400
 

@@ -16,13 +16,14 @@ from scantrial.base.files import PathLike, check_output, replacing
 from scantrial.data.coil_arrays import whitened
 from scantrial.data.formats import mrd, read_scan, reading
 from scantrial.data.formats.options import ReadOptions
+from scantrial.data.orientation import Reorientation
 from scantrial.data.scan import Scan
 from scantrial.serving import playing
 from scantrial.serving.limits import LOOPBACK, PORT
 from scantrial.serving.replies import RESULT, SUMMARY
 from scantrial.serving.result import Result
-from scantrial.serving.suitability import settings_of
 from scantrial.serving.summary import WHITE
+from scantrial.trial.input_check import settings_of
 from scantrial.trial.model import Model
 
 _PATIENCE_S = 600
@@ -88,9 +89,12 @@ def _messages(
                 return recorded
     scan, settings = given if isinstance(given, Scan) else read_scan(given, **options), {}
     if model is not None:
-        acquisition = (model if isinstance(model, Model) else Model.load(model)).card.acquisition
+        model = model if isinstance(model, Model) else Model.load(model)
+        acquisition = model.card.acquisition
         with about("The scan" if isinstance(given, Scan) else given):
-            scan = playing.acquired(scan, acquisition)
+            checked = model.check(scan)
+            scan = playing.acquired(checked.scan, acquisition, as_acquired=checked.as_acquired)
+        scan = Reorientation(flip_slices=checked.reorientation.flip_slices).apply(scan)
         settings = {name: [value] for name, value in settings_of(acquisition).items()}
     return (playing.as_images if images else playing.as_readouts)(
         whitened(scan), protocol, settings

@@ -25,6 +25,7 @@ from scantrial.serving.assessment import Assessor
 from scantrial.serving.limits import LOOPBACK, PORT, Limits
 from scantrial.serving.logs import log_fault
 from scantrial.serving.page import operator_app
+from scantrial.serving.page_connections import bounded_http
 from scantrial.serving.result import Result
 from scantrial.serving.session import converse
 from scantrial.serving.store import Store
@@ -108,10 +109,9 @@ class Server:
             start(lambda: door.serve_forever(0.1), door.close)
             app = operator_app(store, self.health, self.host, token)
             quiet: dict[str, Any] = {"log_config": None, "log_level": "error", "access_log": False}
+            http = bounded_http(self._assessor.limits.idle_s)
             web = uvicorn.Server(
-                uvicorn.Config(
-                    app, ws="none", limit_concurrency=64, timeout_graceful_shutdown=2, **quiet
-                )
+                uvicorn.Config(app, http=http, ws="none", timeout_graceful_shutdown=2, **quiet)
             )
             start(lambda: web.run([pages]), lambda: setattr(web, "should_exit", True))
             self._running = stack.pop_all()

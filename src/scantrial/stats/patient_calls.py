@@ -8,6 +8,7 @@ from scantrial.stats.estimate import Interval
 
 WINDOW_MM = 15.0
 _TRIALS = 1000
+_EVEN_ODDS = 0.5
 
 Floats = NDArray[np.float64]
 
@@ -27,6 +28,49 @@ def patient_threshold(truth: NDArray[np.bool_], scores: Floats) -> float:
     cuts = (levels[1:] + levels[:-1]) / 2
     calls = scores >= cuts[:, None]
     return float(cuts[(calls[:, truth].mean(axis=1) - calls[:, ~truth].mean(axis=1)).argmax()])
+
+
+def clearing_threshold(healthy_scores: Floats) -> float:
+    """Return the score that nine in ten of these healthy scans lie under, or 0 without any."""
+    return float(np.quantile(healthy_scores, 0.9)) if len(healthy_scores) else 0.0
+
+
+def agreeing_thresholds(
+    risks: Floats,
+    patient_score: float,
+    *,
+    slice_threshold: float,
+    positive_from: float,
+    clear_below: float,
+) -> tuple[float, float]:
+    """Return one scan's thresholds, under which its patient is positive just if a slice is.
+
+    Any positive slice makes the patient positive, with two exceptions. A patient whose score
+    reaches `positive_from` is positive anyway, and so is their likeliest slice. A patient who
+    scores under `clear_below`, as healthy ones do, is negative unless some positive slice is more
+    likely diseased than not: a sensitive threshold for slices would else clear nobody.
+
+    Args:
+        risks: (slices,) of the slices that can be assessed. There must be at least one.
+        patient_score: pooled from the slices.
+        slice_threshold: the model's usual threshold for a slice.
+        positive_from: the model's usual threshold for a patient.
+        clear_below: from `clearing_threshold`, and no more than `positive_from`.
+
+    Returns:
+        The thresholds for this scan's slices and for its patient.
+    """
+    highest = float(risks.max())
+    if highest < slice_threshold:
+        if patient_score < positive_from:
+            return slice_threshold, positive_from
+        # Halfway to the next risk down, so that rounding cannot lose the likeliest slice.
+        return (highest + float(risks[risks < highest].max(initial=0))) / 2, positive_from
+    if patient_score >= positive_from:
+        return slice_threshold, positive_from
+    if patient_score < clear_below and highest < _EVEN_ODDS:
+        return _EVEN_ODDS, positive_from
+    return slice_threshold, 0.0
 
 
 class Chance(BaseModel):

@@ -6,6 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from scantrial.learning.loop import weights_of
+from scantrial.stats.predictions import ABSTAINED
 from scantrial.trial.grading import Grading
 from scantrial.trial.imaging import Imaging, gate
 from scantrial.trial.model import FAMILIARITY, RECONSTRUCTION, Model, ModelCard
@@ -55,12 +56,15 @@ class Fit(Chain):
             quality=self.grading.expected if self.grading else None,
             quality_edition=gate().edition if self.grading else None,
             sensitivity=self.plan.study.sensitivity,
+            training_scans=self.scoring.training_scans if self.scoring else None,
             seen=sorted(seen.union(reading.inherited if reading else ())),
         )
         weights = {}
-        if reading:
+        if reading and self.scoring:
             weights = weights_of(reading.trained())
-            weights |= {FAMILIARITY + n: own for n, own in self.stages["familiar"].result().items()}
+            weights |= {
+                FAMILIARITY + name: value for name, value in self.scoring.familiarity.items()
+            }
         if network := self.imaging.reconstruction:
             weights |= {RECONSTRUCTION + name: own for name, own in weights_of(network).items()}
         return Model(card, weights)
@@ -68,7 +72,8 @@ class Fit(Chain):
     def predictions(self) -> Iterator[pd.DataFrame]:
         """For each target, the test patients' rows of `predictions.csv`."""
         tables = [*self.scoring.rows(), *self.scoring.measure_rows()] if self.scoring else []
-        tables += [self.imaging.rows()] if self.plan.study.rates_images else []
+        if self.plan.study.rates_images:  # a model always gives its image
+            tables.append(self.imaging.rows().assign(**{ABSTAINED: 0}))
         return map(self._named, tables)
 
     def patient_calls(self) -> Iterator[pd.DataFrame]:

@@ -17,6 +17,7 @@ from scantrial.learning.structures import Structures
 from scantrial.learning.task import Head
 from scantrial.stats.predictions import CLASS, LEAST_OF_A_NUMBER
 from scantrial.stats.volumetry import FromVolumes
+from scantrial.trial.abstention import Assessable
 from scantrial.trial.findings import Finding
 from scantrial.trial.outputs import Floats, Volume
 
@@ -51,6 +52,11 @@ class Measure(BaseModel):
         if self.finding.classes:
             table[CLASS] = list(self.finding.classes) * len(values)
         return table.astype({"slice": "Int64"})
+
+    def abstains(self, assessable: Assessable) -> NDArray[np.bool_]:
+        """Return, for each of `rows`, whether the model answers "cannot assess"."""
+        assessed = assessable.slices if self.level == "slice" else [assessable.doubt is None]
+        return ~np.repeat(assessed, self.head.width)
 
     def truths(self, member: Member) -> Floats:
         """One for each of `rows`."""

@@ -1,21 +1,24 @@
 """A deployable model: one acquisition, its reconstruction and reader, and their thresholds."""
 
+import hashlib
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 import torch
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
+from pydantic import model_validator
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save
+from safetensors.torch import load, save
 
 from scantrial.acquisition.protocol import Acquisition
 from scantrial.acquisition.remaking import NOMINAL_VOXEL_MM
 from scantrial.base import version
 from scantrial.base.errors import InputError
 from scantrial.base.files import Document, PathLike, replacing
+from scantrial.data.formats.sequence_settings import HeaderSettings
 from scantrial.data.scan import Scan
 from scantrial.data.targets import Segmentation
 from scantrial.learning.device import best_device, seeded
@@ -30,26 +33,32 @@ from scantrial.recon import ReconstructionSettings
 from scantrial.recon.base import Reconstruction
 from scantrial.stats.calibration import Scaling
 from scantrial.stats.volumetry import sizes_of
+from scantrial.trial.abstention import Assessable, find_assessable, survey_scan
 from scantrial.trial.findings import Finding
+from scantrial.trial.input_check import CheckedScan, check_input
 from scantrial.trial.measures import Measure, parts_of, structures_of, volumes_ml
-from scantrial.trial.outputs import Output, Volume
+from scantrial.trial.outputs import CANNOT_ASSESS, Output, Volume
+from scantrial.trial.training_scans import TrainingScans
 
 WEIGHTS = "model.safetensors"
 # Prefixes of the weights. The others are the reader's.
 RECONSTRUCTION, FAMILIARITY = "reconstruction.", "familiarity."
-CANNOT_ASSESS = "cannot assess"
 _COLUMNS = ("slice", "target", "score", "threshold", "call")
-# For a patient to be called negative, these shares of the slices with signal, and of all, are read.
-_LEAST_OF_FILLED, _LEAST_OF_ALL = 0.75, 0.5
 
 
 class ModelCard(Document):
-    """All of a model but its weights. `seen` holds the fingerprints of the scans that it saw, and
-    `quality` what its images ordinarily score."""
+    """All of a model but its weights.
+
+    Attributes:
+        seen: the fingerprints of the scans that it saw.
+        quality: what its images ordinarily score.
+        training_scans: what new scans are checked against.
+        weights_sha256: the checksum of the weights' file, which `Model.save` fills in.
+    """
 
     KIND: ClassVar[str] = "model"
     FILE: ClassVar[str] = "model.json"
-    VERSION: ClassVar[int] = 3  # versions 1 and 2 lack only keys with defaults
+    VERSION: ClassVar[int] = 4  # earlier versions lack only keys with defaults
 
     scantrial: str = version.VERSION
     arm: str
@@ -63,6 +72,18 @@ class ModelCard(Document):
     quality_edition: str | None = None  # of the quality model that scored them
     sensitivity: float
     seen: list[str]
+    training_scans: TrainingScans | None = None
+    weights_sha256: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, stored: Any) -> Any:
+        """Before version 4, a model with no healthy validation patient took a threshold of 0.5."""
+        if isinstance(stored, dict) and stored.get("version", cls.VERSION) < 4:
+            for output in stored["outputs"]:
+                if isinstance(output, dict) and output.get("patient_threshold") == 0.5:
+                    output["patient_threshold"] = None
+        return stored
 
     @property
     def task(self) -> Task:
@@ -97,19 +118,27 @@ class Model:
         path = Path(folder)
         if (path / "models").is_dir():
             raise InputError(f"{path} is a run. Give one of its models, as {path}/models/ARM.")
+        card = ModelCard.read(path)
+        damaged = InputError(
+            f"{path / WEIGHTS} is missing, damaged or another model's. Copy the folder again."
+        )
         try:
-            model = cls(ModelCard.read(path), load_file(path / WEIGHTS))
+            content = (path / WEIGHTS).read_bytes()
+            if card.weights_sha256 not in (None, hashlib.sha256(content).hexdigest()):
+                raise damaged
+            model = cls(card, load(content))
             _ = model.card.reader and model.reader, model.reconstruction, model.familiarity
         except (FileNotFoundError, SafetensorError, RuntimeError, TypeError):
-            raise InputError(
-                f"{path / WEIGHTS} is missing, damaged or another model's. Copy the folder again."
-            ) from None
+            raise damaged from None
         return model
 
     def save(self, folder: Path) -> None:
+        """Write the weights, and then the card with their checksum."""
+        content = save(self.weights)
         with replacing(folder / WEIGHTS) as scratch:
-            scratch.write_bytes(save(self.weights))  # so that a full disk is an OSError
-        self.card.write(folder)
+            scratch.write_bytes(content)  # so that a full disk is an OSError
+        checksum = hashlib.sha256(content).hexdigest()
+        self.card.model_copy(update={"weights_sha256": checksum}).write(folder)
 
     @cached_property
     def reader(self) -> Reader:
@@ -145,101 +174,136 @@ class Model:
     def _part(self, prefix: str) -> dict[str, torch.Tensor]:
         return {n.removeprefix(prefix): w for n, w in self.weights.items() if n.startswith(prefix)}
 
+    def check(
+        self, scan: Scan, *, as_acquired: bool = False, header: HeaderSettings | None = None
+    ) -> CheckedScan:
+        """Return what `check_input` makes of a scan for this model."""
+        card = self.card
+        return check_input(
+            scan, card.acquisition, card.training_scans, header=header, as_acquired=as_acquired
+        )
+
     def image(self, scan: Scan, *, as_acquired: bool = False) -> NDArray[np.float32]:
         """(slices, rows, columns) what the acquisition and reconstruction make of a scan.
 
         A cine's is (slices, frames, rows, columns), with the model's own frames.
         """
-        acquisition = self.card.acquisition
-        acquisition.check(scan, as_acquired)
-        prepared = acquisition.prepare(scan, as_acquired)
+        acquisition, checked = self.card.acquisition, self.check(scan, as_acquired=as_acquired)
+        prepared = acquisition.prepare(checked.scan, checked.as_acquired)
         images = reconstructed(prepared, acquisition, self.reconstruction)
-        return acquisition.on_grid_of(scan, images if acquisition.cine else images[:, 0]).numpy()
+        images = acquisition.on_grid_of(checked.scan, images if acquisition.cine else images[:, 0])
+        return checked.reorientation.restore_images(images.numpy())
 
     def predict(
         self, scan: Scan, *, as_acquired: bool = False, slices: bool = False
     ) -> pd.DataFrame:
-        """Rows of `slice`, `target`, `score`, `threshold` and `call`, and `patient_call`.
+        """Return rows of `slice`, `target`, `score`, `threshold` and `call`, and `patient_call`.
 
-        Only the model's own samples are read. A full scan is brought to the model's grid; with
-        `as_acquired`, as for any undersampled scan, every one of those must be there. With
-        `slices`, a finding in patients gets a row for each slice too, to show where it is.
+        Only the model's own samples are read. A number's `score` is the number. A class has a row
+        for each `class`, whose `call` is the likeliest. An outline's row has its largest
+        `volume_ml` over the frames. If the patient cannot be cleared, a `note` says why.
 
-        A number's `score` is the number. A class has a row for each `class`, whose `call` is the
-        likeliest. An outline's row has its largest `volume_ml` over the frames.
+        Args:
+            scan: a full scan goes through the model's acquisition, unless it is from a low-field
+                scanner already. An undersampled one must hold every one of the model's samples.
+            as_acquired: read a full scan as an undersampled one is read.
+            slices: give a finding in patients a row for each slice too, to show where it is.
         """
         return self.answer(scan, as_acquired=as_acquired, slices=slices).rows
 
-    def answer(self, scan: Scan, *, as_acquired: bool = False, slices: bool = False) -> Answer:
-        """What `predict` gives, and the outlines on the grid of the scan's image."""
-        reader, acquisition, source = self.reader, self.card.acquisition, scan
-        acquisition.check(scan, as_acquired)
-        scan = acquisition.prepare(scan, as_acquired)
-        given = for_reader(scan, acquisition, self.reconstruction)
-        read = read_slices(reader, *given, onto=(acquisition, source))
-        assessed = read.has_signal & read.logits.isfinite().all(dim=1)
-        if self.familiarity:
-            assessed = self.familiarity.accepts(read.descriptions, assessed)
-        usable, has_signal = assessed.numpy(), read.has_signal.numpy()
-        spacing = (scan.voxel_mm or NOMINAL_VOXEL_MM)[2]
-        familiar = usable.sum() >= _LEAST_OF_FILLED * has_signal.sum()
-        clears = familiar and usable.mean() >= _LEAST_OF_ALL
+    def answer(
+        self,
+        scan: Scan,
+        *,
+        as_acquired: bool = False,
+        slices: bool = False,
+        header: HeaderSettings | None = None,
+    ) -> Answer:
+        """Return what `predict` gives, and the outlines on the grid of the scan's image.
 
-        def of_patient(score: float, threshold: float) -> str:
-            if usable.any() and score >= threshold:
-                return "positive"
-            return "negative" if clears and score < threshold else CANNOT_ASSESS
-
+        Args:
+            scan, as_acquired, slices: as for `predict`.
+            header: the timing and field that the scan's file states, such as {"te_ms": [100]}.
+        """
+        checked = self.check(scan, as_acquired=as_acquired, header=header)
+        volume, assessable, classes = self._read(checked)
         structures = structures_of(self.card.outlines)
-        whole, tables = Volume(read.logits.numpy(), has_signal, spacing), []
-        if read.classes is not None:
-            volumes = volumes_ml(read.classes, source, len(structures))
-            whole = whole._replace(sizes=sizes_of(volumes))
-        for logits, output in zip(whole.logits.T, self.card.outputs, strict=False):
-            volume = whole._replace(logits=logits)
-            risks, target = output.risks(volume), {"target": output.finding.name}
-            table = {
-                "slice": range(scan.slices),
-                **target,
-                "score": risks,
-                "threshold": output.threshold,
-            }
-            if output.level == "slice":
-                calls = np.where(risks >= output.threshold, "positive", "negative")
-                table["call"] = np.where(usable, calls, CANNOT_ASSESS)
-            else:
-                table |= {"slice": [None], "call": of_patient(risks[0], output.threshold)}
-            if output.patient_threshold is not None:
-                overall = table["patient_score"] = output.patient_score(volume)
-                table["patient_call"] = of_patient(overall, output.patient_threshold)
-            tables.append(pd.DataFrame(table).astype({"slice": "Int64"}))
-            if slices and output.level == "patient" and not output.from_volumes:
-                where = {"slice": range(scan.slices), **target, "score": Scaling().risk(logits)}
-                tables.append(pd.DataFrame(where).astype({"slice": "Int64"}))
+        if classes is not None:
+            volumes = volumes_ml(classes, scan, len(structures))
+            volume = volume._replace(sizes=sizes_of(volumes))
+        tables = []
+        for logits, output in zip(volume.logits.T, self.card.outputs, strict=False):
+            tables += _finding_rows(output, volume._replace(logits=logits), assessable, slices)
         for measure, span in zip(self.card.measures, self.card.task.spans(), strict=True):
-            rows = measure.rows(whole._replace(logits=whole.logits[:, span]))
-            tables.append(_called(rows, measure, usable if measure.level == "slice" else [clears]))
-        for own in self.card.outlines:
-            size = {"volume_ml": volumes[:, parts_of(own, structures)].sum(axis=1).max()}
-            tables.append(
-                pd.DataFrame([{"target": own.name} | (size if clears else {"call": CANNOT_ASSESS})])
-            )
+            rows = measure.rows(volume._replace(logits=volume.logits[:, span]))
+            tables.append(_with_calls(rows, measure, measure.abstains(assessable)))
+        for target in self.card.outlines:
+            size_ml = volumes[:, parts_of(target, structures)].sum(axis=1).max()
+            result = {"call": CANNOT_ASSESS} if assessable.doubt else {"volume_ml": size_ml}
+            tables.append(pd.DataFrame([{"target": target.name, **result}]))
         rows = pd.concat(tables, ignore_index=True)
-        rows = rows.reindex(columns=list(dict.fromkeys([*_COLUMNS, *rows]))).astype(
-            {"slice": "Int64"}
+        rows = rows.reindex(columns=list(dict.fromkeys([*_COLUMNS, *rows])))
+        rows = rows.astype({"slice": "Int64"})
+        if assessable.doubt:
+            return Answer(rows.assign(note=assessable.doubt), None)
+        labels = np.array([0, *(structure[0] for structure in structures)], np.int16)
+        return Answer(rows, None if classes is None else labels[classes])
+
+    def _read(self, checked: CheckedScan) -> tuple[Volume, Assessable, Segmentation | None]:
+        """Run the reader. Its results come back in the order and on the grid of the input."""
+        acquisition, scan, turn = self.card.acquisition, checked.scan, checked.reorientation
+        prepared = acquisition.prepare(scan, checked.as_acquired)
+        reader_input = for_reader(prepared, acquisition, self.reconstruction)
+        readings = read_slices(self.reader, *reader_input, onto=(acquisition, scan))
+        is_familiar = readings.has_signal & readings.logits.isfinite().all(dim=1)
+        if self.familiarity:
+            is_familiar = self.familiarity.accepts(readings.descriptions, is_familiar)
+        assessable = find_assessable(
+            survey_scan(scan, prepared, acquisition),
+            readings.has_signal.numpy(),
+            is_familiar.numpy(),
+            spacing_mm=scan.voxel_mm[2] if scan.voxel_mm else None,
+            mismatch=checked.mismatch,
+            acquisition=acquisition,
+            training=self.card.training_scans,
         )
-        if not clears:
-            unlike = "The scan is unlike those that the model was trained on."
-            rows["note"] = "Most of the scan is empty." if familiar else unlike
-        labels = np.array([0, *(own[0] for own in structures)], np.int16)
-        return Answer(rows, labels[read.classes] if read.classes is not None and clears else None)
+        volume = Volume(
+            logits=turn.restore_order(readings.logits.numpy()),
+            has_signal=turn.restore_order(readings.has_signal.numpy()),
+            spacing_mm=(scan.voxel_mm or NOMINAL_VOXEL_MM)[2],
+        )
+        classes = None if readings.classes is None else turn.restore_images(readings.classes)
+        return volume, assessable._replace(slices=turn.restore_order(assessable.slices)), classes
 
 
-def _called(rows: pd.DataFrame, measure: Measure, assessed: ArrayLike) -> pd.DataFrame:
-    """A measure's rows with their calls. What cannot be assessed gets no score to be misread."""
+def _finding_rows(
+    output: Output, volume: Volume, assessable: Assessable, with_slices: bool
+) -> list[pd.DataFrame]:
+    """Return a binary finding's rows, and if asked, those that show where a patient's lies."""
+    calls, patient = output.decide(volume, assessable)
+    numbers, target = pd.array(range(len(volume.logits)), "Int64"), output.finding.name
+    rows = pd.DataFrame(
+        {
+            "slice": numbers if output.level == "slice" else pd.array([None], "Int64"),
+            "target": target,
+            "score": calls.risks,
+            "threshold": calls.threshold,
+            "call": calls.calls,
+        }
+    )
+    if output.level == "slice":
+        patient_call = str(patient.calls[0]) if patient else None
+        return [rows.assign(patient_score=output.patient_score(volume), patient_call=patient_call)]
+    if with_slices and not output.from_volumes:
+        scores = Scaling().risk(volume.logits)
+        return [rows, pd.DataFrame({"slice": numbers, "target": target, "score": scores})]
+    return [rows]
+
+
+def _with_calls(rows: pd.DataFrame, measure: Measure, abstains: NDArray[np.bool_]) -> pd.DataFrame:
+    """Add calls to a measure's rows. What cannot be assessed gets no score to be misread."""
     width, calls = measure.head.width, pd.Series(None, rows.index, object)
     if classes := measure.finding.classes:
         likeliest = rows["score"].to_numpy().reshape(-1, width).argmax(axis=1)
         calls[:] = np.array(classes)[likeliest].repeat(width)
-    known = np.repeat(assessed, width)
-    return rows.assign(score=rows["score"].where(known), call=calls.where(known, CANNOT_ASSESS))
+    return rows.assign(score=rows["score"].mask(abstains), call=calls.mask(abstains, CANNOT_ASSESS))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from pydantic import BaseModel
 
 from scantrial.data.targets import Level
@@ -13,12 +13,20 @@ from scantrial.learning.volumes import volume_truth
 from scantrial.readers.pooling import Pooling, Weights, learned_pool
 from scantrial.stats.calibration import Scaling, fit_scaling
 from scantrial.stats.operating_point import threshold_for
-from scantrial.stats.patient_calls import WINDOW_MM, patient_threshold, window_mean
+from scantrial.stats.patient_calls import (
+    WINDOW_MM,
+    agreeing_thresholds,
+    clearing_threshold,
+    patient_threshold,
+    window_mean,
+)
 from scantrial.stats.roc import roc_curve
 from scantrial.stats.volumetry import FromVolumes
+from scantrial.trial.abstention import Assessable
 from scantrial.trial.findings import Finding
 
 Floats = NDArray[np.float64]
+CANNOT_ASSESS = "cannot assess"
 _BLENDS = (0, 0.15, 0.3, 0.45)
 
 
@@ -40,11 +48,27 @@ class Volume(NamedTuple):
         """The log odds of the slices that are not empty, if there are any."""
         return self.logits[self.has_signal | ~self.has_signal.any()].astype(float)
 
+    @property
+    def patient_truth(self) -> float:
+        """1 if any slice is positive, 0 if all with signal are negative, and otherwise NaN."""
+        counts = self.has_signal | ~np.isnan(self.truth)
+        return float(volume_truth(self.truth[counts])) if counts.any() else np.nan
+
+
+class Calls(NamedTuple):
+    """Risks with their threshold and calls: one for each slice, or one for the patient."""
+
+    risks: Floats
+    threshold: float
+    calls: NDArray[np.str_]
+
 
 class Output(BaseModel):
     """One head of a reader. A risk of `threshold` or more is a positive call.
 
-    A finding in slices has a `patient_threshold` too. `scaling` calibrates at the finding's level.
+    A finding in slices has a `patient_threshold` too, unless the model never saw a healthy
+    patient, and `agreeing_thresholds` explains `clear_below`. `scaling` calibrates at the
+    finding's level.
     `blend` is the share of a slice's log odds that comes from its two neighbours.
     """
 
@@ -54,6 +78,7 @@ class Output(BaseModel):
     scaling: Scaling = Scaling()
     blend: float = 0
     patient_threshold: float | None = None
+    clear_below: float = 0
     pooling: Pooling | None = None
     pooling_weights: Weights | None = None
     window_mm: float = WINDOW_MM
@@ -69,6 +94,39 @@ class Output(BaseModel):
             return window_mean(self.scaling.risk(volume.filled), volume.spacing_mm, self.window_mm)
         return float(Scaling().risk(self._pooled(volume)))
 
+    def decide(self, volume: Volume, assessable: Assessable) -> tuple[Calls, Calls | None]:
+        """Make one scan's calls. A trial's tables, `predict` and `serve` all come from here.
+
+        Returns:
+            The calls at the finding's own level, and for a finding in slices the patient's call,
+            if the model makes one.
+        """
+        risks, readable = self.risks(volume), assessable.slices
+        may_clear = assessable.doubt is None
+        if self.level == "patient":
+            return _call(risks, self.threshold, readable.any(), may_clear), None
+        if self.patient_threshold is None:
+            return _call(risks, self.threshold, readable, readable), None
+        score, for_slices = self.patient_score(volume), self.threshold
+        for_patient, may_alarm = self.patient_threshold, bool(readable.any())
+        if may_alarm:
+            # A patient's score that comes from an unreadable slice must not implicate another.
+            rests_on_unreadable = risks[volume.has_signal].max() > risks[readable].max()
+            if rests_on_unreadable and score >= for_patient and risks[readable].max() < for_slices:
+                may_alarm = may_clear = False
+            else:
+                for_slices, for_patient = agreeing_thresholds(
+                    risks[readable],
+                    score,
+                    slice_threshold=self.threshold,
+                    positive_from=self.patient_threshold,
+                    clear_below=self.clear_below if may_clear else 0,
+                )
+        return (
+            _call(risks, for_slices, readable, readable),
+            _call(np.array([score]), for_patient, may_alarm, may_clear),
+        )
+
     def blended(self, volumes: Sequence[Volume]) -> "Output":
         """With the blend under which these validation scans' slices are ranked best."""
         truth = np.concatenate([own.truth for own in volumes])
@@ -81,9 +139,22 @@ class Output(BaseModel):
         return max((self.model_copy(update={"blend": share}) for share in _BLENDS), key=ranking)
 
     def fitted(
-        self, volumes: Sequence[Volume], sensitivity: float, threshold: float | None = None
+        self,
+        volumes: Sequence[Volume],
+        sensitivity: float,
+        threshold: float | None = None,
+        *,
+        saw_healthy: bool = True,
     ) -> "Output":
-        """Calibrated on these validation scans, which also give the threshold unless stated."""
+        """Calibrate on validation scans, and choose the thresholds.
+
+        Args:
+            volumes: the validation scans.
+            sensitivity: what the threshold is to give on them.
+            threshold: a risk to use in place of that.
+            saw_healthy: whether any training or validation scan was free of the finding.
+        """
+        is_stated = threshold is not None
         parts = [self._at_level(own) for own in volumes]
         truth = np.concatenate([own.truth[: len(p)] for own, p in zip(volumes, parts, strict=True)])
         patients = np.repeat([own.patient for own in volumes], [len(part) for part in parts])
@@ -94,15 +165,18 @@ class Output(BaseModel):
             truth[known] == 1, scaling.risk(logits[known]), sensitivity
         )
         output = self.model_copy(update={"scaling": scaling, "threshold": threshold})
-        if self.level == "slice":
-            decided = [own for own in volumes if not np.isnan(volume_truth(own.truth))]
-            affected = np.array([volume_truth(own.truth) == 1 for own in decided])
+        if self.level == "slice" and saw_healthy:
+            decided = [own for own in volumes if not np.isnan(own.patient_truth)]
+            affected = np.array([own.patient_truth == 1 for own in decided])
             scores = np.array([output.patient_score(own) for own in decided])
             output.patient_threshold = (
                 patient_threshold(affected, scores)
                 if self.pooling in (None, "window")
                 else threshold_for(affected, scores, sensitivity)
             )
+            if not is_stated:
+                healthy_limit = clearing_threshold(scores[~affected])
+                output.clear_below = min(healthy_limit, output.patient_threshold)
         return output
 
     def _at_level(self, volume: Volume) -> Floats:
@@ -130,3 +204,11 @@ class Output(BaseModel):
             case "mean":
                 return float(logits.mean())
         return float(volume.logits.mean(dtype=float))  # as models of format version 1 were fitted
+
+
+def _call(risks: Floats, threshold: float, may_alarm: ArrayLike, may_clear: ArrayLike) -> Calls:
+    conditions = [
+        (risks >= threshold) & np.asarray(may_alarm),
+        (risks < threshold) & np.asarray(may_clear),
+    ]
+    return Calls(risks, threshold, np.select(conditions, ["positive", "negative"], CANNOT_ASSESS))

@@ -1,5 +1,6 @@
 """Applying a model to files and cohorts."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -17,10 +18,12 @@ from scantrial.base.tables import write_table
 from scantrial.data.cohort import Cohort, Member
 from scantrial.data.formats import read_scan, stem_of
 from scantrial.data.formats.options import ReadOptions
+from scantrial.data.formats.sequence_settings import read_settings
 from scantrial.data.formats.writing import write_segmentation
 from scantrial.data.scan import Scan
 from scantrial.stats.predictions import CLASS
-from scantrial.trial.model import CANNOT_ASSESS, Model
+from scantrial.trial.model import Model
+from scantrial.trial.outputs import CANNOT_ASSESS
 
 _COLUMNS = ["arm", "patient", "slice", "target", "truth", "score", "threshold", "call"]
 _EXTRA = ["reason", "note", "patient_score", "patient_call", CLASS, "volume_ml"]
@@ -30,6 +33,7 @@ class _Input(NamedTuple):
     patient: str
     visit: int
     source: str
+    path: Path
     load: Callable[[], Scan]
     member: Member | None = None
 
@@ -49,9 +53,9 @@ def predict(
 
     `truth` is filled in where a cohort knows it and the model never saw the scan. A scan that is
     unreadable or lacks the model's lines gets "cannot assess" and a `reason`; if all do, it raises.
-    One that is unlike the training scans gets that call and a `note`. With `slices`, a finding in
-    patients gets a score for each slice too. The folder `masks` gets each assessed scan's outlines,
-    as PATIENT.nii.gz.
+    One that is partial, or unlike the training scans, clears no patient and gets a `note`. With
+    `slices`, a finding in patients gets a score for each slice too. The folder `masks` gets each
+    assessed scan's outlines, as PATIENT.nii.gz.
     """
     check_output(out, force)
     model = model if isinstance(model, Model) else Model.load(model)
@@ -64,13 +68,17 @@ def predict(
         for item in scans:
             try:
                 scan = item.load()
+                header = {} if item.member else read_settings(item.path, scan.format, options)
                 with about(item.source):
-                    rows, outlines = model.answer(scan, as_acquired=as_acquired, slices=slices)
+                    rows, outlines = model.answer(
+                        scan, as_acquired=as_acquired, slices=slices, header=header
+                    )
                 rows["truth"] = _truth(model, item.member, rows)
             except InputError as error:
                 refusals.append(str(error))
                 names, outlines = model.card.targets, None
-                rows = pd.DataFrame({"target": names, "call": CANNOT_ASSESS, "reason": str(error)})
+                reason = _without_folders(str(error), item.path)
+                rows = pd.DataFrame({"target": names, "call": CANNOT_ASSESS, "reason": reason})
             tables.append(rows.assign(arm=model.card.arm, patient=item.patient, scan=item.visit))
             if file := files.get((item.patient, item.visit)):
                 file.unlink(missing_ok=True)  # an earlier model's must not pass for this one's
@@ -91,24 +99,45 @@ def predict(
 
 def _scans(inputs: Sequence[Cohort | PathLike], options: ReadOptions) -> Iterator[_Input]:
     visits: Counter[str] = Counter()
-    stems = Counter(
-        stem_of(Path(path).absolute()) for path in inputs if not isinstance(path, Cohort)
-    )
-    for given in inputs:
-        if isinstance(given, Cohort) or Cohort.is_at(Path(given)):
-            cohort = given if isinstance(given, Cohort) else Cohort(given)
+    files = [Path(item) for item in inputs if not isinstance(item, Cohort)]
+    names = _patient_names([path for path in files if not Cohort.is_at(path)])
+    for item in inputs:
+        if isinstance(item, Cohort) or Cohort.is_at(Path(item)):
+            cohort = item if isinstance(item, Cohort) else Cohort(item)
             before = visits.copy()
             for index, member in enumerate(cohort.members):
                 visit = before[member.patient] + member.visit
                 visits[member.patient] = visit + 1
-                source = f"scan {index + 1} of {cohort.folder}"
-                yield _Input(member.patient, visit, source, partial(cohort.scan, index), member)
+                source, load = f"scan {index + 1} of {cohort.folder}", partial(cohort.scan, index)
+                yield _Input(member.patient, visit, source, cohort.folder, load, member)
         else:
-            patient = stem_of(Path(given).absolute())
-            if stems[patient] > 1:  # p1/flair.nii and p2/flair.nii are not one patient
-                patient = Path(given).as_posix()
-            yield _Input(patient, visits[patient], str(given), partial(read_scan, given, **options))
+            patient, load = names[Path(item)], partial(read_scan, item, **options)
+            yield _Input(patient, visits[patient], str(item), Path(item), load)
             visits[patient] += 1
+
+
+def _patient_names(paths: Sequence[Path]) -> dict[Path, str]:
+    """Name each file's patient by its stem, or where files share one, by what tells them apart."""
+    by_stem: dict[str, list[Path]] = {}
+    for path in paths:
+        by_stem.setdefault(stem_of(path.absolute()), []).append(path)
+    names = {}
+    for stem, namesakes in by_stem.items():  # p1/flair.nii and p2/flair.nii are not one patient
+        root = os.path.commonpath([path.absolute().parent for path in namesakes])
+        has_absolute = any(path.is_absolute() for path in namesakes)
+        for path in namesakes:
+            relative = path.absolute().relative_to(root) if has_absolute else path
+            names[path] = relative.as_posix() if len(namesakes) > 1 else stem
+    return names
+
+
+def _without_folders(message: str, path: Path) -> str:
+    """Remove the folders above an input from a message, because the table may be shared."""
+    for folder in (path.absolute().parent, path.resolve().parent):
+        if folder.name:  # removing the root would remove every separator
+            message = message.replace(f"{folder}{os.sep}", "")
+    # A parser's own words may quote a path that was cut short.
+    return re.sub(r"""(?<=['"])(?:[A-Za-z]:\\|/)[^'"]*[/\\]""", "", message)
 
 
 def _mask_files(

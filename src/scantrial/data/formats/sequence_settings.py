@@ -1,0 +1,77 @@
+"""The sequence timing and field strength that a scan's header states."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+import h5py
+import pydicom
+
+from scantrial.data.formats import dicom, format_of, hdf5, ismrmrd, reading
+from scantrial.data.formats.encoding import parse_xml, texts_at
+from scantrial.data.formats.options import ReadOptions
+
+# By the name that a sequence or scanner gives each: its place in an MRD header, and in DICOM.
+SETTINGS = {
+    "tr_ms": ("sequenceParameters/TR", ["RepetitionTime"]),
+    "te_ms": ("sequenceParameters/TE", ["EchoTime", "EffectiveEchoTime"]),
+    "ti_ms": ("sequenceParameters/TI", ["InversionTime", "InversionTimes"]),
+    "flip_deg": ("sequenceParameters/flipAngle_deg", ["FlipAngle"]),
+    "field_t": ("acquisitionSystemInformation/systemFieldStrength_T", ["MagneticFieldStrength"]),
+}
+# The values stated for each of `SETTINGS`, such as an echo time for each contrast.
+HeaderSettings = Mapping[str, Sequence[float]]
+
+
+def settings_in_xml(root: ElementTree.Element) -> HeaderSettings:
+    """Return the settings in a parsed MRD header."""
+    return {name: _positive(texts_at(root, path)) for name, (path, _) in SETTINGS.items()}
+
+
+def settings_in_dicom(dataset: pydicom.Dataset) -> HeaderSettings:
+    """Return the settings in a classic or enhanced DICOM header."""
+    names = {keyword: name for name, (_, keywords) in SETTINGS.items() for keyword in keywords}
+    values: dict[str, list[object]] = {name: [] for name in SETTINGS}
+    for element in dataset.iterall():
+        if element.keyword in names and element.VM:
+            values[names[element.keyword]] += element.value if element.VM > 1 else [element.value]
+    return {name: tuple(sorted(set(_positive(stated)))) for name, stated in values.items()}
+
+
+def read_settings(path: Path, scan_format: str, options: ReadOptions) -> HeaderSettings:
+    """Return the settings of a DICOM, ISMRMRD or fastMRI scan. Other formats give none.
+
+    Args:
+        path: the file or folder that `read_scan` opened.
+        scan_format: the `format` of the scan that it gave.
+        options: those that it was given, which choose among a folder's series.
+    """
+    if scan_format not in ("dicom", "ismrmrd", "fastmri"):
+        return {}
+    with reading(path):
+        if scan_format == "dicom":
+            with dicom._quietly():
+                header = pydicom.dcmread(_first_file(path, options), stop_before_pixels=True)
+                return settings_in_dicom(header)
+        with h5py.File(path, "r") as file:
+            if scan_format == "ismrmrd":
+                return settings_in_xml(parse_xml(ismrmrd.header_of(hdf5._ismrmrd_groups(file)[-1])))
+            if "ismrmrd_header" in file:
+                return settings_in_xml(parse_xml(file["ismrmrd_header"][()]))
+    return {}
+
+
+def _first_file(path: Path, options: ReadOptions) -> Path:
+    if path.is_file():
+        return path
+    files = sorted(file for file in path.rglob("*") if file.is_file() and file.name[0] != ".")
+    all_series, _ = dicom.find_series([file for file in files if format_of(file) == "dicom"])
+    part = str(options.get("part"))
+    return next(series.files[0] for series in all_series if part in ("None", series.number))
+
+
+def _positive(values: Iterable[Any]) -> tuple[float, ...]:
+    numbers = (float(value or 0) for value in values)
+    return tuple(number for number in numbers if 0 < number < math.inf)

@@ -22,21 +22,24 @@ MIN_PATIENTS = 6  # fewer say too little about what is ordinary
 _FALSE_ALARM_RATE = 0.001  # of each measure of shape, on ordinary scans
 # Edges of the rings whose brightness is compared, as fractions of the way from centre to skin.
 _RING_EDGES = (0, 0.25, 0.45, 0.6, 0.7, 0.8)
-_QUANTILES = (0.05, 0.25, 0.75)
+# Each ring gives its lower quartile and median, which a bright lesion hardly moves.
+_RING_QUANTILES, _INNER_QUANTILES = (0.25, 0.5), (0.05, 0.75)
 # A uniform cohort must not make a check finer than matters: these are the least SDs of the log
-# size, the log aspect ratio and each measure of contrast.
-_MIN_SHAPE_SDS, _MIN_CONTRAST_SD = (0.06, 0.03), 0.01
+# size, the log aspect ratio, the two skews, and each measure of contrast.
+_MIN_SHAPE_SDS, _MIN_CONTRAST_SD = (0.06, 0.03, 0.015, 0.015), 0.01
 _SHAPE_MISMATCHES = (
     "The anatomy fills another part of the image than in the training scans. "
     "Check the field of view.",
     "The anatomy is not shaped or turned as in the training scans. Check the plane, the "
     "phase-encoding direction, and whether rows and columns are swapped.",
+    "The anatomy seems mirrored from top to bottom. Check the scan's orientation.",
+    "The anatomy seems mirrored from left to right. Check the scan's orientation.",
 )
 _CONTRAST_MISMATCH = (
     "The contrast is unlike that of the training scans. Check that it is the model's sequence."
 )
 _SHAPE_FEATURES = len(_SHAPE_MISMATCHES)
-_CONTRAST_FEATURES = len(_RING_EDGES) + len(_QUANTILES)
+_CONTRAST_FEATURES = (len(_RING_EDGES) - 1) * len(_RING_QUANTILES) + len(_INNER_QUANTILES) + 1
 
 
 def find_body(images: Images) -> NDArray[np.bool_]:
@@ -58,21 +61,22 @@ def describe_appearance(images: Images, body: NDArray[np.bool_]) -> Floats:
         body: (slices, rows, columns) from `find_body`.
 
     Returns:
-        (features,) the log size and log aspect ratio, then the measures of each contrast. All are
-        NaN if the scan shows no anatomy.
+        (features,) the log size, the log aspect ratio and the skew along rows and columns, then
+        the measures of each contrast. All are NaN if the scan shows no anatomy.
     """
     areas = body.sum(axis=(1, 2))
     if areas.max() < 9:
         return np.full(_SHAPE_FEATURES + _CONTRAST_FEATURES * len(images), np.nan)
     widest = areas >= 0.7 * areas.max()
     images, body = images[:, widest], body[widest]
-    log_widths, squared_radius = [], np.zeros(body.shape)
+    log_widths, skews, squared_radius = [], [], np.zeros(body.shape)
     for index, length in zip(np.indices(body.shape)[1:], body.shape[1:], strict=True):
         offset = index - index.mean(axis=(1, 2), keepdims=True, where=body)
         sd = np.maximum(offset.std(axis=(1, 2), keepdims=True, where=body), 0.5)
         squared_radius += (offset / (2 * sd)) ** 2  # a filled ellipse ends at two SDs
         log_widths.append(np.median(np.log(sd / length)))
-    shape = [np.mean(log_widths), log_widths[0] - log_widths[1]]
+        skews.append(np.mean((offset / sd) ** 3, where=body))  # a head is wider at the back
+    shape = [np.mean(log_widths), log_widths[0] - log_widths[1], *skews]
     radius = np.sqrt(squared_radius)
     return np.concatenate([shape, *(_describe_contrast(volume, radius) for volume in images)])
 
@@ -86,17 +90,21 @@ def _describe_contrast(images: Images, radius: Floats) -> Floats:
 
     edge = _RING_EDGES[-1]
     level = quantile(0, edge, 0.5) or 1
-    rings = [quantile(inner, outer, 0.5) for inner, outer in pairwise(_RING_EDGES)]
-    brightness = np.array([*rings, quantile(edge, 1, 0.9)]) / level
-    spread = np.array([quantile(0, edge, fraction) for fraction in _QUANTILES]) / level
-    return np.concatenate([np.log(np.maximum(brightness, 0.01)), spread])
+    rings = [
+        quantile(inner, outer, fraction)
+        for inner, outer in pairwise(_RING_EDGES)
+        for fraction in _RING_QUANTILES
+    ]
+    spread = [quantile(0, edge, fraction) for fraction in _INNER_QUANTILES]
+    rim = np.log(max(quantile(edge, 1, 0.9) / level, 0.01))  # fat's brightness varies manyfold
+    return np.append(np.array(rings + spread) / level, rim)
 
 
 class Appearance(BaseModel):
     """The ordinary range of `describe_appearance`, as the training scans showed it.
 
     Attributes:
-        shape_ranges: the lowest and highest log size, and the same for the log aspect ratio.
+        shape_ranges: the lowest and highest of each measure of shape.
         contrast_mean: (measures,) of the training scans.
         contrast_whitening: (measures, measures) gives the Mahalanobis distance from that mean.
         max_contrast_distance: a scan beyond it has another contrast.

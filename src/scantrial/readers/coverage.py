@@ -90,4 +90,4 @@ class Coverage(BaseModel):
 def _lower_limit(values: Sequence[float]) -> float:
     """Return the second percentile, less an allowance for the tail that few values cannot show."""
     low, median = np.quantile(values, [0.02, 0.5])
-    return float(low - (median - low) * min(8 / len(values), 1))
+    return float(low - (median - low) * min(12 / len(values), 1))

@@ -109,7 +109,7 @@ def test_a_partial_stack_clears_nobody(kind, model, cleared):
 
 
 def test_a_lesion_is_still_reported_from_a_partial_stack(model):
-    scan = new_scan(0, lesions=3, contrast=(1.0, 1.1))
+    scan = new_scan(1, lesions=3, contrast=(1.0, 1.1))
     rows = model.predict(with_images(scan, lambda images: images[1:-1]))
     assert rows["patient_call"][0] == "positive" and "too short" in rows["note"][0]
 

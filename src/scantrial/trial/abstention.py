@@ -19,8 +19,9 @@ from scantrial.trial.training_scans import TrainingScans
 _SURVEY_PIXELS = 64  # the least along a side, unless the matrix is smaller
 _BATCH = 8
 _MIN_READABLE_FRACTION = 0.75  # of the slices with signal
-# An older model records only its median stack. Its scanner's preset may have replaced even that.
-_OF_MEDIAN_STACK, _OF_PRESET_STACK = 0.8, 0.4
+# An older model records only its median stack. A scan needs the first fraction of that length, or
+# the second if it has as many slices, or the third if a scanner's preset replaced the median.
+_OF_MEDIAN_STACK, _OF_THINNER_STACK, _OF_PRESET_STACK = 0.8, 0.57, 0.4
 
 
 class Survey(NamedTuple):
@@ -123,13 +124,16 @@ def find_assessable(
     else:
         # The protocol counts every slice, with anatomy or without.
         extent = measure_extent(readable.astype(float), spacing_mm)
-        doubt = _protocol_coverage(acquisition).shortfall(extent)
+        doubt = _protocol_coverage(acquisition, extent.slices).shortfall(extent)
     return Assessable(readable & ~gaps, doubt)
 
 
-def _protocol_coverage(acquisition: Acquisition) -> Coverage:
+def _protocol_coverage(acquisition: Acquisition, scan_slices: int) -> Coverage:
     """Return the coverage that a model with no record of its training scans asks for."""
     sequence, preset = acquisition.sequence, acquisition.scanner.sequence
-    fraction = _OF_PRESET_STACK if preset and preset.slices else _OF_MEDIAN_STACK
+    if preset and preset.slices:
+        fraction = _OF_PRESET_STACK
+    else:
+        fraction = _OF_THINNER_STACK if scan_slices >= (sequence.slices or 0) else _OF_MEDIAN_STACK
     slices = fraction * (sequence.slices or 0)
     return Coverage(min_mm=slices * (sequence.slice_mm or 0), min_slices=slices)

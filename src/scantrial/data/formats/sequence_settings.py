@@ -52,9 +52,9 @@ def read_settings(path: Path, scan_format: str, options: ReadOptions) -> HeaderS
         return {}
     with reading(path):
         if scan_format == "dicom":
+            first_file = _first_file(path, options)
             with dicom._quietly():
-                header = pydicom.dcmread(_first_file(path, options), stop_before_pixels=True)
-                return settings_in_dicom(header)
+                return settings_in_dicom(pydicom.dcmread(first_file, stop_before_pixels=True))
         with h5py.File(path, "r") as file:
             if scan_format == "ismrmrd":
                 return settings_in_xml(parse_xml(ismrmrd.header_of(hdf5._ismrmrd_groups(file)[-1])))

@@ -45,8 +45,11 @@ def test_findings_equal_those_of_predict(models, serving, patient, tmp_path, arm
         for seed, lesions in [(100, 2), (101, 0)]:
             scan, path = patient(seed, lesions), tmp_path / f"{seed}.nii"
             write_nifti(path, scan.image(), scan)
-            result = send(path, port=server.port, model=models / arm).result
-            assert_same(result, scantrial.predict(models / arm, path))
+            # The 3 T scanner's contrast comes from the tissue maps, which a file would lose.
+            source = scan if arm == "3T" else path
+            result = send(source, port=server.port, model=models / arm).result
+            read = scan if arm == "3T" else scantrial.read_scan(path)
+            assert_same(result, scantrial.Model.load(models / arm).predict(read))
             calls |= {row["call"] for row in result.rows}
     assert calls == {"positive", "negative"}
 
@@ -128,6 +131,8 @@ def test_a_scan_with_parts_missing_or_spoilt_is_never_negative(port, wire, patie
         (messages[:-1], "lack readouts"),
         (messages[:-24] + apart, "even, parallel stack"),
         (wire.scan(replace(scan, kspace=scan.kspace[2:4]), LINES), "its coverage is"),
+        (wire.scan(replace(scan, kspace=scan.kspace[:5]), LINES), "its coverage is"),
+        (wire.scan(replace(scan, kspace=scan.kspace.mT), LINES), "rows and columns are swapped"),
         (wire.scan(replace(scan, kspace=nan), LINES), "NaN"),
         (wire.scan(coarse, LINES), "32 along the readout"),
         (wire.scan(replace(scan, kspace=0 * scan.kspace), LINES), ""),

@@ -24,6 +24,7 @@ _FALSE_ALARM_RATE = 0.001  # of each measure of shape, on ordinary scans
 _RING_EDGES = (0, 0.25, 0.45, 0.6, 0.7, 0.8)
 # Each ring gives its lower quartile and median, which a bright lesion hardly moves.
 _RING_QUANTILES, _INNER_QUANTILES = (0.25, 0.5), (0.05, 0.75)
+_LESION_BRIGHTNESS = 1.25  # relative to the median inside
 # A uniform cohort must not make a check finer than matters: these are the least SDs of the log
 # size, the log aspect ratio, the two skews, and each measure of contrast.
 _MIN_SHAPE_SDS, _MIN_CONTRAST_SD = (0.06, 0.03, 0.015, 0.015), 0.01
@@ -89,6 +90,9 @@ def _describe_contrast(images: Images, radius: Floats) -> Floats:
         return float(np.quantile(values if len(values) else images, fraction))
 
     edge = _RING_EDGES[-1]
+    # Bright patches are left out, so that a large lesion is not taken for another contrast.
+    is_bright = (images > _LESION_BRIGHTNESS * quantile(0, edge, 0.5)) & (radius < 0.75)
+    radius = np.where(ndimage.binary_opening(is_bright, np.ones((1, 2, 2))), np.inf, radius)
     level = quantile(0, edge, 0.5) or 1
     rings = [
         quantile(inner, outer, fraction)

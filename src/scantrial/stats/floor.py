@@ -45,13 +45,14 @@ def cross_validate_position(cases: pd.DataFrame) -> Floats | None:
         cases: a row for each slice, with `patient`, `scan`, `slice` and `truth`.
 
     Returns:
-        (rows,) scores, or None if there is only one patient or no scan has several slices.
+        (rows,) scores, or None if there is only one patient, no scan has several slices, or the
+        numbers only count the rows of a table that is sorted by label.
     """
     number = cases["slice"].astype(float)
     stacks = number.groupby([cases["patient"], cases["scan"]])
     first, last = stacks.transform("min"), stacks.transform("max")
     fold = pd.factorize(cases["patient"].astype(str), sort=True)[0] % _FOLDS
-    if (first == last).all() or not fold.any():
+    if (first == last).all() or not fold.any() or _is_sorted_by_label(cases):
         return None
     position = ((number - first + 0.5) / (last - first + 1)).to_numpy()
     truth, scores = cases["truth"].to_numpy(float), np.empty(len(cases))
@@ -60,3 +61,10 @@ def cross_validate_position(cases: pd.DataFrame) -> Floats | None:
             position[~held_out], truth[~held_out], position[held_out]
         )
     return scores
+
+
+def _is_sorted_by_label(cases: pd.DataFrame) -> bool:
+    """Whether every scan has all its positive slices first, or every scan has them last."""
+    in_order = cases.sort_values(["patient", "scan", "slice"])
+    changes = in_order["truth"].astype(int).groupby([in_order["patient"], in_order["scan"]]).diff()
+    return not ((changes > 0).any() and (changes < 0).any())

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from scantrial.data.identity import identities
 from scantrial.learning.loop import weights_of
 from scantrial.stats.predictions import ABSTAINED
 from scantrial.trial.grading import Grading
@@ -63,7 +64,7 @@ class Fit(Chain):
 
     def model(self) -> Model:
         reading, scans = self.reading, self.plan.cohort.members
-        seen = {scans[index].scan.fingerprint for index in self.train + self.validation}
+        seen = {name for i in self.train + self.validation for name in identities(scans[i])}
         card = ModelCard(
             arm=self.name,
             acquisition=self.acquisition,

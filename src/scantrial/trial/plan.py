@@ -17,6 +17,7 @@ from scantrial.base.errors import InputError, about, raise_problems, suggest
 from scantrial.base.files import PathLike, digest
 from scantrial.base.settings import without_folders
 from scantrial.data.cohort import Cohort, Member
+from scantrial.data.identity import was_seen
 from scantrial.data.scan import Scan
 from scantrial.data.targets import Level
 from scantrial.learning.device import seeded, threads
@@ -155,11 +156,10 @@ def make_plan(study: Study | PathLike, cohort: Cohort | PathLike) -> Plan:
             check_scans(arm, cohort, used, starts[name])
             pretrained[name] = weights = _pretrained(arm, shape, folder)
             for split, begun in zip(divided, starts[name], strict=True):
-                tested = {
-                    cohort.members[i].scan.fingerprint for i in _members(cohort, truth, split.test)
-                }
+                tested = [cohort.members[i] for i in _members(cohort, truth, split.test)]
                 saw = {"scanner": begun.scanner.seen, "weights' model": weights and weights.seen}
-                if part := next((part for part in saw if tested & set(saw[part] or ())), None):
+                leaks = (part for part in saw if any(was_seen(m, saw[part] or ()) for m in tested))
+                if part := next(leaks, None):
                     raise InputError(
                         f"its {part} was fitted to scans of patients whom this study tests. Fit it "
                         "to other patients, or leave those out of the cohort."

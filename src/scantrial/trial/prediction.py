@@ -20,6 +20,7 @@ from scantrial.data.formats import read_scan, stem_of
 from scantrial.data.formats.options import ReadOptions
 from scantrial.data.formats.sequence_settings import read_settings
 from scantrial.data.formats.writing import write_segmentation
+from scantrial.data.identity import was_seen
 from scantrial.data.scan import Scan
 from scantrial.stats.predictions import CLASS
 from scantrial.trial.model import Model
@@ -57,7 +58,8 @@ def predict(
     `slices`, a finding in patients gets a score for each slice too. The folder `masks` gets each
     assessed scan's outlines, as PATIENT.nii.gz.
     """
-    check_output(out, force)
+    paths = [item for item in (model, *inputs) if not isinstance(item, Model | Cohort)]
+    check_output(out, force, inputs=[path for path in paths if Path(path).is_file()])
     model = model if isinstance(model, Model) else Model.load(model)
     _ = model.reader  # a model without one is refused once, not for every scan
     scans = list(_scans(inputs, options))
@@ -163,7 +165,7 @@ def _mask_files(
 
 def _truth(model: Model, member: Member | None, rows: pd.DataFrame) -> pd.Series:
     truth = pd.Series(np.nan, rows.index)
-    if member is not None and member.scan.fingerprint not in model.card.seen:
+    if member is not None and not was_seen(member, model.card.seen):
         for output in model.card.outputs:
             own = (rows["target"] == output.finding.name) & rows["call"].notna()
             truth[own] = output.finding.truth(member)[: own.sum()]

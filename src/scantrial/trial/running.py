@@ -157,11 +157,12 @@ def _write_outputs(plan: Plan, fits: list[Fit], failed: dict[str, str], folder: 
     for fit in fits:
         fit.plan = plan
     tested = [fit for fit in fits if fit.test]
-    predictions = tables.predictions_table(plan, tested)
+    predictions = tables.predictions_table(plan, fits)
     patients = tables.patients_table(tested)
     deployed = {fit.name: fit for fit in fits if fit.repeat == 0}  # each arm's last
     results = summary.results(plan, tested, deployed, predictions, patients, failed)
     if reference in failed:
+        results.shortest = None
         results.answer = (
             f"No answer: the reference, {reference}, failed. The other arms are set beside "
             f"{plan.study.reference} in its place, which is not the comparison that was planned."

@@ -9,18 +9,18 @@ from torch import nn
 
 import scantrial
 from benchmarks.timing import Result, median_seconds, timed
-from scantrial.acquisition.protocol import Acquisition
-from scantrial.acquisition.sampling import Gaussian
-from scantrial.learning.device import best_device, seeded
+from scantrial.protocol.protocol import Acquisition
+from scantrial.protocol.sampling import Gaussian
+from scantrial.device import best_device, seeded
 from scantrial.learning.examples import Examples
 from scantrial.learning.imaging import train_imaging
-from scantrial.learning.loop import Training
+from scantrial.training.loop import Training
 from scantrial.learning.samplers import Sampler
 from scantrial.learning.supervised import train_reader
 from scantrial.learning.variation import Variation
-from scantrial.networks.transformer import sine_cosine
-from scantrial.readers import ReaderSettings
-from scantrial.readers.base import Shape
+from scantrial.networks.transformer import sinusoidal_encoding
+from scantrial.models.readers import ReaderSettings
+from scantrial.models.readers.base import Shape
 
 PLAIN = "plain float32 PyTorch"
 MATRIX, FRAMES = 128, 20
@@ -44,7 +44,7 @@ class Plain(nn.Module):
         self.lines, self.logit = nn.Linear(width, 2 * MATRIX), nn.Linear(width, 1)
         self.missing = nn.Parameter(torch.zeros(width))
         places = torch.ones(FRAMES, MATRIX).nonzero().float()
-        self.register_buffer("places", sine_cosine(places, width))
+        self.register_buffer("places", sinusoidal_encoding(places, width))
 
     def encode(self, tokens, taken):
         return self.encoder((self.embed(tokens) + self.places)[:, taken])

@@ -12,8 +12,8 @@ import torch
 import scantrial
 from benchmarks.fastmri_files import fft2, header_xml, ifft2, middle, rss, write_fastmri
 from benchmarks.timing import Result, median_seconds
-from scantrial.acquisition import masks
-from scantrial.acquisition.protocol import Acquisition
+from scantrial.protocol import masks
+from scantrial.protocol.protocol import Acquisition
 from scantrial.data.coil_arrays import with_simulated_coils
 from scantrial.data.virtual import virtual_patient
 from scantrial.learning.examples import Examples

@@ -12,7 +12,7 @@ import torch
 from benchmarks import triage
 from benchmarks.reconstruction import TIKHONOV, Workload, _cg
 from benchmarks.timing import Result, median_seconds
-from scantrial.learning.device import best_device
+from scantrial.device import best_device
 from scantrial.recon import solvers
 from scantrial.recon.krylov import solve
 

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 
 from benchmarks.timing import Result, median_seconds, timed
-from scantrial.acquisition.trajectories import spokes
+from scantrial.protocol.trajectories import spokes
 from scantrial.physics.coils import simulated_sensitivities
 from scantrial.physics.encoding import Encoding
 from scantrial.physics.wavelets import to_wavelets

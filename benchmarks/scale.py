@@ -26,9 +26,9 @@ import torch
 
 import scantrial
 from benchmarks.fastmri_files import fft2, header_xml
-from scantrial.learning.device import threads
-from scantrial.learning.loop import weights_of
-from scantrial.learning.search import evaluations
+from scantrial.device import threads
+from scantrial.training.loop import weights_of
+from scantrial.training.search import evaluations
 from scantrial.learning.storing import store_tensors
 from scantrial.trial.fit import Fit, fits_of
 from scantrial.trial.plan import make_plan

@@ -11,16 +11,16 @@ from torch.nn import functional
 import scantrial
 from benchmarks.plain_paper import plain_logits
 from benchmarks.timing import Result, median_seconds, timed
-from scantrial.acquisition import masks
-from scantrial.acquisition.protocol import Acquisition
-from scantrial.learning.device import best_device, seeded
+from scantrial.protocol import masks
+from scantrial.protocol.protocol import Acquisition
+from scantrial.device import best_device, seeded
 from scantrial.learning.examples import Examples
-from scantrial.learning.loop import Training
+from scantrial.training.loop import Training
 from scantrial.learning.samplers import Sampler
-from scantrial.learning.search import search_mask
+from scantrial.training.search import search_mask
 from scantrial.learning.supervised import train_reader
-from scantrial.readers import ReaderSettings
-from scantrial.readers.base import Shape
+from scantrial.models.readers import ReaderSettings
+from scantrial.models.readers.base import Shape
 
 PLAIN = "plain float32 PyTorch"
 MATRIX, LINES, BATCH = 256, 20, 32

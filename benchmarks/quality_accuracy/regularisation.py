@@ -6,9 +6,9 @@ from scipy.interpolate import CubicSpline
 
 from benchmarks.quality_accuracy import scans
 from scantrial import Scan, reconstruct
-from scantrial.acquisition import masks
+from scantrial.protocol import masks
 from scantrial.physics.coils import simulated_sensitivities
-from scantrial.physics.fourier import resampled, to_kspace
+from scantrial.physics.fourier import fourier_resample, to_kspace
 from scantrial.physics.similarity import similarity
 from scantrial.physics.simulation import smooth_phase
 from scantrial.recon.regularised import SOLVERS, SolverSettings
@@ -24,7 +24,7 @@ def against_fixed_weights(data):
     for kind in scans.PATTERNS:
         for file in data.files(kind)[::7][: 1 if data.tuning else PATIENTS]:
             volume = torch.from_numpy(scans.volume_of(file)[0])
-            truths.append(resampled(volume[len(volume) // 2], (SIDE, SIDE)).abs()[None])
+            truths.append(fourier_resample(volume[len(volume) // 2], (SIDE, SIDE)).abs()[None])
     for name, (coils, lines) in SCANS.items():
         rng = np.random.default_rng(0)
         cases = [(own, _scan(own, coils, lines, snr, rng)) for snr in SNRS_DB for own in truths]

@@ -1,5 +1,4 @@
 # The public names. Each is imported on first use, so that --help does not wait for torch.
-from .acquisition.scanner import Scanner as Scanner
 from .base.errors import InputError as InputError
 from .data.cohort import Cohort as Cohort
 from .data.formats import read_scan as read_scan
@@ -8,6 +7,10 @@ from .data.measurement import Measurement as Measurement
 from .data.scan import Scan as Scan
 from .data.virtual import virtual_cohort as virtual_cohort
 from .data.virtual_hearts import virtual_hearts as virtual_hearts
+from .models.model import Model as Model
+from .models.predict import predict as predict
+from .models.readers.custom import register_network as register_network
+from .protocol.scanner import Scanner as Scanner
 from .quality.agreement import quality_agreement as quality_agreement
 from .quality.model import QualityModel as QualityModel
 from .quality.rulers import make_ruler as make_ruler
@@ -17,21 +20,18 @@ from .rating.quality import label_quality as label_quality
 from .rating.reader_study.analysis import analyse_rating as analyse_rating
 from .rating.reader_study.preparation import prepare_rating as prepare_rating
 from .rating.server import serve_rating as serve_rating
-from .readers.custom import register_network as register_network
 from .scanning.calibration import fit_scanner as fit_scanner
 from .scanning.simulation import simulate as simulate
 from .serving.sending import send as send
 from .serving.server import Server as Server
 from .stats.bootstrap import bootstrap as bootstrap
 from .stats.comparison import compare as compare
-from .trial.demonstration import demo as demo
-from .trial.estimating import dry_run as dry_run
-from .trial.exporting import export as export
-from .trial.model import Model as Model
-from .trial.prediction import predict as predict
-from .trial.running import ArmsFailed as ArmsFailed
-from .trial.running import Run as Run
-from .trial.running import run as run
+from .trial.demo import demo as demo
+from .trial.dry_run import dry_run as dry_run
+from .trial.export import export as export
+from .trial.run import ArmsFailed as ArmsFailed
+from .trial.run import Run as Run
+from .trial.run import run as run
 from .trial.status import status as status
 from .trial.study import Study as Study
 from .viewing.inspection import inspect as inspect

@@ -7,8 +7,8 @@ from hypothesis import given, strategies
 from pydantic import TypeAdapter
 
 from scantrial import InputError, Scan
-from scantrial.acquisition.protocol import Acquisition
-from scantrial.acquisition.sampling import Sampling
+from scantrial.protocol.protocol import Acquisition
+from scantrial.protocol.sampling import Sampling
 from scantrial.data.virtual_hearts import GROUPS, LEFT_VENTRICLE, Heart, virtual_cine
 from scantrial.recon.cine import CineLines, Interpolation
 

@@ -3,16 +3,16 @@ import pytest
 import torch
 
 from scantrial import Scan
-from scantrial.acquisition.coil_array import CoilArray
-from scantrial.acquisition.imperfections import Imperfections
-from scantrial.acquisition.protocol import Acquisition
-from scantrial.acquisition.sampling import Spiral
-from scantrial.acquisition.scanner import Scanner
-from scantrial.acquisition.sequence import PulseSequence
+from scantrial.protocol.coils import CoilArray
+from scantrial.protocol.imperfections import Imperfections
+from scantrial.protocol.protocol import Acquisition
+from scantrial.protocol.sampling import Spiral
+from scantrial.protocol.scanner import Scanner
+from scantrial.protocol.sequence import PulseSequence
 from scantrial.data.virtual import virtual_patient
 from scantrial.physics.coils import matched_combination, root_sum_of_squares
 from scantrial.physics.fourier import to_image
-from scantrial.physics.motion import moved
+from scantrial.physics.motion import move_rigidly
 
 SHAPE, FOV = (48, 41), (240.0, 205.0)
 
@@ -60,7 +60,7 @@ def test_samples_match_the_signal_equation_written_out(kind, spiral, apart):
 
 def test_a_head_is_turned_about_the_centre_and_then_shifted(apart):
     image = torch.from_numpy(blob(40, 0)).to(torch.complex64)[None, None]
-    found = moved(image, torch.tensor([[7.0, -11]]), torch.tensor([0.5]), FOV)
+    found = move_rigidly(image, torch.tensor([[7.0, -11]]), torch.tensor([0.5]), FOV)
     assert apart(found[0, 0], blob(40 * np.cos(0.5) + 7, 40 * np.sin(0.5) - 11)) < 1e-3
 
 

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from scantrial.acquisition import masks
-from scantrial.acquisition.sampling import Centre, Equispaced, Random
+from scantrial.protocol import masks
+from scantrial.protocol.sampling import Centre, Equispaced, Random
 
 KINDS = {"centre": Centre, "equispaced": Equispaced, "random": Random}
 

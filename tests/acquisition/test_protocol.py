@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from scantrial import InputError, Scan
-from scantrial.acquisition.protocol import Acquisition
+from scantrial.protocol.protocol import Acquisition
 
 
 def scan_of(rng, readout, width, coils=1, contrasts=1, only=None):

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from scantrial import InputError
-from scantrial.acquisition.parametric import Splines
-from scantrial.acquisition.protocol import Acquisition
-from scantrial.acquisition.pulseq import verify, write_pulseq
-from scantrial.acquisition.sampling import Radial, Spiral
+from scantrial.training.splines import Splines
+from scantrial.protocol.protocol import Acquisition
+from scantrial.protocol.pulseq import verify, write_pulseq
+from scantrial.protocol.sampling import Radial, Spiral
 
 FOV_M = np.array([0.24, 0.2])
 SEQUENCES = {

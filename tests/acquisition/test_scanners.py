@@ -9,12 +9,12 @@ import torch
 
 import scantrial
 from scantrial import InputError, Scan, Scanner
-from scantrial.acquisition import lesions
-from scantrial.acquisition.gradients import Limits, Readout
-from scantrial.acquisition.sampling import Spiral
-from scantrial.acquisition.scanner import presets
+from scantrial.protocol import lesions
+from scantrial.protocol.gradients import Limits, Readout
+from scantrial.protocol.sampling import Spiral
+from scantrial.protocol.scanner import presets
 from scantrial.data.virtual import virtual_patient
-from scantrial.physics.off_resonance import Magnet, segments, turned
+from scantrial.physics.off_resonance import Magnet, fit_time_segments, phase_factors
 from scantrial.physics.relaxation import relaxation_at
 from scantrial.physics.resampling import slice_centres, slice_profile
 
@@ -93,7 +93,7 @@ def test_off_resonance_matches_the_signal_equation_written_out(vertical, rng, ap
     magnet, dwell, height = Magnet(0.01, 80, vertical), readout.dwell_s(200), 0.06
     gradient = np.gradient(path / 0.2, dwell, axis=0) / 42.576e6
     time = np.arange(200) * dwell
-    parts = segments(magnet, gradient, time, (24, 24), np.array([0.2, 0.2]))
+    parts = fit_time_segments(magnet, gradient, time, (24, 24), np.array([0.2, 0.2]))
 
     u, v = (np.indices((24, 24)).reshape(2, -1, 1, 1) - 12) / 24 * 0.2
     gu, gv = gradient.transpose(2, 0, 1)
@@ -104,7 +104,7 @@ def test_off_resonance_matches_the_signal_equation_written_out(vertical, rng, ap
     assert cycles.max() > 0.2
     cycles += 80 * (u**2 - (v**2 + height**2) / 2) / 0.1**2 * time[:, None]
     found = torch.einsum("np,nst->pst", parts.images.flatten(1), parts.weights)
-    found = found * turned(height**2 * parts.cycles_per_m2)
+    found = found * phase_factors(height**2 * parts.cycles_per_m2)
     assert apart(found, np.exp(-2j * np.pi * cycles)) < 0.01
 
 

@@ -4,10 +4,10 @@ import torch
 from pydantic import TypeAdapter
 
 from scantrial import InputError
-from scantrial.acquisition.gradients import Limits, Readout
-from scantrial.acquisition.parametric import Rotations, Splines
-from scantrial.acquisition.sampling import Sampling, Spiral
-from scantrial.acquisition.trajectories import coordinates_table
+from scantrial.protocol.gradients import Limits, Readout
+from scantrial.training.splines import Rotations, Splines
+from scantrial.protocol.sampling import Sampling, Spiral
+from scantrial.protocol.trajectories import coordinates_table
 
 PAPER = Readout((320, 320), (220.0, 220.0), 5.0, Limits(50, 150))
 WEAK = Readout((128, 100), (220.0, 180.0), 5.0, Limits(25, 22))

@@ -13,9 +13,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import scantrial
-from scantrial.acquisition.trajectories import spokes
+from scantrial.protocol.trajectories import spokes
 from scantrial.learning import compiling, loop, samplers
-from scantrial.learning.device import best_device, seeded
+from scantrial.device import best_device, seeded
 from scantrial.networks import LAYOUTS
 from scantrial.physics.coils import simulated_sensitivities
 from scantrial.physics.encoding import Encoding
@@ -115,7 +115,7 @@ def no_blocking_copies():
 @pytest.fixture
 def on_meta(monkeypatch):
     for name, module in sys.modules.items():
-        ours = name.startswith("scantrial.") and name != "scantrial.learning.device"
+        ours = name.startswith("scantrial.") and name != "scantrial.device"
         if ours and hasattr(module, "best_device"):
             monkeypatch.setattr(module, "best_device", lambda: META)
     monkeypatch.setattr(samplers, "prefetched", lambda make, items: (make(own) for own in items))
@@ -142,7 +142,7 @@ def test_a_training_step_never_waits_for_the_device(arm, cohort, tmp_path, on_me
 def test_a_sparse_matrix_is_transposed_alike_by_sorting(rng):
     matrix = sparse.random_array((30, 50), density=0.05, format="csr", rng=rng)
     dense = torch.randn(30, 2, dtype=torch.complex64)
-    found = Sparse.of(matrix, torch.device("cpu")).transposed_by_sorting(50) @ dense
+    found = Sparse.of(matrix, torch.device("cpu")).transpose_by_sorting(50) @ dense
     np.testing.assert_allclose(found, matrix.T @ dense.numpy(), atol=1e-5)
 
 

@@ -8,14 +8,14 @@ import torch
 from torch.nn import functional
 
 from scantrial import Scan
-from scantrial.acquisition.protocol import Acquisition
-from scantrial.acquisition.scanner import Scanner
-from scantrial.acquisition.sequence import PulseSequence
-from scantrial.acquisition.trajectories import spokes
-from scantrial.learning.device import best_device, seeded
+from scantrial.protocol.protocol import Acquisition
+from scantrial.protocol.scanner import Scanner
+from scantrial.protocol.sequence import PulseSequence
+from scantrial.protocol.trajectories import spokes
+from scantrial.device import best_device, seeded
 from scantrial.learning.examples import Examples
 from scantrial.learning.imaging import Learning
-from scantrial.learning.loop import Training
+from scantrial.training.loop import Training
 from scantrial.learning.samplers import train_for_task
 
 SIZE, COUNT = 24, 512

@@ -5,13 +5,13 @@ from scipy import special
 from sklearn.metrics import roc_auc_score
 
 from scantrial import InputError, Scan
-from scantrial.acquisition.protocol import Acquisition
+from scantrial.protocol.protocol import Acquisition
 from scantrial.data.building import build_cohort
 from scantrial.data.entries import Entry, Listing
 from scantrial.learning import loop, search
-from scantrial.learning.device import seeded
+from scantrial.device import seeded
 from scantrial.learning.examples import Examples, draw_order, draw_weights
-from scantrial.learning.loop import Training
+from scantrial.training.loop import Training
 from scantrial.learning.samplers import Sampler
 from scantrial.learning.supervised import (
     for_inference,
@@ -19,8 +19,8 @@ from scantrial.learning.supervised import (
     train_reader,
 )
 from scantrial.learning.task import negative_log_likelihood
-from scantrial.readers.base import Shape
-from scantrial.readers.image import ImageSettings
+from scantrial.models.readers.base import Shape
+from scantrial.models.readers.image import ImageSettings
 
 
 def small_reader():

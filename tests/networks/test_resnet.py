@@ -22,7 +22,7 @@ def test_folding_batch_norm_changes_no_output(name):
     network, images = LAYOUTS[name].build(1), 3 * torch.randn(4, 1, 40, 33) + 1
     network(images)  # gives the batch norms running statistics
     torch.testing.assert_close(
-        network.folded()(images), network.eval()(images), atol=1e-3, rtol=1e-3
+        network.fuse_batch_norm()(images), network.eval()(images), atol=1e-3, rtol=1e-3
     )
 
 

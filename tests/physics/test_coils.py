@@ -8,7 +8,7 @@ from scantrial.data.coil_arrays import compressed, single_coil, with_simulated_c
 from scantrial.physics.espirit import calibration_region, espirit
 from scantrial.physics.fourier import to_image
 from scantrial.physics.grappa import grappa
-from scantrial.physics.gridding import gridded
+from scantrial.physics.gridding import adjoint_nufft
 
 
 def scan_of(images):
@@ -88,5 +88,5 @@ def test_the_adjoint_dft_on_grid_points_is_the_inverse_fft():
     kspace = torch.randn(2, 7, 6, dtype=torch.complex64, generator=torch.Generator().manual_seed(0))
     grid = torch.cartesian_prod(torch.arange(7.0) - 3, torch.arange(6.0) - 3)
     torch.testing.assert_close(
-        gridded(kspace.flatten(1), grid, (7, 6)), to_image(kspace), atol=3e-4, rtol=0
+        adjoint_nufft(kspace.flatten(1), grid, (7, 6)), to_image(kspace), atol=3e-4, rtol=0
     )

@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.quality_accuracy import simulated_artefacts as simulated
 from scantrial import Scan, read_scan
-from scantrial.quality.model import Expected
+from scantrial.quality.model import QualityBaseline
 
 both_axes = pytest.mark.parametrize("axes", [(0, 1, 2), (0, 2, 1)])
 
@@ -77,7 +77,7 @@ def test_a_stack_may_reach_far_past_anatomy_that_tapers(gate, noisy):
 
 def test_a_short_scans_own_aliasing_is_expected_and_a_spike_is_not(gate, clean, noisy, rng):
     volumes = [keep_every_other_line(noisy(clean, 30)) for _ in range(3)]
-    expected = Expected.model_validate_json(gate.expect(volumes[:2]).model_dump_json())
+    expected = QualityBaseline.model_validate_json(gate.expect(volumes[:2]).model_dump_json())
     assert gate.assess(volumes[2]).reason == "fold-over"
     assert gate.assess(volumes[2], expected).verdict == "pass"
     assert gate.assess(simulated.spike(volumes[2], rng), expected).reason == "spike"

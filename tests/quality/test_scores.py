@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from scantrial import InputError, Scan, read_scan
 from scantrial.networks.gdn import Gdn
-from scantrial.physics.motion import Pose, moved_between_lines
+from scantrial.physics.motion import Pose, simulate_motion
 from scantrial.quality.heuristics import HEURISTICS
-from scantrial.quality.model import Expected
+from scantrial.quality.model import QualityBaseline
 
 
 def outcome(assessment):
@@ -70,7 +70,7 @@ def test_a_scan_with_some_bad_slices_or_one_bad_contrast_does_not_pass(gate, cle
 
 def test_motion_between_lines_is_the_shifted_image_in_those_lines(clean, jerked):
     late = Pose(torch.arange(128)[torch.arange(128) - 64 > 12.8], shift=(0, 3))
-    found = moved_between_lines(torch.from_numpy(clean), [late])
+    found = simulate_motion(torch.from_numpy(clean), [late])
     np.testing.assert_allclose(found, jerked(clean), atol=1e-4)
 
 
@@ -81,7 +81,7 @@ def test_motion_along_either_axis_is_the_reason(gate, clean, noisy, jerked, axes
 
 def test_a_short_scan_is_judged_against_its_like(gate, clean, noisy):
     expected = gate.expect(noisy(clean, snr_db) for snr_db in (14, 15, 15, 16))
-    expected = Expected.model_validate_json(expected.model_dump_json())
+    expected = QualityBaseline.model_validate_json(expected.model_dump_json())
     assert gate.assess(noisy(clean, 15)).verdict == "fail"
     assert gate.assess(noisy(clean, 15), expected).verdict == "pass"
     assert outcome(gate.assess(noisy(clean, 8), expected)) == ("fail", "noise")

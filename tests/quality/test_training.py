@@ -8,7 +8,7 @@ from scantrial import InputError, import_cohort
 from scantrial.quality.agreement import quality_agreement
 from scantrial.quality.calibration import calibrate, find_anchors
 from scantrial.quality.model import QualityModel
-from scantrial.quality.sets import Labels, draw_sets, versions_of
+from scantrial.quality.sets import Labels, draw_sets, render_versions
 from scantrial.quality.training import train_quality
 
 
@@ -30,7 +30,7 @@ def test_calibration_is_the_papers_equations():
 
 def test_a_set_is_four_noisier_versions_and_then_the_slice(heads, gate):
     (case,) = draw_sets(heads, 1, seed=3)
-    (images,) = versions_of([case], heads)
+    (images,) = render_versions([case], heads)
     (index,) = [i for i, own in enumerate(heads.members) if own.scan.fingerprint == case.scan]
     source = heads.scan(index).image()[case.slice, 0, 0]
     np.testing.assert_allclose(images[4], source, atol=1e-4 * source.max())
@@ -57,7 +57,7 @@ def test_labels_move_the_pass_mark_to_the_raters_limit(heads, tmp_path):
         folder = labelled(heads, tmp_path / f"labels-{label}", a=[label] * 3)
         model = train_quality(heads, tmp_path / str(label), labels=folder, steps=15)
         mark = model.ruler.min_score(model.ruler.pass_level)
-        versions = versions_of(Labels.read(folder).cases, heads)
+        versions = render_versions(Labels.read(folder).cases, heads)
         scores = torch.stack([model.score(own) for own in versions]).mean(dim=0)
         assert scores[label - 2] < mark < scores[label - 1]
     assert model.card.calibrated and "one rater" in model.card.basis

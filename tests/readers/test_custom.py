@@ -7,8 +7,8 @@ from torch import nn
 
 import scantrial
 from scantrial import InputError, Study
-from scantrial.acquisition.sampling import Lines
-from scantrial.readers import custom
+from scantrial.protocol.sampling import Lines
+from scantrial.models.readers import custom
 
 
 class Brightest(nn.Module):

@@ -5,10 +5,10 @@ from pydantic import TypeAdapter
 from benchmarks.plain_paper import plain_logits
 from scantrial.data.measurement import Measurement
 from scantrial.learning.augmentation import Augmentation
-from scantrial.learning.device import seeded
+from scantrial.device import seeded
 from scantrial.physics.fourier import to_kspace
-from scantrial.readers import ReaderSettings
-from scantrial.readers.base import Shape
+from scantrial.models.readers import ReaderSettings
+from scantrial.models.readers.base import Shape
 
 KINDS = ["image", "kspace-net", "kspace-net-paper"]
 LINES = torch.tensor([-9, -2, -1, 0, 1, 5])

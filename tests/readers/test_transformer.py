@@ -9,14 +9,14 @@ from pydantic import TypeAdapter
 from torch import nn
 
 from scantrial import Scan
-from scantrial.acquisition.protocol import Acquisition
-from scantrial.acquisition.sampling import Gaussian
+from scantrial.protocol.protocol import Acquisition
+from scantrial.protocol.sampling import Gaussian
 from scantrial.learning import loop, muon
-from scantrial.learning.device import seeded
+from scantrial.device import seeded
 from scantrial.learning.task import outline_loss
-from scantrial.networks.transformer import Block
-from scantrial.readers import ReaderSettings
-from scantrial.readers.base import Shape
+from scantrial.networks.transformer import TransformerBlock
+from scantrial.models.readers import ReaderSettings
+from scantrial.models.readers.base import Shape
 from scantrial.recon.cine import CineLines, hybrid_of
 
 KINDS = {
@@ -71,7 +71,7 @@ def test_filling_in_keeps_the_measured_lines_and_adds_the_others(kind, cine, ass
 
 @torch.no_grad()
 def test_a_block_is_pytorchs_encoder_layer(assert_close):
-    ours = Block(16, 4)
+    ours = TransformerBlock(16, 4)
     theirs = nn.TransformerEncoderLayer(16, 4, 64, 0, "gelu", batch_first=True, norm_first=True)
     for name in ("weight", "bias"):
         both = torch.cat([getattr(ours.query, name), getattr(ours.key_value, name)])

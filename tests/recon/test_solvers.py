@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from scantrial.acquisition.trajectories import spokes
+from scantrial.protocol.trajectories import spokes
 from scantrial.data.measurement import Measurement
-from scantrial.learning.device import seeded
+from scantrial.device import seeded
 from scantrial.physics.coils import simulated_sensitivities
 from scantrial.physics.encoding import Encoding
 from scantrial.physics.wavelets import from_wavelets, to_wavelets

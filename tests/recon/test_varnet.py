@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn import functional
 
 from scantrial.data.measurement import Measurement
-from scantrial.learning.device import best_device, seeded
-from scantrial.learning.loop import Training, train
+from scantrial.device import best_device, seeded
+from scantrial.training.loop import Training, train
 from scantrial.networks.unet import UNet
 from scantrial.physics.coils import simulated_sensitivities
 from scantrial.physics.encoding import Encoding

@@ -9,11 +9,11 @@ import pytest
 
 import scantrial
 from scantrial.data.formats.writing import write_nifti
-from scantrial.quality.model import RULER, SHIPPED, Expected, QualityModel
+from scantrial.quality.model import RULER, SHIPPED, QualityBaseline, QualityModel
 from scantrial.quality.ruler import Ruler
 from scantrial.quality.scoring import score_quality
 from scantrial.report.quality import Reason
-from scantrial.serving.gate import FAILURES, before_model
+from scantrial.serving.gate import FAILURES, assess_for_model
 from scantrial.serving.sending import send
 
 LINES = range(12, 36)
@@ -77,15 +77,15 @@ def test_the_operator_is_told_which_artefact_stopped_the_scan(models, serving, w
 
 def test_a_record_with_no_artefact_limits_judges_ghosts_of_a_full_scan_only(models, patient):
     gate, card = QualityModel.load(), scantrial.Model.load(models / "lines").card
-    record = Expected(
+    record = QualityBaseline(
         **card.quality.model_dump(include={"score", "score_sd", "motion", "motion_sd"})
     )
     images = patient().image()[:, 0, 0]
     aliased = images + np.roll(images, 24, axis=-1)
 
     short = card.model_copy(update={"quality": record})
-    assessment, notes = before_model(gate, short, aliased)
+    assessment, notes = assess_for_model(gate, short, aliased)
     assert assessment.artefacts == {} and "were not judged" in notes[0]
     full = short.model_copy(update={"acquisition": card.acquisition.full})
-    assessment, notes = before_model(gate, full, aliased)
+    assessment, notes = assess_for_model(gate, full, aliased)
     assert (assessment.reason, notes) == ("fold-over", [])

@@ -10,7 +10,7 @@ import torch
 
 import scantrial
 from scantrial import InputError, Study
-from scantrial.acquisition.protocol import Acquisition
+from scantrial.protocol.protocol import Acquisition
 from scantrial.learning import loop
 from scantrial.learning.supervised import train_reader
 from scantrial.physics.fourier import to_image

@@ -8,8 +8,8 @@ from scipy import stats
 
 import scantrial
 from scantrial import InputError, Study
-from scantrial.acquisition.protocol import Acquisition
-from scantrial.acquisition.trajectories import spokes
+from scantrial.protocol.protocol import Acquisition
+from scantrial.protocol.trajectories import spokes
 from scantrial.physics.coils import root_sum_of_squares
 
 SPOKES = {"kind": "radial", "shots": 4, "samples": 96}

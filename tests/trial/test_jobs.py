@@ -20,7 +20,7 @@ from scantrial import ArmsFailed, InputError
 from scantrial.base.files import owning
 from scantrial.data.store import StoredScan, open_scan, store_scan
 from scantrial.learning import loop, storing
-from scantrial.readers import custom
+from scantrial.models.readers import custom
 from scantrial.trial import reading, resources
 from scantrial.trial.fit import fits_of
 from scantrial.trial.jobs import Order, jobs_of

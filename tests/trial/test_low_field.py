@@ -6,7 +6,7 @@ from scipy import special
 
 import scantrial
 from scantrial import InputError, Scanner, Study
-from scantrial.readers.activation import activation_maps
+from scantrial.models.readers.activation import activation_maps
 from scantrial.stats.detection import detection
 from scantrial.stats.patient_calls import chance, patient_threshold, window_mean
 from scantrial.trial.plan import make_plan

@@ -11,9 +11,9 @@ from sklearn.metrics import roc_auc_score
 import scantrial
 from scantrial import Scan, Study
 from scantrial.data.coil_arrays import with_simulated_coils
-from scantrial.physics.fourier import resampled
-from scantrial.readers.pooling import learned_pool
-from scantrial.trial.outputs import Output, Volume
+from scantrial.physics.fourier import fourier_resample
+from scantrial.models.targets.pooling import learned_pool
+from scantrial.models.targets.base import Output, Volume
 
 TABLES = {
     "test_share": 0.4,
@@ -105,7 +105,7 @@ def test_a_scan_unlike_any_in_training_is_never_called_negative(kind, weak, fini
 def test_a_brain_model_declines_hearts(finished, shared):
     calls = []
     for path in sorted((shared / "acdc_ed_es").glob("*_edes.nii.gz"))[:40]:
-        images = resampled(torch.from_numpy(scantrial.read_scan(path).image()[:, 0, 0]), (40, 40))
+        images = fourier_resample(torch.from_numpy(scantrial.read_scan(path).image()[:, 0, 0]), (40, 40))
         calls.append(
             finished.model("full").predict(Scan.from_image(images.abs()))["patient_call"][0]
         )

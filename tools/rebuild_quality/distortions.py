@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scantrial.physics.motion import Pose, moved_between_lines
-from scantrial.physics.resampling import band_limited
+from scantrial.physics.motion import Pose, simulate_motion
+from scantrial.physics.resampling import sinc_matrix
 from scantrial.quality.versions import draw_noise
 
 
@@ -36,7 +36,7 @@ def add_motion(images: Tensor, dim: int, rng: np.random.Generator) -> Tensor:
         if is_in_plane and rng.random() >= 0.5:
             through_plane = 0
         poses.append(Pose((periods == period).nonzero()[:, 0], shift, rotation, through_plane))
-    return moved_between_lines(images, poses, dim)
+    return simulate_motion(images, poses, dim)
 
 
 def shrink_slice_spacing(images: Tensor, spacing: float) -> Tensor:
@@ -62,7 +62,7 @@ def zero_fill_partitions(
         min_fraction: the lowest that this fraction can be.
     """
     partitions = max(round(len(images) * rng.uniform(min_fraction, 0.9)), 1)
-    low_pass = torch.from_numpy(band_limited(len(images), len(images), partitions)).float()
+    low_pass = torch.from_numpy(sinc_matrix(len(images), len(images), partitions)).float()
     return (low_pass @ images.flatten(1)).view(images.shape).abs()
 
 

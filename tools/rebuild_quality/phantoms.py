@@ -8,8 +8,8 @@ from torch import Tensor
 
 from scantrial.data.scan import Scan
 from scantrial.data.virtual import virtual_patient
-from scantrial.physics.fourier import resampled
-from scantrial.physics.resampling import gaussian
+from scantrial.physics.fourier import fourier_resample
+from scantrial.physics.resampling import gaussian_matrix
 from scantrial.quality.tissue import measure_tissue_area, normalise
 
 SLICES = 10
@@ -48,7 +48,7 @@ def draw_real_stacks(scans: Sequence[Scan], rng: np.random.Generator) -> Iterato
         first = int(rng.integers(max(len(stack) - SLICES, 0) + 1))
         stack = stack[first : first + SLICES] / stack.max()
         rows, columns = (round(n * rng.uniform(0.7, 1.2) / 4) * 4 for n in stack.shape[1:])
-        stack = resampled(stack, (rows, columns)).abs() ** rng.uniform(0.7, 1.3)
+        stack = fourier_resample(stack, (rows, columns)).abs() ** rng.uniform(0.7, 1.3)
         yield stack.mT if rng.random() < 0.5 else stack
 
 
@@ -82,7 +82,7 @@ def add_texture(image: Tensor, rng: np.random.Generator) -> Tensor:
     shading = _draw_field(side, 2 * side, 6, rng)
     image = image * (rng.uniform(0.01, 0.12) * grain + rng.uniform(0.02, 0.3) * shading).exp()
     # Borders slant through a thick slice, so that few are sharp.
-    blur = torch.from_numpy(gaussian(side, round(rng.uniform(0.5, 1.5), 1))).float()
+    blur = torch.from_numpy(gaussian_matrix(side, round(rng.uniform(0.5, 1.5), 1))).float()
     return image.lerp(blur @ image @ blur.T, (shading.mT + rng.uniform(0, 3)).sigmoid())
 
 

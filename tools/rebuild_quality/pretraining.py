@@ -14,15 +14,15 @@ from torch.nn import functional
 
 from scantrial.base.progress import Progress
 from scantrial.data.scan import Scan
-from scantrial.learning.device import seeded
-from scantrial.learning.loop import Training
-from scantrial.networks.gdn import GdnNetwork, Meon, decibels
+from scantrial.device import seeded
+from scantrial.networks.gdn import GdnNetwork, Meon, output_to_db
 from scantrial.physics.noise import noise_sd
 from scantrial.quality.heuristics import MEON_DISTORTIONS
 from scantrial.quality.motion import MotionNetwork, extract_motion_features
 from scantrial.quality.patches import TrainingExample, draw_patches, fit_network
 from scantrial.quality.tissue import normalise
 from scantrial.quality.versions import apply_window, draw_window
+from scantrial.training.loop import Training
 from tools.rebuild_quality import distortions
 from tools.rebuild_quality.phantoms import draw_real_stacks, draw_virtual_stacks
 
@@ -93,7 +93,7 @@ def train_noise_network(
         network = GdnNetwork()
 
     def loss(patches: Tensor, tissue_mask: Tensor, snr_db: Tensor, distortion: Tensor) -> Tensor:
-        return functional.smooth_l1_loss(decibels(network(patches, tissue_mask)), snr_db)
+        return functional.smooth_l1_loss(output_to_db(network(patches, tissue_mask)), snr_db)
 
     settings = Training(learning_rate=5e-3, weight_decay=0.01)
     fit_network(
@@ -110,7 +110,7 @@ def train_meon(examples: list[TrainingExample], steps: int, seed: int, progress:
     def loss(patches: Tensor, tissue_mask: Tensor, snr_db: Tensor, distortion: Tensor) -> Tensor:
         quality, logits = network(patches, tissue_mask)
         classification_loss = functional.cross_entropy(logits, distortion.long())
-        return classification_loss + functional.smooth_l1_loss(decibels(quality), snr_db)
+        return classification_loss + functional.smooth_l1_loss(output_to_db(quality), snr_db)
 
     settings = Training(learning_rate=3e-3, weight_decay=0.01)
     fit_network(

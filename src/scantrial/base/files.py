@@ -17,6 +17,7 @@ import filelock
 from pydantic import BaseModel, ValidationError
 
 from scantrial.base.errors import InputError
+from scantrial.base.migrations import migrate
 
 PathLike = str | os.PathLike[str]
 SCRATCH = ".partial-"  # starts the name of whatever is not yet whole
@@ -85,6 +86,14 @@ def remove_scratch(folder: Path) -> None:
 def is_disk_full(error: BaseException) -> bool:
     """Whether the disk, or the user's quota of it, has run out."""
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    """Write a file whole or not at all, even if the machine fails or another process writes it too."""
+    with replacing(path, shared=True) as scratch, scratch.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def write_text(path: Path, text: str) -> None:
@@ -245,7 +254,7 @@ class Document(BaseModel):
             content = json.loads(read_text(path, limit_mb=2000))
             if content["version"] > cls.VERSION:
                 raise InputError(f"{path} was written by a newer scantrial. Upgrade scantrial.")
-            return cls.model_validate(content)
+            return cls.model_validate(migrate(cls.KIND, content))
         except (json.JSONDecodeError, ValidationError, KeyError, TypeError, RecursionError):
             raise InputError(
                 f"{path} is damaged. Restore it from a copy, or make the {cls.KIND} again."

@@ -66,12 +66,12 @@ def validated(kind: type[SettingsT], table: dict[str, Any], source: object) -> S
     raise AssertionError("a ValidationError holds at least one error")
 
 
-def without_folders(settings: SettingsT) -> SettingsT:
+def without_absolute_paths(settings: SettingsT) -> SettingsT:
     """Return the settings with each absolute path cut to its file's name, fit to be shared."""
 
     def strip(key: str, value: Any) -> Any:
         if isinstance(value, Settings):
-            return without_folders(value)
+            return without_absolute_paths(value)
         if isinstance(value, dict):
             return {name: strip("", item) for name, item in value.items()}
         if isinstance(value, tuple):

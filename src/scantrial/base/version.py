@@ -9,8 +9,9 @@ VERSION = "0.4.0"
 
 @cache
 def code_fingerprint() -> str:
-    """Return a name that changes with any of the package's source, even within one version."""
+    """Return a name that changes with any of the package's source or weights, even within one version."""
     content = hashlib.sha256()
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
-        content.update(path.read_bytes())
+    for path in sorted(Path(__file__).parents[1].rglob("*")):
+        if path.suffix in (".py", ".safetensors"):
+            content.update(path.read_bytes())
     return content.hexdigest()[:24]

@@ -12,7 +12,7 @@ from scantrial.cli import show
 from scantrial.cli.options import Force, Json, RunFolder
 
 if TYPE_CHECKING:
-    from scantrial.trial.estimating import DryRun
+    from scantrial.trial.dry_run import DryRun
 
 _WHERE = "Where it runs"
 

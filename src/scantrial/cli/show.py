@@ -12,8 +12,8 @@ if TYPE_CHECKING:
 
     from scantrial.scanning.calibration import ScannerFit
     from scantrial.stats.comparison import Comparison
-    from scantrial.trial.exporting import Export
-    from scantrial.trial.running import Run
+    from scantrial.trial.export import Export
+    from scantrial.trial.run import Run
     from scantrial.viewing.inspection import Contents
 
 

@@ -1,91 +1,164 @@
 """What a scanner measured: all that a reader or a reconstruction ever gets."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 
+from scantrial.device import to_device
 from scantrial.physics.encoding import Encoding, TrajectoryEncoding
-from scantrial.physics.fourier import lines_to_image
+from scantrial.physics.fourier import lines_to_image, to_kspace
 from scantrial.physics.gridding import sample_areas
-from scantrial.physics.transfer import sent
+
+Masks = Sequence[Sequence[Sequence[int] | NDArray[np.int64]]]  # the lines, by contrast and frame
 
 
 @dataclass(frozen=True)
 class Measurement:
-    """A batch of slices under one sampling. Unmeasured k-space is not in it, not even as zeros.
+    """The samples of a batch of slices. Unmeasured k-space is not in it, not even as zeros.
+
+    `select` and `split` drop the contrast and frame axes from every attribute. The methods that
+    make images take such a measurement of a single image.
 
     Attributes:
-        samples: complex (batch, coils, readout, lines or shots). A slice with fewer coils is
-            zero-padded.
-        sampling: (lines,) their offsets from DC, or a trajectory (readout, shots, 2) in cycles/FOV.
-        shape: the rows and columns of the image that they encode.
-        weights: (batch, lines) while a mask is being learned, how much of each line each slice
-            has. The samples are already multiplied by it.
-        others: the same slices in further contrasts, or in the later frames of a cine.
+        samples: complex (batch, contrasts, frames, coils, readout, lines or shots). A slice with
+            fewer coils than the others is padded with zeros.
+        shape: the rows and columns of the images that the samples encode.
+        lines: (contrasts, frames, lines) offsets from the centre of k-space, if it is Cartesian.
+        line_counts: (contrasts, frames) how many of those lines each image has. The rest are zeros.
+        trajectory: (readout, shots, 2) in cycles/FOV, if it is not Cartesian.
+        weights: (batch, contrasts, frames, lines) how much of each line each slice has, while a
+            mask is being learned. The samples are already multiplied by them.
     """
 
     samples: Tensor
-    sampling: Tensor
     shape: tuple[int, int]
+    lines: Tensor | None = None
+    line_counts: NDArray[np.int64] | None = None
+    trajectory: Tensor | None = None
     weights: Tensor | None = None
-    others: tuple[Self, ...] = ()
+
+    @classmethod
+    def of_lines(
+        cls, kspace: Tensor, lines: NDArray[np.int64], masks: Masks, shape: tuple[int, int]
+    ) -> Self:
+        """Pick each image's mask out of k-space.
+
+        Args:
+            kspace: (batch, contrasts, frames, coils, readout, lines).
+            lines: (lines,) the sorted offsets of its last axis, which include those of every mask.
+        """
+        counts = np.array([[len(mask) for mask in frames] for frames in masks])
+        padded = np.zeros((*counts.shape, counts.max()), np.int64)
+        for contrast, frame in np.ndindex(counts.shape):
+            padded[contrast, frame, : counts[contrast, frame]] = masks[contrast][frame]
+        samples = _pick_lines(kspace, lines, masks) if counts.min() < len(lines) else kspace
+        return cls(samples, shape, to_device(padded, kspace.device), counts)
+
+    @classmethod
+    def of_images(cls, images: Tensor) -> Self:
+        """Return the full one-coil scan of images (batch, contrasts, frames, rows, columns)."""
+        _, contrasts, frames, rows, columns = images.shape
+        lines = torch.arange(columns, device=images.device) - columns // 2
+        counts = np.full((contrasts, frames), columns)
+        samples = to_kspace(images.float()[:, :, :, None])
+        return cls(samples, (rows, columns), lines.expand(contrasts, frames, -1), counts)
 
     @property
-    def cartesian(self) -> bool:
-        return self.sampling.ndim == 1
+    def contrasts(self) -> int:
+        return self.samples.shape[1] if self.samples.ndim == 6 else 1
 
     @property
-    def parts(self) -> list[Self]:
-        return [replace(self, others=()), *self.others]
+    def frames(self) -> int:
+        return self.samples.shape[2] if self.samples.ndim == 6 else 1
 
-    def keep(self, lines: Tensor) -> Self:
-        """The measurement that a scan of only these lines, a subset of its own, would give."""
-        samples = self.samples.mT.index_select(-2, torch.searchsorted(self.sampling, lines)).mT
-        others = tuple(other.keep(lines) for other in self.others)
-        return replace(self, samples=samples, sampling=lines, others=others)
+    def select(self, contrast: int, frame: int) -> Self:
+        """Return one image's measurement, whose samples are (batch, coils, readout, lines)."""
+        if self.samples.ndim == 4:
+            return self
+        samples = self.samples[:, contrast, frame]
+        if self.lines is None or self.line_counts is None:
+            return replace(self, samples=samples)
+        count = self.line_counts[contrast, frame]
+        return replace(
+            self,
+            samples=samples[..., :count],
+            lines=self.lines[contrast, frame, :count],
+            line_counts=None,
+            weights=None if self.weights is None else self.weights[:, contrast, frame, :count],
+        )
 
-    def of_slices(self, indices: list[int] | slice | Tensor) -> Self:
-        """These slices of the batch, which may repeat."""
-        others = tuple(other.of_slices(indices) for other in self.others)
+    def split(self, contrast: int | None = None) -> list[Self]:
+        """Return each image's measurement: the frames of one contrast, or of each in turn."""
+        contrasts = range(self.contrasts) if contrast is None else [contrast]
+        return [self.select(index, frame) for index in contrasts for frame in range(self.frames)]
+
+    def restricted_to(self, lines: NDArray[np.int64], masks: Masks) -> Self:
+        """Return what a scan of only these masks would give, if every image here has `lines`."""
+        restricted = self.of_lines(self.samples, lines, masks, self.shape)
+        if self.weights is None:
+            return restricted
+        weights = _pick_lines(self.weights[:, :, :, None, None], lines, masks)
+        return replace(restricted, weights=weights[:, :, :, 0, 0])
+
+    def of_slices(self, indices: slice | Tensor) -> Self:
+        """Return these slices of the batch. An index may repeat."""
         weights = None if self.weights is None else self.weights[indices]
-        return replace(self, samples=self.samples[indices], weights=weights, others=others)
-
-    def has_signal(self) -> Tensor:
-        """(batch,) whether anything at all was measured, in every part."""
-        each = [own.samples.flatten(1).any(dim=1) for own in self.parts]
-        return torch.stack(each).all(dim=0)
+        return replace(self, samples=self.samples[indices], weights=weights)
 
     def encoding(self, maps: Tensor) -> Encoding:
-        """The operator that gives such samples from an image, under these coil maps."""
-        if self.cartesian:
-            return Encoding.of(maps, lines=self.sampling)
-        return Encoding.of(maps, trajectory=self.sampling)
+        """Return the operator from an image to these samples, under (batch, coils, *shape) maps."""
+        if self.lines is None:
+            return Encoding.of(maps, trajectory=self.trajectory)
+        return Encoding.of(maps, lines=self.lines, weights=self.weights)
 
-    def coil_images(self, block: int = 1) -> Tensor:
-        """Complex (batch, coils, rows, columns), with what was not measured taken as zero.
+    def coil_images(self, downsample: int = 1) -> Tensor:
+        """Return complex (batch, coils, rows, columns), with unmeasured k-space taken as zero.
 
-        With `block`, pixels are that many times as wide and high.
+        Args:
+            downsample: the pixels are this many times as wide and high.
         """
-        if self.cartesian:
-            return lines_to_image(self.samples, self.sampling, self.shape[1], block)
-        rows, columns = (-(-length // block) for length in self.shape)
-        areas = sample_areas(self.sampling, self.shape)
-        if block > 1:  # samples beyond the coarse grid would fold back onto it
-            within = self.sampling.abs() <= sent(torch.tensor([rows, columns]) / 2, areas.device)
-            areas = areas * within.all(dim=2) / block
+        if self.trajectory is None:
+            assert self.lines is not None
+            return lines_to_image(self.samples, self.lines, self.shape[1], downsample)
+        rows, columns = (-(-length // downsample) for length in self.shape)
+        areas = sample_areas(self.trajectory, self.shape)
+        if downsample > 1:  # Samples beyond the coarse grid would fold back onto it.
+            edge = to_device(torch.tensor([rows, columns]) / 2, areas.device)
+            areas = areas * (self.trajectory.abs() <= edge).all(dim=2) / downsample
         channels = self.samples.flatten(0, 1)[:, None]
-        flat = TrajectoryEncoding(channels.new_ones(len(channels), 1, rows, columns), self.sampling)
-        return flat.adjoint(channels * areas).unflatten(0, self.samples.shape[:2])
+        flat_maps = channels.new_ones(len(channels), 1, rows, columns)
+        images = TrajectoryEncoding(flat_maps, self.trajectory).adjoint(channels * areas)
+        return images.unflatten(0, self.samples.shape[:2])
 
-    def zero_filled(self, block: int = 1) -> Tensor:
-        """`coil_images`, each slice scaled by its samples alone, so that units do not matter."""
+    def zero_filled(self, downsample: int = 1) -> Tensor:
+        """Return `coil_images` with each slice scaled by its samples, so units do not matter."""
         parts = torch.view_as_real(self.samples.mT.contiguous()).flatten(1)
-        # In two steps, because the squares of raw values may not fit in float32.
+        # This takes two steps, because the squares of raw values may not fit in float32.
         peak = parts.abs().amax(dim=1, keepdim=True)
         parts = parts / peak.where(peak > 0, 1)
         pixels = self.shape[0] * self.shape[1]
         parts = parts * (pixels**0.5 / parts.norm(dim=1, keepdim=True).clamp_min(1))
         samples = torch.view_as_complex(parts.view(*self.samples.mT.shape, 2)).mT
-        return replace(self, samples=samples).coil_images(block)
+        return replace(self, samples=samples).coil_images(downsample)
+
+
+def has_signal(kspace: Tensor) -> Tensor:
+    """Return (batch,) whether every image of (batch, contrasts, frames, ...) holds anything."""
+    return kspace.mT.flatten(3).any(dim=3).flatten(1).all(dim=1)
+
+
+def _pick_lines(kspace: Tensor, lines: NDArray[np.int64], masks: Masks) -> Tensor:
+    """Return each image's mask of (batch, contrasts, frames, coils, readout, lines), zero-padded."""
+    max_count, picked = max(len(mask) for frames in masks for mask in frames), []
+    # Lines are the outer axis in memory, so they are picked as whole rows.
+    for by_line, mask in zip(kspace.mT.flatten(1, 2).unbind(1), chain(*masks), strict=True):
+        rows = by_line.index_select(-2, to_device(np.searchsorted(lines, mask), kspace.device))
+        picked.append(functional.pad(rows, (0, 0, 0, max_count - len(mask))))
+    return torch.stack(picked, dim=1).unflatten(1, kspace.shape[1:3]).mT

@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from scantrial.base.errors import InputError
 from scantrial.physics.coils import root_sum_of_squares
 from scantrial.physics.fourier import crop_image, to_image, to_kspace
-from scantrial.physics.gridding import density_weights, gridded
+from scantrial.physics.gridding import adjoint_nufft, density_weights
 from scantrial.physics.simulation import content_seed, signal_extent, smooth_phase
 
 AXES = ("slices", "contrasts", "frames", "coils", "readout", "lines")
@@ -47,18 +47,6 @@ def whole_lines(sampled: NDArray[np.bool_]) -> NDArray[np.bool_]:
     return np.asarray((share > 0.7).all(axis=0)) & (len(planes) > 0)
 
 
-class AddedNoise(NamedTuple):
-    """Standard deviations in each part of a Cartesian sample, by contrast read.
-
-    `whole` is the scanner's noise, and `sd` what the scan's own falls short of that. The `seed`
-    comes from the scan.
-    """
-
-    sd: tuple[float, ...]
-    whole: tuple[float, ...]
-    seed: int
-
-
 @dataclass(frozen=True, eq=False)
 class Scan:
     """Complex k-space and what is known of it. Nothing here identifies the patient.
@@ -80,8 +68,6 @@ class Scan:
         trajectory: (slices, contrasts, frames, samples, shots, 2) in cycles/FOV, down and across
             the image. If given, k-space's last axes are samples and shots, and no line is acquired.
         calibration: (slices, coils, readout, lines) an accelerated scan's reference lines.
-        added_noise: what a simulated scanner adds to each sample as it measures it.
-        as_acquired: whether it is to be read as it is, with no scanner simulated.
         origins: the identities of the scans that `simulate` made this one from.
     """
 
@@ -98,8 +84,6 @@ class Scan:
     noise: NDArray[np.complex128] | None = None
     trajectory: NDArray[np.float32] | None = None
     calibration: NDArray[np.complex64] | None = None
-    added_noise: AddedNoise | None = None
-    as_acquired: bool = False
     file_affine: NDArray[np.float64] | None = None
     origins: tuple[str, ...] = ()
 
@@ -213,7 +197,7 @@ class Scan:
             return self.cropped(to_image(kspace))
         shots = torch.from_numpy(self.trajectory[index].copy()).flatten(0, 1).flatten(1, 2)
         images = [
-            gridded(samples * density_weights(places), places, self.matrix)
+            adjoint_nufft(samples * density_weights(places), places, self.matrix)
             for samples, places in zip(kspace.flatten(0, 1).flatten(2), shots, strict=True)
         ]
         return torch.stack(images).unflatten(0, kspace.shape[:2])

@@ -38,9 +38,13 @@ class Backbone(nn.Module):
         return name
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.after_first_convolution(self.conv1(images))
+        return pool_features(self.stage_maps(images)[-1])
 
-    def after_first_convolution(self, feature_maps: Tensor) -> Tensor:
+    def stage_maps(self, images: Tensor) -> list[Tensor]:
+        """Return the feature maps (batch, channels, rows, columns) that each stage gives."""
+        return self.stage_maps_after_first_convolution(self.conv1(images))
+
+    def stage_maps_after_first_convolution(self, feature_maps: Tensor) -> list[Tensor]:
         """Run the rest of the network, for a caller that replaces `conv1`.
 
         Args:
@@ -48,13 +52,12 @@ class Backbone(nn.Module):
         """
         feature_maps = self.bn1(feature_maps.contiguous(memory_format=torch.channels_last))
         # Pooling commutes with ReLU, and leaves it a quarter of the work.
-        feature_maps = functional.max_pool2d(feature_maps, 3, 2, 1).relu()
+        outputs = [functional.max_pool2d(feature_maps, 3, 2, 1).relu()]
         for stage in self.stages:
-            feature_maps = stage(feature_maps)
-        feature_maps = feature_maps.float()
-        return torch.cat([feature_maps.mean((2, 3)), feature_maps.amax((2, 3))], dim=1)
+            outputs.append(stage(outputs[-1]))
+        return outputs[1:]
 
-    def folded(self) -> Self:
+    def fuse_batch_norm(self) -> Self:
         """Return a copy for inference, with each batch norm fused into the convolution before."""
         network = copy.deepcopy(self).eval()
         for parent in list(network.modules()):
@@ -66,3 +69,9 @@ class Backbone(nn.Module):
                     setattr(parent, conv_name, fuse_conv_bn_eval(convolution, norm))
                     setattr(parent, norm_name, nn.Identity())
         return network
+
+
+def pool_features(feature_maps: Tensor) -> Tensor:
+    """Return (batch, 2 x channels): the mean and the maximum of each feature map."""
+    feature_maps = feature_maps.float()
+    return torch.cat([feature_maps.mean((2, 3)), feature_maps.amax((2, 3))], dim=1)

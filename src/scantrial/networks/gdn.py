@@ -7,7 +7,7 @@ from torch.nn import functional
 _DETAIL_GAIN = 12.0
 
 
-def decibels(output: Tensor) -> Tensor:
+def output_to_db(output: Tensor) -> Tensor:
     """Convert a network's output to a score in dB, so that an untrained network scores near 20.
 
     Args:

@@ -1,9 +1,9 @@
 """ImageNet weights, from the Hugging Face hub or a local file. Only safetensors are ever read."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file
+from torch import Tensor
 
 from scantrial.base.errors import InputError
 from scantrial.base.files import expanded
@@ -53,20 +53,13 @@ def find_weights(weights: str, imagenet: str | None, folder: Path = Path()) -> P
         ) from error
 
 
-def load_weights(network: Backbone, path: Path) -> None:
+def load_weights(network: Backbone, checkpoint: Mapping[str, Tensor]) -> None:
     """Initialise a backbone from a checkpoint for RGB images.
 
     Args:
         network: The backbone, which may take any number of input channels.
-        path: A safetensors file, with parameters named as in the published ImageNet checkpoint.
+        checkpoint: Its parameters, named as in the published ImageNet checkpoint.
     """
-    try:
-        checkpoint = load_file(path)
-    except SafetensorError:
-        raise InputError(
-            f"{path} is not a safetensors file. Other formats, such as PyTorch's .pt, are never "
-            "loaded. Convert it with safetensors.torch.save_file."
-        ) from None
     state = {}
     for name, current in network.state_dict().items():
         published_name = network.published_name(name)
@@ -79,7 +72,7 @@ def load_weights(network: Backbone, path: Path) -> None:
             tensor = tensor.sum(dim=1, keepdim=True).repeat(1, in_channels, 1, 1) / in_channels
         if tensor is None or tensor.shape != current.shape:
             raise InputError(
-                f"{path} does not fit this backbone: it has no parameter '{published_name}' of "
+                f"it does not fit this backbone: it has no parameter '{published_name}' of "
                 f"shape {tuple(current.shape)}. Choose the backbone that the weights were made for."
             )
         state[name] = tensor

@@ -32,7 +32,7 @@ class ResNetLayout(NamedTuple):
         return ResNet(self, in_channels)
 
 
-class Block(nn.Module):
+class ResidualBlock(nn.Module):
     """A residual block of two convolutions, or three with a bottleneck.
 
     Args:
@@ -93,7 +93,7 @@ class ResNet(Backbone):
             blocks = nn.Sequential()
             for index in range(num_blocks):
                 stride = 2 if stage > 0 and index == 0 else 1
-                block = Block(channels, layout.width * 2**stage, stride, layout)
+                block = ResidualBlock(channels, layout.width * 2**stage, stride, layout)
                 blocks.append(block)
                 channels = block.out_channels
             self.add_module(f"layer{stage + 1}", blocks)

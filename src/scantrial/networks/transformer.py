@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 
-class Block(nn.Module):
+class TransformerBlock(nn.Module):
     """A pre-norm transformer block: attention, and then an MLP four times as wide.
 
     Args:
@@ -60,7 +60,7 @@ class Encoder(nn.Module):
         self.width = width
         self.embedding = nn.Linear(features, width)
         self.summary = nn.Parameter(0.02 * torch.randn(1, 1, width))  # the class token
-        self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(layers)))
+        self.blocks = nn.Sequential(*(TransformerBlock(width, heads) for _ in range(layers)))
         self.norm = nn.LayerNorm(width)
 
     def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
@@ -70,7 +70,7 @@ class Encoder(nn.Module):
             tokens: (batch, tokens, features).
             positions: (tokens, axes) the coordinates of each token.
         """
-        tokens = self.embedding(tokens) + sine_cosine(positions, self.width)
+        tokens = self.embedding(tokens) + sinusoidal_encoding(positions, self.width)
         class_token = self.summary.expand(len(tokens), -1, -1)
         return self.norm(self.blocks(torch.cat([class_token, tokens], dim=1)))
 
@@ -96,7 +96,7 @@ class Decoder(nn.Module):
         self.embedding = nn.Linear(width, width)
         self.missing = nn.Parameter(0.02 * torch.randn(1, 1, width))  # the mask token
         self.hint = nn.Linear(hint_features, width, bias=False) if hint_features else None
-        self.blocks = nn.ModuleList(Block(width, heads) for _ in range(layers))
+        self.blocks = nn.ModuleList(TransformerBlock(width, heads) for _ in range(layers))
         self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, features)
         nn.init.zeros_(self.head.weight)
         nn.init.zeros_(self.head.bias)
@@ -117,7 +117,7 @@ class Decoder(nn.Module):
             hints: (batch, masked tokens, hint_features), if the decoder was built for them.
         """
         visible = self._embed(encoded, visible_positions)
-        tokens = (self.missing + sine_cosine(masked_positions, self.width)).expand(
+        tokens = (self.missing + sinusoidal_encoding(masked_positions, self.width)).expand(
             len(visible), -1, -1
         )
         if self.hint:
@@ -132,7 +132,7 @@ class Decoder(nn.Module):
             tokens = self.blocks[-1](tokens[:, visible.shape[1] :], tokens)
         return self.head(self.norm(tokens)).float()
 
-    def of_seen(self, encoded: Tensor, visible_positions: Tensor) -> Tensor:
+    def decode_visible(self, encoded: Tensor, visible_positions: Tensor) -> Tensor:
         """Return the last layer's features (batch, visible tokens, width), with no token masked.
 
         Args:
@@ -146,11 +146,13 @@ class Decoder(nn.Module):
 
     def _embed(self, encoded: Tensor, visible_positions: Tensor) -> Tensor:
         # The class token comes first, and has no position.
-        position_encoding = functional.pad(sine_cosine(visible_positions, self.width), (0, 0, 1, 0))
+        position_encoding = functional.pad(
+            sinusoidal_encoding(visible_positions, self.width), (0, 0, 1, 0)
+        )
         return self.embedding(encoded) + position_encoding
 
 
-def sine_cosine(positions: Tensor, width: int) -> Tensor:
+def sinusoidal_encoding(positions: Tensor, width: int) -> Tensor:
     """Return the fixed sinusoidal position encoding (tokens, width).
 
     Args:

@@ -35,7 +35,7 @@ def depth_in_head(images: Images, pixel_mm: _Spacing) -> Images:
     return _upsample(_depth_mm(head, coarse_mm), images.shape[1:])
 
 
-def brain_share(images: Images, pixel_mm: _Spacing) -> Images:
+def brain_fraction(images: Images, pixel_mm: _Spacing) -> Images:
     """Return a soft mask that is 1 in the brain and its fluid, and 0 outside.
 
     Args:

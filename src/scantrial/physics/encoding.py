@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from scantrial.device import to_device
 from scantrial.physics.fourier import image_to_lines, lines_to_image, to_image, to_kspace
 from scantrial.physics.gridding import sample_density
 from scantrial.physics.nufft import Nufft, add_coil_combination, channel_groups, fast_length
-from scantrial.physics.transfer import sent
 
 
 class Encoding:
@@ -382,7 +382,7 @@ class TrajectoryEncoding(Encoding):
         # size. Each quadrant of that is the adjoint of a shifted point, so the same plan serves.
         device, size = self.maps.device, torch.tensor(self.shape)
         corners = torch.tensor([[0, 0], [0, -1], [-1, 0], [-1, -1]])
-        shifts = sent((size // 2 + corners * size) / size.double(), device)
+        shifts = to_device((size // 2 + corners * size) / size.double(), device)
         angles = 2 * math.pi * (self.points.detach().double() @ shifts.T).frac().float()
         phase_ramps = torch.polar(torch.ones_like(angles), angles)[:, :, None]
         apodisation = self._plan.apodisation.to(torch.complex64).expand(4, 1, -1, -1)

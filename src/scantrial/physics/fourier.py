@@ -104,7 +104,7 @@ def resize_centred(array: Tensor, size: int, dim: int) -> Tensor:
     return padded
 
 
-def resampled(images: Tensor, shape: tuple[int, int]) -> Tensor:
+def fourier_resample(images: Tensor, shape: tuple[int, int]) -> Tensor:
     """Put the same field of view on another matrix, by cropping or zero-padding k-space.
 
     The transform is orthonormal, so intensities scale with the square root of the pixel area.

@@ -95,7 +95,7 @@ def sample_areas(trajectory: Tensor, shape: tuple[int, int], iterations: int = 4
     return areas.view_as(step_lengths).minimum(step_lengths.float())
 
 
-def gridded(samples: Tensor, points: Tensor, shape: tuple[int, int]) -> Tensor:
+def adjoint_nufft(samples: Tensor, points: Tensor, shape: tuple[int, int]) -> Tensor:
     """Return the adjoint NUFFT (channels, rows, columns) of each channel, with no gradient.
 
     Args:

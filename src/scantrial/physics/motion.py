@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from scantrial.device import to_device
 from scantrial.physics.fourier import to_image, to_kspace
-from scantrial.physics.transfer import sent
 
 
 class Pose(NamedTuple):
@@ -30,7 +30,7 @@ class Pose(NamedTuple):
     shift_slices: float = 0
 
 
-def moved_between_lines(images: Tensor, poses: Sequence[Pose], dim: int = -1) -> Tensor:
+def simulate_motion(images: Tensor, poses: Sequence[Pose], dim: int = -1) -> Tensor:
     """Simulate the ghosting of a patient who moves, by taking each line from the pose of its time.
 
     Args:
@@ -49,12 +49,12 @@ def moved_between_lines(images: Tensor, poses: Sequence[Pose], dim: int = -1) ->
         neighbours = images[(torch.arange(slices) + direction).clamp(0, slices - 1)]
         excited = images + abs(pose.shift_slices) * (neighbours - images)
         shift, rotation_rad = torch.tensor([pose.shift]), torch.tensor([pose.rotation_rad])
-        posed = moved(excited[None], shift, rotation_rad, (rows, columns))[0]
+        posed = move_rigidly(excited[None], shift, rotation_rad, (rows, columns))[0]
         kspace.index_copy_(dim, pose.lines, to_kspace(posed, (dim,)).index_select(dim, pose.lines))
     return to_image(kspace, (dim,))
 
 
-def moved(
+def move_rigidly(
     images: Tensor, shift_mm: Tensor, rotation_rad: Tensor, fov_mm: tuple[float, float]
 ) -> Tensor:
     """Rotate images about their centre, and then translate them.
@@ -72,8 +72,8 @@ def moved(
         (torch.arange(n, device=images.device) - n // 2) * (fov / n)
         for n, fov in zip(images.shape[2:], fov_mm, strict=True)
     )
-    angle = sent(rotation_rad[:, None], images.device).to(down_mm)
-    shift_mm = sent(shift_mm, images.device).to(down_mm)
+    angle = to_device(rotation_rad[:, None], images.device).to(down_mm)
+    shift_mm = to_device(shift_mm, images.device).to(down_mm)
     first_shear_mm = -(angle / 2).tan() * across_mm
     second_shear_mm = angle.sin() * down_mm + shift_mm[:, 1:]
     # The shift across has come before the last shear, whose effect on it is cancelled here.

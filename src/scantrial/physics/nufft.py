@@ -17,8 +17,8 @@ import torch
 from numpy.polynomial import polynomial
 from torch import Tensor
 
+from scantrial.device import to_device
 from scantrial.physics.sparse import Sparse
-from scantrial.physics.transfer import sent
 
 _POLYNOMIAL_DEGREE = 9
 _KERNEL_WIDTH = 7  # in grid cells
@@ -78,7 +78,9 @@ def _plan_axis(positions: Tensor, pixels: int, cells: int) -> tuple[Tensor, Tens
         indices (points, width) of the cells that the weights apply to.
     """
     width, device = _KERNEL_WIDTH, positions.device
-    apodisation, polynomials = (sent(tensor, device) for tensor in _design_kernel(pixels, cells))
+    apodisation, polynomials = (
+        to_device(tensor, device) for tensor in _design_kernel(pixels, cells)
+    )
     on_grid = positions.double() * (cells / pixels)
     first_cell = (on_grid - width / 2).ceil()
     offset = 2 * (on_grid - first_cell) - (width - 1)

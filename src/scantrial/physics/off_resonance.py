@@ -78,7 +78,7 @@ class Magnet(NamedTuple):
         return [scale * term for term in terms]
 
 
-class Segments(NamedTuple):
+class TimeSegments(NamedTuple):
     """A time segmentation: the samples of an image x are sum_n weights[n] F(images[n] x).
 
     Attributes:
@@ -95,7 +95,7 @@ class Segments(NamedTuple):
     cycles_per_m2: Floats
 
 
-def segments(
+def fit_time_segments(
     magnet: Magnet,
     gradient_t_m: Floats,
     time_s: Floats,
@@ -103,7 +103,7 @@ def segments(
     fov_m: Floats,
     spread_hz: float = 0,
     rough: bool = False,
-) -> Segments:
+) -> TimeSegments:
     """Fit a time segmentation to the phase that builds up during a readout.
 
     Args:
@@ -135,17 +135,17 @@ def segments(
         spatial = np.outer(frequencies_hz, [1, 0, 0, 0])
     indices = np.linspace(0, all_times.shape[1] - 1, _NUM_CANDIDATE_TIMES).astype(int)
     candidate_times = all_times[:, indices]
-    candidates = turned(spatial @ candidate_times).numpy().astype(complex)
+    candidates = phase_factors(spatial @ candidate_times).numpy().astype(complex)
     chosen = _choose_times(candidates, rough)
 
     # As many positions, also chosen by pivoting, give the weights nearly as well as all would.
     positions = linalg.qr(candidates[:, chosen].T, mode="r", pivoting=True)[1][: len(chosen)]
     inverse = torch.from_numpy(np.linalg.inv(candidates[positions][:, chosen]))
-    weights = inverse @ turned(spatial[positions] @ all_times).to(inverse.dtype)
+    weights = inverse @ phase_factors(spatial[positions] @ all_times).to(inverse.dtype)
     at_pixels = spatial_terms_on(lambda n: (np.arange(n) - n // 2) / n)
-    phase_maps = turned(at_pixels @ candidate_times[:, chosen])
+    phase_maps = phase_factors(at_pixels @ candidate_times[:, chosen])
     at_unit_height = _spatial_terms(magnet, np.zeros(1), np.zeros(1), 1)[0]
-    return Segments(
+    return TimeSegments(
         images=phase_maps.T.unflatten(1, shape).contiguous(),
         weights=weights.to(torch.complex64).unflatten(1, (len(time_s), -1)),
         times_s=torch.from_numpy(candidate_times[0, chosen]).float(),
@@ -179,7 +179,7 @@ def _choose_times(candidates: NDArray[np.complex128], rough: bool) -> NDArray[np
     return order[: min(count, _MAX_SEGMENTS)]
 
 
-def turned(cycles: Floats) -> Tensor:
+def phase_factors(cycles: Floats) -> Tensor:
     """Return the phase factors exp(-2 pi i cycles), in complex64.
 
     Args:

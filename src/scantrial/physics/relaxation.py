@@ -43,7 +43,7 @@ def relaxation_at(field_t: float) -> dict[str, Relaxation]:
     return tissues
 
 
-def signal(
+def steady_state_signal(
     tissue: Relaxation, tr_ms: float, te_ms: float, ti_ms: float | None, flip_deg: float | None
 ) -> float:
     """Return the steady-state signal, density Mz sin(flip) exp(-TE / T2).

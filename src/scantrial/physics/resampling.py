@@ -12,7 +12,7 @@ from torch import Tensor
 Matrix = NDArray[np.float64]  # (new length, old length)
 
 
-def along_axes(volume: Tensor, slices: Matrix, rows: Matrix, columns: Matrix) -> Tensor:
+def apply_along_axes(volume: Tensor, slices: Matrix, rows: Matrix, columns: Matrix) -> Tensor:
     """Apply a matrix to each axis of a volume.
 
     Args:
@@ -30,7 +30,7 @@ def along_axes(volume: Tensor, slices: Matrix, rows: Matrix, columns: Matrix) ->
 
 
 @lru_cache(maxsize=64)
-def band_limited(old_size: int, new_size: int, max_frequencies: float = math.inf) -> Matrix:
+def sinc_matrix(old_size: int, new_size: int, max_frequencies: float = math.inf) -> Matrix:
     """Return the matrix (new_size, old_size) of sinc interpolation over the same field of view.
 
     Intensities are unchanged, and so is the position of pixel n // 2.
@@ -53,7 +53,7 @@ def band_limited(old_size: int, new_size: int, max_frequencies: float = math.inf
 
 
 @lru_cache(maxsize=64)
-def gaussian(length: int, sd: float) -> Matrix:
+def gaussian_matrix(length: int, sd: float) -> Matrix:
     """Return the matrix (length, length) of Gaussian smoothing, with the edge pixels repeated.
 
     Args:
@@ -80,7 +80,7 @@ def slice_centres(num_slices: int, ratio: float) -> NDArray[np.float64]:
     return (num_slices - 1) / 2 + ratio * (np.arange(num_thick) - (num_thick - 1) / 2)
 
 
-def covering(num_slices: int, centres: NDArray[np.float64]) -> NDArray[np.int64]:
+def nearest_thick_slice(num_slices: int, centres: NDArray[np.float64]) -> NDArray[np.int64]:
     """Return (num_slices,) the index of the thick slice that is nearest to each thin one.
 
     Args:

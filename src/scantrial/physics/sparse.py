@@ -39,12 +39,12 @@ class Sparse:
     def transpose(self, num_columns: int) -> Self:
         """Return the transpose of this matrix, which has `num_columns` columns."""
         if not self.values.is_cpu:
-            return self.transposed_by_sorting(num_columns)
+            return self.transpose_by_sorting(num_columns)
         arrays = tuple(tensor.numpy() for tensor in (self.values, self.columns, self.starts))
         matrix = sparse.csr_array(arrays, shape=(len(self.starts) - 1, num_columns))
         return self.of(matrix.tocsc(), self.values.device)
 
-    def transposed_by_sorting(self, num_columns: int) -> Self:
+    def transpose_by_sorting(self, num_columns: int) -> Self:
         """Transpose without leaving the device. On a CPU, this is slower than SciPy."""
         columns, order = self.columns.sort(stable=True)
         all_columns = torch.arange(num_columns + 1, dtype=columns.dtype, device=columns.device)

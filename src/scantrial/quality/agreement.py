@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from scantrial.base.errors import InputError
 from scantrial.base.files import PathLike, check_output
 from scantrial.data.cohort import Cohort
+from scantrial.data.identity import was_seen
 from scantrial.quality.model import RULER, QualityModel
-from scantrial.quality.sets import VERSIONS, Labels, QualityCase, versions_of
+from scantrial.quality.sets import VERSIONS, Labels, QualityCase, render_versions
 from scantrial.report.quality import RaterAgreement, RaterComparison
 from scantrial.report.quality_page import write_agreement_page
 
@@ -92,14 +93,14 @@ def _label_with_model(
 ) -> _Answers:
     """Return the model's answers to the raters' question, for patients that it has not seen."""
     training_patients = {
-        member.patient for member in cohort.members if member.scan.fingerprint in gate.card.scans
+        member.patient for member in cohort.members if was_seen(member, gate.card.scans)
     }
     their_scans = {
         member.scan.fingerprint for member in cohort.members if member.patient in training_patients
     }
     unseen = {index: case for index, case in enumerate(cases) if case.scan not in their_scans}
     pass_mark, answers = gate.ruler.min_score(gate.ruler.pass_level), {}
-    for index, images in zip(unseen, versions_of(list(unseen.values()), cohort), strict=True):
+    for index, images in zip(unseen, render_versions(list(unseen.values()), cohort), strict=True):
         scores = gate.score(images)
         if ratings.of == "sets":
             answers[index] = 1 + int((scores < pass_mark).sum())

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from scipy import fft
 from torch import Tensor
 
-from scantrial.learning.device import seeded
-from scantrial.networks.gdn import Meon, decibels
+from scantrial.device import seeded
+from scantrial.networks.gdn import Meon, output_to_db
 from scantrial.quality.model import SHIPPED, read_weights
 from scantrial.quality.tissue import BLOCK_SIZE, normalise
 
@@ -119,7 +119,7 @@ def _load_meon() -> Meon:
 def _score_by_meon(images: Tensor) -> Tensor:
     normalised = normalise(images)
     quality, _ = _load_meon()(normalised.images, normalised.tissue_mask)
-    return decibels(quality)
+    return output_to_db(quality)
 
 
 # Each takes magnitudes (slices, rows, columns) and returns (slices,) the SNR in dB.

@@ -19,16 +19,17 @@ from torch import Tensor, nn
 from scantrial.base.errors import InputError
 from scantrial.base.files import Document, PathLike, replacing
 from scantrial.data.scan import Scan, check_finite
-from scantrial.networks.gdn import GdnNetwork, decibels
+from scantrial.models.quality_baseline import QualityBaseline
+from scantrial.networks.gdn import GdnNetwork, output_to_db
 from scantrial.quality.artefacts import Severities, detect_artefacts
-from scantrial.quality.expected import Expected
+from scantrial.quality.baseline import fit_baseline
 from scantrial.quality.motion import MotionNetwork, extract_motion_features
 from scantrial.quality.ruler import Ruler
 from scantrial.quality.tissue import NormalisedImages, measure_tissue_area, normalise
 from scantrial.quality.verdicts import ArtefactLimits, QualityMetrics, judge
 from scantrial.report.quality import Assessment
 
-__all__ = ["Assessment", "Expected", "QualityModel"]
+__all__ = ["Assessment", "QualityBaseline", "QualityModel"]
 
 SHIPPED = Path(__file__).with_name("shipped")  # the folder of the model that the package ships
 RULER = "ruler"  # the ruler's folder, within that of a model or of labels
@@ -193,7 +194,9 @@ class QualityModel:
             artefacts=Severities(*severities.amax(dim=0)),
         )
 
-    def assess(self, source: Scan | Magnitudes, expected: Expected | None = None) -> Assessment:
+    def assess(
+        self, source: Scan | Magnitudes, expected: QualityBaseline | None = None
+    ) -> Assessment:
         """Give a verdict on a scan and on its slices. Of several contrasts, the worst is returned.
 
         Args:
@@ -210,7 +213,7 @@ class QualityModel:
         ]
         return min(assessments, key=lambda assessment: assessment.rank)
 
-    def expect(self, volumes: Iterable[Magnitudes]) -> Expected:
+    def expect(self, volumes: Iterable[Magnitudes]) -> QualityBaseline:
         """Fit the baseline of an acquisition, against which `assess` can judge its later scans.
 
         Args:
@@ -230,7 +233,7 @@ class QualityModel:
                 "No image holds anatomy, so no quality baseline can be fitted. Give images that "
                 "are not blank."
             )
-        return Expected.fit(
+        return fit_baseline(
             [metrics.median_score for metrics in with_anatomy],
             [metrics.median_motion_logit for metrics in with_anatomy],
             [metrics.artefacts for metrics in with_anatomy],
@@ -244,7 +247,7 @@ class QualityModel:
         batches = zip(
             images.split(batch_size), normalised.tissue_mask.split(batch_size), strict=True
         )
-        return decibels(torch.cat([network(*batch) for batch in batches]))
+        return output_to_db(torch.cat([network(*batch) for batch in batches]))
 
     def _measure_volume(self, volume: Tensor) -> QualityMetrics:
         normalised = normalise(volume)

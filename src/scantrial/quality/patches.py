@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from scantrial.base.progress import Progress
-from scantrial.learning.device import best_device
-from scantrial.learning.loop import Training, train
+from scantrial.device import best_device
 from scantrial.quality.tissue import BLOCK_SIZE, NormalisedImages
+from scantrial.training.loop import Monitor, Training, train
 
 _PATCH_SIDE = 96  # pixels
 _PATCH_BLOCKS = _PATCH_SIDE // BLOCK_SIZE
@@ -84,11 +84,11 @@ def fit_network(
     train(
         network,
         batch_loss,
-        steps=steps,
+        range(steps),
         settings=settings,
         seed=seed,
-        most_gradient=1,
-        after_step=progress.advance,
+        max_grad_norm=1,
+        monitor=Monitor(lambda fraction: progress.advance(1 if fraction else 0)),
     )
     network.cpu()
 

@@ -102,7 +102,7 @@ class _RiskEstimator:
 
 
 @torch.no_grad()
-def chosen_weight(slices: Sequence[tuple[Encoding, Tensor]], solve: WeightedSolver) -> float:
+def choose_weight(slices: Sequence[tuple[Encoding, Tensor]], solve: WeightedSolver) -> float:
     """Return the regularisation weight with the least estimated error, to two significant figures.
 
     Args:

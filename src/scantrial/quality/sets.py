@@ -125,7 +125,7 @@ def draw_sets(cohort: Cohort, count: int, seed: int) -> list[QualityCase]:
     return cases
 
 
-def versions_of(cases: Sequence[QualityCase], cohort: Cohort) -> Iterator[Tensor]:
+def render_versions(cases: Sequence[QualityCase], cohort: Cohort) -> Iterator[Tensor]:
     """Yield each case's images (versions, rows, columns), of its first contrast and frame.
 
     Args:

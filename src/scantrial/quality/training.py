@@ -16,17 +16,17 @@ from scantrial.base.files import PathLike, owning
 from scantrial.base.progress import Progress
 from scantrial.base.settings import Settings, validated
 from scantrial.data.cohort import Cohort
-from scantrial.learning.loop import Training
-from scantrial.networks.gdn import decibels
+from scantrial.networks.gdn import output_to_db
 from scantrial.quality.calibration import DEFAULT_ETA, calibrate, find_pass_mark
 from scantrial.quality.heuristics import HEURISTICS
 from scantrial.quality.model import RULER, SHIPPED, QualityCard, QualityModel
 from scantrial.quality.patches import TrainingExample, draw_patches, fit_network
 from scantrial.quality.ruler import LEVELS, read_slice
 from scantrial.quality.rulers import LEVEL_STEP_DB, MAX_SNR_DB, write_ruler
-from scantrial.quality.sets import VERSIONS, Labels, QualityCase, draw_sets, versions_of
+from scantrial.quality.sets import VERSIONS, Labels, QualityCase, draw_sets, render_versions
 from scantrial.quality.tissue import NormalisedImages, normalise
 from scantrial.quality.versions import apply_window, draw_noise, draw_window
+from scantrial.training.loop import Training
 
 _TARGET_PATCH_COUNT = 6000  # not counting those with filtered noise
 _MAX_PATCHES_PER_IMAGE = 8
@@ -94,7 +94,7 @@ def train_quality(
                 HEURISTICS[heuristic_name](images).minimum(
                     shipped.score(images) + _MAX_DB_ABOVE_SHIPPED
                 )
-                for images in versions_of(cases, cohort)
+                for images in render_versions(cases, cohort)
             ]
         )
         targets, pass_mark = scores, None
@@ -110,7 +110,7 @@ def train_quality(
         network = shipped.noise_network.requires_grad_()
 
         def loss(patches: Tensor, tissue_mask: Tensor, target: Tensor) -> Tensor:
-            return functional.mse_loss(decibels(network(patches, tissue_mask)), target)
+            return functional.mse_loss(output_to_db(network(patches, tissue_mask)), target)
 
         settings = Training(learning_rate=2e-3, weight_decay=0.01)
         fit_network(
@@ -155,7 +155,7 @@ def _draw_examples(
     """Draw patches of every version, with white and with filtered noise. `targets` is (sets, 5)."""
     patches_per_image = min(_TARGET_PATCH_COUNT // targets.numel() + 1, _MAX_PATCHES_PER_IMAGE)
     examples = []
-    for case, images, scores in zip(cases, versions_of(cases, cohort), targets, strict=True):
+    for case, images, scores in zip(cases, render_versions(cases, cohort), targets, strict=True):
         normalised = normalise(images)
         for _ in range(patches_per_image):
             examples += draw_patches(normalised, rng, scores)

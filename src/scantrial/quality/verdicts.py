@@ -7,8 +7,8 @@ import torch
 from scipy.special import expit
 from torch import Tensor
 
+from scantrial.models.quality_baseline import QualityBaseline
 from scantrial.quality.artefacts import ALIASING_SEVERITY, Severities
-from scantrial.quality.expected import Expected
 from scantrial.quality.ruler import Ruler
 from scantrial.report.quality import (
     Artefact,
@@ -56,7 +56,7 @@ class ArtefactLimits(NamedTuple):
     wrap_around: float | None = 1.0
 
     @classmethod
-    def from_baseline(cls, expected: Expected | None) -> Self:
+    def from_baseline(cls, expected: QualityBaseline | None) -> Self:
         """Return an acquisition's limits, or those of a full scan if there is no baseline."""
         if expected is None:
             return cls()
@@ -66,7 +66,7 @@ class ArtefactLimits(NamedTuple):
 def judge(
     metrics: QualityMetrics,
     ruler: Ruler,
-    expected: Expected | None,
+    expected: QualityBaseline | None,
     artefact_limits: ArtefactLimits,
 ) -> Assessment:
     """Give a verdict on a volume and on each of its slices.
@@ -141,7 +141,7 @@ def name_artefacts(severities: Severities, limits: ArtefactLimits) -> dict[Artef
     return artefacts
 
 
-def _choose_thresholds(ruler: Ruler, expected: Expected | None) -> QualityThresholds:
+def _choose_thresholds(ruler: Ruler, expected: QualityBaseline | None) -> QualityThresholds:
     if expected is None:
         # As in the paper, the level on either side of the pass mark is moderate.
         fails_below, pass_mark, passes_from = (

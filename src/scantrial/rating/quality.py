@@ -13,7 +13,7 @@ from scantrial.base.files import PathLike, owning
 from scantrial.data.cohort import Cohort
 from scantrial.quality.model import RULER
 from scantrial.quality.ruler import LEVELS, Ruler, read_slice, set_pass_level, write_slice
-from scantrial.quality.sets import NONE_ACCEPTABLE, VERSIONS, Labels, draw_sets, versions_of
+from scantrial.quality.sets import NONE_ACCEPTABLE, VERSIONS, Labels, draw_sets, render_versions
 from scantrial.rating.answers import AnswerStore
 from scantrial.rating.booklet import Booklet, Choice, Item, Question, new_token, write_picture
 from scantrial.rating.server import LOOPBACK, serve_rating
@@ -89,7 +89,7 @@ def prepare_labels(
             captions = ["Match this", *_numbers(0, LEVELS - 1)]
             for case in cases:
                 case.noise = [case.noise[case.seed % VERSIONS]]
-        for case, images in zip(cases, versions_of(cases, scans), strict=True):
+        for case, images in zip(cases, render_versions(cases, scans), strict=True):
             case.item = new_token()
             items.append(Item(id=case.item, pictures=_pictures(folder, images) + levels))
         Labels(of="levels" if scale else "sets", cases=cases).write(folder)

@@ -1,7 +1,7 @@
 """What all reconstructions share."""
 
 import operator
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 from pydantic import Field
@@ -15,7 +15,7 @@ from scantrial.recon.maps import measured_maps
 
 
 class Reconstruction(nn.Module):
-    """A Measurement to complex images (batch, rows, columns). Subclasses supply `solve`."""
+    """Makes images (batch, rows, columns) of one contrast and frame. A subclass supplies `solve`."""
 
     def solve(self, encoding: Encoding, samples: Tensor) -> Tensor:
         raise NotImplementedError
@@ -23,34 +23,46 @@ class Reconstruction(nn.Module):
     def forward(self, measurement: Measurement) -> Tensor:
         return self.solve(measurement.encoding(measured_maps(measurement)), measurement.samples)
 
-    def frames(self, measurement: Measurement) -> Tensor:
-        """(batch, frames, rows, columns) of a cine."""
-        return torch.stack([self(part) for part in measurement.parts], dim=1)
+    def images(self, measurement: Measurement) -> Tensor:
+        """Return real or complex (batch, contrasts, frames, rows, columns)."""
+        images = torch.stack([self(image) for image in measurement.split()], dim=1)
+        return images.unflatten(1, (measurement.contrasts, measurement.frames))
 
     def loss(self, images: Tensor, reference: Tensor) -> Tensor:
-        """What training minimises, for its images and true magnitudes (batch, rows, columns)."""
+        """Return what training minimises, for images and true magnitudes (batch, rows, columns)."""
         return log_error(images, reference)
 
 
-class SelfTaught(Reconstruction):
-    """A network that learns to restore what is hidden from it. Subclasses supply `frames`."""
-
-    hides_itself = False  # else it is given a short scan
-    optimiser: Literal["adamw", "muon"] = "muon"
-
-    def self_loss(self, measured: Measurement, full: Measurement) -> Tensor:
-        raise NotImplementedError
+class CineReconstruction(Reconstruction):
+    """Makes all frames together. A subclass supplies `images`."""
 
     def forward(self, measurement: Measurement) -> Tensor:
-        return self.frames(measurement)[:, 0]
+        return self.images(measurement)[:, 0, 0]
+
+
+class SelfSupervised(CineReconstruction):
+    """A network that learns to restore what is hidden from it.
+
+    Attributes:
+        masks_its_input: whether it hides parts of a full scan itself, or is given a short scan.
+    """
+
+    masks_its_input = False
+    optimiser: Literal["adamw", "muon"] = "muon"
+
+    def self_supervised_loss(self, measurement: Measurement, full: Measurement) -> Tensor:
+        raise NotImplementedError
 
 
 class MethodSettings(Settings):
-    def build(self) -> Reconstruction:
-        raise NotImplementedError
+    """A reconstruction's table in a study."""
 
-    def work(self, coils: int) -> float:
-        """The time for a pixel, relative to that of a reader's training step."""
+    # Whether it estimates coil maps, for which several coils need the centre of k-space.
+    needs_coil_maps: ClassVar[bool] = True
+    # Whether it fills in missing Cartesian lines, and so has nothing to do along a trajectory.
+    fills_in_lines: ClassVar[bool] = False
+
+    def build(self) -> Reconstruction:
         raise NotImplementedError
 
 
@@ -61,8 +73,3 @@ class NetworkMethod(MethodSettings):
     batch_size: int = Field(1, ge=1, le=256)
     learning_rate: float = Field(2e-3, gt=0, le=1)
     quality_weight: float = Field(0, ge=0, le=1, exclude_if=operator.not_)
-
-
-def steps_work(steps: int, coils: int) -> float:
-    """`MethodSettings.work` for this many uses of A^H A, with the maps' estimation."""
-    return (steps + 10) * (0.15 + 0.06 * coils)

@@ -1,5 +1,6 @@
 """A cine's lines on their grid, and linear interpolation of each line in time."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, Self
@@ -10,7 +11,7 @@ from torch import Tensor
 from scantrial.data.measurement import Measurement
 from scantrial.physics.coils import root_sum_of_squares
 from scantrial.physics.fourier import to_image, to_kspace
-from scantrial.recon.base import MethodSettings, Reconstruction
+from scantrial.recon.base import CineReconstruction, MethodSettings, Reconstruction
 
 
 @dataclass(frozen=True)
@@ -28,17 +29,22 @@ class CineLines:
     scale: Tensor
 
     @classmethod
-    def of(cls, measurement: Measurement, scale: Tensor | None = None) -> Self:
-        parts, (rows, width) = measurement.parts, measurement.shape
-        batch, coils = measurement.samples.shape[:2]
-        values = measurement.samples.new_zeros(batch, len(parts), coils, rows, width)
-        taken = torch.zeros(len(parts), width, dtype=torch.bool, device=values.device)
-        for frame, part in enumerate(parts):
-            values[:, frame, :, :, part.sampling + width // 2] = to_image(part.samples, (-2,))
-            taken[frame, part.sampling + width // 2] = True
+    def of_contrasts(cls, measurement: Measurement) -> list[Self]:
+        return [cls.of(measurement.split(contrast)) for contrast in range(measurement.contrasts)]
+
+    @classmethod
+    def of(cls, frames: Sequence[Measurement], scale: Tensor | None = None) -> Self:
+        """Put the Cartesian measurements of one contrast's frames on their grid."""
+        (batch, coils), (rows, width) = frames[0].samples.shape[:2], frames[0].shape
+        values = frames[0].samples.new_zeros(batch, len(frames), coils, rows, width)
+        taken = torch.zeros(len(frames), width, dtype=torch.bool, device=values.device)
+        for index, frame in enumerate(frames):
+            assert frame.lines is not None
+            values[:, index, :, :, frame.lines + width // 2] = to_image(frame.samples, (-2,))
+            taken[index, frame.lines + width // 2] = True
         if scale is None:  # in double precision, because squares of raw values may not fit
             norms = torch.view_as_real(values).flatten(1).norm(dim=1, dtype=torch.float64)
-            scale = (norms / (len(parts) * rows * width) ** 0.5).float().view(-1, 1, 1, 1, 1)
+            scale = (norms / (len(frames) * rows * width) ** 0.5).float().view(-1, 1, 1, 1, 1)
         return cls(values / scale.where(scale > 0, 1), taken, scale)
 
     @cached_property
@@ -77,20 +83,18 @@ def hybrid_of(images: Tensor) -> Tensor:
 
 
 class InterpolationSettings(MethodSettings):
+    needs_coil_maps, fills_in_lines = False, True
+
     kind: Literal["interpolation"]
 
     def build(self) -> Reconstruction:
         return Interpolation()
 
-    def work(self, coils: int) -> float:
-        return 0.2 * coils
 
-
-class Interpolation(Reconstruction):
-    def frames(self, measurement: Measurement) -> Tensor:
-        lines = CineLines.of(measurement)
-        images = images_of(lines.restored(lines.from_neighbours))
-        return root_sum_of_squares(images) * lines.scale[:, 0]
-
-    def forward(self, measurement: Measurement) -> Tensor:
-        return self.frames(measurement)[:, 0]
+class Interpolation(CineReconstruction):
+    def images(self, measurement: Measurement) -> Tensor:
+        contrasts = []
+        for lines in CineLines.of_contrasts(measurement):
+            coil_images = images_of(lines.restored(lines.from_neighbours))
+            contrasts.append(root_sum_of_squares(coil_images) * lines.scale[:, 0])
+        return torch.stack(contrasts, dim=1)

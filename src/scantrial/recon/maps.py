@@ -45,11 +45,12 @@ def grid_maps(kspace: Tensor, crop: float) -> Tensor:
 @torch.no_grad()
 def measured_maps(measurement: Measurement) -> Tensor:
     """(batch, coils, rows, columns) over the whole field of view, so that no tissue is cut off."""
-    samples, sampling, shape = measurement.samples, measurement.sampling, measurement.shape
+    samples, shape = measurement.samples, measurement.shape
     if samples.shape[1] == 1:
         return samples.new_ones(len(samples), 1, *shape)
-    if not measurement.cartesian:
-        return jsense(samples.flatten(2), sampling.flatten(0, 1), shape)
+    if measurement.trajectory is not None:
+        return jsense(samples.flatten(2), measurement.trajectory.flatten(0, 1), shape)
+    assert measurement.lines is not None
     kspace = torch.zeros(*samples.shape[:2], *shape, dtype=samples.dtype)
-    kspace[..., sampling.cpu() + shape[1] // 2] = samples.cpu()
+    kspace[..., measurement.lines.cpu() + shape[1] // 2] = samples.cpu()
     return torch.stack([grid_maps(own, crop=0) for own in kspace]).to(samples.device)

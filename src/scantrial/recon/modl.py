@@ -8,7 +8,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from scantrial.physics.encoding import Encoding
-from scantrial.recon.base import NetworkMethod, Reconstruction, steps_work
+from scantrial.recon.base import NetworkMethod, Reconstruction
 from scantrial.recon.krylov import solve
 from scantrial.recon.solvers import image_level
 
@@ -24,10 +24,6 @@ class ModlSettings(NetworkMethod):
 
     def build(self) -> Reconstruction:
         return Modl(self)
-
-    def work(self, coils: int) -> float:
-        solves = (self.unrolls + 2) * self.iterations + self.unrolls
-        return steps_work(solves, coils) + 6e-4 * self.unrolls * self.layers * self.channels**2
 
 
 class Modl(Reconstruction):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from scantrial.physics.encoding import Encoding
 from scantrial.recon import solvers
-from scantrial.recon.base import MethodSettings, Reconstruction, steps_work
+from scantrial.recon.base import MethodSettings, Reconstruction
 
 SOLVERS: dict[str, Callable[..., Tensor]] = {
     "cg-sense": solvers.cg_sense,
@@ -26,9 +26,6 @@ class SolverSettings(MethodSettings):
 
     def build(self) -> Reconstruction:
         return _Solver(self)
-
-    def work(self, coils: int) -> float:
-        return steps_work(self.iterations or 20, coils)
 
 
 class _Solver(Reconstruction):

@@ -51,16 +51,15 @@ def by_network(scan: Scan, network: Reconstruction, device: torch.device) -> NDA
     images = np.empty((*scan.kspace.shape[:3], *scan.image_shape), np.float32)
     held = {volume: scan.lines_in(*volume) for volume in np.ndindex(images.shape[1:3])}
     for plane in np.ndindex(images.shape[:3]):
-        samples = scan.kspace[plane]
+        samples = torch.tensor(scan.kspace[plane][None]).to(device)
         if scan.trajectory is not None:
-            sampling = torch.tensor(scan.trajectory[plane])
-        elif len(lines := held[plane[1:]]):
-            samples, sampling = samples[..., lines + scan.matrix[1] // 2], torch.from_numpy(lines)
+            trajectory = torch.tensor(scan.trajectory[plane]).to(device)
+            measured = Measurement(samples, scan.matrix, trajectory=trajectory)
+        elif len(held[plane[1:]]):
+            lines = torch.from_numpy(held[plane[1:]]).to(device)
+            measured = Measurement(samples[..., lines + scan.matrix[1] // 2], scan.matrix, lines)
         else:
             raise InputError("it holds no whole lines, which VarNet needs. Use cg-sense.")
-        measured = Measurement(
-            torch.tensor(samples[None]).to(device), sampling.to(device), scan.matrix
-        )
         images[plane] = scan.cropped(network(measured)[0]).cpu().numpy()
     return images
 

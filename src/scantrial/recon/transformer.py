@@ -18,7 +18,7 @@ from scantrial.networks.light_unet import LightUNet
 from scantrial.networks.transformer import Decoder, Encoder
 from scantrial.physics.coils import root_sum_of_squares
 from scantrial.physics.fourier import to_image, to_kspace
-from scantrial.recon.base import NetworkMethod, SelfTaught
+from scantrial.recon.base import NetworkMethod, SelfSupervised
 from scantrial.recon.cine import CineLines, hybrid_of, images_of
 
 KMAE = {"width": 128, "layers": 4, "heads": 4, "decoder_layers": 2, "cascades": 0, "strip": None}
@@ -52,13 +52,10 @@ class TransformerForm(TransformerSize):
     def hybrid(self) -> bool:
         return self.kind == "kspace-transformer"
 
-    def work(self, coils: int) -> float:
-        """As `MethodSettings.work`."""
-        attention = (self.layers / 4 + self.decoder_layers) * self.width**2 / (self.strip or 128)
-        return coils * (0.1 + 3e-4 * attention) + 7e-4 * self.cascades * self.channels**2
-
 
 class TransformerSettings(TransformerForm, NetworkMethod):
+    needs_coil_maps, fills_in_lines = False, True
+
     learning_rate: float = Field(4e-3, gt=0, le=1)
 
     def build(self) -> "KSpaceTransformer":
@@ -75,7 +72,7 @@ class Filled(NamedTuple):
     memory: Tensor | None
 
 
-class KSpaceTransformer(SelfTaught):
+class KSpaceTransformer(SelfSupervised):
     """Each coil is read alone, with the same weights, so any number and order will do."""
 
     def __init__(self, form: TransformerForm) -> None:
@@ -115,19 +112,23 @@ class KSpaceTransformer(SelfTaught):
             change = images - refined
         return Filled(lines, images, change, memory)
 
-    def frames(self, measurement: Measurement) -> Tensor:
-        filled = self.fill(CineLines.of(measurement))
-        return root_sum_of_squares(filled.images) * filled.lines.scale[:, 0]
+    def images(self, measurement: Measurement) -> Tensor:
+        filled = map(self.fill, CineLines.of_contrasts(measurement))
+        images = [root_sum_of_squares(cine.images) * cine.lines.scale[:, 0] for cine in filled]
+        return torch.stack(images, dim=1)
 
-    def self_loss(self, measured: Measurement, full: Measurement) -> Tensor:
-        return self.error(self.fill(CineLines.of(measured)), full)
+    def self_supervised_loss(self, measurement: Measurement, full: Measurement) -> Tensor:
+        return self.error(list(map(self.fill, CineLines.of_contrasts(measurement))), full)
 
-    def error(self, filled: Filled, full: Measurement) -> Tensor:
-        """The mean absolute error: in the image, or for the paper's form in k-space."""
-        true = CineLines.of(full, filled.lines.scale).values
-        wrong = (filled.images - images_of(true)) * (filled.lines.scale > 0)
-        parts = torch.view_as_real(wrong if self.hybrid else to_kspace(wrong))
-        return parts.abs().mean() * true.shape[2] ** 0.5
+    def error(self, contrasts: list[Filled], full: Measurement) -> Tensor:
+        """Return the mean absolute error: in the image, or for the paper's form in k-space."""
+        errors = []
+        for contrast, filled in enumerate(contrasts):
+            true = CineLines.of(full.split(contrast), filled.lines.scale).values
+            residual = (filled.images - images_of(true)) * (filled.lines.scale > 0)
+            parts = torch.view_as_real(residual if self.hybrid else to_kspace(residual))
+            errors.append(parts.abs().mean() * true.shape[2] ** 0.5)
+        return torch.stack(errors).mean()
 
     def _missing(self, lines: CineLines, guess: Tensor, encoded: Tensor | None) -> Tensor:
         """What the decoder adds to the guess."""

@@ -55,16 +55,6 @@ class VarNetSettings(NetworkMethod):
     def build(self) -> Reconstruction:
         return VarNet(self)
 
-    def work(self, coils: int) -> float:
-        def unet(channels: int, levels: int) -> float:
-            return (levels + 1) * channels * (channels + 32) * 2e-3
-
-        maps = coils * unet(self.map_channels, self.map_levels)
-        if self.form == "image":
-            maps *= (coils > 1) / _COARSE**2
-        cascade = unet(self.channels, self.levels) / self.patch**2 + 0.2 * coils
-        return self.cascades * cascade + maps + 0.3 * coils
-
 
 class VarNet(Reconstruction):
     """A Measurement to magnitudes (batch, rows, columns), in the units of its samples."""
@@ -91,11 +81,12 @@ class VarNet(Reconstruction):
     def forward(self, measurement: Measurement) -> Tensor:
         level = _level(measurement)
         samples = measurement.samples / level.where(level > 0, 1)[:, None]
-        cascades = self._on_lines if measurement.cartesian else self._on_trajectory
+        cascades = self._on_trajectory if measurement.lines is None else self._on_lines
         return cascades(measurement, samples) * level
 
     def _on_lines(self, measurement: Measurement, samples: Tensor) -> Tensor:
-        lines, width = measurement.sampling, measurement.shape[1]
+        lines, width = measurement.lines, measurement.shape[1]
+        assert lines is not None
         weights = measurement.weights
         weights = samples.real.new_ones(1, len(lines)) if weights is None else weights.float()
         # Masking lines is a circular convolution across the image. So the cascades need no
@@ -118,7 +109,8 @@ class VarNet(Reconstruction):
 
     def _on_trajectory(self, measurement: Measurement, samples: Tensor) -> Tensor:
         """The image form, under estimated maps, with each sample weighted by its density."""
-        encoding = TrajectoryEncoding(measured_maps(measurement), measurement.sampling)
+        assert measurement.trajectory is not None
+        encoding = TrajectoryEncoding(measured_maps(measurement), measurement.trajectory)
         image = _descent(encoding, samples)
         for net, step in zip(self.nets, self.step_sizes, strict=True):
             image = image - self._applied(net, image[:, None])[:, 0]
@@ -197,7 +189,7 @@ def _level(measurement: Measurement) -> Tensor:
     parts = torch.view_as_real(samples.resolve_conj()).flatten(1)
     # In double precision, because the squares of raw values may not fit in float32.
     norm = torch.linalg.vector_norm(parts, dim=1, dtype=torch.float64)
-    if not measurement.cartesian:  # every shot may cross the bright centre
+    if measurement.trajectory is not None:  # every shot may cross the bright centre
         norm = norm / math.sqrt(samples.shape[3])
     return (norm / math.sqrt(math.prod(measurement.shape))).float().view(-1, 1, 1)
 

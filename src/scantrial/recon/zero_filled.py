@@ -11,13 +11,12 @@ from scantrial.recon.base import MethodSettings, Reconstruction
 
 
 class RssSettings(MethodSettings):
+    needs_coil_maps = False
+
     kind: Literal["rss"]
 
     def build(self) -> Reconstruction:
         return ZeroFilled()
-
-    def work(self, coils: int) -> float:
-        return 1 + 0.1 * coils
 
 
 class ZeroFilled(Reconstruction):

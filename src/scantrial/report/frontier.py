@@ -4,7 +4,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from scantrial.acquisition.imperfections import Factor, Imperfections
+from scantrial.protocol.imperfections import Factor, Imperfections
 from scantrial.report.plots import COLOURS, GREY, arm_colours
 from scantrial.report.results import Results
 from scantrial.stats.accuracy import Accuracy

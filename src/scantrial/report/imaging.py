@@ -7,16 +7,16 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from scantrial.acquisition.gradients import Coordinates
 from scantrial.base.files import digest
+from scantrial.protocol.gradients import Coordinates
 from scantrial.report.plots import GREY, VERDICT_COLOURS
-from scantrial.report.results import ImageCase, PathExhibit, Results
+from scantrial.report.results import ImageCase, Results, TrajectoryFigure
 
 _SHOTS, _FIRST = "#0072B2", "#E69F00"
 _MOST_SHOTS_DRAWN = 128
 
 
-def path_figure(path: PathExhibit) -> Figure:
+def path_figure(path: TrajectoryFigure) -> Figure:
     """A trajectory before and after learning, its point spread, and its gradient and slew."""
     figure = Figure(figsize=(9, 5))
     above, below = figure.subfigures(2, 1, squeeze=False, height_ratios=(3, 2))[:, 0]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from scantrial.report.results import Protocol, Results
+from scantrial.report.results import ProtocolSummary, Results
 from scantrial.report.wording import percent
 
 Table = dict[str, Any]  # of the study, as the results hold it
@@ -25,7 +25,9 @@ def _joined(parts: list[object]) -> str:
     return "; ".join(str(part) for part in parts if part)
 
 
-def _acquisition(arm: Table, own: Protocol, results: Results, of_lines: bool) -> list[object]:
+def _acquisition(
+    arm: Table, own: ProtocolSummary, results: Results, of_lines: bool
+) -> list[object]:
     sampling, learn, coils = arm["sampling"], arm["learn"], arm["coils"]
     kind = {
         "searched": f"searched: best of {sampling.get('candidates')} by validation likelihood, "
@@ -53,7 +55,7 @@ def _acquisition(arm: Table, own: Protocol, results: Results, of_lines: bool) ->
     ]
 
 
-def _reconstruction(method: Table | None, own: Protocol) -> str:
+def _reconstruction(method: Table | None, own: ProtocolSummary) -> str:
     if not method:
         return "zero-filled"
     if method["kind"] == "interpolation":
@@ -71,7 +73,7 @@ def _reconstruction(method: Table | None, own: Protocol) -> str:
     return f"{method['kind']}, {size.format(**method)}, {method['steps']} steps"
 
 
-def _reader(arm: Table, own: Protocol) -> list[object]:
+def _reader(arm: Table, own: ProtocolSummary) -> list[object]:
     reader, training, rates = arm["reader"], arm["training"], arm["train_rates"]
     weights = {"none": "from scratch", "imagenet": "ImageNet weights"}
     start = weights.get(reader["weights"], "weights from a file")

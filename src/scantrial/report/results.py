@@ -8,12 +8,12 @@ import pandas as pd
 from numpy.typing import NDArray
 from pydantic import BaseModel, model_validator
 
-from scantrial.acquisition.gradients import Coordinates, Floats, Limits
-from scantrial.acquisition.imperfections import Factor, Imperfections
-from scantrial.acquisition.scanner import Scanner
-from scantrial.acquisition.sequence import Cost, PulseSequence
 from scantrial.base.files import Document
 from scantrial.data.targets import Level, Segmentation
+from scantrial.protocol.gradients import Coordinates, Floats, Limits
+from scantrial.protocol.imperfections import Factor, Imperfections
+from scantrial.protocol.scanner import Scanner
+from scantrial.protocol.sequence import Cost, PulseSequence
 from scantrial.stats.comparison import Comparison
 from scantrial.stats.estimate import Interval
 from scantrial.stats.operating_point import OperatingPoint
@@ -51,7 +51,7 @@ class PatientRanking(BaseModel):
     clear_scans: int
 
 
-class Protocol(BaseModel):
+class ProtocolSummary(BaseModel):
     """How an arm's model scans, the most that its shots ask of the gradients, and its weight."""
 
     sequence: PulseSequence
@@ -111,7 +111,7 @@ class Results(Comparison, Document):
     limits: list[str] = []  # noqa: RUF012 (pydantic copies it)
     cost: dict[str, Cost]
     masks: dict[str, Masks]
-    protocols: dict[str, Protocol] = {}  # noqa: RUF012
+    protocols: dict[str, ProtocolSummary] = {}  # noqa: RUF012
     chance: dict[str, Chance] = {}  # noqa: RUF012
     patient_calls: dict[str, dict[str, OperatingPoint]] = {}  # noqa: RUF012
     patient_ranking: dict[str, dict[str, PatientRanking]] = {}  # noqa: RUF012
@@ -182,7 +182,7 @@ class OutlineCase:
 
 
 @dataclass(frozen=True)
-class PathExhibit:
+class TrajectoryFigure:
     """A trajectory, what it was learned from, and its waveforms' sizes (times, shots)."""
 
     arms: list[str]
@@ -197,10 +197,10 @@ class PathExhibit:
 
 
 @dataclass(frozen=True)
-class Exhibits:
+class Figures:
     cases: list[Case]
     images: list[ImageCase]
-    paths: list[PathExhibit]
+    trajectories: list[TrajectoryFigure]
     outlines: list[OutlineCase]
     structures: list[str]  # the names of the outlines' classes
     slice_scores: pd.DataFrame | None = None  # of the findings in patients

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from scantrial.acquisition.scanner import CONTRAST_KNOTS, Scanner
+from scantrial.protocol.scanner import CONTRAST_KNOTS, Scanner
 from scantrial.report.page import embedded, plot_style, render
 
 PAGE_MARK = "<title>A fitted scanner</title>"  # tells this page from a file of the user's

@@ -7,7 +7,7 @@ import pandas as pd
 from scantrial.report import detection, frontier, imaging, measures, overlays, plots, risks
 from scantrial.report.methods import methods
 from scantrial.report.page import embedded, plot_style, render
-from scantrial.report.results import Exhibits, OutlineCase, Results
+from scantrial.report.results import Figures, OutlineCase, Results
 from scantrial.report.wording import percent, seconds
 from scantrial.stats.measures import ClassOutcome, NumberOutcome
 from scantrial.stats.predictions import arrange
@@ -15,7 +15,7 @@ from scantrial.stats.predictions import arrange
 _MOST_COLUMNS, _IMAGE_COLUMNS = 6, 5
 
 
-def trial_page(results: Results, predictions: pd.DataFrame, exhibits: Exhibits) -> str:
+def trial_page(results: Results, predictions: pd.DataFrame, exhibits: Figures) -> str:
     """The whole of `report.html`."""
     arms = sorted(results.arms, key=lambda arm: arm != results.reference)
     with plot_style():
@@ -29,7 +29,7 @@ def trial_page(results: Results, predictions: pd.DataFrame, exhibits: Exhibits) 
             masks=embedded(plots.masks(results))
             if any(results.cost[arm].fraction < 1 for arm in results.masks)
             else None,
-            paths=[(p.arms, embedded(imaging.path_figure(p), True)) for p in exhibits.paths],
+            paths=[(p.arms, embedded(imaging.path_figure(p), True)) for p in exhibits.trajectories],
             frontiers={
                 target: embedded(frontier.frontier_figure(results, target))
                 for target in results.cohort.targets
@@ -46,7 +46,7 @@ def _in_rows(arms: list[str], length: int) -> list[list[str]]:
 
 
 def _findings(
-    results: Results, arms: list[str], predictions: pd.DataFrame, exhibits: Exhibits
+    results: Results, arms: list[str], predictions: pd.DataFrame, exhibits: Figures
 ) -> dict[str, object]:
     predictions = predictions[predictions["target"].isin(results.cohort.targets)]
     readings = arrange(predictions, "The predictions")
@@ -92,7 +92,7 @@ def _findings(
     }
 
 
-def _measures(results: Results, predictions: pd.DataFrame, exhibits: Exhibits) -> dict[str, object]:
+def _measures(results: Results, predictions: pd.DataFrame, exhibits: Figures) -> dict[str, object]:
     agreement = {}
     for target, outcomes in results.measures.items():
         if isinstance(outcomes[results.reference], NumberOutcome):
@@ -113,7 +113,7 @@ def _measures(results: Results, predictions: pd.DataFrame, exhibits: Exhibits) -
     }
 
 
-def _images(results: Results, arms: list[str], exhibits: Exhibits) -> dict[str, object]:
+def _images(results: Results, arms: list[str], exhibits: Figures) -> dict[str, object]:
     columns = min(max(len(arms) + 1, 3), _IMAGE_COLUMNS)
     rows = _in_rows(arms, columns - 1)
     return {

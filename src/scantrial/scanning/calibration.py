@@ -6,10 +6,10 @@ from typing import get_args
 
 from pydantic import BaseModel
 
-from scantrial.acquisition.scanner import Scanner
 from scantrial.base.errors import InputError, suggest
 from scantrial.base.files import PathLike, check_output, refuse_replacing_foreign, write_text
 from scantrial.base.progress import Progress
+from scantrial.protocol.scanner import Scanner
 from scantrial.report.scanner_page import PAGE_MARK, Agreement, scanner_page
 from scantrial.scanning.features import Features
 from scantrial.scanning.fitting import Kind, fitted

@@ -12,9 +12,9 @@ import torch
 from scipy import optimize
 from torch import Tensor
 
-from scantrial.acquisition import remaking
-from scantrial.acquisition.scanner import CONTRAST_KNOTS, Empirical, Scanner
+from scantrial.protocol.scanner import CONTRAST_KNOTS, Empirical, Scanner
 from scantrial.scanning.features import Features, Floats
+from scantrial.simulation import image_formation
 
 Kind = Literal["empirical", "physical", "paper"]
 _EVENNESS = 1e-3  # holds neighbouring slopes of the contrast curve together where data are few
@@ -23,7 +23,7 @@ _CLIFF_DB = 6
 
 def simulated(pair: Features, scanner: Scanner, seed: int | None) -> Tensor:
     """A pair's high-field image as an empirical scanner gives it. With no seed, before noise."""
-    fields = remaking.noise_fields(pair.pair.high.shape, seed or 0) * (seed is not None)
+    fields = image_formation.noise_fields(pair.pair.high.shape, seed or 0) * (seed is not None)
     return _noisy(pair, scanner, _contrasted(pair, scanner), fields)
 
 
@@ -39,12 +39,12 @@ def fitted(pairs: Sequence[Features], kind: Kind) -> Scanner:
 
 def _contrasted(pair: Features, scanner: Scanner) -> Tensor:
     own = pair.pair
-    return remaking.with_contrast(own.high, scanner, own.inside, own.voxel_mm)
+    return image_formation.with_contrast(own.high, scanner, own.inside, own.voxel_mm)
 
 
 def _noisy(pair: Features, scanner: Scanner, images: Tensor, fields: Tensor) -> Tensor:
     own = pair.pair
-    return remaking.empirical_images(images, scanner, own.voxel_mm, fields, own.brain)
+    return image_formation.empirical_images(images, scanner, own.voxel_mm, fields, own.brain)
 
 
 def _resolution(pairs: Sequence[Features]) -> tuple[float, float] | None:
@@ -82,9 +82,13 @@ def _by_regression(
     bases = []
     for own in pairs:
         high, inside, voxel = own.pair.high, own.pair.inside, own.pair.voxel_mm
-        parts = [(1 - inside) * high, inside, *(inside * ramp for ramp in remaking.ramps(high))]
-        parts += remaking.shading_terms(high, inside, voxel)
-        bases.append([remaking.cut_off(part, resolution, voxel) for part in parts])
+        parts = [
+            (1 - inside) * high,
+            inside,
+            *(inside * ramp for ramp in image_formation.ramps(high)),
+        ]
+        parts += image_formation.shading_terms(high, inside, voxel)
+        bases.append([image_formation.cut_off(part, resolution, voxel) for part in parts])
     knots, count = len(CONTRAST_KNOTS), len(bases[0]) - 1
     uneven = np.sqrt(_EVENNESS) * np.diff(np.eye(count + 1)[1:knots], axis=0)
     lowest = np.where(np.arange(count) < knots, 0, -3)  # the curve never falls
@@ -92,7 +96,9 @@ def _by_regression(
     def curve(blur: Floats) -> tuple[Floats, float]:
         gram, means = np.zeros((count + 1, count + 1)), np.zeros(count + 1)
         for own, parts in zip(pairs, bases, strict=True):
-            soft = [remaking.blurred(p, (blur[0], blur[1]), own.pair.voxel_mm) for p in parts]
+            soft = [
+                image_formation.blurred(p, (blur[0], blur[1]), own.pair.voxel_mm) for p in parts
+            ]
             columns = torch.stack([*map(own.values, soft[1:]), own.values(own.pair.low - soft[0])])
             # Each pair's own scale is only roughly known, so just the mean over pairs must match.
             gram += torch.cov(columns.double()).numpy() / len(pairs)
@@ -131,7 +137,9 @@ def _matched(
     `limits` are each value's least, first and most. `doubt` gives more terms to keep small.
     """
     least, start, most = np.array(limits).T
-    fields = [remaking.noise_fields(own.pair.high.shape, seed) for seed, own in enumerate(pairs)]
+    fields = [
+        image_formation.noise_fields(own.pair.high.shape, seed) for seed, own in enumerate(pairs)
+    ]
     real = np.mean([features(own, own.pair.low) for own in pairs], axis=0)
 
     def misfit(values: Floats) -> Floats:

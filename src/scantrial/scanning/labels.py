@@ -3,9 +3,9 @@
 import numpy as np
 from scipy import ndimage
 
-from scantrial.acquisition.remaking import Stack
 from scantrial.data.cohort import Member
 from scantrial.data.targets import Box, Segmentation, Value
+from scantrial.simulation.image_formation import Stack
 
 
 def _places(old: int, new: int) -> np.ndarray:

@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scantrial.acquisition.remaking import Stack, Voxel, blurred, regridded
-from scantrial.acquisition.scanner import Scanner
 from scantrial.base.errors import InputError, about
 from scantrial.base.tables import PATIENT, read_table
 from scantrial.data.formats import read_scan, read_segmentation
 from scantrial.data.identity import IdentityIndex, identities
 from scantrial.data.scan import Scan
-from scantrial.physics.anatomy import brain_share, depth_in_head
+from scantrial.physics.anatomy import brain_fraction, depth_in_head
 from scantrial.physics.noise import tissue_level
+from scantrial.protocol.scanner import Scanner
 from scantrial.scanning.registration import SLAB_MM, registered
+from scantrial.simulation.image_formation import Stack, Voxel, blurred, regridded
 
 MOST_PAIRS = 200
 _LEAST_CORRELATION = 0.15
@@ -84,7 +84,7 @@ def read_pair(files: PairFiles) -> Pair:
     ordinary = brain & (np.abs(high - np.median(high[brain])) < 0.2)
     low = low * (high[ordinary].mean() / low[ordinary].mean())
     box = _around(brain, voxel_mm)
-    parts = (high, low, brain, brain_share(high, voxel_mm))
+    parts = (high, low, brain, brain_fraction(high, voxel_mm))
     first, second, region, inside = (torch.as_tensor(part)[box].contiguous() for part in parts)
     return Pair(files.patient, first, second, region, inside, voxel_mm, seen)
 
@@ -123,7 +123,7 @@ def _like(
 
     high = coarse(high)
     if mask is None:
-        brain = brain_share(high, coarse_mm) > 0.5
+        brain = brain_fraction(high, coarse_mm) > 0.5
     else:
         brain = coarse(_in_order(read_segmentation(mask, scan)[:, 0] > 0, scan)) > 0.5
     if brain.mean() < 0.01:

@@ -11,9 +11,9 @@ import SimpleITK as sitk
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from scantrial.acquisition.remaking import Voxel
 from scantrial.physics.anatomy import Region, depth_in_head
 from scantrial.physics.noise import Images
+from scantrial.simulation.image_formation import Voxel
 
 _LEAST_PIXELS = 100
 SLAB_MM = 45  # a thinner stack says too little about tilt: its slices are taken as matched

@@ -9,11 +9,6 @@ from typing import Unpack
 import numpy as np
 import torch
 
-from scantrial.acquisition import conversion
-from scantrial.acquisition.protocol import Acquisition
-from scantrial.acquisition.remaking import typical_geometry
-from scantrial.acquisition.scanner import Scanner
-from scantrial.acquisition.sequence import PulseSequence
 from scantrial.base.errors import InputError, about
 from scantrial.base.files import PathLike, check_output
 from scantrial.base.settings import validated
@@ -27,8 +22,16 @@ from scantrial.data.identity import identities
 from scantrial.data.scan import Scan, lines_with_signal
 from scantrial.data.targets import Segmentation
 from scantrial.physics.noise import tissue_level
+from scantrial.protocol.compatibility import is_full_scan
+from scantrial.protocol.protocol import Protocol, full_protocol, on_scanner, with_shortest_times
+from scantrial.protocol.scanner import Scanner
+from scantrial.protocol.sequence import PulseSequence
 from scantrial.report.images import IMAGE_SUFFIXES, write_image
 from scantrial.scanning.labels import carried_boxes, carried_outlines, carried_values
+from scantrial.simulation.forward import measure_slices
+from scantrial.simulation.image_formation import typical_geometry
+from scantrial.simulation.low_field import scanner_stack
+from scantrial.simulation.preparation import prepare
 
 _BATCH = 16
 
@@ -130,38 +133,39 @@ def _read(path: Path, scanner: Scanner, options: ReadOptions) -> Scan:
         )
 
 
-def _acquisition(scan: Scan, scanner: Scanner) -> Acquisition:
-    grid = Acquisition.full_scan([scan])
-    if not grid.is_full(scan):
+def _protocol(scan: Scan, scanner: Scanner) -> Protocol:
+    """Return the full protocol of the scan's own geometry on a scanner."""
+    protocol = full_protocol([scan])
+    if not is_full_scan(protocol, scan):
         raise InputError("it is undersampled, and a scanner is simulated from a full scan.")
     timing = PulseSequence().under(scanner.sequence)
-    return grid.on_scanner(
-        scanner, validated(PulseSequence, typical_geometry([scan]) | timing, "it")
-    ).timed()
+    sequence = validated(PulseSequence, typical_geometry([scan]) | timing, "it")
+    protocol = on_scanner(protocol, scanner, sequence)
+    return with_shortest_times(protocol, protocol.timing())
 
 
 def _simulated(
     scan: Scan, outlines: Segmentation | None, scanner: Scanner, seed: int | None
 ) -> tuple[Scan, Segmentation | None]:
-    whole = _acquisition(scan, scanner)
-    if scanner.empirical:  # its images are finished: nothing more is cut from them
-        whole = whole.with_lines(np.arange(whole.matrix[1]) - whole.matrix[1] // 2)
-    stack = conversion.stack_of(whole, scan)
+    whole = _protocol(scan, scanner)
+    if scanner.empirical:  # Its images are finished: nothing more is cut from them.
+        whole = whole.with_masks([np.arange(whole.matrix[1]) - whole.matrix[1] // 2])
+    stack = scanner_stack(whole, scan)
     firsts = np.unique(stack.covering, return_index=True)[1].tolist()
-    volumes = []
+    columns, volumes = whole.masks[0] + whole.matrix[1] // 2, []
     for number, (contrast, frame) in enumerate(np.ndindex(scan.kspace.shape[1:3])):
-        acquisition = whole.model_copy(update={"contrast": contrast, "frame": frame})
-        made = conversion.converted(acquisition, scan, None if seed is None else seed + number)
-        if seed is not None and (added := conversion.added_noise(acquisition, made, scan)):
-            made = replace(made, added_noise=added._replace(seed=added.seed + seed + number))
-        batches = [firsts[start : start + _BATCH] for start in range(0, len(firsts), _BATCH)]
-        measured = [acquisition.measure([(made, index) for index in own]) for own in batches]
+        protocol = whole.model_copy(update={"contrasts": (contrast,), "frame": frame})
+        prepared = prepare(scan, protocol, seed=None if seed is None else seed + number)
+        made = prepared.scan
         kspace = np.zeros((len(firsts), made.coils, *whole.matrix), np.complex64)
-        columns = np.array(whole.lines) + whole.matrix[1] // 2
-        kspace[..., columns] = torch.cat([own.samples for own in measured]).numpy()
-        if scanner.remakes_images:  # back to the source's units
-            some = np.unique(np.linspace(0, scan.slices - 1, 5).round().astype(int)).tolist()
-            kspace *= tissue_level(scan.image(some)[:, contrast, frame])
+        for start in range(0, len(firsts), _BATCH):
+            measurement, _ = measure_slices(
+                prepared.slices(firsts[start : start + _BATCH]), protocol
+            )
+            kspace[start : start + _BATCH, :, :, columns] = measurement.samples[:, 0, 0].cpu()
+        if scanner.remakes_images:  # This brings it back to the source's units.
+            indices = np.unique(np.linspace(0, scan.slices - 1, 5).round().astype(int)).tolist()
+            kspace *= tissue_level(scan.image(indices)[:, contrast, frame])
         volumes.append(kspace)
 
     affine = made.affine
@@ -179,7 +183,6 @@ def _simulated(
         contrasts=scan.contrasts,
         tissues={name: share[firsts] for name, share in made.tissues.items()},
         simulated=True,
-        added_noise=None,
         origins=tuple(identities(scan)),
     )
     return result, None if outlines is None else carried_outlines(
@@ -190,9 +193,9 @@ def _simulated(
 def _entry(cohort: Cohort, index: int, scanner: Scanner, seed: int | None) -> Entry:
     member, scan = cohort.members[index], cohort.scan(index)
     with about(f"{cohort.folder}: the scan from {member.source}"):
-        acquisition = _acquisition(scan, scanner)
-    stack = conversion.stack_of(acquisition, scan)
-    shape = acquisition.matrix if scanner.remakes_images else scan.image_shape
+        protocol = _protocol(scan, scanner)
+    stack = scanner_stack(protocol, scan)
+    shape = protocol.matrix if scanner.remakes_images else scan.image_shape
     lists = {name: own for name, own in member.labels.items() if isinstance(own, list)}
     return Entry(
         member.patient,

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import optimize, stats
 
-from scantrial.acquisition.remaking import blurred
-from scantrial.acquisition.scanner import Scanner
+from scantrial.protocol.scanner import Scanner
 from scantrial.report.scanner_page import Agreement, PairExhibit, Triple
 from scantrial.scanning.features import Features
 from scantrial.scanning.fitting import simulated
+from scantrial.simulation.image_formation import blurred
 
 
 def compared(pair: Features, scanner: Scanner, seed: int) -> PairExhibit:

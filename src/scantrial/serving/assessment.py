@@ -1,6 +1,5 @@
 """From a scan that has arrived to its result: completeness, match, quality, then findings."""
 
-import copy
 import hashlib
 import json
 from collections.abc import Callable, Sequence
@@ -15,6 +14,7 @@ from scantrial.base.errors import InputError
 from scantrial.base.files import digest
 from scantrial.data.formats.pictures import Pictures
 from scantrial.data.scan import Scan
+from scantrial.models.model import Model
 from scantrial.quality.model import QualityModel
 from scantrial.report.quality import Assessment
 from scantrial.serving import completeness, gate
@@ -23,7 +23,7 @@ from scantrial.serving.intake import Arrival, Intake, unquoted
 from scantrial.serving.limits import Limits
 from scantrial.serving.logs import log_fault
 from scantrial.serving.result import Result
-from scantrial.trial.model import Model
+from scantrial.simulation.grids import to_protocol_pixels
 
 
 class Read(NamedTuple):
@@ -49,16 +49,17 @@ class Assessor:
             content = card.encode() + save(model.weights)
             self.name, self.version = model.card.arm, hashlib.sha256(content).hexdigest()[:12]
             # How far the sampling goes, as a fraction of the way to k-space's edge.
-            acquisition = model.card.acquisition
-            edge = np.divide(acquisition.matrix, 2)
-            self._reach = float((np.abs(acquisition.coordinates) / edge).max())
+            edge = np.divide(model.card.protocol.matrix, 2)
+            self._reach = float((np.abs(model.card.protocol.coordinates()) / edge).max())
 
     def intake(self, made: Callable[[Pictures, int], object] = lambda *_: None) -> Intake:
         return Intake(self.limits, self.units, self._reach, made)
 
     def begun(self, **fields: object) -> Result:
         """The result of a scan that is still arriving."""
-        findings = [Finding(target=name) for name in self.model.card.targets] if self.model else []
+        findings = (
+            [Finding(target=name) for name in self.model.card.target_names] if self.model else []
+        )
         versions = {"model_version": self.version, "quality_version": self._gate_version}
         return Result.model_validate({"model": self.name, "findings": findings} | versions | fields)
 
@@ -72,7 +73,7 @@ class Assessor:
                 raise InputError(arrival.problem or "it holds nothing.")
             if self.model is None:
                 completeness.check_lines(pictures.acquired, arrival.facts)
-                _record(result, gate.alone(self._gate, pictures.images))
+                _record(result, gate.assess_without_model(self._gate, pictures.images))
                 return result, None
             with unquoted("its data"):
                 scan = arrival.scan()
@@ -86,9 +87,11 @@ class Assessor:
             images = self.model.image(checked.scan, as_acquired=True)
             images = images.reshape(len(images), 1, -1, *images.shape[-2:])
             pictures = Pictures.of(scan, checked.reorientation.restore_images(images))
-            volume = card.acquisition.at_own_pixels(checked.scan, torch.from_numpy(images[:, 0, 0]))
+            volume = to_protocol_pixels(
+                torch.from_numpy(images[:, 0, 0]), card.protocol, checked.scan
+            )
             volume_in_order = checked.reorientation.restore_order(volume.numpy()).copy()
-            _record(result, *gate.before_model(self._gate, card, volume_in_order))
+            _record(result, *gate.assess_for_model(self._gate, card, volume_in_order))
             return result, _read(self.model, scan, pictures, result)
         except InputError as error:
             return result.declined(str(error)), None
@@ -109,10 +112,7 @@ def _read(model: Model, scan: Scan, pictures: Pictures, result: Result) -> Read:
     """Give the result its findings, and raise if the model does not know such a scan."""
     if model.card.reader is None:
         return Read(pictures)
-    # A reader is hooked while it reads. With a copy each, no client waits for another's scan.
-    own, weights = copy.copy(model), [*model.reader.parameters(), *model.reader.buffers()]
-    own.reader = copy.deepcopy(model.reader, {id(shared): shared for shared in weights})
-    table, outlines = own.answer(scan, as_acquired=True)
+    table, outlines = model.answer(scan, as_acquired=True)
     rows = json.loads(table.to_json(orient="records", double_precision=15))
     if doubt := rows[0].get("note"):
         if not any("positive" in (row["call"], row.get("patient_call")) for row in rows):
@@ -120,5 +120,6 @@ def _read(model: Model, scan: Scan, pictures: Pictures, result: Result) -> Read:
         # As from `predict`, such a scan may still raise a finding.
         result.status, result.reason = "cannot assess", doubt
     result.rows, result.findings = rows, findings_of(rows)
-    labels = [f"{part.name}: {', '.join(map(str, part.label))}" for part in model.card.outlines]
+    regions = model.card.segmentation.regions if model.card.segmentation else []
+    labels = [f"{region.name}: {', '.join(map(str, region.label))}" for region in regions]
     return Read(pictures, outlines, labels)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scantrial.base.errors import InputError
-from scantrial.data.formats.encoding import Encoding
+from scantrial.data.formats.encoding import EncodingSpace
 from scantrial.data.formats.mrd import COUNTERS, LINE, PARTITION
 from scantrial.data.formats.readouts import ranks
 from scantrial.data.scan import Scan
@@ -15,7 +15,7 @@ from scantrial.serving.facts import Facts
 _PLURALS = {"phase": "cardiac phases"}
 
 
-def check_readouts(heads: NDArray[np.void], facts: Facts, encoding: Encoding) -> None:
+def check_readouts(heads: NDArray[np.void], facts: Facts, encoding: EncodingSpace) -> None:
     """Every counter takes each value promised, and every slice has as many readouts as the rest.
 
     Which lines are needed depends on who reads them: see `check_lines`.

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from scantrial.trial.outputs import CANNOT_ASSESS
+from scantrial.models.targets.base import CANNOT_ASSESS
 
 Row = dict[str, Any]  # one of `Model.predict`'s, with None for an empty cell
 

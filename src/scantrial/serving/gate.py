@@ -6,10 +6,10 @@ from numpy.typing import NDArray
 
 from scantrial.data.formats.pictures import Images
 from scantrial.data.scan import Scan
+from scantrial.models.card import ModelCard
 from scantrial.quality.model import QualityModel
 from scantrial.quality.verdicts import ArtefactLimits, judge
 from scantrial.report.quality import Assessment
-from scantrial.trial.model import ModelCard
 
 # What the operator is told, for each reason that a scan can fail.
 FAILURES = {
@@ -45,7 +45,7 @@ _NO_ARTEFACT_LIMITS_NOTE = (
 _NO_MOTION_LOGIT = -20.0
 
 
-def alone(gate: QualityModel, images: Images) -> Assessment:
+def assess_without_model(gate: QualityModel, images: Images) -> Assessment:
     """Judge a scan on a server that has no model, as `scantrial quality score` judges a file.
 
     Args:
@@ -56,7 +56,7 @@ def alone(gate: QualityModel, images: Images) -> Assessment:
     return gate.assess(images[:, 0, 0] if is_one_volume else Scan.from_image(images))
 
 
-def before_model(
+def assess_for_model(
     gate: QualityModel, card: ModelCard, volume: NDArray[np.float32]
 ) -> tuple[Assessment, list[str]]:
     """Judge a scan that a model is about to read, against the model's baseline if it has one.
@@ -71,7 +71,7 @@ def before_model(
         The assessment, and notes for the operator on what could not be judged.
     """
     expected = card.quality if card.quality_edition == gate.edition else None
-    is_full_scan = card.acquisition == card.acquisition.full
+    is_full_scan = card.protocol == card.protocol.fully_sampled()
     metrics, notes = gate.measure(volume), []
     if expected is None and is_full_scan:
         notes.append(_NO_BASELINE_NOTE.format("they were judged by the ruler"))

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from scantrial.base.errors import InputError
 from scantrial.data.formats import ismrmrd, mrd, mrd_images
-from scantrial.data.formats.encoding import Encoding
+from scantrial.data.formats.encoding import EncodingSpace
 from scantrial.data.formats.pictures import Images, Pictures, pictures_of
 from scantrial.data.scan import Scan, check_finite
 from scantrial.serving import completeness
@@ -70,7 +70,7 @@ class Intake:
     Args:
         made: is called with each slice's pictures and number, as soon as it is whole.
         units: of a trajectory whose header names none.
-        reach: as in `Encoding`.
+        reach: as in `EncodingSpace`.
 
     Attributes:
         keeps: whether slices are kept for `finish`. If not, `flush` ends the scan.
@@ -90,7 +90,7 @@ class Intake:
         self.noise: list[mrd.Readout] = []
         self._units, self._reach, self._made = units, reach, made
         self._most_samples, self._arrived = limits.scan_bytes // 8, 0
-        self._encoding: Encoding | str = "its readouts came before any XML header."
+        self._encoding: EncodingSpace | str = "its readouts came before any XML header."
         self._slices: dict[int, list[mrd.Readout]] = defaultdict(list)
         self._images: list[mrd.Image] = []
         self._tried: dict[int, int] = {}  # how many readouts each slice had when it was assembled
@@ -120,7 +120,7 @@ class Intake:
         try:
             with unquoted("its XML header"):
                 self.facts = Facts.from_xml(header)
-                stated = Encoding.from_xml(header)
+                stated = EncodingSpace.from_xml(header)
         except InputError as error:  # images do without one
             self._encoding = str(error)
             return

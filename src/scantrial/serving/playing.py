@@ -10,13 +10,16 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from scantrial.acquisition.conversion import stack_of
-from scantrial.acquisition.protocol import Acquisition
 from scantrial.data.formats import format_of, hdf5, ismrmrd, mrd
 from scantrial.data.formats.mrd_images import image_of, placement
 from scantrial.data.formats.sequence_settings import SETTINGS, HeaderSettings
+from scantrial.data.loader import PreparedScan
 from scantrial.data.scan import Scan
+from scantrial.protocol.protocol import Protocol
 from scantrial.serving.facts import LIMITS
+from scantrial.simulation.forward import measure_slices
+from scantrial.simulation.low_field import scanner_stack
+from scantrial.simulation.preparation import prepare
 
 
 def recorded(path: Path) -> Iterator[mrd.Message] | None:
@@ -30,54 +33,51 @@ def recorded(path: Path) -> Iterator[mrd.Message] | None:
     return chain([mrd.Text(mrd.HEADER, bytes(header))], mrd.as_readouts(records))
 
 
-def acquired(scan: Scan, acquisition: Acquisition, *, as_acquired: bool = False) -> Scan:
-    """What this acquisition measures of a full scan, noise and all, as `predict` simulates it."""
-    prepared, stack = acquisition.prepare(scan, as_acquired), stack_of(acquisition, scan)
+def acquired(scan: Scan, protocol: Protocol, *, as_acquired: bool = False) -> Scan:
+    """Return what a protocol measures of a full scan, noise and all, as `predict` simulates it."""
+    prepared, stack = prepare(scan, protocol, as_acquired), scanner_stack(protocol, scan)
     # Where the scanner's slices are thicker, a prepared scan repeats each.
-    slices = np.unique(stack.covering, return_index=True)[1].tolist()
-    planes = np.array([_planes(acquisition, prepared, index) for index in slices])
-    planes[[not prepared.kspace[index].any() for index in slices]] = 0  # noise is no signal
-    named = [part.contrast for part in acquisition.parts if isinstance(part.contrast, str)]
-    names = tuple(dict.fromkeys(named))
-    contrasts = [
-        names.index(part.contrast) if isinstance(part.contrast, str) else part.contrast or 0
-        for part in acquisition.parts
-    ]
-    frames = [part.frame or 0 for part in acquisition.parts]
+    indices = np.unique(stack.covering, return_index=True)[1].tolist()
+    measured = np.array([_zero_filled(prepared, protocol, index) for index in indices])
+    names = tuple(contrast for contrast in protocol.contrasts if isinstance(contrast, str))
+    contrasts = [names.index(c) if isinstance(c, str) else c or 0 for c in protocol.contrasts]
+    frames = list(range(protocol.frames)) if protocol.is_cine else [protocol.frame or 0]
     # A model that reads frame 3 looks for it there, so the places before it hold copies.
-    kspace = np.tile(planes[:, :1, None], (1, max(contrasts) + 1, max(frames) + 1, 1, 1, 1))
-    kspace[:, contrasts, frames] = planes
-    scale = np.divide(prepared.matrix, acquisition.matrix)
-    affine = prepared.affine
+    kspace = np.tile(measured[:, :1, :1], (1, max(contrasts) + 1, max(frames) + 1, 1, 1, 1))
+    kspace[:, np.array(contrasts)[:, None], frames] = measured
+    scale, affine = np.divide(prepared.scan.matrix, protocol.matrix), prepared.scan.affine
     if affine is not None:
-        change = np.diag([*scale, stack.spacing_mm / stack.source_mm, 1])
-        middle = np.array(prepared.image_shape) // 2 - scale * (np.array(acquisition.matrix) // 2)
-        change[:3, 3] = *middle, stack.centres[0]
-        affine = affine @ change
+        to_source = np.diag([*scale, stack.spacing_mm / stack.source_mm, 1])
+        middle = np.array(prepared.scan.image_shape) // 2 - scale * (np.array(protocol.matrix) // 2)
+        to_source[:3, 3] = *middle, stack.centres[0]
+        affine = affine @ to_source
     trajectory = None
-    if acquisition.trajectory:
-        places = acquisition.coordinates.astype(np.float32)
-        trajectory = np.broadcast_to(places, (*kspace.shape[:3], *places.shape))
+    if protocol.trajectory:
+        coordinates = protocol.coordinates().astype(np.float32)
+        trajectory = np.broadcast_to(coordinates, (*kspace.shape[:3], *coordinates.shape))
     return Scan(
         kspace,
         np.asarray(np.all(kspace.any(axis=(0, 3, 4)), axis=(0, 1)) & (trajectory is None)),
         affine,
-        prepared.oriented,
-        image_matrix=acquisition.matrix,
+        prepared.scan.oriented,
+        image_matrix=protocol.matrix,
         contrasts=names,
         trajectory=trajectory,
     )
 
 
-def _planes(acquisition: Acquisition, prepared: Scan, index: int) -> NDArray[np.complex64]:
-    """(parts, coils, readout, lines or shots) of one slice, with zeros for the lines left out."""
-    parts, width = acquisition.measure([(prepared, index)]).parts, acquisition.matrix[1]
-    if acquisition.trajectory:
-        return np.concatenate([own.samples.numpy() for own in parts])
-    filled = np.zeros((len(parts), *parts[0].samples.shape[1:-1], width), np.complex64)
-    for into, own in zip(filled, parts, strict=True):
-        into[..., own.sampling.numpy() + width // 2] = own.samples[0].numpy()
-    return filled
+def _zero_filled(prepared: PreparedScan, protocol: Protocol, index: int) -> NDArray[np.complex64]:
+    """Return one slice's (contrasts, frames, coils, readout, lines or shots) on the whole grid."""
+    measurement, has_signal = measure_slices(prepared.slices([index]), protocol)
+    samples = measurement.samples[0].cpu().numpy()
+    if not has_signal:  # Noise is no signal.
+        samples = np.zeros_like(samples)
+    if protocol.trajectory:
+        return samples
+    kspace = np.zeros((*samples.shape[:-1], protocol.matrix[1]), np.complex64)
+    for image, mask in zip(np.ndindex(samples.shape[:2]), protocol.masks, strict=True):
+        kspace[image][..., mask + protocol.matrix[1] // 2] = samples[image][..., : len(mask)]
+    return kspace
 
 
 def as_readouts(scan: Scan, protocol: str, settings: HeaderSettings) -> Iterator[mrd.Message]:

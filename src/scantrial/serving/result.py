@@ -6,9 +6,9 @@ from typing import Literal
 from pydantic import BaseModel, Field, computed_field
 
 from scantrial.data.formats.mrd import printable
+from scantrial.models.targets.base import CANNOT_ASSESS
 from scantrial.report.quality import Assessment
 from scantrial.serving.findings import Finding, Row, findings_of, slices_named
-from scantrial.trial.outputs import CANNOT_ASSESS
 
 _LONGEST_REASON = 400
 

@@ -18,13 +18,13 @@ from scantrial.data.formats import mrd, read_scan, reading
 from scantrial.data.formats.options import ReadOptions
 from scantrial.data.orientation import Reorientation
 from scantrial.data.scan import Scan
+from scantrial.models.checks.input_check import settings_of
+from scantrial.models.model import Model
 from scantrial.serving import playing
 from scantrial.serving.limits import LOOPBACK, PORT
 from scantrial.serving.replies import RESULT, SUMMARY
 from scantrial.serving.result import Result
 from scantrial.serving.summary import WHITE
-from scantrial.trial.input_check import settings_of
-from scantrial.trial.model import Model
 
 _PATIENCE_S = 600
 
@@ -90,12 +90,13 @@ def _messages(
     scan, settings = given if isinstance(given, Scan) else read_scan(given, **options), {}
     if model is not None:
         model = model if isinstance(model, Model) else Model.load(model)
-        acquisition = model.card.acquisition
         with about("The scan" if isinstance(given, Scan) else given):
             checked = model.check(scan)
-            scan = playing.acquired(checked.scan, acquisition, as_acquired=checked.as_acquired)
+            scan = playing.acquired(
+                checked.scan, model.card.protocol, as_acquired=checked.as_acquired
+            )
         scan = Reorientation(flip_slices=checked.reorientation.flip_slices).apply(scan)
-        settings = {name: [value] for name, value in settings_of(acquisition).items()}
+        settings = {name: [value] for name, value in settings_of(model.card.protocol).items()}
     return (playing.as_images if images else playing.as_readouts)(
         whitened(scan), protocol, settings
     )

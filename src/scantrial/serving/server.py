@@ -20,6 +20,7 @@ from scantrial.base.files import PathLike, owning
 from scantrial.base.settings import validated
 from scantrial.base.version import VERSION
 from scantrial.data.formats import mrd
+from scantrial.models.model import Model
 from scantrial.quality.model import QualityModel
 from scantrial.serving.assessment import Assessor
 from scantrial.serving.limits import LOOPBACK, PORT, Limits
@@ -30,7 +31,6 @@ from scantrial.serving.result import Result
 from scantrial.serving.session import converse
 from scantrial.serving.store import Store
 from scantrial.serving.watching import Watcher
-from scantrial.trial.model import Model
 
 Network = ipaddress.IPv4Network
 _log = logging.getLogger(__name__)

@@ -20,7 +20,7 @@ FOLD = "fold"  # empty for a reader that was not trained for the trial
 POSITION_SCORE = "position_score"  # from the slice's position alone, fitted on other patients
 FRONTIER, FRONTIER_STEP = "frontier", "frontier_step"  # an arm's sequence, and its place in that
 SCAN_TIME = "scan_time_s"
-LEAST_OF_A_NUMBER = 6  # distinct values: fewer may be the codes of classes
+MIN_DISTINCT_NUMBERS = 6  # distinct values: fewer may be the codes of classes
 
 _NUMERIC = (DICE, "truth", "score", "threshold", "scan", "slice", "repeat", AREA, INTENSITY)
 _NUMERIC_OF_A_RUN = (ABSTAINED, POSITION_SCORE, FRONTIER_STEP, SCAN_TIME)
@@ -127,7 +127,9 @@ def number_targets(frame: pd.DataFrame, named: Collection[str]) -> list[str]:
     targets = target_names(frame)
     not_binary = targets[frame["truth"].notna() & ~frame["truth"].isin([0, 1])].unique()
     counts = {target: frame.loc[targets == target, "truth"].nunique() for target in not_binary}
-    return [name for name, count in counts.items() if name in named or count >= LEAST_OF_A_NUMBER]
+    return [
+        name for name, count in counts.items() if name in named or count >= MIN_DISTINCT_NUMBERS
+    ]
 
 
 def arrange(frame: pd.DataFrame, source: object) -> dict[str, dict[str, Readings]]:

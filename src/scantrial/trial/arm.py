@@ -2,21 +2,23 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
 
-from scantrial.acquisition.coil_array import Coils
-from scantrial.acquisition.imperfections import Imperfections
-from scantrial.acquisition.sampling import Learned, Loupe, Sampling, Searched, Shots
-from scantrial.acquisition.scanner import NamedScanner
-from scantrial.acquisition.sequence import PulseSequence
 from scantrial.base.settings import Fraction, Settings
-from scantrial.learning.imaging import Learn
-from scantrial.learning.loop import Training
-from scantrial.readers import ReaderSettings
-from scantrial.readers.pooling import Pooling
+from scantrial.models.readers import ReaderSettings
+from scantrial.models.targets.pooling import Pooling
+from scantrial.protocol.coils import Coils
+from scantrial.protocol.imperfections import Imperfections
+from scantrial.protocol.masks import CENTRE_SHARE
+from scantrial.protocol.sampling import FromPrior, Learned, Loupe, Sampling, Searched, Shots
+from scantrial.protocol.scanner import NamedScanner
+from scantrial.protocol.sequence import PulseSequence
 from scantrial.recon import ReconstructionSettings
-from scantrial.recon.cine import InterpolationSettings
 from scantrial.recon.transformer import TransformerForm
+from scantrial.recon.varnet import VarNetSettings
+from scantrial.recon.zero_filled import RssSettings
+from scantrial.training.learned_trajectories import Learn
+from scantrial.training.loop import Training
 
 Contrast = str | Annotated[int, Field(ge=0)]
 Frames = Annotated[int, Field(ge=2, le=256)]
@@ -61,10 +63,24 @@ class Arm(Settings):
         return isinstance(self.sampling, Loupe) or bool(self.learn and self.learn.goal == "image")
 
     @property
-    def needs_finding(self) -> bool:
-        searched = isinstance(self.sampling, Searched)
+    def needs_target(self) -> bool:
+        """Whether it has a reader, or a sampling that a reader chooses."""
         reads = self.reader or self.pooling or self.train_rates or self.start_from
-        return bool(searched or reads or self.learns_with_reader or len(self.contrasts) > 1)
+        return bool(reads or isinstance(self.sampling, Searched) or self.learns_with_reader)
+
+    @property
+    def centre_share(self) -> float:
+        """The fraction of its random masks' lines that lie in the central block."""
+        return self.sampling.centre_share if isinstance(self.sampling, FromPrior) else CENTRE_SHARE
+
+    @property
+    def design_reconstruction(self) -> ReconstructionSettings:
+        """The reconstruction that a sampling is learned with for the image. LOUPE's is a VarNet."""
+        if self.learn and self.learn.reconstruction:
+            return self.learn.reconstruction
+        if isinstance(self.reconstruction, VarNetSettings):
+            return self.reconstruction
+        return TypeAdapter(ReconstructionSettings).validate_python("varnet-small")
 
     @model_validator(mode="before")
     @classmethod
@@ -77,29 +93,29 @@ class Arm(Settings):
         return given
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        shots = isinstance(self.sampling, Shots)
-        if self.learn and not shots:
+    def _is_consistent(self) -> Self:
+        has_trajectory = isinstance(self.sampling, Shots)
+        if self.learn and not has_trajectory:
             raise ValueError('learn needs a trajectory to start from, such as sampling = "radial".')
-        learned = self.learns_with_reader or self.learns_for_image
-        if self.train_rates and (shots or learned or self.reconstruction):
+        if self.train_rates and (
+            has_trajectory or self.learns_with_reader or self.learns_for_image
+        ):
             raise ValueError(
-                "train_rates is for given or searched lines, read with no reconstruction. Drop it."
+                "train_rates trains under random lines, which leaves no trajectory to use and no "
+                "sampling to learn. Drop it, or give lines."
             )
         if self.frames and self.frame is not None:
             raise ValueError("give either one frame to read, or a cine's number of frames.")
-        reads_lines = isinstance(self.reader, TransformerForm) and not self.reconstruction
         methods = (self.reconstruction, self.learn and self.learn.reconstruction)
-        fills_lines = any(isinstance(m, TransformerForm | InterpolationSettings) for m in methods)
-        if (shots and (reads_lines or fills_lines)) or (
-            self.learns_with_reader and isinstance(self.reader, TransformerForm)
-        ):
+        reader_gets_samples = self.reconstruction is None or isinstance(
+            self.reconstruction, RssSettings
+        )
+        fills_in_lines = any(method and method.fills_in_lines for method in methods) or (
+            isinstance(self.reader, TransformerForm) and reader_gets_samples
+        )
+        if has_trajectory and fills_in_lines:
             raise ValueError(
-                "the transformer and interpolation fill in given lines. For this sampling, use "
-                'reader = "unet", or another reconstruction.'
-            )
-        if len(self.contrasts) > 1 and (shots or self.learns_for_image or self.reconstruction):
-            raise ValueError(
-                "several contrasts are read from lines, with no reconstruction. Give one contrast."
+                "the transformer and interpolation fill in missing Cartesian lines, and a trajectory "
+                'has none. Use reader = "unet", or another reconstruction.'
             )
         return self

@@ -1,35 +1,64 @@
-"""An arm with its defaults worked out, and checked against the scans."""
+"""An arm with every default worked out: its protocol, its reconstruction and its reader."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from statistics import median_high
+from typing import Self
 
 import numpy as np
-import torch
 from pydantic import TypeAdapter
 
-from scantrial.acquisition.masks import centre, line_budget
-from scantrial.acquisition.protocol import Acquisition, OtherContrast
-from scantrial.acquisition.sampling import Learned, Loupe, Searched, Shots
-from scantrial.acquisition.scanner import Scanner
-from scantrial.acquisition.sequence import PulseSequence
-from scantrial.base.errors import InputError, about
+from scantrial.base.errors import InputError
 from scantrial.base.settings import Settings, validated
 from scantrial.data.cohort import Cohort
+from scantrial.models.readers import ReaderSettings
+from scantrial.models.readers.classifier import ClassifierSettings
+from scantrial.models.readers.custom import CustomSettings
+from scantrial.models.targets.base import Target
+from scantrial.models.targets.binary import BinaryTarget
 from scantrial.networks import LAYOUTS
-from scantrial.readers import ReaderSettings
-from scantrial.readers.classifier import NetworkSettings
-from scantrial.readers.custom import CustomSettings
+from scantrial.protocol.protocol import Protocol, full_protocol, on_scanner, with_shortest_times
+from scantrial.protocol.sampling import Shots
+from scantrial.protocol.scanner import Scanner
+from scantrial.protocol.sequence import Cost, PulseSequence
 from scantrial.recon.base import NetworkMethod
-from scantrial.recon.cine import InterpolationSettings
-from scantrial.recon.maps import check_centre
 from scantrial.recon.regularised import SolverSettings
 from scantrial.recon.transformer import TransformerForm
 from scantrial.recon.zero_filled import RssSettings
+from scantrial.simulation.image_formation import typical_geometry
+from scantrial.training.learned_trajectories import LearnedTrajectory
 from scantrial.trial.arm import Arm
 from scantrial.trial.fairness import Setup
 from scantrial.trial.study import Study
 
 _READER: TypeAdapter[ReaderSettings] = TypeAdapter(ReaderSettings)
+_DEFAULT_SOLVER = SolverSettings(kind="cg-sense")
 _DENSE_TRAINING = {"epochs": 20, "batch_size": 2, "learning_rate": 4e-3, "optimiser": "muon"}
+# A classifier's pixels are doubled in size from this matrix on, if the scan measures no more than
+# this fraction of the lines, or of k-space's radius.
+_MIN_MATRIX_TO_HALVE, _MAX_LINE_FRACTION, _MAX_RADIUS_FRACTION = 192, 0.25, 0.45
+
+
+@dataclass(frozen=True)
+class TypicalScan:
+    """The median of one split's training and validation scans.
+
+    Attributes:
+        geometry: its field of view and slices, as keys of a sequence.
+    """
+
+    protocol: Protocol
+    geometry: dict[str, object]
+    frames: int
+
+    @classmethod
+    def of(cls, cohort: Cohort, members: list[int], matrix: tuple[int, int] | None) -> Self:
+        return cls(
+            full_protocol(map(cohort.scan, members), matrix),
+            typical_geometry(map(cohort.scan, members)),
+            median_high(cohort.members[index].scan.shape[2] for index in members),
+        )
 
 
 def setup_of(arm: Arm, study: Study, folder: Path) -> Setup:
@@ -38,9 +67,9 @@ def setup_of(arm: Arm, study: Study, folder: Path) -> Setup:
     timing = (scanner.sequence or PulseSequence()).under(study.sequence)
     if named := arm.scanner:
         if str(named.preset).casefold() == str(study.scanner.preset).casefold():
-            named = named.model_copy(update={"preset": None})  # so the study's changes to it hold
+            named = named.model_copy(update={"preset": None})  # The study's changes to it hold.
         scanner, origin_name = named.resolved(folder, over=scanner), named.preset or origin_name
-        if named.sequence or (named.preset and scanner.sequence):  # it brings its own
+        if named.sequence or (named.preset and scanner.sequence):  # It brings its own sequence.
             geometry = {"fov_mm", "slices", "slice_mm"}
             timing = study.sequence.model_dump(include=geometry, exclude_none=True)
             timing |= PulseSequence().under(scanner.sequence)
@@ -49,156 +78,118 @@ def setup_of(arm: Arm, study: Study, folder: Path) -> Setup:
     return Setup(scanner, validated(PulseSequence, timing, "sequence"), origin, origin_name)
 
 
-def start(
-    arm: Arm,
-    study: Study,
-    grid: Acquisition,
-    geometry: dict[str, object],
-    frames: int,
-    folder: Path,
-) -> Acquisition:
-    """The arm's acquisition on this grid, before any learning. Raises if it cannot be played.
-
-    `frames` is the median scan's.
-    """
-    setup = setup_of(arm, study, folder)
-    scanner, timing = setup.scanner, setup.sequence.under(None)
-    first, *others = arm.contrasts
-    if others and scanner.remakes_images:
-        raise InputError(
-            "a simulated field or voxel has one contrast. Give the scanner only an snr."
-        )
-    phases = arm.frames or study.frames or (frames if frames > 1 else None)
-    phases = phases if arm.frame is None else None
-    if phases and (others or scanner.remakes_images or arm.lesion_contrast < 1):
-        raise InputError(
-            "a cine cannot have several contrasts, fainter lesions, or a scanner beyond its snr "
-            "and gradient limits. Drop those, or choose one frame with the arm's key 'frame'."
-        )
-    stated = arm.imperfections or study.imperfections
-    own = {
-        "coils": arm.coils or study.coils,
-        "contrast": first,
-        "others": tuple(OtherContrast(contrast=own, lines=grid.lines) for own in others),
+def initial_protocol(
+    arm: Arm, study: Study, setup: Setup, typical: TypicalScan, folder: Path
+) -> Protocol:
+    """Return an arm's protocol before any learning, or raise if the scanner cannot play it."""
+    frames = 1 if arm.frame is not None else arm.frames or study.frames or typical.frames
+    imperfections = arm.imperfections or study.imperfections
+    images = {
+        "contrasts": arm.contrasts,
         "frame": arm.frame,
-        "imperfections": stated if stated and stated.factors else None,
+        "lines": (typical.protocol.lines[0] * frames,) * len(arm.contrasts),
+        "coils": arm.coils or study.coils,
+        "imperfections": imperfections if imperfections and imperfections.factors else None,
     }
-    sequence = validated(PulseSequence, geometry | timing, "sequence")
-    grid = grid.model_copy(update=own).as_cine(phases).on_scanner(scanner, sequence)
-    if study.outlines:  # which would stay behind when the head moved. Training moves both itself
-        grid = grid.still
+    sequence = validated(PulseSequence, typical.geometry | setup.sequence.under(None), "sequence")
+    protocol = on_scanner(typical.protocol.model_copy(update=images), setup.scanner, sequence)
+    if study.segmentation_targets:  # A label map would stay behind when the head moved.
+        protocol = protocol.without_motion()
     if isinstance(arm.sampling, Shots):
-        begun = grid.with_trajectory(arm.sampling.design(grid.readout, folder))
+        protocol = protocol.with_trajectory(arm.sampling.design(protocol.readout, folder))
     else:
-        begun = grid.drawn(arm.sampling, np.random.default_rng(study.seed))
-    if not arm.learn:
-        return begun.timed()
-    nearest = arm.learn.parametric(begun.coordinates, begun.readout).playable()
-    return begun.timed(begun.with_trajectory(nearest))
+        rng = np.random.default_rng(study.seed)
+        protocol = protocol.with_masks(
+            arm.sampling.draw_cine(protocol.available_lines, frames, rng)
+        )
+    return with_shortest_times(protocol, initial_timing(arm, protocol))
 
 
-def spelled_out(arm: Arm, study: Study, starts: list[Acquisition], by_patient: bool) -> Arm:
-    solver = SolverSettings(kind="cg-sense")
-    reconstruction = arm.reconstruction or (None if study.asked else solver)
-    if isinstance(reconstruction, RssSettings):  # which is what having none means
+def initial_timing(arm: Arm, protocol: Protocol) -> Cost:
+    """A trajectory that is only the start of learning need not be feasible itself."""
+    return (
+        LearnedTrajectory(protocol, arm.learn).final_protocol if arm.learn else protocol
+    ).timing()
+
+
+def spell_out(arm: Arm, study: Study, targets: Sequence[Target], protocols: list[Protocol]) -> Arm:
+    """Return the arm with its defaults filled in, given its targets and each split's protocol."""
+    reconstruction = arm.reconstruction or (None if targets else _DEFAULT_SOLVER)
+    if isinstance(reconstruction, RssSettings):  # That is what having none means.
         reconstruction = None
     if isinstance(reconstruction, TransformerForm) and reconstruction.strip is None:
-        reconstruction = reconstruction.model_copy(update={"strip": starts[0].matrix[0]})
-    own: dict[str, object] = {"coils": starts[0].coils, "reconstruction": reconstruction}
+        reconstruction = reconstruction.model_copy(update={"strip": protocols[0].matrix[0]})
+    keys: dict[str, object] = {"coils": protocols[0].coils, "reconstruction": reconstruction}
     if arm.learn and arm.learns_for_image:
-        learned_for = arm.learn.reconstruction or arm.reconstruction or solver
+        learned_for = arm.learn.reconstruction or arm.reconstruction or _DEFAULT_SOLVER
         budget = {}
-        if isinstance(learned_for, NetworkMethod):  # they learn together, and for equally long
+        if isinstance(learned_for, NetworkMethod):  # They learn together, and for equally long.
             budget = learned_for.model_dump(include={"steps", "batch_size"})
-        update = budget | _given(arm.learn) | {"reconstruction": learned_for}
-        own["learn"] = arm.learn.model_copy(update=update)
-    if not study.asked:
-        return arm.model_copy(update=own)
-    outlines = len(study.outlines) * arm.outlines
-    own["reader"] = reader = _reader(arm, study, starts, bool(reconstruction), bool(outlines))
-    classifies = isinstance(reader, NetworkSettings)
+        update = budget | _stated_keys(arm.learn) | {"reconstruction": learned_for}
+        keys["learn"] = arm.learn.model_copy(update=update)
+    if not targets:
+        return arm.model_copy(update=keys)
+    regions = len(study.segmentation_targets) if arm.outlines else 0
+    reader = _spell_out_reader(arm, study, protocols, bool(reconstruction), bool(regions))
+    has_patient_level = any(target.level == "patient" for target in targets)
     # A patient-level target, or one structure of several, may be a side of the body, which
     # mirroring would scramble.
-    training: dict[str, object] = {"flip": not by_patient and outlines < 2}
-    training |= {} if classifies or isinstance(reader, CustomSettings) else _DENSE_TRAINING
-    training |= _given(study.training) | _given(arm.training)
-    learnable = classifies and not study.measures
-    usual = "volumes" if outlines and starts[0].cine else "learned" if learnable else "mean"
-    own["pooling"] = pooling = arm.pooling or study.pooling or (usual if by_patient else None)
-    if (pooling == "learned" and not learnable) or (pooling == "volumes" and not outlines):
+    training: dict[str, object] = {"flip": not has_patient_level and regions < 2}
+    training |= {} if isinstance(reader, ClassifierSettings | CustomSettings) else _DENSE_TRAINING
+    training |= _stated_keys(study.training) | _stated_keys(arm.training)
+    can_learn_pooling = isinstance(reader, ClassifierSettings) and all(
+        isinstance(target, BinaryTarget) for target in targets
+    )
+    pooling = arm.pooling or study.pooling
+    if has_patient_level and not pooling:
+        from_volumes = regions and protocols[0].is_cine
+        pooling = "volumes" if from_volumes else "window" if can_learn_pooling else "mean"
+    if (pooling == "learned" and not can_learn_pooling) or (pooling == "volumes" and not regions):
         raise InputError(
-            '"learned" pooling needs binary targets and a reader with a backbone, and "volumes" '
-            'needs outlines among the targets. Give pooling = "mean".'
+            '"learned" pooling needs binary targets alone and a reader with a backbone, and '
+            '"volumes" needs outlines among the targets. Give pooling = "mean".'
         )
-    if outlines and isinstance(arm.sampling, Searched):
-        raise InputError('the search of masks cannot score outlines. Use "learned" in its place.')
-    return arm.model_copy(update=own | {"training": study.training.model_copy(update=training)})
+    keys |= {"reader": reader, "pooling": pooling}
+    return arm.model_copy(update=keys | {"training": study.training.model_copy(update=training)})
 
 
-def _reader(
-    arm: Arm, study: Study, starts: list[Acquisition], reconstructs: bool, outlines: bool
+def _spell_out_reader(
+    arm: Arm, study: Study, protocols: list[Protocol], reconstructs: bool, segments: bool
 ) -> ReaderSettings:
-    of_lines = not (starts[0].trajectory or reconstructs or arm.learns_with_reader)
-    kind = "kspace-transformer" if starts[0].cine and of_lines else "unet" if outlines else "image"
-    reader = arm.reader or _READER.validate_python(kind)
-    if not isinstance(reader, NetworkSettings):
-        whole_lines = isinstance(reader, TransformerForm) and reader.strip is None
-        update: dict[str, object] = {"strip": starts[0].matrix[0]} if whole_lines else {}
-        return reader.model_copy(update=update | {"weights": reader.weights or "none"})
-    reader = _READER.validate_python(_given(study.reader) | _given(reader))
-    assert isinstance(reader, NetworkSettings)
-    coarse = min(starts[0].matrix) >= 192 and not reconstructs and _is_short(arm, starts)
+    protocol = protocols[0]
+    reads_given_lines = not (protocol.trajectory or reconstructs or arm.learns_with_reader)
+    default = "unet" if segments else "image"
+    default = "kspace-transformer" if protocol.is_cine and reads_given_lines else default
+    reader = arm.reader or _READER.validate_python(default)
+    if not isinstance(reader, ClassifierSettings):
+        keys: dict[str, object] = {"weights": reader.weights or "none"}
+        if isinstance(reader, TransformerForm) and reader.strip is None:
+            keys["strip"] = protocol.matrix[0]
+        return reader.model_copy(update=keys)
+    reader = _READER.validate_python(_stated_keys(study.reader) | _stated_keys(reader))
+    assert isinstance(reader, ClassifierSettings)
+    is_large = min(protocol.matrix) >= _MIN_MATRIX_TO_HALVE
     defaults = {
         "weights": "imagenet" if LAYOUTS[reader.backbone].imagenet else "none",
-        "downsample": 2 if coarse else 1,
+        "downsample": 2 if is_large and not reconstructs and _is_coarse(arm, protocols) else 1,
     }
-    return reader.model_copy(update=defaults | _given(reader))
+    return reader.model_copy(update=defaults | _stated_keys(reader))
 
 
-def _is_short(arm: Arm, starts: list[Acquisition]) -> bool:
-    """Whether it measures no detail that halving the matrix would lose."""
+def _is_coarse(arm: Arm, protocols: list[Protocol]) -> bool:
+    """Whether the arm measures no detail that halving the matrix would lose."""
     if arm.train_rates:
-        return max(arm.train_rates) <= 0.25
-    if starts[0].trajectory is None:
-        return all(len(own.lines) <= 0.25 * len(own.available_lines) for own in starts)
-    within = all((np.abs(own.coordinates) <= 0.45 * own.readout.edge).all() for own in starts)
-    return within and not arm.learns_for_image
+        return max(arm.train_rates) <= _MAX_LINE_FRACTION
+    if protocols[0].trajectory is None:
+        return all(
+            len(p.masks[0]) <= _MAX_LINE_FRACTION * len(p.available_lines) for p in protocols
+        )
+    return not arm.learns_for_image and all(
+        (np.abs(p.coordinates()) <= _MAX_RADIUS_FRACTION * p.readout.edge).all() for p in protocols
+    )
 
 
-def check_scans(arm: Arm, cohort: Cohort, used: list[int], starts: list[Acquisition]) -> None:
-    """Every scan must be a full one, from which this arm's samples and coils can be made."""
-    if arm.train_rates:
-        lines, counts = starts[0].available_lines, len(starts[0].lines)
-        least, most = (line_budget(rate, lines) for rate in sorted(arm.train_rates))
-        if not least <= counts <= most:
-            raise InputError(
-                f"train_rates give {least} to {most} lines, and it has {counts}. Widen them."
-            )
-    if arm.lesion_contrast < 1 and len(arm.contrasts) > 1:
-        raise InputError("lesion_contrast fades one contrast. Give one.")
-    if arm.lesion_contrast < 1 and not any(cohort.members[index].scan.lesion for index in used):
-        raise InputError("lesion_contrast needs outlines. Import the cohort with a 'mask' column.")
-    grids, most_coils = {begun.full for begun in starts}, 1
-    for index in used:
-        scan = cohort.scan(index)
-        with about(f"the scan from {cohort.members[index].source}"):
-            for name in arm.contrasts:
-                if isinstance(name, str) and not scan.contrasts:
-                    raise InputError(f"it has no contrast named '{name}'. Give an index.")
-            for grid in grids:
-                most_coils = max(most_coils, grid.check(scan))
-    no_maps = isinstance(arm.reconstruction, TransformerForm | InterpolationSettings | None)
-    if most_coils > 1 and (not no_maps or arm.learns_for_image):
-        begun = starts[-1]
-        if isinstance(arm.sampling, Learned | Loupe):  # which keep the centre, if they can
-            begun = begun.with_lines(centre(begun.available_lines, len(begun.lines)))
-        for part in begun.parts:
-            check_centre(torch.from_numpy(part.coordinates))
-
-
-def _given(settings: Settings | None) -> dict[str, object]:
-    """The keys that it states, even those that a dump leaves out."""
-    stated = dict(settings).items() if settings else {}.items()
-    return {
-        k: v for k, v in stated if settings and k in settings.model_fields_set and v is not None
-    }
+def _stated_keys(settings: Settings | None) -> dict[str, object]:
+    """Return the keys that a table states, even those that a dump leaves out."""
+    keys = settings.model_fields_set if settings else ()
+    return {key: value for key in keys if (value := getattr(settings, key)) is not None}

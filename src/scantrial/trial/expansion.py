@@ -7,7 +7,7 @@ from typing import Any
 
 from scantrial.base.settings import plain_keys
 
-MOST_ARMS = 200
+MAX_ARMS = 200
 # The keys of an arm that may hold a list, and within each, the keys of its own table that may.
 _LISTS: dict[str, tuple[str, ...]] = {
     "sampling": ("kind", "rate", "acceleration", "readouts", "shots", "retrain"),

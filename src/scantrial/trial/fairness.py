@@ -3,14 +3,17 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
-from scantrial.acquisition.scanner import Scanner, is_preset
-from scantrial.acquisition.sequence import PulseSequence
 from scantrial.base.errors import InputError
-from scantrial.learning.volumes import SHARE_OF_EPOCHS
-from scantrial.readers.pretrainable import PretrainableSettings
+from scantrial.data.cohort import Cohort
+from scantrial.models.readers.pretrainable import PretrainableSettings
+from scantrial.protocol.scanner import Scanner, is_preset
+from scantrial.protocol.sequence import PulseSequence
+from scantrial.simulation.image_formation import NOMINAL_VOXEL_MM
+from scantrial.training.pooling import EPOCH_FRACTION
 from scantrial.trial.arm import Arm
 
 _CONTRAST_KEYS = ("family", "tr_ms", "te_ms", "ti_ms", "flip")
@@ -45,6 +48,13 @@ class SourceScans:
 
     voxel_mm: Sequence[float]
     tissues: frozenset[str]
+
+    @classmethod
+    def of(cls, cohort: Cohort, members: Sequence[int]) -> Self:
+        voxels_mm = [cohort.voxel_mm(index) or NOMINAL_VOXEL_MM for index in members]
+        tissues = [cohort.members[index].scan.tissues for index in members]
+        mapped = frozenset().union(*tissues) if all(tissues) else frozenset()
+        return cls(np.median(voxels_mm, axis=0).tolist(), mapped)
 
 
 def check_nothing_is_free(arm: Setup, reference: Setup, source: SourceScans) -> None:
@@ -197,7 +207,7 @@ def total_epochs(name: str, arms: Mapping[str, Arm], training_slices: int) -> fl
     arm = arms[name]
     epochs = float(arm.training.epochs)
     if arm.pooling == "learned":
-        epochs *= 1 + SHARE_OF_EPOCHS
+        epochs *= 1 + EPOCH_FRACTION
     if arm.start_from:
         return epochs + total_epochs(arm.start_from, arms, training_slices)
     if isinstance(arm.reader, PretrainableSettings):
@@ -213,6 +223,6 @@ def with_equal_training(reference: str, arms: Mapping[str, Arm], training_slices
         return arm
     totals = {name: total_epochs(name, arms, training_slices) for name in arms}
     shortfall = max(totals.values()) - totals[reference]
-    per_epoch = 1 + SHARE_OF_EPOCHS if arm.pooling == "learned" else 1
+    per_epoch = 1 + EPOCH_FRACTION if arm.pooling == "learned" else 1
     epochs = arm.training.epochs + math.ceil(round(shortfall / per_epoch, 6))
     return arm.model_copy(update={"training": arm.training.model_copy(update={"epochs": epochs})})

@@ -1,128 +1,302 @@
-"""One arm, fitted on one split with one seed: a chain of stages that are each computed once."""
+"""A fit: one arm on one split with one seed, as the steps that make and test its model.
 
-from collections.abc import Iterator
-from dataclasses import replace
-from pathlib import Path
+    design -> reconstruction -> reader -> mask search -> retraining -> pooling -> calibration -> test
+                  pre-training -^
 
-import pandas as pd
+An arm has only the steps that it needs. Arms whose steps have the same arguments share them.
+"""
 
-from scantrial.data.identity import identities
-from scantrial.learning.loop import weights_of
-from scantrial.stats.predictions import ABSTAINED
-from scantrial.trial.grading import Grading
-from scantrial.trial.imaging import Imaging, gate
-from scantrial.trial.model import FAMILIARITY, RECONSTRUCTION, Model, ModelCard
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+from scantrial.base.files import digest
+from scantrial.models.card import ModelCard
+from scantrial.models.readers.pretrainable import PretrainableSettings
+from scantrial.models.starting_weights import StartingWeights
+from scantrial.protocol.protocol import Protocol
+from scantrial.protocol.sampling import Learned, Loupe, Random, Searched
+from scantrial.recon.base import NetworkMethod
+from scantrial.training import pooling, reconstructions, search
+from scantrial.training.learned_masks import GumbelTopK, LoupeMask
+from scantrial.training.learned_trajectories import LearnedTrajectory
+from scantrial.training.samplings import RandomMasks, RandomRates, Sampling
+from scantrial.trial.arm import Arm
 from scantrial.trial.plan import Plan
-from scantrial.trial.reading import Reading
-from scantrial.trial.robustness import Robustness
-from scantrial.trial.scoring import Scoring
-from scantrial.trial.stage import Chain, Stage
-from scantrial.trial.status import STAGES
+from scantrial.trial.splits import Split
+from scantrial.trial.step import Step
+from scantrial.trial.steps import calibrate, evaluate, train
+
+_READING_COST = 1 / 3  # of a slice, beside that of training on it
+_TUNING_TRIES = 5
+_FIXED = partial(Sampling)
 
 
-class Fit(Chain):
-    """Settle the sampling, then the reconstruction, then the reader. Only scoring sees `test`."""
+@dataclass(frozen=True)
+class Fit:
+    """The steps of one fit. The last fit of a cross-validation tests nobody.
 
-    def __init__(self, plan: Plan, name: str, split: int, repeat: int, folder: Path) -> None:
-        super().__init__(plan, name, split, repeat, folder)
-        self.reading = self.scoring = self.robustness = None
-        if plan.study.asked:
-            earlier = self._earlier_fit(split)
-            self.reading = Reading(self, earlier.reading if earlier else None)
-        self.imaging = Imaging(self)
-        if self.reading:
-            self.reading.add_stages(self.imaging)
-            if earlier and earlier.reading:
-                self.stages["train"].needs.append(earlier.reading.last.name)
-            self.scoring = Scoring(self.reading)
-            stated = self.start.imperfections
-            scores = plan.study.findings and self.arm.pooling != "volumes"
-            if stated and scores and self.test and not repeat and plan.study.robustness_slices:
-                self.robustness = Robustness(self.scoring, stated)
-        if plan.study.rates_images:
-            self.imaging.add_quality()
-        is_deployed = self.split is plan.splits[-1] and not repeat
-        self.grading = Grading(self.imaging) if is_deployed else None
+    Attributes:
+        name: of its arm.
+        card: the model before any training.
+        model: the step that gives the deployable model.
+    """
 
-    def _earlier_fit(self, split: int) -> "Fit | None":
-        """Return the fit whose reader this one starts from.
+    name: str
+    split: Split
+    repeat: int
+    card: ModelCard
+    model: Step
+    evaluation: Step | None
 
-        The reference trains as long as this arm does in all, so what this arm starts from is the
-        reference's reader after the epochs that the study states. That is trained here.
-        """
-        plan, name = self.plan, self.arm.start_from
-        if name != plan.study.reference:
-            return Fit(plan, name, split, self.repeat, self.folder) if name else None
-        arms = plan.study.arms | {name: plan.stated_reference}
-        plan = replace(plan, study=plan.study.model_copy(update={"arms": arms}))
-        earlier = Fit(plan, name, split, self.repeat, self.folder)
-        for kind, stage in earlier.stages.items():
-            self.stages[f"first {kind}"] = stage
-            if earlier.reading and stage is earlier.reading.last:
-                break
-        return earlier
+    @cached_property
+    def steps(self) -> list[Step]:
+        """Each step once, in an order that they can be run in."""
+        last = self.evaluation or self.model
+        return list({step.key: step for step in last.with_ancestors()}.values())
 
-    def model(self) -> Model:
-        reading, scans = self.reading, self.plan.cohort.members
-        seen = {name for i in self.train + self.validation for name in identities(scans[i])}
-        card = ModelCard(
-            arm=self.name,
-            acquisition=self.acquisition,
-            reconstruction=self.imaging.settings,
-            reader=reading.settings if reading else None,
-            outputs=self.scoring.outputs if self.scoring else [],
-            measures=self.scoring.measures if self.scoring else [],
-            outlines=self.plan.study.outlines * self.arm.outlines,
-            quality=self.grading.expected if self.grading else None,
-            quality_edition=gate().edition if self.grading else None,
-            sensitivity=self.plan.study.sensitivity,
-            training_scans=self.scoring.training_scans if self.scoring else None,
-            seen=sorted(seen.union(reading.inherited if reading else ())),
-        )
-        weights = {}
-        if reading and self.scoring:
-            weights = weights_of(reading.trained())
-            weights |= {
-                FAMILIARITY + name: value for name, value in self.scoring.familiarity.items()
-            }
-        if network := self.imaging.reconstruction:
-            weights |= {RECONSTRUCTION + name: own for name, own in weights_of(network).items()}
-        return Model(card, weights)
-
-    def predictions(self) -> Iterator[pd.DataFrame]:
-        """For each target, the test patients' rows of `predictions.csv`."""
-        tables = [*self.scoring.rows(), *self.scoring.measure_rows()] if self.scoring else []
-        if self.plan.study.rates_images:  # a model always gives its image
-            tables.append(self.imaging.rows().assign(**{ABSTAINED: 0}))
-        return map(self._named, tables)
-
-    def patient_calls(self) -> Iterator[pd.DataFrame]:
-        """For each finding in slices, the test patients' rows of `patients.csv`."""
-        return map(self._named, self.scoring.patient_rows() if self.scoring else [])
-
-    def slice_scores(self) -> Iterator[pd.DataFrame]:
-        """For each finding in patients, the test patients' rows of `slices.csv`."""
-        return map(self._named, self.scoring.slice_rows() if self.scoring else [])
-
-    def _named(self, rows: pd.DataFrame) -> pd.DataFrame:
-        return rows.assign(arm=self.name, fold=self.split.fold, repeat=self.repeat)
+    @property
+    def title(self) -> str:
+        fold = "last fit" if self.split.fold is None else f"fold {self.split.fold}"
+        return f"{self.name}, {fold}" + (f", repeat {self.repeat}" if self.repeat else "")
 
 
-def fits_of(plan: Plan, out: Path) -> list[Fit]:
-    """Every fit of a run, arm by arm. The last fit on all patients is not repeated."""
+def plan_fits(plan: Plan) -> list[Fit]:
+    """Return every fit of a run, arm by arm. The last fit, on all patients, is not repeated."""
     return [
-        Fit(plan, name, index, repeat, out / STAGES)
+        plan_fit(plan, name, index, repeat)
         for name in plan.study.arms
         for index, split in enumerate(plan.splits)
         for repeat in range(1 if split.fold is None else plan.study.repeats)
     ]
 
 
-def pending(fits: list[Fit]) -> list[tuple[Fit, str, Stage]]:
-    """The stages still to compute, in order. One that several fits share is listed once."""
-    stages: dict[str, tuple[Fit, str, Stage]] = {}
-    for fit in fits:
-        for name, stage in fit.stages.items():
-            if not stage.stored:
-                stages.setdefault(stage.name, (fit, name, stage))
-    return list(stages.values())
+def plan_fit(plan: Plan, name: str, split_index: int = 0, repeat: int = 0) -> Fit:
+    builder = _StepBuilder(plan, name, plan.study.arms[name], split_index, repeat)
+    model = builder.calibration(builder.trained_model())
+    evaluation = builder.evaluation(model) if builder.split.test else None
+    return Fit(name, builder.split, repeat, builder.card, model, evaluation)
+
+
+class _StepBuilder:
+    """Has a method for each step of a fit, which gives that step just the arguments it rests on."""
+
+    def __init__(self, plan: Plan, name: str, arm: Arm, split_index: int, repeat: int) -> None:
+        self.plan, self.name, self.arm, self.repeat = plan, name, arm, repeat
+        self.split_index, self.split = split_index, plan.splits[split_index]
+        self.card = plan.arms[name].cards[split_index]
+        self.train, self.validation, self.test = (
+            plan.subset(patients, arm)
+            for patients in (self.split.train, self.split.validation, self.split.test)
+        )
+        # The seed ignores the arm, so that arms differ by their design and not by their luck.
+        self.seed = int(digest(plan.study.seed, self.split.fold, repeat)[:12], 16)
+        self.from_volumes = arm.pooling == "volumes"
+
+    def trained_model(self) -> Step:
+        """Return the last step that trains or chooses anything."""
+        arm, imaging = self.arm, self.imaging()
+        if arm.reader is None:
+            assert imaging is not None
+            return imaging
+        model = self.reader(imaging, self.reader_sampling())
+        if isinstance(arm.sampling, Searched):
+            model = self.mask_search(model, arm.sampling)
+            model = self.reader(model, _FIXED, "retraining") if arm.sampling.retrain else model
+        elif arm.train_rates:
+            protocol = self.card.protocol
+            model = self.step(
+                train.use_protocol, "setting the mask", 0, model=model, protocol=protocol
+            )
+        return self.pooling(model) if arm.pooling == "learned" else model
+
+    def imaging(self) -> Step | None:
+        """Return the step that settles the reconstruction, and a sampling learned for the image."""
+        arm, design, settings = self.arm, None, self.arm.reconstruction
+        if arm.learns_for_image:
+            learned_for = arm.design_reconstruction
+            budget = arm.learn or learned_for
+            design = self.reconstruction(learned_for, None, self.learned_sampling(), budget)
+            if learned_for == settings and isinstance(settings, NetworkMethod):
+                return design
+        if isinstance(settings, NetworkMethod):
+            return self.reconstruction(settings, design, self.random_sampling() or _FIXED, settings)
+        if arm.reader and not (design or settings):
+            return None
+        return self.step(
+            train.tune_reconstruction,
+            "tuning the reconstruction",
+            _TUNING_TRIES * reconstructions.TUNING_SLICES,
+            card=ModelCard(protocol=self.card.protocol, reconstruction=settings),
+            design=design,
+            validation=self.validation,
+        )
+
+    def reconstruction(
+        self, settings: Any, design: Step | None, make_sampling: train.MakeSampling, budget: Any
+    ) -> Step:
+        is_design = self.arm.learns_for_image and design is None
+        return self.step(
+            train.train_reconstruction,
+            "learning the sampling" if is_design else "training the reconstruction",
+            budget.steps * budget.batch_size,
+            is_distributed=True,
+            card=ModelCard(protocol=self.training_protocol(), reconstruction=settings),
+            design=design,
+            make_sampling=make_sampling,
+            train=self.train,
+            steps=budget.steps,
+            batch_size=budget.batch_size,
+            seed=self.seed,
+        )
+
+    def reader(
+        self, imaging: Step | None, make_sampling: train.MakeSampling, activity: str = "training"
+    ) -> Step:
+        settings = self.arm.training
+        return self.step(
+            train.train_reader,
+            activity,
+            settings.steps(self.train.labelled_slices) * settings.batch_size,
+            is_distributed=True,
+            card=self.card.model_copy(update={"protocol": self.training_protocol()}),
+            imaging=imaging,
+            initial=self.initial_reader(),
+            make_sampling=make_sampling,
+            train=self.train,
+            settings=settings,
+            from_volumes=self.from_volumes,
+            seed=self.seed,
+        )
+
+    def initial_reader(self) -> Step | StartingWeights | None:
+        plan, reader, weights = self.plan, self.card.reader, self.plan.arms[self.name].weights
+        if earlier := self.arm.start_from:
+            # The reference trains as long as this arm does in all. So this arm starts from the
+            # reference's reader after the epochs that the study states.
+            is_reference = earlier == plan.study.reference
+            arm = plan.stated_reference if is_reference else plan.study.arms[earlier]
+            return _StepBuilder(plan, earlier, arm, self.split_index, self.repeat).trained_model()
+        if not (isinstance(reader, PretrainableSettings) and reader.pretraining.steps):
+            return weights
+        return self.step(
+            train.pretrain_reader,
+            "pre-training",
+            reader.pretraining.steps * reader.pretraining.batch_size,
+            is_distributed=True,
+            card=ModelCard(
+                protocol=self.card.protocol.fully_sampled(),
+                reader=reader.model_copy(update={"frozen": False}),
+                seen=self.card.seen,
+            ),
+            weights=weights,
+            settings=reader.pretraining,
+            train=self.train,
+            validation=self.validation,
+            seed=self.seed,
+        )
+
+    def mask_search(self, model: Step, settings: Searched) -> Step:
+        pairs = search.count_evaluations(settings.candidates, self.validation.labelled_slices)
+        return self.step(
+            train.search_mask,
+            "searching masks",
+            _READING_COST * pairs,
+            model=model,
+            settings=settings.model_copy(update={"retrain": False}),
+            validation=self.validation,
+            from_volumes=self.from_volumes,
+            seed=self.seed,
+        )
+
+    def pooling(self, model: Step) -> Step:
+        slices = pooling.EPOCH_FRACTION * self.arm.training.epochs * self.train.slices
+        return self.step(
+            train.train_pooling,
+            "training on volumes",
+            slices,
+            model=model,
+            train=self.train,
+            settings=self.arm.training,
+            seed=self.seed,
+        )
+
+    def calibration(self, model: Step) -> Step:
+        scans = len(self.train.members) + len(self.validation.members)
+        slices = calibrate.MAX_EMBEDDED_SLICES * min(scans, calibrate.MAX_SURVEYED_SCANS)
+        slices += self.validation.slices + (self.train.slices if self.from_volumes else 0)
+        return self.step(
+            calibrate.calibrate,
+            "calibrating",
+            _READING_COST * slices,
+            model=model,
+            train=self.train,
+            validation=self.validation,
+            rules=self.plan.study.decision_rules,
+            from_volumes=self.from_volumes,
+            rates_quality=self.split is self.plan.splits[-1] and not self.repeat,
+        )
+
+    def evaluation(self, model: Step) -> Step:
+        study, stated = self.plan.study, self.card.protocol.imperfections
+        robustness_slices, slices = 0, self.test.slices
+        if stated and study.binary_targets and not (self.from_volumes or self.repeat):
+            robustness_slices = study.robustness_slices
+            conditions = len(set(evaluate.robustness_conditions(stated).values()))
+            slices += conditions * robustness_slices * len(self.test.members)
+        return self.step(
+            evaluate.evaluate,
+            "testing",
+            _READING_COST * slices,
+            model=model,
+            test=self.test,
+            rates_images=study.rates_images,
+            image_slices=study.image_slices,
+            robustness_slices=robustness_slices,
+        )
+
+    def training_protocol(self) -> Protocol:
+        """With `train_rates` the arm's own lines play no part, so such arms share their training."""
+        return self.card.protocol.fully_sampled() if self.arm.train_rates else self.card.protocol
+
+    def reader_sampling(self) -> train.MakeSampling:
+        if self.arm.learns_with_reader:
+            return self.learned_sampling()
+        return self.random_sampling() or _FIXED
+
+    def learned_sampling(self) -> train.MakeSampling:
+        arm, sampling = self.arm, self.arm.sampling
+        if arm.learn:
+            return partial(LearnedTrajectory, settings=arm.learn)
+        # Coil maps come from the centre of k-space, which takes three lines.
+        reconstructs = arm.reconstruction or arm.learns_for_image
+        central_lines = 3 if reconstructs and self.plan.arms[self.name].coils > 1 else 1
+        if isinstance(sampling, Loupe):
+            return partial(LoupeMask, settings=sampling, central_lines=central_lines)
+        assert isinstance(sampling, Learned)
+        return partial(GumbelTopK, settings=sampling, central_lines=central_lines)
+
+    def random_sampling(self) -> train.MakeSampling | None:
+        """Return the masks that a network trains under while the arm's own is yet to be chosen."""
+        sampling, rates = self.arm.sampling, self.arm.train_rates
+        if rates:
+            return partial(RandomRates, rates=rates, centre_share=self.arm.centre_share)
+        if not isinstance(sampling, Searched | Learned):
+            return None
+        prior = sampling.model_dump(include={"rate", "readouts", "acceleration", "centre_share"})
+        return partial(RandomMasks, settings=Random(kind="random", **prior))
+
+    def step(
+        self,
+        function: Callable[..., Any],
+        activity: str,
+        slices: float,
+        is_distributed: bool = False,
+        **arguments: Any,
+    ) -> Step:
+        pixels = math.prod(self.card.protocol.matrix) * len(self.card.protocol.masks)
+        network = self.plan.arms[self.name].network_fingerprint
+        network = network if function is train.train_reader else None
+        return Step(function, arguments, activity, slices * pixels, is_distributed, network)

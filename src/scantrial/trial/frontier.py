@@ -7,13 +7,13 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from scantrial.acquisition.sampling import Budgeted, Sampling, Spiral
-from scantrial.acquisition.scanner import NamedScanner
-from scantrial.acquisition.sequence import Cost, PulseSequence
 from scantrial.base.settings import Settings, with_kind
-from scantrial.learning.imaging import Learning
-from scantrial.learning.loop import Training
-from scantrial.readers import ReaderSettings
+from scantrial.models.readers import ReaderSettings
+from scantrial.protocol.sampling import Budgeted, Sampling, Spiral
+from scantrial.protocol.scanner import NamedScanner
+from scantrial.protocol.sequence import Cost, PulseSequence
+from scantrial.training.learned_trajectories import TrajectoryLearning
+from scantrial.training.loop import Training
 from scantrial.trial.arm import Arm
 from scantrial.trial.expansion import label
 
@@ -57,7 +57,7 @@ class FrontierSettings(Settings):
     scanners: Annotated[tuple[NamedScanner, ...], _LISTED] = Field((), max_length=8)
     name: str = "learned"
     sampling: Annotated[Sampling, BeforeValidator(_unbudgeted)] | None = None
-    learn: Annotated[Learning, BeforeValidator(_for_diagnosis)] | None = None
+    learn: Annotated[TrajectoryLearning, BeforeValidator(_for_diagnosis)] | None = None
     reader: ReaderSettings | None = None
     training: Training = Training()
     reuse: bool = True
@@ -72,7 +72,9 @@ class FrontierSettings(Settings):
     def arms(self) -> Iterator[tuple[str, str, Arm]]:
         """The scanner's label, the name and the arm of every budget."""
         sampling = self.sampling or Spiral(kind="dense-spiral")
-        learn = self.learn or (None if self.sampling else Learning(kind="shape", goal="diagnosis"))
+        learn = self.learn or (
+            None if self.sampling else TrajectoryLearning(kind="shape", goal="diagnosis")
+        )
         key = "readouts" if isinstance(sampling, Budgeted) else "shots"
         for scanner, count, averages in product(
             self.scanners or [None],
@@ -101,7 +103,7 @@ def longest_first(costs: Mapping[str, Cost]) -> list[str]:
     return sorted(costs, key=size, reverse=True)
 
 
-def reusing(order: list[str], arms: Mapping[str, Arm]) -> dict[str, Arm]:
+def with_reused_readers(order: list[str], arms: Mapping[str, Arm]) -> dict[str, Arm]:
     """Each arm after the first starts from the one before it, and trains half as long."""
     shortened = {}
     for earlier, name in pairwise(order):

@@ -1,94 +1,89 @@
 """A study checked against a cohort, with every default worked out. Nothing here trains."""
 
-import hashlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import median_high
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from scantrial.acquisition.prepared import outlined
-from scantrial.acquisition.protocol import Acquisition
-from scantrial.acquisition.remaking import NOMINAL_VOXEL_MM, typical_geometry
-from scantrial.acquisition.sequence import Cost
-from scantrial.base.errors import InputError, about, raise_problems, suggest
-from scantrial.base.files import PathLike, digest
-from scantrial.base.settings import without_folders
-from scantrial.data.cohort import Cohort, Member
-from scantrial.data.identity import was_seen
-from scantrial.data.scan import Scan
-from scantrial.data.targets import Level
-from scantrial.learning.device import seeded, threads
-from scantrial.learning.examples import Truth, is_usable
-from scantrial.networks import LAYOUTS
-from scantrial.networks.pretrained import find_weights
-from scantrial.readers.base import Shape
-from scantrial.readers.classifier import NetworkSettings
-from scantrial.readers.custom import CustomSettings
-from scantrial.trial import splits
+from scantrial.base.errors import about, raise_problems
+from scantrial.base.files import PathLike
+from scantrial.base.settings import without_absolute_paths
+from scantrial.data.cohort import Cohort
+from scantrial.models.card import ModelCard
+from scantrial.models.readers.custom import CustomSettings
+from scantrial.models.starting_weights import StartingWeights, find_starting_weights
+from scantrial.models.targets import AnyTarget, build_targets
+from scantrial.models.targets.base import LabelArray
+from scantrial.models.targets.binary import BinaryTarget
+from scantrial.models.targets.segmentation import SegmentationTarget
+from scantrial.simulation.lesions import Fading
+from scantrial.trial import arm_checks, defaults, fairness
 from scantrial.trial.arm import Arm
-from scantrial.trial.defaults import check_scans, setup_of, spelled_out, start
-from scantrial.trial.fairness import SourceScans, check_nothing_is_free, with_equal_training
-from scantrial.trial.frontier import longest_first, reusing
-from scantrial.trial.measures import structures_of
-from scantrial.trial.model import ModelCard
-from scantrial.trial.splits import Split
+from scantrial.trial.frontier import longest_first, with_reused_readers
+from scantrial.trial.labels import cohort_labels, labelled_members, resolve_targets
+from scantrial.trial.splits import Split, split_patients
 from scantrial.trial.study import Study
+from scantrial.trial.subset import Subset
 
-_OF_OUTLINES = {"lesion", "lesion_areas_mm2"}
 
+class ArmPlan(NamedTuple):
+    """What a plan has worked out for one arm, beside its settings.
 
-@dataclass(frozen=True)
-class Pretrained:
-    """A file of starting weights, a name for its content, and the fingerprints of scans it saw."""
+    Attributes:
+        cards: by split, the model before any training.
+        coils: the most that any of its scans gives a reader.
+        network_fingerprint: of a network of the user's own.
+    """
 
-    path: Path
-    fingerprint: str
-    seen: tuple[str, ...] = ()
+    cards: list[ModelCard]
+    coils: int
+    weights: StartingWeights | None
+    network_fingerprint: str | None
 
 
 @dataclass(frozen=True)
 class Plan:
-    """What a run will do. In `study`, every arm is spelled out in full."""
+    """What a run will do.
+
+    Attributes:
+        study: with every arm spelled out in full, the frontier's included.
+        labels: by member of the cohort, (slices, targets).
+        matrix: that of the last split's full scan.
+        orders: by scanner, the frontier's arms in their order of testing.
+        stated_reference: the reference before its training is raised to match the other arms'.
+    """
 
     study: Study
     cohort: Cohort
-    levels: list[Level]  # by target, as `study.asked` lists them
-    truth: list[Truth]  # by member
+    targets: list[AnyTarget]
+    labels: list[LabelArray]
     splits: list[Split]
-    grids: list[Acquisition]  # by split: the full scan, as its non-test patients have it
-    starts: dict[str, list[Acquisition]]  # by arm and split: the sampling before any learning
-    pretrained: dict[str, Pretrained | None]  # by arm
-    orders: dict[str, list[str]]  # by scanner: the frontier's arms, in the order of testing
-    # The reference as the study states it, for arms that start from it. It may itself train longer.
+    matrix: tuple[int, int]
+    arms: dict[str, ArmPlan]
+    orders: dict[str, list[str]]
     stated_reference: Arm
-    networks: dict[str, str]  # by arm: the fingerprint of a network of the user's own
-    _fingerprints: dict[tuple[int, ...], str] = field(default_factory=dict)  # fits share them
+    _subsets: dict[object, Subset] = field(default_factory=dict)  # Fits share their fingerprints.
+
+    @property
+    def binary_targets(self) -> list[BinaryTarget]:
+        return [target for target in self.targets if isinstance(target, BinaryTarget)]
 
     def members(self, patients: Collection[str]) -> list[int]:
-        """The labelled scans of these patients."""
-        return _members(self.cohort, self.truth, patients)
+        """Return the labelled scans of these patients."""
+        return labelled_members(self.cohort, self.labels, patients)
 
-    def fingerprint(self, members: Collection[int]) -> str:
-        """Changes if any of these scans, their geometry or their labels does."""
-        if (key := tuple(members)) not in self._fingerprints:
-            scans = self.cohort.members
-            outlines = [self.cohort.outline_fingerprint(i) for i in members if self.study.outlines]
-            labelled = [
-                (
-                    scans[i].scan.model_dump(mode="json", exclude=_OF_OUTLINES),
-                    self.truth[i].tolist(),
-                )
-                for i in members
-            ]
-            self._fingerprints[key] = digest([*labelled, *outlines])
-        return self._fingerprints[key]
+    def subset(self, patients: tuple[str, ...], arm: Arm | None = None) -> Subset:
+        """Return the labelled scans of these patients, with their lesions as an arm has them."""
+        contrast = arm.lesion_contrast if arm else 1
+        fading = Fading(contrast, self.study.sham_edits) if contrast < 1 else None
+        if (patients, fading) not in self._subsets:
+            labels = {index: self.labels[index] for index in self.members(patients)}
+            self._subsets[patients, fading] = Subset(self.cohort, labels, self.targets, fading)
+        return self._subsets[patients, fading]
 
 
 def make_plan(study: Study | PathLike, cohort: Cohort | PathLike) -> Plan:
-    """Raise any mistake that can be found before training."""
+    """Check a study against a cohort, and raise any mistake that can be found before training."""
     source, folder = "The study", Path()
     if not isinstance(study, Study):
         source, folder, study = str(study), Path(study).parent, Study.read(study)
@@ -96,206 +91,131 @@ def make_plan(study: Study | PathLike, cohort: Cohort | PathLike) -> Plan:
     remedy = "Two patients cannot share one. Correct that, and import again with --force."
     raise_problems(cohort.folder, [f"{conflict} {remedy}" for conflict in cohort.conflicts])
     with about(f"{source}: targets"):
-        study = _with_kinds(study, cohort)
-    levels = [finding.level_in(cohort) for finding in study.asked]
-    truth = [_truth(study, member) for member in cohort.members]
-    by_slice = np.array([level == "slice" for level in levels], bool)
-    for index, labels in enumerate(truth):  # An empty slice would be an easy negative for any arm.
-        labels[np.ix_(_empty_slices(cohort.scan(index)), by_slice)] = np.nan
-    if study.homogeneous_share < 1:
-        with about(f"{source}: homogeneous_share"):
-            for index in _uneven(cohort, study):
-                truth[index] = np.full_like(truth[index], np.nan)
-    counts = splits.count_classes(cohort, splits.strata(truth, study.asked))
-    division = "split" if study.split else "test_share" if study.test_share else "folds"
-    with about(f"{source}: {division}"):
-        share, seed = study.validation_share, study.seed
-        if study.split:
-            divided = [splits.given_split(cohort, study.split, counts, share, seed)]
-        elif study.test_share:
-            divided = [splits.held_out(counts, study.test_share, share, seed)]
-        else:
-            divided = splits.cross_validation(counts, study.folds, share, seed)
-        splits.check_classes(divided, counts, [finding.name for finding in study.findings])
-        for column, target in list(enumerate(study.asked))[len(study.findings) :]:
-            known = [
-                m
-                for m, own in zip(cohort.members, truth, strict=True)
-                if np.isfinite(own[:, column]).any()
-            ]
-            splits.check_known(divided, {member.patient for member in known}, target.name)
-    seen = [_members(cohort, truth, split.train + split.validation) for split in divided]
-    with about(cohort.folder):
-        grids = [Acquisition.full_scan(map(cohort.scan, own), study.matrix) for own in seen]
-    geometries = [typical_geometry(map(cohort.scan, own)) for own in seen]
-    frames = [median_high(cohort.members[index].scan.shape[2] for index in own) for own in seen]
-    used = _members(cohort, truth, divided[0].patients)
+        study = resolve_targets(study, cohort)
+    targets = build_targets(study.reader_targets, cohort)
+    with about(source):
+        labels = cohort_labels(study, cohort, targets)
+        splits = split_patients(study, cohort, targets, labels)
+    planner = _ArmPlanner(study, cohort, targets, labels, splits, folder, source)
+    for name, arm in study.arms.items():
+        with about(f"{source}: arms.{name}"):
+            planner.add(name, arm)
+    budgets: dict[str, list[str]] = {}
+    for scanner, name, arm in study.frontier.arms() if study.frontier else ():
+        with about(f"{source}: frontier: {name}"):
+            planner.add(name, arm)
+        budgets.setdefault(scanner, []).append(name)
+    orders = _order_frontiers(budgets, planner)
 
-    reference = next(name for name in study.arms if name.casefold() == study.reference.casefold())
-    with about(f"{source}: arms.{reference}"):
-        reference_setup = setup_of(study.arms[reference], study, folder)
-    source_scans = _source_scans(cohort, used)
-
-    arms, starts, pretrained, networks = {}, {}, {}, {}
-    budgets = list(study.frontier.arms()) if study.frontier else []
-    for name, given in [*study.arms.items(), *((name, arm) for _, name, arm in budgets)]:
-        with about(f"{source}: {'arms.' if name in study.arms else 'frontier: '}{name}"):
-            check_nothing_is_free(setup_of(given, study, folder), reference_setup, source_scans)
-            starts[name] = [
-                start(given, study, *own, folder)
-                for own in zip(grids, geometries, frames, strict=True)
-            ]
-            arms[name] = arm = spelled_out(given, study, starts[name], "patient" in levels)
-            shape = reader_shape(study, arm, starts[name][0])
-            if arm.reader:
-                _check_answers(study, name, arm, shape)
-                arm.reader.check(shape, min(min(begun.matrix) for begun in starts[name]))
-            if isinstance(arm.reader, CustomSettings):
-                with seeded(0), threads(1):
-                    networks[name] = arm.reader.fingerprint(shape, starts[name][0].matrix)
-            check_scans(arm, cohort, used, starts[name])
-            pretrained[name] = weights = _pretrained(arm, shape, folder)
-            for split, begun in zip(divided, starts[name], strict=True):
-                tested = [cohort.members[i] for i in _members(cohort, truth, split.test)]
-                saw = {"scanner": begun.scanner.seen, "weights' model": weights and weights.seen}
-                leaks = (part for part in saw if any(was_seen(m, saw[part] or ()) for m in tested))
-                if part := next(leaks, None):
-                    raise InputError(
-                        f"its {part} was fitted to scans of patients whom this study tests. Fit it "
-                        "to other patients, or leave those out of the cohort."
-                    )
-            if arm.start_from:
-                _check_earlier(name, arms, study, starts)
-    orders = {}
-    for scanner in dict.fromkeys(scanner for scanner, *_ in budgets):
-        costs = {n: _cost(arms[n], starts[n][-1]) for own, n, _ in budgets if own == scanner}
-        order = longest_first(costs)
-        orders[scanner or starts[order[0]][0].scanner.name or "the scanner"] = order
-        arms |= {name: arms.pop(name) for name in order}
+    arms = {name: planner.arms[name] for name in study.arms}
+    for order in orders.values():
+        arms |= {name: planner.arms[name] for name in order}
         if study.frontier and study.frontier.reuse:
-            arms |= reusing(order, arms)
-    stated_reference = arms[reference]
-    slices = min(
-        sum(int(is_usable(truth[i]).sum()) for i in _members(cohort, truth, split.train))
-        for split in divided
-    )
-    arms[reference] = with_equal_training(reference, arms, slices)
-    study = without_folders(study.model_copy(update={"arms": arms, "reference": reference}))
+            arms |= with_reused_readers(order, arms)
+    stated_reference = arms[study.reference]
+    training_slices = min(planner.subset(split.train).labelled_slices for split in splits)
+    arms[study.reference] = fairness.with_equal_training(study.reference, arms, training_slices)
     return Plan(
-        study,
-        cohort,
-        levels,
-        truth,
-        divided,
-        grids,
-        starts,
-        pretrained,
-        orders,
-        without_folders(stated_reference),
-        networks,
+        study=without_absolute_paths(study.model_copy(update={"arms": arms})),
+        cohort=cohort,
+        targets=targets,
+        labels=labels,
+        splits=splits,
+        matrix=planner.typical_scans[-1].protocol.matrix,
+        arms=planner.plans,
+        orders=orders,
+        stated_reference=stated_reference,
     )
 
 
-def _source_scans(cohort: Cohort, members: list[int]) -> SourceScans:
-    voxels = [cohort.voxel_mm(index) or NOMINAL_VOXEL_MM for index in members]
-    tissues = [cohort.members[index].scan.tissues for index in members]
-    mapped = frozenset(name for names in tissues for name in names) if all(tissues) else frozenset()
-    return SourceScans(np.median(voxels, axis=0).tolist(), mapped)
+class _ArmPlanner:
+    """Spells out one arm after another, and checks each against the scans and the earlier arms."""
 
+    def __init__(
+        self,
+        study: Study,
+        cohort: Cohort,
+        targets: list[AnyTarget],
+        labels: list[LabelArray],
+        splits: list[Split],
+        folder: Path,
+        source: str,
+    ) -> None:
+        self.study, self.cohort, self.targets, self.labels = study, cohort, targets, labels
+        self.splits, self.folder = splits, folder
+        self.members = self.subset(splits[0].patients).members
+        self.arms: dict[str, Arm] = {}
+        self.plans: dict[str, ArmPlan] = {}
+        with about(cohort.folder):
+            self.typical_scans = [
+                defaults.TypicalScan.of(cohort, self.subset(split.seen).members, study.matrix)
+                for split in splits
+            ]
+        with about(f"{source}: arms.{study.reference}"):
+            self.reference_setup = defaults.setup_of(study.arms[study.reference], study, folder)
+        self.source_scans = fairness.SourceScans.of(cohort, self.members)
 
-def reader_shape(study: Study, arm: Arm, start: Acquisition) -> Shape:
-    logits = len(study.findings) + sum(len(own.classes) or 1 for own in study.measures)
-    structures = len(structures_of(study.outlines)) * arm.outlines
-    return Shape(logits, structures, len(arm.contrasts), start.phases or 1)
+    def subset(self, patients: tuple[str, ...]) -> Subset:
+        members = labelled_members(self.cohort, self.labels, patients)
+        return Subset(self.cohort, {index: self.labels[index] for index in members}, self.targets)
 
+    def add(self, name: str, stated: Arm) -> None:
+        study, folder = self.study, self.folder
+        setup = defaults.setup_of(stated, study, folder)
+        fairness.check_nothing_is_free(setup, self.reference_setup, self.source_scans)
+        protocols = [
+            defaults.initial_protocol(stated, study, setup, typical, folder)
+            for typical in self.typical_scans
+        ]
+        targets = [
+            t for t in self.targets if stated.outlines or not isinstance(t, SegmentationTarget)
+        ]
+        arm_checks.check_answers(targets, self.targets, is_reference=name == study.reference)
+        arm = defaults.spell_out(stated, study, targets, protocols)
+        weights = None
+        if arm.reader:
+            with about("reader.weights"):
+                weights = find_starting_weights(arm.reader, folder)
+        card = ModelCard(
+            protocol=protocols[0],
+            reconstruction=arm.reconstruction,
+            reader=arm.reader and arm.reader.model_copy(update={"weights": None}),
+            targets=[self._with_pooling(target, arm) for target in targets],
+            seen=weights.seen if weights else [],
+        )
+        arm_checks.check_reader(card, min((p.matrix for p in protocols), key=min), weights)
+        coils = arm_checks.check_scans(arm, protocols, self.cohort, self.members)
+        tested = self.subset(tuple(patient for split in self.splits for patient in split.test))
+        arm_checks.check_test_patients_unseen(card, tested)
+        if arm.start_from:
+            earlier_cards = {earlier: plan.cards[0] for earlier, plan in self.plans.items()}
+            arm_checks.check_start_from(arm.start_from, card, earlier_cards)
+        network = None
+        if isinstance(arm.reader, CustomSettings):
+            network = arm.reader.fingerprint(card.reader_shape, card.protocol.matrix)
+        cards = [card.model_copy(update={"protocol": protocol}) for protocol in protocols]
+        self.arms[name], self.plans[name] = arm, ArmPlan(cards, coils, weights, network)
 
-def _with_kinds(study: Study, cohort: Cohort) -> Study:
-    targets = [
-        own
-        for given in study.targets
-        for own in (given.resolved(cohort) if given in study.asked else [given])
-    ]
-    if len({target.name for target in targets}) < len(targets):
-        raise InputError("a label's target has the name of another. Rename that one.")
-    return study.model_copy(update={"targets": tuple(targets)})
-
-
-def _check_answers(study: Study, name: str, arm: Arm, shape: Shape) -> None:
-    is_reference = name.casefold() == study.reference.casefold()
-    if study.outlines and not arm.outlines and (is_reference or not shape.logits):
-        raise InputError(
-            "the reference must answer every target, and any arm one. Leave out outlines = false."
+    def _with_pooling(self, target: AnyTarget, arm: Arm) -> AnyTarget:
+        if not isinstance(target, BinaryTarget):
+            return target
+        pooling = None if arm.pooling == "volumes" else arm.pooling
+        return target.model_copy(
+            update={"pooling": pooling, "window_mm": self.study.patient_window_mm}
         )
 
 
-def _cost(arm: Arm, start: Acquisition) -> Cost:
-    if arm.learn:  # whose start need not be playable
-        start = arm.learn.learner(start).settled
-    return start.cost()
-
-
-def _check_earlier(
-    name: str, arms: dict[str, Arm], study: Study, starts: dict[str, list[Acquisition]]
-) -> None:
-    arm, earlier = arms[name], [own for own in arms if own != name]
-    if arm.start_from not in earlier:
-        hint = suggest(str(arm.start_from), earlier) if earlier else ""
-        raise InputError(f"start_from: no arm '{arm.start_from}' stands above this one. {hint}")
-
-    def shapes(own: str) -> object:
-        reader = arms[own].reader
-        assert reader is not None
-        with seeded(0):
-            state = reader.build(reader_shape(study, arms[own], starts[own][0])).state_dict()
-        return {key: value.shape for key, value in state.items()}
-
-    if shapes(name) != shapes(arm.start_from):
-        raise InputError(f"start_from: '{arm.start_from}' has another kind of reader. Match them.")
-
-
-def _members(cohort: Cohort, truth: list[Truth], patients: Collection[str]) -> list[int]:
-    wanted = set(patients)
-    return [
-        index
-        for index, member in enumerate(cohort.members)
-        if member.patient in wanted and is_usable(truth[index]).any()
-    ]
-
-
-def _truth(study: Study, member: Member) -> Truth:
-    columns = np.array([finding.truth(member) for finding in study.asked], np.float32)
-    return columns.reshape(-1, member.scan.shape[0]).T.copy()
-
-
-def _empty_slices(scan: Scan) -> NDArray[np.bool_]:
-    """(slices,) which hold no signal. The central line tells, so no more of the scan is read."""
-    central_line = scan.kspace[..., scan.kspace.shape[-1] // 2]
-    empty = np.count_nonzero(central_line.reshape(scan.slices, -1), axis=1) == 0
-    empty[empty] = [not scan.kspace[index].any() for index in np.flatnonzero(empty)]
-    return empty
-
-
-def _uneven(cohort: Cohort, study: Study) -> list[int]:
-    """The members whose lesions are not among the study's share of the most homogeneous."""
-    arm = next(iter(study.arms.values()))
-    grid = Acquisition.full_scan(map(cohort.scan, range(len(cohort))))
-    grid = grid.model_copy(update={"contrast": arm.contrasts[0], "frame": arm.frame})
-    affected = [i for i, member in enumerate(cohort.members) if any(member.scan.lesion or [])]
-    evenness = {i: own.homogeneity() for i in affected if (own := outlined(cohort, i, grid))}
-    if not evenness or not study.findings:
-        raise InputError("it needs a finding, and a cohort with outlines. Leave it out.")
-    ranked = sorted(evenness, key=evenness.__getitem__, reverse=True)
-    return ranked[round(study.homogeneous_share * len(ranked)) :]
-
-
-def _pretrained(arm: Arm, shape: Shape, folder: Path) -> Pretrained | None:
-    if arm.reader is None or arm.reader.weights in (None, "none"):
-        return None
-    layout = LAYOUTS[arm.reader.backbone] if isinstance(arm.reader, NetworkSettings) else None
-    with about("reader.weights"), seeded(0):
-        path = find_weights(str(arm.reader.weights), layout.imagenet if layout else None, folder)
-        assert path is not None
-        arm.reader.build(shape).start_from(path)
-        seen = () if layout else tuple(ModelCard.read(path.parent).seen)
-    with path.open("rb") as file:
-        return Pretrained(path, hashlib.file_digest(file, "sha256").hexdigest(), seen)
+def _order_frontiers(
+    budgets: Mapping[str, list[str]], planner: _ArmPlanner
+) -> dict[str, list[str]]:
+    """Return each scanner's budgets in their order of testing."""
+    orders = {}
+    for scanner, names in budgets.items():
+        protocols = {name: planner.plans[name].cards[-1].protocol for name in names}
+        timings = {
+            name: defaults.initial_timing(planner.arms[name], protocols[name]) for name in names
+        }
+        orders[scanner or protocols[names[0]].scanner.name or "the scanner"] = longest_first(
+            timings
+        )
+    return orders

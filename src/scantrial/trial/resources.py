@@ -4,6 +4,7 @@ import math
 import os
 import re
 import shutil
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Self
@@ -12,10 +13,11 @@ import psutil
 import torch
 
 from scantrial.base.errors import InputError
-from scantrial.learning.device import best_device
+from scantrial.device import best_device
 from scantrial.trial.plan import Plan
 
 _MOST_JOBS, _QUEUED_JOBS = 1024, 64
+_LOADER_WORKERS = 2
 _WORTH_PROCESSES = 5e7  # less work than this is done before new processes have earned their start
 _OWN_SBATCH = ("job-name", "output", "error", "array", "wrap", "nodes", "ntasks", "chdir")
 
@@ -57,7 +59,7 @@ class Resources:
                 "Slurm's commands were not found. Run this on a cluster's login node, or leave "
                 "out --slurm."
             )
-        if slurm is False and devices > (visible := len(gpus())) > 0:
+        if slurm is False and devices > (visible := len(visible_gpus())) > 0:
             raise InputError(f"devices is {devices}, and {visible} GPUs are visible. Lower it.")
         return cls(jobs, threads, devices, slurm is not False, sbatch)
 
@@ -76,9 +78,21 @@ class Resources:
             return self.jobs or _QUEUED_JOBS
         if work < _WORTH_PROCESSES:
             return 1
-        units = len(gpus()) or torch.get_num_threads() // self.threads
+        units = len(visible_gpus()) or torch.get_num_threads() // self.threads
         room = psutil.virtual_memory().available // _likely_bytes(plan)
         return max(min(units, room) // self.devices, 1)
+
+    def loader_workers(self, plan: Plan) -> int:
+        """How many processes read batches ahead: enough that no device waits for the disk.
+
+        A CPU that trains on a cohort in the page cache would gain nothing from any.
+        """
+        if sys.platform != "linux":  # Elsewhere a worker would run the user's script again.
+            return 0
+        if self.slurm or visible_gpus():
+            return _LOADER_WORKERS
+        cohort_bytes = sum(8 * math.prod(member.scan.shape) for member in plan.cohort.members)
+        return int(cohort_bytes > psutil.virtual_memory().available / 2)
 
     @property
     def thread_variables(self) -> dict[str, str]:
@@ -87,13 +101,13 @@ class Resources:
     def variables(self, slot: int = 0) -> dict[str, str]:
         """The environment of the process in this slot. With more jobs than GPUs, they share."""
         variables = self.thread_variables
-        if visible := gpus():
+        if visible := visible_gpus():
             first = slot % (len(visible) // self.devices) * self.devices
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(visible[first : first + self.devices])
         return variables
 
 
-def gpus() -> list[str]:
+def visible_gpus() -> list[str]:
     """The visible GPUs, as CUDA_VISIBLE_DEVICES names them."""
     count = torch.cuda.device_count() if best_device().type == "cuda" else 0
     named = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -104,8 +118,8 @@ def _likely_bytes(plan: Plan) -> int:
     """A generous guess at a job's memory: PyTorch, a batch's k-space, and its activations."""
     coils = max(member.scan.shape[3] for member in plan.cohort.members)
     pixels = max(
-        arm.training.batch_size * math.prod(start.matrix) * len(start.parts)
+        arm.training.batch_size * math.prod(card.protocol.matrix) * len(card.protocol.masks)
         for name, arm in plan.study.arms.items()
-        for start in plan.starts[name]
+        for card in plan.arms[name].cards
     )
     return int(1e9 + pixels * (600 + 48 * coils))

@@ -9,17 +9,18 @@ from pathlib import Path
 
 from scantrial.base.errors import InputError, listing
 from scantrial.base.files import write_text
+from scantrial.models.card import ModelCard
+from scantrial.models.model import WEIGHTS
 from scantrial.report.results import Results
-from scantrial.trial.model import WEIGHTS, ModelCard
 from scantrial.trial.status import PRIVATE
 
-_TABLES = ("folds.csv", "predictions.csv", "patients.csv", "slices.csv")
+TABLES = ("folds.csv", "predictions.csv", "patients.csv", "slices.csv")
 _RECORD = "written.json"  # in the private folder: the files that scantrial may replace or delete
 
 
 def check_free(folder: Path, arms: Iterable[str]) -> None:
     """Refuse, before any training, if the results would replace a file of the user's."""
-    paths = [folder / name for name in (Results.FILE, "report.html", *_TABLES)]
+    paths = [folder / name for name in (Results.FILE, "report.html", *TABLES)]
     for arm in arms:
         for name in (ModelCard.FILE, WEIGHTS):
             paths += (folder / "models" / arm).glob(name)

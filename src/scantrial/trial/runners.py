@@ -1,73 +1,74 @@
 """Ways to run jobs on this machine: in turn, or in several processes."""
 
+import typing
 from collections.abc import Callable
 from concurrent import futures
-from functools import partial
-from typing import Protocol
 
-from scantrial.base.worker import Worker
-from scantrial.trial.jobs import Job, Order
+import loky
+
+from scantrial.base.processes import start_worker
+from scantrial.trial.job import Job
+
+_POLL_S = 0.5
 
 
-class Runner(Protocol):
+class Runner(typing.Protocol):
     def start(self, job: Job) -> None: ...
 
-    def ended(self) -> list[Job]:
-        """Wait a little, and give the jobs that have ended since last asked, well or badly."""
+    def wait(self) -> list[Job]:
+        """Wait a little, and return the jobs that have ended since the last call, well or badly."""
 
     def close(self) -> None:
         """Stop every job."""
 
 
-class InTurn:
-    """In this process, which calls `noted` now and then."""
+class SerialRunner:
+    """Runs each job in this process, and calls `after_note` whenever the job has reported."""
 
-    def __init__(self, order: Order, noted: Callable[[], None]) -> None:
-        self._perform = partial(order.perform, noted=noted)
+    def __init__(self, after_note: Callable[[], None]) -> None:
+        self._after_note = after_note
         self._started: list[Job] = []
 
     def start(self, job: Job) -> None:
         self._started.append(job)
 
-    def ended(self) -> list[Job]:
+    def wait(self) -> list[Job]:
         job = self._started.pop()
-        self._perform(job)
+        job.run(self._after_note)
         return [job]
 
     def close(self) -> None:
         pass
 
 
-class Processes:
-    """A process for each slot, which starts when first needed and then does job after job."""
+class ProcessRunner:
+    """Has a worker for each slot, which starts when it is first needed and then runs job after job."""
 
-    def __init__(self, order: Order, slots: int) -> None:
-        self._order, self._slots = order, slots
-        self._workers: dict[int, Worker] = {}
+    def __init__(self, slots: int) -> None:
+        self._free_slots = list(range(slots))
+        self._workers: dict[int, loky.ProcessPoolExecutor] = {}
         self._running: dict[futures.Future[None], tuple[int, Job]] = {}
-        self._waiters = futures.ThreadPoolExecutor(slots)
 
     def start(self, job: Job) -> None:
-        slot = min(set(range(self._slots)) - {slot for slot, _ in self._running.values()})
-        if slot in self._workers and not self._workers[slot].alive:
-            self._workers.pop(slot).close()
+        slot = self._free_slots.pop(0)
         if slot not in self._workers:
-            self._workers[slot] = Worker(self._order.resources.variables(slot))
-        self._running[self._waiters.submit(self._call, self._workers[slot], job)] = slot, job
+            self._workers[slot] = start_worker(job.resources.variables(slot))
+        try:
+            self._running[self._workers[slot].submit(job.run)] = slot, job
+        except futures.BrokenExecutor:  # The slot's worker has been killed.
+            self._workers[slot] = start_worker(job.resources.variables(slot))
+            self._running[self._workers[slot].submit(job.run)] = slot, job
 
-    def _call(self, worker: Worker, job: Job) -> None:
-        worker.send(partial(self._order.perform, job))
-        worker.wait()
-
-    def ended(self) -> list[Job]:
-        done, _ = futures.wait(self._running, 0.5, futures.FIRST_COMPLETED)
-        for future in done:
-            future.result()
-        return [self._running.pop(future)[1] for future in done]
+    def wait(self) -> list[Job]:
+        ended = []
+        for future in futures.wait(self._running, _POLL_S, futures.FIRST_COMPLETED).done:
+            slot, job = self._running.pop(future)
+            if not isinstance(future.exception(), futures.BrokenExecutor):
+                future.result()  # This raises if the job could not be sent to the worker.
+            self._free_slots.insert(0, slot)
+            ended.append(job)
+        return ended
 
     def close(self) -> None:
         for worker in self._workers.values():
-            worker.kill()
-        self._waiters.shutdown()
-        for worker in self._workers.values():
-            worker.close()
+            worker.shutdown(kill_workers=True)

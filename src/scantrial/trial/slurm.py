@@ -8,31 +8,33 @@ import sys
 import time
 from pathlib import Path
 
-import submitit
-
 from scantrial.base.errors import InputError
+from scantrial.base.extras import import_extra
 from scantrial.base.files import digest
-from scantrial.base.worker import python_path
-from scantrial.trial.jobs import Job, Order
+from scantrial.trial.job import Job
+from scantrial.trial.resources import Resources
 from scantrial.trial.status import JOBS
 
 _SLOWEST_POLL_S = 30.0
 
 
-class Slurm:
-    """A job's name in the queue says which run and which work it is. So a command that was killed
+class SlurmRunner:
+    """A job's name in the queue says which run and which step it is. So a command that was killed
     leaves its jobs running, and the next one takes them over.
 
     The queue is asked with squeue, since submitit's sacct needs accounting, which not all keep.
     """
 
-    def __init__(self, order: Order) -> None:
-        resources, folder = order.resources, order.folder
-        self._order, self._prefix = order, f"scantrial-{digest(str(folder.resolve()))[:8]}-"
+    def __init__(self, folder: Path, resources: Resources) -> None:
+        submitit = import_extra("submitit", "slurm")
+        self._refusal = submitit.core.utils.FailedJobError
+        self._prefix = f"scantrial-{digest(str(folder.resolve()))[:8]}-"
         if "%" in str(logs := (folder / JOBS / "slurm").absolute()):
             raise InputError(f"Slurm cannot write to {folder}. Choose a path without a %.")
         _make_private(logs)
-        variables = resources.thread_variables | {"PYTHONPATH": python_path()}
+        variables = resources.thread_variables | {
+            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))
+        }
         self._executor = submitit.SlurmExecutor(logs, python=f"{shlex.quote(sys.executable)} -P")
         self._executor.update_parameters(
             time=None,  # the partition's own limit, where submitit would ask for five minutes
@@ -58,8 +60,8 @@ class Slurm:
         else:
             self._executor.update_parameters(job_name=self._prefix + job.name)
             try:
-                self._executor.submit(_as_job, self._order, job)
-            except submitit.core.utils.FailedJobError as error:
+                self._executor.submit(_as_job, job)
+            except self._refusal as error:
                 said = str(error).strip()
                 raise InputError(
                     f"Slurm refused a job. Check --sbatch, or ask for fewer --jobs.\n{said}"
@@ -67,7 +69,7 @@ class Slurm:
         self._running.append(job)
         self._changed = time.monotonic()
 
-    def ended(self) -> list[Job]:
+    def wait(self) -> list[Job]:
         # The longer nothing has changed, the less often the controller is troubled.
         time.sleep(min(1 + (time.monotonic() - self._changed) / 20, _SLOWEST_POLL_S))
         try:
@@ -99,7 +101,7 @@ def _make_private(logs: Path) -> None:
         folder.chmod(0o700 if folder == logs else 0o755)
 
 
-def _as_job(order: Order, job: Job) -> None:
+def _as_job(job: Job) -> None:
     # submitit ignores a request to end, and would hold the node until it is killed.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    order.perform(job)
+    job.run()

@@ -2,16 +2,17 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from scantrial.base.errors import InputError, suggest
+from scantrial.base.errors import InputError, about, suggest
 from scantrial.base.tables import column_name
 from scantrial.data.cohort import Cohort
-from scantrial.learning.examples import Truth
-from scantrial.trial.findings import Finding
+from scantrial.models.targets.base import LabelArray, Target
+from scantrial.trial.study import Study
 
 Counts = Mapping[str, NDArray[np.int64]]  # by patient: (targets, 2) negative and positive slices
 _ROLES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
@@ -29,27 +30,46 @@ class Split:
     tests_on_validation: bool = False
 
     @property
+    def seen(self) -> tuple[str, ...]:
+        """Everyone whom the fit learns or chooses anything from."""
+        return self.train + self.validation
+
+    @property
     def patients(self) -> tuple[str, ...]:
         """Everyone who takes part. It is the same in every split of a run."""
         return self.train + self.validation + self.test
 
 
-def strata(truth: Sequence[Truth], targets: Sequence[Finding]) -> list[Truth]:
-    """Truth as 0 and 1: a number is above its median or not, and each class has a column."""
-    whole = np.concatenate(truth)
-    columns = [whole[:, :0]]
-    for own, target in zip(whole.T[..., None], targets, strict=True):
-        known = np.isfinite(own)
-        if target.kind in ("number", "class") and known.any():
-            flags = (
-                own == range(len(target.classes)) if target.classes else own > np.median(own[known])
-            )
-            own = np.where(known, flags, np.nan)
-        columns.append(own)
-    return np.split(np.hstack(columns), np.cumsum([len(own) for own in truth])[:-1])
+def split_patients(
+    study: Study, cohort: Cohort, targets: Sequence[Target], labels: Sequence[LabelArray]
+) -> list[Split]:
+    """Divide the patients as the study says, and check that every fit can learn every target."""
+    counts = count_classes(cohort, _strata(labels, targets))
+    fraction, seed = study.validation_share, study.seed
+    with about("split" if study.split else "test_share" if study.test_share else "folds"):
+        if study.split:
+            splits = [given_split(cohort, study.split, counts, fraction, seed)]
+        elif study.test_share:
+            splits = [held_out(counts, study.test_share, fraction, seed)]
+        else:
+            splits = cross_validation(counts, study.folds, fraction, seed)
+        check_classes(splits, counts, [target.name for target in study.binary_targets])
+        for target in targets[len(study.binary_targets) :]:
+            is_known = [np.isfinite(values[:, target.column]).any() for values in labels]
+            patients = {member.patient for member in compress(cohort.members, is_known)}
+            check_known(splits, patients, target.settings.name)
+    return splits
 
 
-def count_classes(cohort: Cohort, truth: Sequence[Truth]) -> Counts:
+def _strata(labels: Sequence[LabelArray], targets: Sequence[Target]) -> list[LabelArray]:
+    """Return each member's (slices, strata) of 0, 1 or NaN."""
+    every_slice = np.concatenate(labels)
+    columns = [target.strata(every_slice[:, target.column]) for target in targets]
+    ends = np.cumsum([len(values) for values in labels])
+    return np.split(np.hstack([every_slice[:, :0], *columns]), ends[:-1])
+
+
+def count_classes(cohort: Cohort, truth: Sequence[LabelArray]) -> Counts:
     """Slices of each class, for each patient with any known label or with none to find."""
     counts: dict[str, NDArray[np.int64]] = {}
     for member, rows in zip(cohort.members, truth, strict=True):
@@ -78,7 +98,11 @@ def cross_validation(counts: Counts, folds: int, validation_share: float, seed: 
 def held_out(counts: Counts, test_share: float, validation_share: float, seed: int) -> Split:
     """One stratified split."""
     if not 2 <= round(test_share * len(counts)) <= len(counts) - 3:
-        raise InputError(f"it must leave two of the {len(counts)} patients to test, and three not.")
+        tested = round(test_share * len(counts))
+        raise InputError(
+            f"{test_share:g} leaves {tested} of the {len(counts)} patients for testing, and "
+            f"{len(counts) - tested} for the rest. A study needs at least 2 and 3. Change it."
+        )
     others, test = _hold_out(list(counts), counts, test_share, np.random.default_rng([seed, 0]))
     rng = np.random.default_rng([seed, 1, 0])
     return Split(0, *_hold_out(others, counts, validation_share, rng), test)

@@ -17,12 +17,11 @@ _SILENCE_S = 300  # after which a cluster's job that nobody watches is taken to 
 
 
 class Note(BaseModel):
-    """What a job says of itself: its stage, and the work done in that; or why it ended.
+    """What a job says of itself: what it is doing, and the work done; or why it ended.
 
     A `mistake` would only happen again, and a full `disk` ends the whole run.
     """
 
-    stage: str = ""
     doing: str = ""
     done: float = 0
     error: str | None = None
@@ -42,14 +41,13 @@ class Note(BaseModel):
 
 
 class Ledger(Document):
-    """A run's work: by arm, each fit's stages, and how much each stage is. It goes with success."""
+    """A run's work: by arm, each fit's steps, and how much work each step is. It goes with success."""
 
     KIND: ClassVar[str] = "ledger"
     FILE: ClassVar[str] = "ledger.json"
 
     fits: dict[str, list[list[str]]]
     work: dict[str, float]
-    jobs: dict[str, list[str]]  # the stages of each
     slurm: bool
     started: float
     work_before: float  # what earlier attempts had done
@@ -90,18 +88,18 @@ def status(run: PathLike) -> Status:
         ledger = Ledger.read(folder / JOBS)
     except InputError:
         return _without_ledger(folder, held)
-    stored = {path.stem for path in (folder / STAGES).glob("*.safetensors")}
+    stored = {name for name in ledger.work if (folder / STAGES / name).is_dir()}
     done = {name: work * (name in stored) for name, work in ledger.work.items()}
     doing: dict[str, str] = {}
     errors: dict[str, str] = {}
-    for job, stages in ledger.jobs.items():
-        note = Note.read(folder, job)
+    for step in ledger.work.keys() - stored:
+        note = Note.read(folder, step)
         if note.error and note.cause != "disk":
-            errors |= {stage: note.error for stage in stages if stage not in stored}
-        elif note.stage in done and note.stage not in stored:
-            done[note.stage] = min(note.done, ledger.work[note.stage])
+            errors[step] = note.error
+        elif note.doing:
+            done[step] = min(note.done, ledger.work[step])
             if held or (ledger.slurm and time.time() - note.written < _SILENCE_S):
-                doing[note.stage] = note.doing
+                doing[step] = note.doing
 
     def share(names: list[str]) -> float:
         total = sum(ledger.work[name] for name in names)

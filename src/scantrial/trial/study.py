@@ -7,21 +7,22 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from scantrial.acquisition.coil_array import Coils
-from scantrial.acquisition.imperfections import Imperfections
-from scantrial.acquisition.scanner import NamedScanner, Scanner
-from scantrial.acquisition.sequence import PulseSequence
 from scantrial.base.errors import suggest
 from scantrial.base.files import PathLike, read_toml
 from scantrial.base.settings import Fraction, Settings, validated
-from scantrial.learning.loop import Training
-from scantrial.readers.classifier import NetworkSettings
+from scantrial.models.readers.classifier import ClassifierSettings
+from scantrial.models.targets.base import DecisionRules
+from scantrial.models.targets.settings import MASK, TargetSettings
+from scantrial.protocol.coils import Coils
+from scantrial.protocol.imperfections import Imperfections
+from scantrial.protocol.scanner import NamedScanner, Scanner
+from scantrial.protocol.sequence import PulseSequence
 from scantrial.stats.comparison import MARGIN, SMALL_LESION_MM2
-from scantrial.stats.image_quality import IMAGE, MARGIN_DB
+from scantrial.stats.image_quality import MARGIN_DB
 from scantrial.stats.patient_calls import WINDOW_MM
+from scantrial.training.loop import Training
 from scantrial.trial.arm import AnyPooling, Arm, Frames
-from scantrial.trial.expansion import MOST_ARMS, expanded
-from scantrial.trial.findings import Finding
+from scantrial.trial.expansion import MAX_ARMS, expanded
 from scantrial.trial.frontier import FrontierSettings
 
 MatrixSize = Annotated[int, Field(ge=8, le=4096)]
@@ -31,7 +32,7 @@ class Study(Settings):
     """A virtual trial. `Study.read(path)` reads one; `Study(**tables)` builds one in Python."""
 
     title: str = "Virtual trial"
-    targets: tuple[Finding, ...] = Field(min_length=1)
+    targets: tuple[TargetSettings, ...] = Field(min_length=1)
     reference: str
     margin: float = MARGIN
     margin_db: float = Field(MARGIN_DB, gt=0, le=100)
@@ -57,7 +58,7 @@ class Study(Settings):
     scanner: NamedScanner = Scanner()
     imperfections: Imperfections | None = None
     sequence: PulseSequence = PulseSequence()
-    reader: NetworkSettings = NetworkSettings()
+    reader: ClassifierSettings = ClassifierSettings()
     pooling: AnyPooling | None = None
     training: Training = Training()
     arms: dict[str, Arm] = Field(min_length=1)
@@ -69,28 +70,28 @@ class Study(Settings):
         return validated(cls, read_toml(Path(path)), path)
 
     @property
-    def findings(self) -> list[Finding]:
-        """The binary targets: until a plan has resolved their kinds, any that states none."""
-        return [target for target in self.asked if target.kind is None]
+    def reader_targets(self) -> list[TargetSettings]:
+        """All that a reader is to answer, which is all but image quality."""
+        return [target for target in self.targets if not target.is_image_quality]
 
     @property
-    def measures(self) -> list[Finding]:
-        return [target for target in self.targets if target.kind in ("number", "class")]
+    def binary_targets(self) -> list[TargetSettings]:
+        """Until a plan has resolved the kinds, these are all the targets that state none."""
+        return [target for target in self.reader_targets if target.kind is None]
 
     @property
-    def outlines(self) -> list[Finding]:
-        return [target for target in self.targets if target.kind == "mask"]
-
-    @property
-    def asked(self) -> list[Finding]:
-        """All that a reader is to answer, in the order of truth's columns."""
-        places = {None: 0, "number": 1, "class": 1, "mask": 2}
-        own = (target for target in self.targets if target.name.casefold() != IMAGE)
-        return sorted(own, key=lambda target: places[target.kind])
+    def segmentation_targets(self) -> list[TargetSettings]:
+        return [target for target in self.targets if target.kind == MASK]
 
     @property
     def rates_images(self) -> bool:
-        return len(self.asked) < len(self.targets)
+        return any(target.is_image_quality for target in self.targets)
+
+    @property
+    def decision_rules(self) -> DecisionRules:
+        return DecisionRules(
+            sensitivity=self.sensitivity, threshold=self.threshold, blend_slices=self.blend_slices
+        )
 
     @field_validator("targets", mode="before")
     @classmethod
@@ -110,7 +111,7 @@ class Study(Settings):
         if not isinstance(arms, dict):
             raise ValueError("give each arm a table of its own, headed [arms.NAME].")
         every = (pair for name, arm in arms.items() for pair in expanded(name, arm))
-        listed = list(islice(every, MOST_ARMS + 1))
+        listed = list(islice(every, MAX_ARMS + 1))
         check_names([name for name, _ in listed])
         return dict(listed)
 
@@ -125,8 +126,8 @@ class Study(Settings):
             raise ValueError("targets: one is listed twice. Remove or rename it.")
         if self.split and self.test_share:
             raise ValueError("give either split or test_share, not both.")
-        needy = [f"arms.{name}" for name, arm in self.arms.items() if arm.needs_finding]
-        if not self.asked and (needy or self.frontier):
+        needy = [f"arms.{name}" for name, arm in self.arms.items() if arm.needs_target]
+        if not self.reader_targets and (needy or self.frontier):
             raise ValueError(
                 f"{[*needy, 'frontier'][0]}: a reader, or a sampling that one chooses, needs a "
                 "finding. Add one to targets."
@@ -136,8 +137,8 @@ class Study(Settings):
 
 def check_names(names: list[str]) -> None:
     """Each arm's name becomes a folder's."""
-    if len(names) > MOST_ARMS:
-        raise ValueError(f"there are over {MOST_ARMS} arms. Shorten the lists, or split the study.")
+    if len(names) > MAX_ARMS:
+        raise ValueError(f"there are over {MAX_ARMS} arms. Shorten the lists, or split the study.")
     for name in names:
         if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._+-]{0,59}", name):
             raise ValueError(f"rename '{name}': use up to 60 letters, digits and . _ + -")

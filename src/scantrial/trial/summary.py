@@ -1,4 +1,4 @@
-"""From a run's fits and predictions to what its report needs."""
+"""From a run's fits and predictions to `results.json`."""
 
 import platform
 from collections.abc import Mapping
@@ -9,26 +9,20 @@ import pandas as pd
 
 from scantrial.base.files import digest
 from scantrial.base.version import VERSION
+from scantrial.models.targets.binary import BinaryTarget
 from scantrial.report import wording
 from scantrial.report.limits import limits
-from scantrial.report.results import (
-    CohortFacts,
-    Masks,
-    PatientRanking,
-    Results,
-    TargetFacts,
-)
+from scantrial.report.results import CohortFacts, PatientRanking, Results, Stress, TargetFacts
 from scantrial.stats.comparison import compare
-from scantrial.stats.operating_point import OperatingPoint, operating_point, threshold_for
+from scantrial.stats.operating_point import operating_point, threshold_for
 from scantrial.stats.patient_calls import chance
 from scantrial.stats.predictions import Readings, arrange
 from scantrial.stats.roc import estimable, roc_area
-from scantrial.trial.fit import Fit
+from scantrial.trial.arm_summary import summarise_masks, summarise_protocol
+from scantrial.trial.finished_fit import FinishedFit, deployed_fits
 from scantrial.trial.plan import Plan
-from scantrial.trial.protocols import protocol_of
-from scantrial.trial.robustness import stresses
 
-_SWAPPED = (
+_VALIDATION_WAS_TESTED = (
     "The split names no labelled test patients, so its validation patients were tested, and masks "
     "and thresholds were chosen on some of its training patients."
 )
@@ -39,29 +33,32 @@ _NO_GEOMETRY = (
 
 
 def cohort_fingerprint(plan: Plan) -> str:
-    """Changes if the scans, their labels, lesions or division does."""
-    groups = [group for s in plan.splits for group in (s.train, s.validation, s.test)]
-    scans = [plan.fingerprint(plan.members(patients)) for patients in groups]
-    used = [plan.cohort.members[index] for index in plan.members(plan.splits[0].patients)]
-    return digest(
-        scans, [m.largest_lesions_mm2(f.source) for m in used for f in plan.study.findings]
-    )
+    """Return a name that changes with the scans, their labels, or their division into folds."""
+    groups = [
+        group for split in plan.splits for group in (split.train, split.validation, split.test)
+    ]
+    return digest([plan.subset(patients).content_fingerprint for patients in groups])
 
 
-def results(
+def summarise(
     plan: Plan,
-    tested: list[Fit],
-    deployed: dict[str, Fit],
+    fits: list[FinishedFit],
     predictions: pd.DataFrame,
     patients: pd.DataFrame | None,
     failed: Mapping[str, str],
 ) -> Results:
-    study = plan.study
-    hardware = [stage.hardware.split() for fit in tested for stage in fit.stages.values()]
-    by_arm = {name: [fit for fit in tested if fit.name == name] for name in deployed}
-    scans = {} if patients is None else arrange(patients, "The patients' calls")
+    """Return the results of a run.
+
+    Args:
+        predictions, patients: the tables of `predictions.csv` and `patients.csv`.
+        failed: the reason for each arm that has no fits.
+    """
+    study, deployed = plan.study, deployed_fits(fits)
+    tested = {
+        name: [fit for fit in fits if fit.name == name and fit.split.test] for name in deployed
+    }
+    by_patient = {} if patients is None else arrange(patients, "The patients' calls")
     predicted = set(predictions["target"])
-    binary = predictions[predictions["target"].isin([own.name for own in study.findings])]
     comparison = compare(
         predictions,
         reference=study.reference,
@@ -69,130 +66,141 @@ def results(
         small_lesion_mm2=study.small_lesion_mm2,
         prevalence=study.prevalence,
         margin_db=study.margin_db,
-        margins={t.name: t.margin for t in study.asked if t.kind and t.name in predicted},
+        margins={t.name: t.margin for t in study.reader_targets if t.kind and t.name in predicted},
     )
-    found = Results(
+    results = Results(
         **dict(comparison),
-        cost={name: fit.acquisition.cost() for name, fit in deployed.items()},
+        cost={name: fit.card.protocol.timing() for name, fit in deployed.items()},
         masks={
-            n: _masks(fit, by_arm[n]) for n, fit in deployed.items() if not fit.start.trajectory
+            name: summarise_masks(fit, tested[name])
+            for name, fit in deployed.items()
+            if not fit.card.protocol.trajectory
         },
-        protocols={name: protocol_of(fit) for name, fit in deployed.items()},
+        protocols={name: summarise_protocol(plan, fit) for name, fit in deployed.items()},
         chance={
-            name: chance(rows["truth"].to_numpy(float) == 1, study.seed)
-            for name, rows in _one_reading(binary, study.reference).groupby("target")
+            target.name: chance(_reference_truth(plan, predictions, target.name), study.seed)
+            for target in study.binary_targets
         },
-        patient_calls=_patient_calls(scans),
+        patient_calls={
+            arm: {
+                target: operating_point(scans.truth, scans.call, scans.patient, None)
+                for target, scans in targets.items()
+                if scans.call is not None
+            }
+            for arm, targets in by_patient.items()
+        },
         patient_ranking={
             arm: {
-                target: _ranking(own, study.sensitivity)
-                for target, own in targets.items()
-                if estimable(own.truth, own.patient)
+                target: _rank_patients(scans, study.sensitivity)
+                for target, scans in targets.items()
+                if estimable(scans.truth, scans.patient)
             }
-            for arm, targets in scans.items()
+            for arm, targets in by_patient.items()
         },
         declined={
-            name: float(np.mean([own for f in fits if f.scoring for own in f.scoring.declined()]))
-            for name, fits in by_arm.items()
-            if study.asked
+            name: float(np.mean(np.concatenate([fit.evaluation.declined for fit in folds])))
+            for name, folds in tested.items()
+            if plan.targets
         },
         robustness={
-            name: stresses(folds)
-            for name, fits in by_arm.items()
-            if (folds := [fit.robustness for fit in fits if fit.robustness])
+            name: curves for name, folds in tested.items() if (curves := _robustness(folds))
         },
-        cohort=_cohort_facts(plan),
+        cohort=_describe_cohort(plan),
         seed=study.seed,
         study=study.model_dump(mode="json"),
         versions={"scantrial": VERSION, "python": platform.python_version()}
         | {name: version(name) for name in ("torch", "numpy", "scipy")},
-        device=" and ".join(sorted({device for device, _ in hardware})),
-        precision=" and ".join(sorted({precision for _, precision in hardware})),
+        device=_hardware(fits, "device"),
+        precision=_hardware(fits, "precision"),
         failed=dict(failed),
     )
-    found.answer, found.limits = wording.answer(found), limits(found)
-    return found
+    results.answer, results.limits = wording.answer(results), limits(results)
+    return results
 
 
-def _one_reading(predictions: pd.DataFrame, arm: str) -> pd.DataFrame:
-    rows = predictions[(predictions["arm"] == arm) & predictions["truth"].notna()]
-    return rows[rows["repeat"] == 0] if "repeat" in rows else rows
+def _hardware(fits: list[FinishedFit], key: str) -> str:
+    return " and ".join(sorted({name for fit in fits for name in fit.hardware(key)}))
 
 
-def _masks(deployed: Fit, folds: list[Fit]) -> Masks:
-    first, *others = (
-        Masks(
-            available=part.available,
-            deployed=part.lines,
-            folds=[fit.acquisition.parts[number].lines for fit in folds],
-            contrast=str(part.contrast) if deployed.grid.others and not part.cine else None,
-            frame=part.frame if part.cine else None,
-        )
-        for number, part in enumerate(deployed.acquisition.parts)
-    )
-    return first.model_copy(update={"others": others})
+def _reference_truth(plan: Plan, predictions: pd.DataFrame, target: str) -> np.ndarray:
+    rows = predictions[
+        (predictions["arm"] == plan.study.reference) & (predictions["target"] == target)
+    ]
+    rows = rows[rows["repeat"] == 0] if "repeat" in rows else rows
+    return rows["truth"].to_numpy(float) == 1
 
 
-def _ranking(scans: Readings, sensitivity: float) -> PatientRanking:
-    area, clear = roc_area(scans.truth, scans.score, scans.patient), ~scans.truth
-    alarms = [
-        (own[clear] >= threshold_for(scans.truth, own, sensitivity)).sum() for own in scans.score
+def _rank_patients(scans: Readings, sensitivity: float) -> PatientRanking:
+    area, is_clear = roc_area(scans.truth, scans.score, scans.patient), ~scans.truth
+    false_positives = [
+        (scores[is_clear] >= threshold_for(scans.truth, scores, sensitivity)).sum()
+        for scores in scans.score
     ]
     return PatientRanking(
         auc=area.estimate().value,
         auc_ci=area.interval(),
-        false_positives=np.mean(alarms),
-        clear_scans=clear.sum(),
+        false_positives=np.mean(false_positives),
+        clear_scans=is_clear.sum(),
     )
 
 
-def _patient_calls(scans: dict[str, dict[str, Readings]]) -> dict[str, dict[str, OperatingPoint]]:
-    return {
-        arm: {
-            target: operating_point(own.truth, own.call, own.patient, None)
-            for target, own in targets.items()
-            if own.call is not None
-        }
-        for arm, targets in scans.items()
-    }
+def _robustness(folds: list[FinishedFit]) -> dict[str, dict[str, list[Stress]]]:
+    """Return, by target and imperfection, the AUROC over one arm's folds at each size."""
+    curves: dict[str, dict[str, list[Stress]]] = {}
+    tables = [table for fit in folds if len(table := fit.table("robustness"))]
+    if not tables:
+        return curves
+    conditions = pd.concat(tables).groupby(["target", "factor", "times"], sort=False)
+    for (target, factor, times), rows in conditions:
+        truth, patient = rows["truth"].to_numpy() == 1, np.array(rows["patient"], str)
+        if estimable(truth, patient):
+            area = roc_area(truth, rows["score"], patient)
+            point = Stress(times=times, auc=area.estimate().value, auc_ci=area.interval())
+            curves.setdefault(target, {}).setdefault(factor, []).append(point)
+    return curves
 
 
-def _cohort_facts(plan: Plan) -> CohortFacts:
+def _describe_cohort(plan: Plan) -> CohortFacts:
     cohort, split = plan.cohort, plan.splits[0]
-    used = plan.members(split.patients)
-    members = [cohort.members[index] for index in used]
-    tested = plan.members([patient for own in plan.splits for patient in own.test])
-    patients = np.array([cohort.members[index].patient for index in tested])
-    targets = {}
-    for target, finding in enumerate(plan.study.findings):
-        highest = pd.Series([np.fmax.reduce(plan.truth[index][:, target]) for index in tested])
-        highest = highest.groupby(patients).max()
-        largest: dict[str, float] = {}
-        for member in (cohort.members[index] for index in tested):
-            for area in member.largest_lesions_mm2(finding.source).values():
-                largest[member.patient] = max(largest.get(member.patient, 0), area)
-        targets[finding.name] = TargetFacts(
-            level=plan.levels[target],
-            affected_patients=int((highest == 1).sum()),
-            clear_patients=int((highest == 0).sum()),
-            small_only_patients=sum(a < plan.study.small_lesion_mm2 for a in largest.values()),
-        )
-    unmeasured = all(member.scan.affine is None for member in members)
+    members = [cohort.members[index] for index in plan.members(split.patients)]
+    tested = plan.members([patient for fold in plan.splits for patient in fold.test])
+    notes = list(cohort.notes)
+    if split.tests_on_validation:
+        notes.append(_VALIDATION_WAS_TESTED)
+    if all(member.scan.affine is None for member in members) and not plan.study.sequence.fov_mm:
+        notes.append(_NO_GEOMETRY)
     return CohortFacts(
         fingerprint=cohort_fingerprint(plan),
         patients=len({member.patient for member in members}),
-        test_patients=len(set(patients)),
+        test_patients=len({cohort.members[index].patient for index in tested}),
         scans=len(members),
         slices=sum(member.scan.shape[0] for member in members),
-        matrix=plan.grids[-1].matrix,
+        matrix=plan.matrix,
         simulated_scans=sum(member.scan.simulated for member in members),
         virtual_scans=sum(member.scan.source_format == "virtual" for member in members),
-        resampled_scans=sum(m.scan.shape[-2:] != plan.grids[-1].matrix for m in members),
+        resampled_scans=sum(member.scan.shape[-2:] != plan.matrix for member in members),
         unused_scans=len(cohort) - len(members),
         skipped_on_import=len(cohort.skipped),
-        notes=cohort.notes
-        + [_SWAPPED] * split.tests_on_validation
-        + [_NO_GEOMETRY] * (unmeasured and not plan.study.sequence.fov_mm),
+        notes=notes,
         formats=sorted({member.scan.source_format for member in members}),
-        targets=targets,
+        targets={
+            target.settings.name: _describe_target(plan, target, tested)
+            for target in plan.binary_targets
+        },
+    )
+
+
+def _describe_target(plan: Plan, target: BinaryTarget, tested: list[int]) -> TargetFacts:
+    members = [plan.cohort.members[index] for index in tested]
+    areas_mm2 = [member.largest_lesions_mm2(target.settings.source).values() for member in members]
+    scans = {
+        "label": [np.fmax.reduce(plan.labels[index][:, target.column]) for index in tested],
+        "area_mm2": [max(areas, default=np.nan) for areas in areas_mm2],
+    }
+    patients = pd.DataFrame(scans).groupby(np.array([member.patient for member in members])).max()
+    return TargetFacts(
+        level=target.level,
+        affected_patients=int((patients["label"] == 1).sum()),
+        clear_patients=int((patients["label"] == 0).sum()),
+        small_only_patients=int((patients["area_mm2"] < plan.study.small_lesion_mm2).sum()),
     )

@@ -16,16 +16,16 @@ from scantrial.data.formats import read_scan
 from scantrial.data.formats.options import ReadOptions
 from scantrial.data.formats.writing import write_npy
 from scantrial.data.scan import Scan
-from scantrial.learning.device import best_device
-from scantrial.recon.base import Reconstruction, SelfTaught
-from scantrial.recon.cine import Interpolation
+from scantrial.device import best_device
+from scantrial.protocol.compatibility import is_full_scan
+from scantrial.recon.base import CineReconstruction, Reconstruction
 from scantrial.recon.regularised import SOLVERS, SolverSettings
 from scantrial.recon.scans import Maps, by_network, coil_maps, combined_by_maps, encoded, solved
 from scantrial.recon.varnet import VarNet
 from scantrial.report.images import IMAGE_SUFFIXES, write_image
 
 if TYPE_CHECKING:
-    from scantrial.trial.model import Model
+    from scantrial.models.model import Model
 
 METHODS = ("rss", "espirit", "single-coil", *SOLVERS)
 
@@ -82,7 +82,7 @@ def reconstruct(
             raise InputError("it has no noise scan of several coils to whiten by.")
         scan = coil_arrays.whitened(scan) if whiten else scan
         scan = coil_arrays.compressed(scan, compress) if compress else scan
-        by_model = model is not None and _needs_its_acquisition(model, scan, as_acquired)
+        by_model = model is not None and _needs_its_protocol(model, scan, as_acquired)
         own_maps = isinstance(solver, VarNet)
         if name == "espirit" or maps is not None or (solver and not by_model and not own_maps):
             sensitivities = coil_maps(scan)
@@ -107,11 +107,11 @@ def reconstruct(
     return image
 
 
-def _needs_its_acquisition(model: "Model", scan: Scan, as_acquired: bool) -> bool:
+def _needs_its_protocol(model: "Model", scan: Scan, as_acquired: bool) -> bool:
     """Or else its reconstruction can solve each slice and frame from whatever samples that has."""
-    acquisition, method = model.card.acquisition, model.reconstruction
-    simulates = acquisition.is_full(scan) and not as_acquired
-    return simulates or acquisition.cine or isinstance(method, SelfTaught | Interpolation)
+    protocol = model.card.protocol
+    simulates = is_full_scan(protocol, scan) and not as_acquired
+    return simulates or protocol.is_cine or isinstance(model.reconstruction, CineReconstruction)
 
 
 def _is_automatic(regularisation: float | str | None) -> bool:
@@ -132,10 +132,10 @@ def _weighted(settings: SolverSettings, weight: float) -> Reconstruction:
 
 def _automatic(scan: Scan, maps: Maps, settings: SolverSettings) -> float:
     """One weight for the scan, from three slices of its first contrast and frame."""
-    from scantrial.quality.regularisation import chosen_weight
+    from scantrial.quality.regularisation import choose_weight
 
     indices = sorted({scan.slices * tenths // 10 for tenths in (3, 5, 7)})
-    return chosen_weight(
+    return choose_weight(
         [encoded(scan, maps, (index, 0, 0), best_device()) for index in indices],
         lambda encoding, samples, weight: _weighted(settings, weight).solve(encoding, samples),
     )
@@ -152,6 +152,6 @@ def _named(method: "str | Model | PathLike") -> "tuple[str | None, Model | None]
         if name not in METHODS:
             raise InputError(f"There is no method or model '{method}'. {suggest(name, METHODS)}")
         return name, None
-    from scantrial.trial.model import Model  # the trial's machinery takes a while to import
+    from scantrial.models.model import Model  # the trial's machinery takes a while to import
 
     return None, method if isinstance(method, Model) else Model.load(method)

@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.fastmri_files import fft2, header_xml, ifft2, middle, rss
 from scantrial import InputError, import_cohort, read_scan, reconstruct
-from scantrial.data.formats.encoding import Encoding
+from scantrial.data.formats.encoding import EncodingSpace
 from scantrial.data.formats.ismrmrd import header_of, readouts_of, records_of
 from scantrial.data.formats.pictures import pictures_of
 from scantrial.data.formats.readouts import assemble
@@ -188,7 +188,7 @@ def test_pictures_made_without_kspace_are_the_scans_images(
     path = write(readouts, (*encoded, 1), (*shown, 1), **size_mm)
     with h5py.File(path) as file:
         records = records_of(file["dataset"])
-        encoding = Encoding.from_xml(header_of(file["dataset"]))
+        encoding = EncodingSpace.from_xml(header_of(file["dataset"]))
     pictures, scan = (
         pictures_of(readouts_of(records, np.ones(len(readouts), bool)), encoding),
         read_scan(path),
@@ -203,7 +203,7 @@ def test_pictures_along_a_trajectory_are_the_scans_images(tool, tmp_path, assert
     tool("ismrmrd_generate_cartesian_shepp_logan -m 24 -c 2 -r 2 -k -o scan.h5")
     with h5py.File(tmp_path / "scan.h5") as file:
         records = records_of(file["dataset"])
-        stated = Encoding.from_xml(header_of(file["dataset"]))
+        stated = EncodingSpace.from_xml(header_of(file["dataset"]))
     encoding = replace(stated, trajectory="other", trajectory_units="cycles/pixel")
     readouts = readouts_of(records, np.ones(len(records.head), bool))
     scan = assemble(readouts, encoding)
@@ -215,4 +215,4 @@ def test_pictures_along_a_trajectory_are_the_scans_images(tool, tmp_path, assert
 def test_a_header_may_declare_no_entities(codec):
     header = '<!DOCTYPE a [<!ENTITY b "8">]><a><encoding>&b;</encoding></a>'
     with pytest.raises(InputError, match="DOCTYPE"):
-        Encoding.from_xml(header.encode(codec))
+        EncodingSpace.from_xml(header.encode(codec))

@@ -39,7 +39,7 @@ def header_field(header: bytes | str) -> Callable[[str], str]:
 
 
 @dataclass(frozen=True)
-class Encoding:
+class EncodingSpace:
     """Matrices and fields of view, as ISMRMRD defines them. A field of view of 0 is unknown.
 
     Attributes:

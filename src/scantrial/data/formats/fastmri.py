@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from scantrial.base.errors import InputError
-from scantrial.data.formats.encoding import Encoding
+from scantrial.data.formats.encoding import EncodingSpace
 from scantrial.data.scan import Scan, check_finite, check_size, whole_lines
 from scantrial.physics.fourier import (
     crop_field_of_view,
@@ -29,7 +29,9 @@ def read(file: h5py.File) -> Scan:
             f"its 'kspace' is {stored.dtype} of shape {stored.shape}, where fastMRI's is complex "
             "(slice, coil, readout, phase). Save it as .npy, and name the axes with --axes."
         )
-    encoding = Encoding.from_xml(file["ismrmrd_header"][()]) if "ismrmrd_header" in file else None
+    encoding = (
+        EncodingSpace.from_xml(file["ismrmrd_header"][()]) if "ismrmrd_header" in file else None
+    )
     target = next(
         (file[k] for k in ("reconstruction_rss", "reconstruction_esc") if k in file), None
     )
@@ -60,14 +62,14 @@ def read(file: h5py.File) -> Scan:
     )
 
 
-def _unpadded(encoding: Encoding | None, width: int) -> np.ndarray:
+def _unpadded(encoding: EncodingSpace | None, width: int) -> np.ndarray:
     if encoding is None or not encoding.last_line or encoding.centre[0] is None:
         return np.ones(width, bool)
     first = encoding.encoded[1] // 2 - encoding.centre[0]
     return (np.arange(width) >= first) & (np.arange(width) <= first + encoding.last_line)
 
 
-def _voxel_sizes(encoding: Encoding | None, readout: int, width: int) -> np.ndarray | None:
+def _voxel_sizes(encoding: EncodingSpace | None, readout: int, width: int) -> np.ndarray | None:
     """These files say how large a voxel is, but not where it lies in the patient."""
     if encoding is None or not all(encoding.encoded_mm[:2]):
         return None
@@ -75,7 +77,7 @@ def _voxel_sizes(encoding: Encoding | None, readout: int, width: int) -> np.ndar
     return np.diag([read_mm / readout, phase_mm / width, slice_mm or 1, 1])
 
 
-def _prostate(file: h5py.File, encoding: Encoding | None, shown: tuple[int, ...]) -> Scan:
+def _prostate(file: h5py.File, encoding: EncodingSpace | None, shown: tuple[int, ...]) -> Scan:
     """Fill each average by GRAPPA, average them, pad to square pixels and turn upright."""
     if "coil_sens_maps" in file:
         raise InputError("it is a prostate diffusion scan (EPI), and only the T2 ones can be read.")

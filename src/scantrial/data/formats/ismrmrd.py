@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scantrial.base.errors import InputError
-from scantrial.data.formats.encoding import Encoding
+from scantrial.data.formats.encoding import EncodingSpace
 from scantrial.data.formats.options import ReadOptions
 from scantrial.data.formats.readouts import Ints, Readouts, Samples, assemble, with_calibration
 from scantrial.data.scan import MOST_SAMPLES, Scan
@@ -50,7 +50,7 @@ def header_of(group: h5py.Group) -> bytes:
 
 
 def read(group: h5py.Group, options: ReadOptions) -> Scan:
-    encoding = Encoding.from_xml(header_of(group))
+    encoding = EncodingSpace.from_xml(header_of(group))
     return scan_of(records_of(group), encoding, options.get("trajectory_units"))
 
 
@@ -61,7 +61,7 @@ def records_of(group: h5py.Group) -> Records:
     return Records(records["head"], records["data"], records["traj"])
 
 
-def scan_of(records: Records, encoding: Encoding, trajectory_units: str | None = None) -> Scan:
+def scan_of(records: Records, encoding: EncodingSpace, trajectory_units: str | None = None) -> Scan:
     flags, space = records.head["flags"], records.head["encoding_space_ref"]
     usable, imaging = _is_usable(flags, space), is_image(flags, space)
     if not imaging.any():

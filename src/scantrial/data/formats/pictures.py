@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from scantrial.data.formats.encoding import Encoding
+from scantrial.data.formats.encoding import EncodingSpace
 from scantrial.data.formats.readouts import LineGrid, Readouts, assemble, is_cartesian, planes_of
 from scantrial.data.geometry import Affine
 from scantrial.data.scan import Scan, check_finite
 from scantrial.physics.coils import root_sum_of_squares
-from scantrial.physics.gridding import density_weights, gridded
+from scantrial.physics.gridding import adjoint_nufft, density_weights
 
 Images = NDArray[np.float32]  # (slices, contrasts, frames, rows, columns)
 
@@ -35,7 +35,7 @@ class Pictures(NamedTuple):
 
 
 def pictures_of(
-    readouts: Readouts, encoding: Encoding, finished: Mapping[int, Images] | None = None
+    readouts: Readouts, encoding: EncodingSpace, finished: Mapping[int, Images] | None = None
 ) -> Pictures:
     """`finished` has, by slice counter, the images of slices that were each made on arriving."""
     (planes, centres), images = planes_of(readouts), None
@@ -61,7 +61,7 @@ def _gridded(scan: Scan, trajectory: NDArray[np.float32]) -> Images:
         points, weights = _weighted(trajectory[plane].tobytes())
         samples = torch.tensor(scan.kspace[plane]).flatten(1)
         peak = samples.abs().max().clamp_min(1e-30)  # squares must fit in float32
-        coils = gridded(samples / peak * weights, points, scan.matrix)
+        coils = adjoint_nufft(samples / peak * weights, points, scan.matrix)
         images[plane] = (peak * root_sum_of_squares(coils)).numpy()
     return images
 

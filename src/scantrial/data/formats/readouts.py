@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from scantrial.base.errors import InputError
-from scantrial.data.formats.encoding import Encoding
+from scantrial.data.formats.encoding import EncodingSpace
 from scantrial.data.geometry import Affine, centred_affine
 from scantrial.data.scan import Scan, check_finite
 from scantrial.physics.coils import covariance
@@ -52,7 +52,9 @@ class Readouts:
     joined: Callable[[int, int], NDArray[np.complex64]] | None = None
 
 
-def assemble(readouts: Readouts, encoding: Encoding, trajectory_units: str | None = None) -> Scan:
+def assemble(
+    readouts: Readouts, encoding: EncodingSpace, trajectory_units: str | None = None
+) -> Scan:
     """Sort readouts by their counters; end flags are too often missing to be of use."""
     coils, (planes, centres) = int(readouts.coils[0]), planes_of(readouts)
     if is_cartesian(readouts, encoding):
@@ -75,7 +77,7 @@ def assemble(readouts: Readouts, encoding: Encoding, trajectory_units: str | Non
     return replace(scan, noise=matrix) if 0 < matrix.trace().real < math.inf else scan
 
 
-def with_calibration(scan: Scan, readouts: Readouts, encoding: Encoding) -> Scan:
+def with_calibration(scan: Scan, readouts: Readouts, encoding: EncodingSpace) -> Scan:
     """An accelerated scan with its reference lines, if they lie on its own slices and coils."""
     slices, centres = slice_order(readouts.slice, readouts.position, readouts.directions)
     if scan.trajectory is not None or not np.ptp(readouts.line):
@@ -98,7 +100,7 @@ def planes_of(readouts: Readouts) -> tuple[Ints, NDArray[np.float64] | None]:
     return np.stack([slices, ranks(readouts.contrast), ranks(readouts.frame)], axis=1), centres
 
 
-def is_cartesian(readouts: Readouts, encoding: Encoding) -> bool:
+def is_cartesian(readouts: Readouts, encoding: EncodingSpace) -> bool:
     """A stored trajectory may leave the lines that a header left at its default promises."""
     if encoding.trajectory != "cartesian" or readouts.trajectory is None:
         return encoding.trajectory == "cartesian"
@@ -158,7 +160,7 @@ class LineGrid:
     def __init__(
         self,
         readouts: Readouts,
-        encoding: Encoding,
+        encoding: EncodingSpace,
         planes: Ints,
         centres: NDArray[np.float64] | None,
     ) -> None:
@@ -272,7 +274,7 @@ def _check_counters(readouts: Readouts, planes: Ints, repeated: bool) -> None:
 
 def _geometry(
     readouts: Readouts,
-    encoding: Encoding,
+    encoding: EncodingSpace,
     centres: NDArray[np.float64] | None,
     padded: Sequence[int],
     shown: Sequence[int],
@@ -296,7 +298,7 @@ def _geometry(
 
 def _non_cartesian(
     readouts: Readouts,
-    encoding: Encoding,
+    encoding: EncodingSpace,
     planes: Ints,
     centres: NDArray[np.float64] | None,
     units: str | None,

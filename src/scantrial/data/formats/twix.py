@@ -12,7 +12,7 @@ import twixtools
 from scipy.spatial.transform import Rotation
 
 from scantrial.base.errors import InputError
-from scantrial.data.formats.encoding import Encoding
+from scantrial.data.formats.encoding import EncodingSpace
 from scantrial.data.formats.options import ReadOptions
 from scantrial.data.formats.readouts import Ints, Readouts, Samples, assemble, with_calibration
 from scantrial.data.scan import MOST_SAMPLES, Scan
@@ -104,7 +104,7 @@ def _check_length(path: Path) -> None:
         raise InputError("it is cut short, or not a Siemens twix file. Export it again.")
 
 
-def _encoding(header: dict[str, Any], first: Any, readouts: Readouts) -> Encoding:
+def _encoding(header: dict[str, Any], first: Any, readouts: Readouts) -> EncodingSpace:
     protocol, centre = header["MeasYaps"], (first.CenterLin, first.CenterPar)
     if "pulseq" in str(protocol.get("tSequenceFileName")).lower():
         # The interpreter leaves the protocol's matrix as it found it, so only the data counts.
@@ -113,7 +113,7 @@ def _encoding(header: dict[str, Any], first: Any, readouts: Readouts) -> Encodin
             int(readouts.line.max()) + 1,
             int(readouts.partition.max()) + 1,
         )
-        return Encoding(size, size, centre=centre)
+        return EncodingSpace(size, size, centre=centre)
     grid, slab = protocol["sKSpace"], protocol["sSliceArray"]["asSlice"][0]
     trajectory = _TRAJECTORIES.get(int(grid.get("ucTrajectory", 1)), "other")
     if np.ravel(header["Meas"].get("alRegridMode", 1))[0] in (2, 4):
@@ -122,7 +122,7 @@ def _encoding(header: dict[str, Any], first: Any, readouts: Readouts) -> Encodin
     rows, partitions = int(grid["lBaseResolution"]), int(grid.get("lPartitions", 1))
     read_mm, phase_mm, slab_mm = (slab[key] for key in ("dReadoutFOV", "dPhaseFOV", "dThickness"))
     is_3d = np.ptp(readouts.partition) > 0
-    return Encoding(
+    return EncodingSpace(
         encoded=(round(rows * oversampling), int(grid["lPhaseEncodingLines"]), partitions),
         shown=(rows, round(rows * phase_mm / read_mm), int(grid["lImagesPerSlab"]) if is_3d else 1),
         encoded_mm=(

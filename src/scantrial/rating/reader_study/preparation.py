@@ -25,7 +25,7 @@ from scantrial.rating.reader_study.framing import (
 from scantrial.rating.reader_study.key import Key, Origin, questions
 from scantrial.rating.reader_study.slices import cover_the_same_depth, paired_slices
 from scantrial.rating.reader_study.sources import Source, run_sources, table_sources
-from scantrial.trial.running import Run
+from scantrial.trial.run import Run
 
 
 class Prepared(BaseModel):

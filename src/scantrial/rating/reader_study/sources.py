@@ -11,9 +11,10 @@ from scantrial.data.cohort import Cohort
 from scantrial.data.formats import read_scan
 from scantrial.data.formats.options import ReadOptions
 from scantrial.data.identity import was_seen
+from scantrial.models.model import Model
 from scantrial.rating.reader_study.slices import Volume
-from scantrial.trial.model import RECONSTRUCTION, Model
-from scantrial.trial.running import Run
+from scantrial.recon.base import NetworkMethod
+from scantrial.trial.run import Run
 
 _COLUMNS = {"patient": PATIENT, "arm": ("arm",), "image": ("image", "file", "path", "filename")}
 
@@ -67,7 +68,7 @@ def run_sources(run: Run, cohort: Cohort, arms: Sequence[str]) -> list[Source]:
 def _model_volume(model: Model, cohort: Cohort, index: int) -> Volume:
     scan, arm, notes = cohort.scan(index), model.card.arm, []
     member = cohort.members[index]
-    learned = any(name.startswith(RECONSTRUCTION) for name in model.weights)
+    learned = isinstance(model.card.reconstruction, NetworkMethod)
     if learned and was_seen(member, model.card.seen):
         notes.append(
             f"The reconstruction of '{arm}' was fitted on patients who are shown, which flatters "

@@ -1,1 +1,0 @@
-"""What a shorter scan would have measured, and what it costs."""

@@ -1,0 +1,317 @@
+"""A model: one protocol, its reconstruction, its reader and their decision rules.
+
+This is the only path from a scan to an answer. A trial's figures, `predict` and `serve` all take it.
+"""
+
+import copy
+import hashlib
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+from torch import Tensor, nn
+
+from scantrial.base.errors import InputError
+from scantrial.base.files import PathLike, write_bytes
+from scantrial.base.migrations import migrate_weights
+from scantrial.data.formats.sequence_settings import HeaderSettings
+from scantrial.data.loader import PreparedScan, with_neighbours
+from scantrial.data.measurement import Measurement
+from scantrial.data.scan import Scan
+from scantrial.data.targets import Segmentation
+from scantrial.device import best_device, seeded, to_device
+from scantrial.models.card import ModelCard
+from scantrial.models.checks.abstention import find_assessable, survey_scan
+from scantrial.models.checks.input_check import CheckedScan, check_input
+from scantrial.models.out_of_distribution import OutOfDistributionDetector
+from scantrial.models.readers.base import Reader, ReaderOutput
+from scantrial.models.targets.base import ScanReading
+from scantrial.models.targets.segmentation import structure_volumes_ml
+from scantrial.protocol.protocol import Protocol
+from scantrial.recon.zero_filled import ZeroFilled
+from scantrial.simulation.forward import measure_slices
+from scantrial.simulation.grids import likeliest_classes, to_scan_grid
+from scantrial.simulation.image_formation import NOMINAL_VOXEL_MM
+from scantrial.simulation.preparation import prepare
+
+WEIGHTS = "model.safetensors"
+_DETECTOR = "detector."  # the prefix of the out-of-distribution detector's tensors in that file
+_COLUMNS = ("slice", "target", "score", "threshold", "call")
+_IMAGES_PER_BATCH = 8
+
+
+class Answer(NamedTuple):
+    """A scan's rows, and its segmentation (slices, frames, rows, columns) in the masks' values.
+
+    `outlines` is None if the model does not segment, or cannot assess the scan.
+    """
+
+    rows: pd.DataFrame
+    outlines: Segmentation | None
+
+
+class SliceOutputs(NamedTuple):
+    """A reader's outputs for some slices of one scan, on the CPU."""
+
+    logits: Tensor  # (slices, logits)
+    embeddings: Tensor  # (slices, channels)
+    has_signal: Tensor  # (slices,)
+    classes: Segmentation | None  # (slices, frames, rows, columns)
+
+
+class Model(nn.Module):
+    """Reads scans under one protocol. Calling it on a `Measurement` passes gradients throughout.
+
+    Args:
+        seed: decides the networks' initial weights.
+
+    Example:
+        >>> model = Model.load("runs/mine/models/short")  # doctest: +SKIP
+        >>> model.predict(read_scan("flair.nii.gz"))  # doctest: +SKIP
+    """
+
+    def __init__(self, card: ModelCard, seed: int = 0) -> None:
+        super().__init__()
+        self.card = card
+        self.detector: OutOfDistributionDetector | None = None
+        with seeded(seed):
+            self.reconstruction = card.reconstruction.build() if card.reconstruction else None
+        with seeded(seed):
+            self.reader = card.reader.build(card.reader_shape) if card.reader else None
+        self.to(best_device()).eval()
+
+    @classmethod
+    def load(cls, folder: PathLike) -> Self:
+        """Open a model's folder, such as `RUN/models/ARM`."""
+        path = Path(folder)
+        if (path / "models").is_dir():
+            raise InputError(f"{path} is a run. Give one of its models, as {path}/models/ARM.")
+        card = ModelCard.read(path)
+        model = cls(card)
+        try:
+            model.load_weights(read_weights(path, card))
+        except (RuntimeError, TypeError):
+            raise _damaged(path) from None
+        return model
+
+    def save(self, folder: Path) -> None:
+        """Write the weights, and then the card with their checksum."""
+        content = save(self.weights)
+        write_bytes(folder / WEIGHTS, content)
+        checksum = hashlib.sha256(content).hexdigest()
+        self.card.model_copy(update={"weights_sha256": checksum}).write(folder)
+
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        """Every tensor of the model, as its file holds them."""
+        detector = asdict(self.detector) if self.detector else {}
+        tensors = self.state_dict() | {_DETECTOR + name: value for name, value in detector.items()}
+        return {name: value.cpu().contiguous() for name, value in tensors.items()}
+
+    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
+        networks = dict(weights)
+        names = [name for name in weights if name.startswith(_DETECTOR)]
+        detector = {name.removeprefix(_DETECTOR): networks.pop(name) for name in names}
+        self.load_state_dict(networks)
+        self.detector = OutOfDistributionDetector(**detector) if detector else None
+
+    def require_reader(self) -> Reader:
+        if self.reader is None:
+            raise InputError(
+                f"The model '{self.card.arm}' makes images and has no reader. Use it with recon."
+            )
+        return self.reader
+
+    @cached_property
+    def frozen_reader(self) -> Reader:
+        """A faster copy of the reader, for use once it is trained."""
+        reader = copy.deepcopy(self.require_reader()).eval()
+        reader.fold_batch_norms()
+        reader.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return reader.requires_grad_(False)
+
+    def reader_input(self, measurement: Measurement) -> Measurement:
+        """Return the samples themselves, or the whole k-space of the reconstructed magnitudes."""
+        if self.reconstruction is None:
+            return measurement
+        return Measurement.of_images(self.reconstruction.images(measurement).abs())
+
+    def forward(self, measurement: Measurement) -> ReaderOutput:
+        return self.require_reader()(self.reader_input(measurement))
+
+    def check(
+        self, scan: Scan, *, as_acquired: bool = False, header: HeaderSettings | None = None
+    ) -> CheckedScan:
+        """Turn a scan to the model's orientation, and compare it with what it was trained for."""
+        protocol, training = self.card.protocol, self.card.training_scans
+        return check_input(scan, protocol, training, header=header, as_acquired=as_acquired)
+
+    def image(self, scan: Scan, *, as_acquired: bool = False) -> NDArray[np.float32]:
+        """Return (slices, rows, columns): what the protocol and reconstruction make of a scan.
+
+        A cine's is (slices, frames, rows, columns), with the model's own frames.
+        """
+        protocol, checked = self.card.protocol, self.check(scan, as_acquired=as_acquired)
+        images = self.reconstruct(prepare(checked.scan, protocol, checked.as_acquired))
+        images = to_scan_grid(images if protocol.is_cine else images[:, 0], protocol, checked.scan)
+        return checked.reorientation.restore_images(images.numpy())
+
+    def predict(
+        self, scan: Scan, *, as_acquired: bool = False, slices: bool = False
+    ) -> pd.DataFrame:
+        """Return rows of `slice`, `target`, `score`, `threshold` and `call`, and `patient_call`.
+
+        Only the model's own samples are read. A number's `score` is the number. A class has a row
+        for each `class`, whose `call` is the likeliest. A segmentation's row has its largest
+        `volume_ml` over the frames. If the patient cannot be cleared, a `note` says why.
+
+        Args:
+            scan: a full scan goes through the model's protocol, unless it is from a low-field
+                scanner already. An undersampled one must hold every one of the model's samples.
+            as_acquired: read a full scan as an undersampled one is read.
+            slices: give a patient-level finding a row for each slice too, to show where it is.
+        """
+        return self.answer(scan, as_acquired=as_acquired, slices=slices).rows
+
+    def answer(
+        self,
+        scan: Scan,
+        *,
+        as_acquired: bool = False,
+        slices: bool = False,
+        header: HeaderSettings | None = None,
+    ) -> Answer:
+        """Return what `predict` gives, and the segmentation on the grid of the scan's image.
+
+        Args:
+            scan, as_acquired, slices: as for `predict`.
+            header: the timing and field that the scan's file states, such as {"te_ms": [100]}.
+        """
+        self.require_reader()
+        checked = self.check(scan, as_acquired=as_acquired, header=header)
+        reading = self.read(checked, prepare(checked.scan, self.card.protocol, checked.as_acquired))
+        tables = [target.rows(reading, slices) for target in self.card.targets]
+        rows = pd.concat(tables, ignore_index=True)
+        rows = rows.reindex(columns=list(dict.fromkeys([*_COLUMNS, *rows])))
+        rows = rows.astype({"slice": "Int64"})
+        if reading.doubt:
+            return Answer(rows.assign(note=reading.doubt), None)
+        mask_values = np.array([0, *(values[0] for values in self.card.structures)], np.int16)
+        return Answer(rows, None if reading.classes is None else mask_values[reading.classes])
+
+    def read(self, checked: CheckedScan, prepared: PreparedScan) -> ScanReading:
+        """Read a whole scan, and decide what may be said of it."""
+        card, scan, reorientation = self.card, checked.scan, checked.reorientation
+        outputs = self.read_slices(prepared, onto=scan)
+        is_familiar = outputs.has_signal & outputs.logits.isfinite().all(dim=1)
+        if self.detector:
+            is_familiar = self.detector.accepts(outputs.embeddings, is_familiar)
+        assessable = find_assessable(
+            survey_scan(scan, prepared, card.protocol),
+            outputs.has_signal.numpy(),
+            is_familiar.numpy(),
+            spacing_mm=scan.voxel_mm[2] if scan.voxel_mm else None,
+            mismatch=checked.mismatch,
+            protocol=card.protocol,
+            training=card.training_scans,
+        )
+        voxel_mm = scan.voxel_mm or NOMINAL_VOXEL_MM
+        reading = ScanReading(
+            logits=reorientation.restore_order(outputs.logits.numpy()),
+            has_signal=reorientation.restore_order(outputs.has_signal.numpy()),
+            spacing_mm=voxel_mm[2],
+            is_assessable=reorientation.restore_order(assessable.slices),
+            doubt=assessable.doubt,
+        )
+        if outputs.classes is None:
+            return reading
+        volumes_ml = structure_volumes_ml(
+            outputs.classes, len(card.structures), math.prod(voxel_mm)
+        )
+        classes = reorientation.restore_images(outputs.classes)
+        return reading._replace(classes=classes, volumes_ml=volumes_ml)
+
+    @torch.no_grad()
+    def read_slices(
+        self,
+        prepared: PreparedScan,
+        indices: Sequence[int] | None = None,
+        protocol: Protocol | None = None,
+        onto: Scan | None = None,
+    ) -> SliceOutputs:
+        """Run the reader. In float32, a slice's scores do not depend on the others in its batch.
+
+        Args:
+            protocol: another to measure with, such as the model's with worse imperfections.
+            onto: the scan on whose grid the segmentation is wanted, if it is.
+        """
+        protocol, reader = protocol or self.card.protocol, self.frozen_reader
+        outputs, classes = [], []
+        for batch in self._batches(prepared, indices):
+            stacks = [index for _, index in with_neighbours(prepared.slices(batch), reader.context)]
+            needed, places = np.unique(stacks, return_inverse=True)
+            measurement, has_signal = measure_slices(prepared.slices(needed.tolist()), protocol)
+            inputs = self.reader_input(measurement).of_slices(to_device(places, best_device()))
+            output = reader(inputs)
+            outputs.append((output.logits, output.embed(), has_signal[needed.searchsorted(batch)]))
+            if onto and output.segmentation is not None:
+                classes.append(
+                    likeliest_classes(output.segmentation.softmax(dim=2), protocol, onto)
+                )
+        logits, embeddings, has_signal = (
+            torch.cat(part).cpu() for part in zip(*outputs, strict=True)
+        )
+        if not classes:
+            return SliceOutputs(logits, embeddings, has_signal, None)
+        segmentation = np.where(has_signal.view(-1, 1, 1, 1), np.concatenate(classes), np.int16(0))
+        return SliceOutputs(logits, embeddings, has_signal, segmentation)
+
+    @torch.no_grad()
+    def reconstruct(
+        self,
+        prepared: PreparedScan,
+        indices: Sequence[int] | None = None,
+        protocol: Protocol | None = None,
+    ) -> Tensor:
+        """Return the first contrast's magnitudes (slices, frames, *matrix), on the CPU.
+
+        Without a reconstruction, they are the zero-filled root sum of squares.
+        """
+        method, images = self.reconstruction or ZeroFilled(), []
+        for batch in self._batches(prepared, indices):
+            measurement, _ = measure_slices(prepared.slices(batch), protocol or self.card.protocol)
+            images.append(method.images(measurement)[:, 0].abs().cpu())
+        return torch.cat(images)
+
+    def _batches(
+        self, prepared: PreparedScan, indices: Sequence[int] | None
+    ) -> Iterator[list[int]]:
+        indices = range(prepared.scan.slices) if indices is None else indices
+        size = max(_IMAGES_PER_BATCH // self.card.protocol.frames, 1)
+        return (list(indices[start : start + size]) for start in range(0, len(indices), size))
+
+
+def read_weights(folder: Path, card: ModelCard) -> dict[str, Any]:
+    """Return the tensors of a model's folder, once they have passed the card's checksum."""
+    try:
+        content = (folder / WEIGHTS).read_bytes()
+        if card.weights_sha256 not in (None, hashlib.sha256(content).hexdigest()):
+            raise _damaged(folder)
+        return migrate_weights(load(content))
+    except (FileNotFoundError, SafetensorError):
+        raise _damaged(folder) from None
+
+
+def _damaged(folder: Path) -> InputError:
+    return InputError(
+        f"{folder / WEIGHTS} is missing, damaged or another model's. Copy the folder again."
+    )

@@ -1,0 +1,47 @@
+"""Readers turn a Measurement into findings. To add one, add its settings to `ReaderSettings`."""
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from scantrial.base.settings import plain_keys, with_kind
+from scantrial.models.readers import image, kspace_net, kspace_resnet
+from scantrial.models.readers.custom import CustomSettings
+from scantrial.models.readers.image_mae import ImageMaeSettings
+from scantrial.models.readers.transformer import TransformerReaderSettings
+from scantrial.models.readers.unet import UNetSettings
+from scantrial.recon import transformer
+
+_PRETRAINED = {"pretraining": {"steps": 2000}}
+_SIZE = ("width", "layers", "heads", "decoder_layers")
+PRESETS: dict[str, Any] = {
+    "kspace-net-paper": kspace_net.PAPER,
+    "densenet-paper": image.PAPER,
+    "kspace-resnet": kspace_resnet.PAPER,
+    "kmae": transformer.KMAE | _PRETRAINED,
+    "kmae-paper": transformer.PAPER | {"pretraining": {"steps": 2000, "learning_rate": 1e-4}},
+    "image-mae": {key: transformer.KMAE[key] for key in _SIZE} | _PRETRAINED,
+}
+
+
+def _with_preset(given: Any) -> Any:
+    table = with_kind(given)
+    if not isinstance(table, dict):
+        return table
+    preset = PRESETS.get(str(table.get("kind")), {})
+    if isinstance(own := table.get("pretraining"), dict):
+        table["pretraining"] = preset.get("pretraining", {}) | plain_keys(own)
+    return {"kind": "image"} | preset | table
+
+
+ReaderSettings = Annotated[
+    image.ImageSettings
+    | kspace_net.KSpaceNetSettings
+    | kspace_resnet.KSpaceResNetSettings
+    | UNetSettings
+    | TransformerReaderSettings
+    | ImageMaeSettings
+    | CustomSettings,
+    Field(discriminator="kind"),
+    BeforeValidator(_with_preset),
+]

@@ -1,0 +1,124 @@
+"""What all readers share."""
+
+from collections.abc import Callable, Mapping
+from typing import ClassVar, NamedTuple
+
+import torch
+from pydantic import Field, field_validator
+from torch import Tensor, nn
+
+from scantrial.base.errors import InputError
+from scantrial.base.settings import Settings
+from scantrial.data.measurement import Measurement
+from scantrial.device import full_precision
+from scantrial.physics.coils import root_sum_of_squares
+
+MIN_PIXELS = 8  # along each side of the image that a network gets
+_EMBEDDING_GRID = 4
+
+
+class ReaderShape(NamedTuple):
+    """What a reader gives (logits, and structures to segment) and gets (contrasts and frames)."""
+
+    logits: int
+    structures: int = 0
+    contrasts: int = 1
+    frames: int = 1
+
+
+class ReaderOutput(NamedTuple):
+    """What a reader makes of a batch.
+
+    Attributes:
+        logits: (batch, logits).
+        embed: computes (batch, channels), for the out-of-distribution detector.
+        segmentation: logits (batch, frames, background and structures, rows, columns).
+        self_supervised_loss: computes a further loss from the same slices, fully sampled.
+    """
+
+    logits: Tensor
+    embed: Callable[[], Tensor]
+    segmentation: Tensor | None = None
+    self_supervised_loss: Callable[[Measurement], Tensor] | None = None
+
+
+class Reader(nn.Module):
+    """A network from a `Measurement` to a `ReaderOutput`. A subclass supplies `forward`.
+
+    Attributes:
+        context: how many neighbours on either side come with each slice, in the batch's order.
+        prior_logits: (logits,) each binary target's log odds in the training patients.
+    """
+
+    context = 0
+    prior_logits: Tensor
+
+    def __init__(self, shape: ReaderShape) -> None:
+        super().__init__()
+        self.shape = shape
+        self.register_buffer("prior_logits", torch.zeros(shape.logits))
+
+    def forward(self, measurement: Measurement) -> ReaderOutput:
+        raise NotImplementedError
+
+    def load_pretrained(self, weights: Mapping[str, Tensor]) -> None:
+        """Start from the content of the file that the study's `weights` names."""
+        raise InputError("this reader cannot start from weights. Leave them out.")
+
+    def fold_batch_norms(self) -> None:
+        """Make the reader faster, at the cost of its learning any more."""
+
+
+class ReaderOptions(Settings):
+    """A reader's table in a study. Where `weights` is None, the study works it out."""
+
+    # Whether its training warps the images. That reads every line from disk, so the readers that
+    # are meant for large cohorts are only mirrored and shifted.
+    trains_with_warps: ClassVar[bool] = True
+
+    weights: str | None = Field(None, min_length=1)
+
+    @field_validator("weights", mode="before")
+    @classmethod
+    def _in_any_case(cls, value: object) -> object:
+        is_keyword = isinstance(value, str) and value.lower() in ("imagenet", "none")
+        return str(value).lower() if is_keyword else value
+
+    def build(self, shape: ReaderShape) -> Reader:
+        raise NotImplementedError
+
+    def check(self, shape: ReaderShape, matrix: tuple[int, int]) -> None:
+        """Refuse a shape or a matrix that this reader cannot take."""
+        if min(matrix) < MIN_PIXELS:
+            raise InputError(
+                f"a matrix of {min(matrix)} is under {MIN_PIXELS} pixels. Give a larger one."
+            )
+
+
+class LinearHeads(nn.Module):
+    """Maps features (batch, features) to logits, which start near zero."""
+
+    def __init__(self, features: int, logits: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(logits, features) * 0.05 / features**0.5)
+        self.bias = nn.Parameter(torch.zeros(logits))
+
+    def forward(self, features: Tensor) -> Tensor:
+        with full_precision(features.device):
+            return nn.functional.linear(features.float(), self.weight, self.bias)
+
+
+def zero_filled_magnitudes(measurement: Measurement) -> Tensor:
+    """Return (batch, contrasts x frames, rows, columns), each image with about unit power."""
+    images = [root_sum_of_squares(image.zero_filled()) for image in measurement.split()]
+    return torch.stack(images, dim=1)
+
+
+def embed_early_maps(first: Tensor, second: Tensor) -> Tensor:
+    """Return (batch, channels) from the feature maps of a network's first two stages.
+
+    That is every channel's mean, and a coarse map of where the first stage is active.
+    """
+    first, second = first.float(), second.float()
+    activity = nn.functional.adaptive_avg_pool2d(first.mean(1), _EMBEDDING_GRID).flatten(1)
+    return torch.cat([first.mean((2, 3)), activity, second.mean((2, 3))], dim=1)

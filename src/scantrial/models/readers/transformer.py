@@ -1,0 +1,90 @@
+"""The k-space transformer as a reader: with a U-Net for its head, or with KMAE's heads.
+
+Each contrast is filled in alone, with the same weights.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from scantrial.data.measurement import Measurement
+from scantrial.models.readers.base import Reader, ReaderOutput, ReaderShape
+from scantrial.models.readers.pretrainable import PretrainableReader, PretrainableSettings
+from scantrial.models.readers.unet import UNetHead
+from scantrial.physics.coils import root_sum_of_squares
+from scantrial.recon.cine import CineLines
+from scantrial.recon.transformer import VIEWS, KSpaceTransformer, TransformerForm, coil_maps, views
+
+
+class TransformerReaderSettings(TransformerForm, PretrainableSettings):
+    def build(self, shape: ReaderShape) -> Reader:
+        return (HybridReader if self.hybrid else KMAE)(self, shape)
+
+
+class _TransformerReader(PretrainableReader):
+    core: KSpaceTransformer
+
+    def __init__(self, settings: TransformerReaderSettings, shape: ReaderShape) -> None:
+        super().__init__(settings, shape)
+        self.core = KSpaceTransformer(settings)
+        self.core.encoder.requires_grad_(not self.frozen)
+
+
+class HybridReader(_TransformerReader):
+    """It goes on learning to fill in k-space while it learns its targets."""
+
+    def __init__(self, settings: TransformerReaderSettings, shape: ReaderShape) -> None:
+        super().__init__(settings, shape)
+        self.head = UNetHead(VIEWS * shape.contrasts, settings.channels, shape)
+
+    def forward(self, measurement: Measurement) -> ReaderOutput:
+        filled = [self.core.fill(lines) for lines in CineLines.of_contrasts(measurement)]
+        images = [views(cine.images, cine.change, coil_maps(cine.images)) for cine in filled]
+        output: ReaderOutput = self.head(torch.cat(images, 1), self.prior_logits, filled[0].memory)
+        return output._replace(self_supervised_loss=lambda full: self.core.error(filled, full))
+
+
+class KMAE(_TransformerReader):
+    """The logits come from the encoder's mean token.
+
+    The segmentation is a 1 x 1 convolution of the filled-in image's real part, or with several
+    coils of its root sum of squares.
+    """
+
+    def __init__(self, settings: TransformerReaderSettings, shape: ReaderShape) -> None:
+        super().__init__(settings, shape)
+        self.add_heads(self.core.encoder)
+        self.outliner = None  # Stored models have weights of this name.
+        if shape.structures:
+            self.outliner = nn.Conv2d(shape.contrasts, 1 + shape.structures, 1)
+
+    def summarise(self, measurement: Measurement) -> Tensor:
+        contrasts = CineLines.of_contrasts(measurement)
+        return _mean_token([self.core.encode(lines) for lines in contrasts], contrasts)
+
+    def forward(self, measurement: Measurement) -> ReaderOutput:
+        contrasts = CineLines.of_contrasts(measurement)
+        tokens, segmentation = [self.core.encode(lines) for lines in contrasts], None
+        if self.outliner:
+            planes = torch.stack(list(map(self._real_images, contrasts, tokens)), dim=2)
+            segmentation = (
+                self.outliner(planes.flatten(0, 1)).float().unflatten(0, planes.shape[:2])
+            )
+        summary = _mean_token(tokens, contrasts)
+        return ReaderOutput(self.logits_of(summary), lambda: summary, segmentation)
+
+    def _real_images(self, lines: CineLines, tokens: Tensor) -> Tensor:
+        """Return the filled-in images (batch, frames, rows, columns) of one contrast."""
+        images = self.core.fill(lines, tokens).images
+        has_one_coil = ~lines.values[:, :, 1:].flatten(1).any(dim=1).view(-1, 1, 1, 1)
+        return torch.where(has_one_coil, images[:, :, 0].real, root_sum_of_squares(images))
+
+
+def _mean_token(tokens: list[Tensor], contrasts: list[CineLines]) -> Tensor:
+    """Return (batch, width). Each coil counts by its power, and each contrast alike."""
+    summaries = []
+    for encoded, lines in zip(tokens, contrasts, strict=True):
+        power = lines.mean.abs().square().sum(dim=(1, 3, 4))
+        by_coil = encoded.float().mean(dim=1).unflatten(0, (*power.shape, -1)).mean(dim=2)
+        weights = power / (power.sum(dim=1, keepdim=True) + 1e-12)
+        summaries.append((by_coil * weights[..., None]).sum(dim=1))
+    return torch.stack(summaries).mean(dim=0)

@@ -1,0 +1,187 @@
+"""Running a study, or resuming it."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import takewhile
+from pathlib import Path
+
+from scantrial.base.errors import InputError, listing
+from scantrial.base.files import PathLike, owning, write_text
+from scantrial.base.settings import validated
+from scantrial.base.tables import write_table
+from scantrial.data.cohort import Cohort
+from scantrial.models.model import Model
+from scantrial.report.results import Results
+from scantrial.report.trial_page import trial_page
+from scantrial.trial import summary, tables
+from scantrial.trial.arm_summary import fit_fingerprint
+from scantrial.trial.executor import Executor
+from scantrial.trial.figures import gather_figures
+from scantrial.trial.finished_fit import FinishedFit, deployed_fits
+from scantrial.trial.fit import Fit, plan_fits
+from scantrial.trial.plan import Plan, make_plan
+from scantrial.trial.resources import Resources
+from scantrial.trial.run_folder import check_free, publishing
+from scantrial.trial.splits import folds_table
+from scantrial.trial.status import STAGES
+from scantrial.trial.study import Study
+
+
+class Run:
+    """A finished run's folder."""
+
+    def __init__(self, folder: PathLike) -> None:
+        self.folder = Path(folder)
+        self.results = Results.read(self.folder)
+        self.report = self.folder / "report.html"
+        self.predictions = self.folder / "predictions.csv"
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.folder)!r}: {self.results.answer})"
+
+    def model(self, arm: str) -> Model:
+        """An arm's deployable model."""
+        return Model.load(self.folder / "models" / arm)
+
+
+class ArmsFailed(InputError):
+    """Some arms failed. The report and results of the others are written, and are its `run`."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(
+            f"{_failures(run.results.failed)}\n{run.report} has the other arms. Put the cause "
+            "right, and the same command resumes."
+        )
+        self.run = run
+
+
+def run(
+    study: Study | PathLike,
+    cohort: Cohort | PathLike,
+    out: PathLike,
+    *,
+    force: bool = False,
+    progress: bool = False,
+    jobs: int | None = None,
+    threads: int = 1,
+    devices: int = 1,
+    slurm: bool | Mapping[str, object] = False,
+) -> Run:
+    """Run a study on a cohort, and write its report, results, predictions and models to `out`.
+
+    Whatever `out` already holds of the work is reused. Arms can be added to a finished run; any
+    other change would replace its results, and needs `force`.
+
+    Args:
+        jobs: how many fits run at once. By default, as many as the GPUs or cores allow.
+        threads, devices: those of each fit. Several devices share each batch, through DDP.
+        slurm: run the fits on a cluster. A mapping gives options of sbatch, such as `partition`.
+
+    Raises:
+        ArmsFailed: once the results of the arms that did not fail are written.
+    """
+    resources = Resources.of(jobs, threads, devices, slurm)
+    plan, folder = make_plan(study, cohort), Path(out)
+    resources.check(plan)
+    with owning(folder, "run", force):
+        check_free(folder, plan.study.arms)
+        fits = plan_fits(plan)
+        if not force:
+            refuse_change(plan, fits, folder)
+        executor = Executor(plan, fits, folder, resources)
+        failed = executor.run(progress)
+        _write_results(plan, fits, failed, folder)
+        executor.clean_up()
+    if failed:
+        raise ArmsFailed(Run(folder))
+    return Run(folder)
+
+
+def _failures(failed: Mapping[str, str]) -> str:
+    reasons = listing(list(dict.fromkeys(failed.values())), separator="\n  ")
+    return f"{listing(list(failed))} failed:\n  {reasons}"
+
+
+def _without_failed_arms(plan: Plan, failed: Mapping[str, str]) -> Plan:
+    """The plan of the other arms. One of them stands in for a failed reference, and a frontier
+    ends before its first failure, as its order of testing demands."""
+    study = plan.study
+    arms = {name: arm for name, arm in study.arms.items() if name not in failed}
+    able = [name for name, arm in arms.items() if arm.outlines or not study.segmentation_targets]
+    if not able:
+        raise InputError(_failures(failed))
+    reference = study.reference if study.reference in arms else able[0]
+    orders = {
+        scanner: kept
+        for scanner, order in plan.orders.items()
+        if (kept := [name for name in takewhile(arms.__contains__, order) if name != reference])
+    }
+    study = study.model_copy(update={"arms": arms, "reference": reference})
+    return replace(plan, study=study, orders=orders)
+
+
+def refuse_change(plan: Plan, fits: list[Fit], folder: Path) -> None:
+    """Raise if running this plan would replace results that the folder holds."""
+    if not (folder / Results.FILE).exists():
+        return
+    old = Results.read(folder)
+    # Through the settings, so that keys which the stored study lacks take their defaults.
+    # The frontier's arms are among the stored ones already.
+    stored = validated(Study, old.study | {"frontier": None}, folder / Results.FILE)
+    was = stored.model_dump(mode="json")
+    was["frontier"] = old.study.get("frontier")
+    new = plan.study.model_dump(mode="json")
+    if plan.study.reference in old.failed:  # another arm stood in for it
+        was["reference"] = plan.study.reference
+    changed = [key for key in new if key not in ("arms", "title") and new[key] != was[key]]
+    changed += [f"arms.{name}" for name, arm in was["arms"].items() if new["arms"].get(name) != arm]
+    if old.cohort.fingerprint != summary.cohort_fingerprint(plan):
+        changed.append("the cohort")
+    deployed = {fit.name: fit for fit in fits if fit.repeat == 0}
+    changed = (
+        changed
+        or [
+            f"the version of scantrial, or a network or file that arms.{name} names"
+            for name in old.arms
+            if name not in old.protocols
+            or old.protocols[name].fingerprint != fit_fingerprint(deployed[name])
+        ][:1]
+    )
+    if changed:
+        raise InputError(
+            f"{folder} holds the results of a study that differs in: {', '.join(changed)}. Choose "
+            "another folder, or pass --force to replace them (fits that still apply are reused)."
+        )
+
+
+def _write_results(plan: Plan, fits: list[Fit], failed: dict[str, str], folder: Path) -> None:
+    reference, plan = plan.study.reference, _without_failed_arms(plan, failed)
+    finished = [FinishedFit(fit, plan, folder / STAGES) for fit in fits if fit.name not in failed]
+    predictions = tables.predictions_table(plan, finished)
+    patients, slices = tables.patients_table(finished), tables.slices_table(finished)
+    results = summary.summarise(plan, finished, predictions, patients, failed)
+    if reference in failed:
+        results.shortest = None
+        results.answer = (
+            f"No answer: the reference, {reference}, failed. The other arms are set beside "
+            f"{plan.study.reference} in its place, which is not the comparison that was planned."
+        )
+    page = trial_page(results, predictions, gather_figures(plan, finished, predictions, slices))
+    deployed = deployed_fits(finished)
+    with publishing(folder) as staging:
+        for fit in finished:
+            model_folder = staging / "models" / fit.name
+            if fit is not deployed[fit.name]:
+                repeat = f"-repeat-{fit.repeat}" if fit.repeat else ""
+                model_folder = model_folder / "folds" / f"{fit.split.fold}{repeat}"
+            fit.load_model().save(model_folder)
+        for name, table in {
+            "folds.csv": folds_table(plan.splits),
+            "predictions.csv": predictions,
+            "patients.csv": patients,
+            "slices.csv": slices,
+        }.items():
+            if table is not None:
+                write_table(staging / name, table)
+        write_text(staging / "report.html", page)
+        results.write(staging)

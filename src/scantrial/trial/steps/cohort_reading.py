@@ -1,0 +1,21 @@
+"""Bringing a cohort's scan to a model, as `predict` would bring a new one."""
+
+from collections.abc import Sequence
+
+from scantrial.data.loader import PreparedScan
+from scantrial.data.orientation import Reorientation
+from scantrial.models.checks.input_check import CheckedScan
+from scantrial.simulation.preparation import PreparedCohort, prepare
+
+
+def orient_member(
+    scans: PreparedCohort, member: int, orientations: Sequence[str]
+) -> tuple[CheckedScan, PreparedScan]:
+    """Turn a scan that lies unlike the training scans. The protocol is always simulated on it."""
+    scan = scans.cohort.scan(member)
+    reorientation = Reorientation.to_match(scan, orientations)
+    # Lesions are faded on the cohort's own grid, and no deployed model fades them.
+    if reorientation == Reorientation() or scans.fading:
+        return CheckedScan(scan, Reorientation(), False, None, []), scans[member]
+    scan = reorientation.apply(scan)
+    return CheckedScan(scan, reorientation, False, None, []), prepare(scan, scans.protocol)

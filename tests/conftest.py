@@ -11,6 +11,7 @@ import torch
 from hypothesis import settings
 
 import scantrial
+from scantrial.trial.step import StepContext
 
 # Tests compare numbers, which must not depend on whether the hardware has bfloat16. The variable
 # reaches the processes that tests start, too.
@@ -101,6 +102,20 @@ def edited_study(tmp_path):
         return path
 
     return edit
+
+
+@pytest.fixture
+def compute(tmp_path):
+    """Compute a step of a fit, and all that it rests on, and give its result."""
+
+    def result(last):
+        cache = tmp_path / "stages"
+        for step in last.with_ancestors():
+            if not step.is_stored(cache):
+                step.store(step.compute(StepContext(cache)), cache)
+        return last.load(cache)
+
+    return result
 
 
 @pytest.fixture(scope="session")

@@ -9,8 +9,8 @@ import pandas as pd
 import pytest
 
 import scantrial
-from scantrial import InputError, Study
-from scantrial.trial.fit import fits_of
+from scantrial import InputError, Model, Study
+from scantrial.trial.fit import plan_fit
 from scantrial.trial.plan import make_plan
 
 SHORT = {"kind": "gaussian", "acceleration": 3}
@@ -111,12 +111,12 @@ def test_a_frozen_encoder_keeps_the_pretraining_that_arms_share(hearts, tmp_path
     }
     own = study(TARGETS[:3], **arms)
     run = scantrial.run(own, hearts, tmp_path)
-    first, second = (fit.stages["pretrain"] for fit in fits_of(make_plan(own, hearts), tmp_path))
-    assert first.name == second.name
-    taught = first.result()["encoder.embedding.weight"]
-    (fit, _) = fits_of(make_plan(own, hearts), tmp_path)
-    assert not fit.reading.untrained().core.encoder.embedding.weight.equal(taught)
-    kept = [run.model(a).weights["core.encoder.embedding.weight"].equal(taught) for a in arms]
+    first, second = (plan_fit(make_plan(own, hearts), arm).steps[0] for arm in arms)
+    assert first.activity == "pre-training" and first.key == second.key
+    name, pretrained = "reader.core.encoder.embedding.weight", first.load(tmp_path / "stages")
+    taught = pretrained.weights[name]
+    assert not Model(pretrained.card, first.arguments["seed"]).weights[name].equal(taught)
+    kept = [run.model(arm).weights[name].equal(taught) for arm in arms]
     assert kept == [True, False]
     assert run.results.protocols["frozen"].pretraining_psnr > 10
 
@@ -130,15 +130,28 @@ def test_a_reconstruction_starts_a_reader_in_another_study_but_not_on_its_own_pa
     assert taught.image(others.scan(0)).shape == (3, 3, 24, 24)
     reader = {"kind": "kspace-transformer", "weights": str(tmp_path / "a" / "models" / "a")}
     reusing = study(["lv_ef_percent"], b={"sampling": SHORT, "reader": reader})
-    (fit,) = fits_of(make_plan(reusing, hearts), tmp_path / "b")
-    start = fit.reading.untrained().core.decoder.head.weight
+    planned = make_plan(reusing, hearts).arms["b"]
+    planned.weights.load_into(reader := Model(planned.cards[0]).reader)
+    start = reader.core.decoder.head.weight
     assert start.any() and start.equal(taught.weights["reconstruction.decoder.head.weight"])
     with pytest.raises(InputError, match="patients whom this study tests"):
         make_plan(reusing.model_copy(update={"test_share": 0.5}), others)
 
 
-def test_lesions_of_the_brain_are_outlined_too(cohort, tmp_path):
-    arm = {"sampling": "full", "reader": {"kind": "unet", "channels": 8}}
+def test_a_cine_at_low_field_is_coarser_and_noisier_and_still_outlined(hearts, tmp_path):
+    scanner = {"snr": 8, "voxel_mm": [16, 16, 40]}
+    arm = {"sampling": "full", "scanner": scanner, "reader": {"kind": "unet", "channels": 16}}
+    run = scantrial.run(study(TARGETS[3:4], epochs=10, low=arm), hearts, tmp_path)
+    protocol = run.model("low").card.protocol
+    assert protocol.frames == 2 and protocol.matrix[0] < 32 and protocol.snr == 8
+    assert run.results.arms["low"]["cavity"].dice > 0.6
+
+
+@pytest.mark.parametrize(
+    "reader", [{"kind": "unet", "channels": 8}, {"kind": "image", "backbone": "resnet-small"}]
+)
+def test_lesions_of_the_brain_are_outlined_too(reader, cohort, tmp_path):
+    arm = {"sampling": "full", "reader": reader}
     found = scantrial.run(study(["lesion", "mask"], 3, full=arm), cohort, tmp_path).results
     assert found.arms["full"]["mask"].dice > 0.5 and found.arms["full"]["lesion"].auc > 0.8
 
@@ -147,9 +160,8 @@ def test_lesions_of_the_brain_are_outlined_too(cohort, tmp_path):
     ("targets", "arm", "message"),
     [
         ([{"name": "x", "label": 9}], {}, "no outline has the label 9"),
-        (["mask"], {"reader": "image"}, "cannot outline"),
+        (["mask"], {"reader": "kspace-resnet"}, "cannot segment"),
         (["mask", "group"], {"outlines": False}, "reference must answer every target"),
-        (["group"], {"scanner": "64mT"}, "a cine cannot have"),
         (["group"], {"pooling": "volumes"}, "needs outlines"),
     ],
 )

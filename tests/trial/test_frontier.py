@@ -10,12 +10,13 @@ import torch
 
 import scantrial
 from scantrial import InputError, Study
-from scantrial.protocol.protocol import Acquisition
-from scantrial.learning import loop
-from scantrial.learning.supervised import train_reader
 from scantrial.physics.fourier import to_image
-from scantrial.trial.fit import Fit
+from scantrial.simulation.forward import measure_slices
+from scantrial.simulation.preparation import prepare
+from scantrial.training import loop
+from scantrial.trial.fit import plan_fit
 from scantrial.trial.plan import make_plan
+from scantrial.trial.step import StepContext
 
 TABLES = {
     "targets": ["lesion"],
@@ -52,16 +53,16 @@ def test_budgets_are_tested_longest_first_and_the_report_leads_with_the_shortest
 
 
 def test_the_diagnosis_moves_the_trajectory_and_it_stays_playable(trial, cohort):
-    start = make_plan(Study(**TABLES), cohort).starts["learned-3"][0]
-    learned = trial.model("learned-3").card.acquisition
-    assert np.abs(learned.coordinates - start.coordinates).max() > 0.02
-    assert learned.readout.load(learned.coordinates).max() <= 1
+    start = make_plan(Study(**TABLES), cohort).arms["learned-3"].cards[0].protocol
+    learned = trial.model("learned-3").card.protocol
+    assert np.abs(learned.coordinates() - start.coordinates()).max() > 0.02
+    assert learned.readout.load(learned.coordinates()).max() <= 1
     assert trial.results.cost["learned-3"].readout_ms == 9
 
 
 def test_a_shorter_budget_starts_from_the_reader_of_the_longer(trial):
     first, second, other = (
-        trial.model(arm).weights["backbone.layer3.0.conv2.weight"]
+        trial.model(arm).weights["reader.backbone.layer3.0.conv2.weight"]
         for arm in ("learned-3", "learned-1", "full")
     )
     assert (first - second).norm() < (first - other).norm()
@@ -83,13 +84,14 @@ def test_the_exported_sequence_samples_test_patients_to_the_models_own_predictio
     sequence.read(str(tmp_path / "a.seq"))
     name = next(iter(trial.results.frontiers.values())).shortest
     model = trial.model(name)
-    own = model.card.acquisition
+    own = model.card.protocol
     per_m = sequence.calculate_kspace()[0][:2].T.reshape(-1, own.trajectory.samples, 2)
     first_slice = sequence.evaluate_labels(evolution="adc")["SLC"] == 0
     played = per_m[first_slice].swapaxes(0, 1) * np.divide(own.sequence.fov_mm, 1000)
     stored = pd.read_csv(trial.predictions).query("arm == @name")
     clean = own.model_copy(update={"imperfections": None, "scanner": scantrial.Scanner()})
-    perfect = scantrial.Model(model.card.model_copy(update={"acquisition": clean}), model.weights)
+    perfect = scantrial.Model(model.card.model_copy(update={"protocol": clean}))
+    perfect.load_weights(model.weights)
 
     def acquired(scan, samples):
         path = np.broadcast_to(played.astype("f4"), (scan.slices, 1, 1, *played.shape))
@@ -100,8 +102,8 @@ def test_the_exported_sequence_samples_test_patients_to_the_models_own_predictio
     for index, member in enumerate(cohort.members):
         if len(expected := stored["score"][stored["patient"] == member.patient]):
             scan = cohort.scan(index)
-            slices = [(own.prepare(scan), number) for number in range(scan.slices)]
-            samples = own.with_trajectory(played).measure(slices).samples
+            slices = prepare(scan, own).slices()
+            samples = measure_slices(slices, own.with_trajectory(played))[0].select(0, 0).samples
             found = model.predict(acquired(scan, samples))["score"]
             np.testing.assert_allclose(found, expected, atol=0.01)
     # And with no part of the simulator: an exact transform, against the model in a perfect scanner.
@@ -134,12 +136,12 @@ def test_the_frontier_keeps_the_studys_changes_to_its_scanner_and_learns_for_the
     table = {"readouts": 2, "scanners": ["3t", "64mT"], "learn": {"learning_rate": 0.001}}
     tables = {"scanner": {"preset": "3T", "snr": 30}, "sequence": {}, "frontier": table}
     plan = make_plan(Study(**TABLES | tables), cohort)
-    assert plan.starts["learned-2+3t"][0].snr == plan.starts["full"][0].snr == 30
-    assert plan.starts["learned-2+64mT"][0].snr != 30
+    snr = {name: arm.cards[0].protocol.snr for name, arm in plan.arms.items()}
+    assert snr["learned-2+3t"] == snr["full"] == 30 != snr["learned-2+64mT"]
     assert plan.study.arms["learned-2+3t"].learn.goal == "diagnosis"
 
 
-def test_a_moving_head_does_not_spoil_what_is_learned_for_the_image(cohort, tmp_path):
+def test_a_moving_head_does_not_spoil_what_is_learned_for_the_image(cohort, compute):
     def learned(**moves):
         arm = {"sampling": {"kind": "radial", "shots": 2}, "learn": {"kind": "shape", "steps": 3}}
         tables = {
@@ -147,7 +149,8 @@ def test_a_moving_head_does_not_spoil_what_is_learned_for_the_image(cohort, tmp_
             "arms": {"full": arm},
             "imperfections": {"t2_star_ms": 50} | moves,
         }
-        return Fit(make_plan(Study(**TABLES | tables), cohort), "full", 0, 0, tmp_path).acquisition
+        fit = plan_fit(make_plan(Study(**TABLES | tables), cohort), "full")
+        return compute(fit.steps[0]).card.protocol
 
     assert learned(shift_mm=20, turn_deg=20).trajectory == learned().trajectory
 
@@ -158,29 +161,23 @@ def test_imperfections_need_no_noise(cohort, tmp_path):
     assert not any("noisier" in limit for limit in run.results.limits)
 
 
-@pytest.mark.parametrize("stop_after", [4, 9])
+@pytest.mark.parametrize("stop_after", [0.4, 0.9])
 @pytest.mark.parametrize("sampling", [None, "learned"])
 def test_learning_a_sampling_resumes_exactly(sampling, stop_after, cohort, tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "CHECKPOINT_EVERY_S", 0)
     frontier = {"readouts": 3} | ({"sampling": sampling} if sampling else {})
-    fit = Fit(
-        make_plan(Study(**TABLES | {"frontier": frontier}), cohort), "learned-3", 0, 0, tmp_path
-    )
+    tables = {"frontier": frontier, "training": {"epochs": 1, "batch_size": 12}}
+    step = plan_fit(make_plan(Study(**TABLES | tables), cohort), "learned-3").steps[0]
 
-    def trained(stop=None, **options) -> tuple[dict, Acquisition]:
-        reader, sampler, done = fit.reading.untrained(), fit.reading.sampler(), []
+    def interrupt(fraction):
+        if fraction >= stop_after:
+            raise KeyboardInterrupt
 
-        def count(steps):
-            done.append(steps)
-            if sum(done) == stop:
-                raise KeyboardInterrupt
-
-        examples, options["settings"] = fit.examples(fit.train[:2]), fit.arm.training
-        train_reader(reader, examples, sampler, seed=0, steps=10, after_step=count, **options)
-        return reader.state_dict(), sampler.settled
+    def trained(**options):
+        return step.compute(StepContext(tmp_path, loop.Monitor(**options)))
 
     with pytest.raises(KeyboardInterrupt):
-        trained(stop_after, checkpoint=tmp_path / "checkpoint")
+        trained(report=interrupt, checkpoint=tmp_path / "checkpoint")
     resumed, unbroken = trained(checkpoint=tmp_path / "checkpoint"), trained()
-    torch.testing.assert_close(resumed[0], unbroken[0], atol=0, rtol=0)
-    assert resumed[1] == unbroken[1]
+    torch.testing.assert_close(resumed.weights, unbroken.weights, atol=0, rtol=0)
+    assert resumed.card.protocol == unbroken.card.protocol

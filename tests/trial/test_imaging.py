@@ -8,9 +8,11 @@ from scipy import stats
 
 import scantrial
 from scantrial import InputError, Study
-from scantrial.protocol.protocol import Acquisition
-from scantrial.protocol.trajectories import spokes
 from scantrial.physics.coils import root_sum_of_squares
+from scantrial.protocol.protocol import Protocol, full_protocol
+from scantrial.protocol.trajectories import spokes
+from scantrial.simulation.forward import measure_slices
+from scantrial.simulation.preparation import prepare
 
 SPOKES = {"kind": "radial", "shots": 4, "samples": 96}
 MODL = {"kind": "modl", "unrolls": 2, "iterations": 3, "channels": 8, "layers": 3, "steps": 30}
@@ -18,7 +20,7 @@ SOLVER = {"kind": "cg-sense", "iterations": 8}
 TABLES = {
     "targets": ["image"],
     "reference": "radial+cg-sense",
-    "test_share": 0.2,
+    "test_share": 0.35,
     "image_slices": 2,
     "coils": {"kind": "simulated", "count": 4},
     "scanner": {"snr": 40},
@@ -50,7 +52,7 @@ def test_a_learned_shape_and_a_trained_network_each_beat_plain_radial(imaged):
 
 def test_arms_share_a_trajectory_learned_for_the_same_reconstruction(imaged):
     first, second, start, turned = (
-        imaged.model(arm).card.acquisition.coordinates
+        imaged.model(arm).card.protocol.coordinates()
         for arm in ("learned+cg-sense", "learned+modl", "radial+modl", "joint")
     )
     assert np.array_equal(first, second) and not np.allclose(turned, start)
@@ -114,7 +116,7 @@ def test_a_reader_can_read_a_trajectory_directly_or_reconstructed(cohort, tmp_pa
     study = Study(
         targets=["lesion", "image"],
         reference="gridded",
-        test_share=0.3,
+        test_share=0.35,
         scanner={"snr": 30},
         reader={"backbone": "resnet-small"},
         training={"epochs": 10, "batch_size": 16, "learning_rate": 0.005},
@@ -131,13 +133,13 @@ def test_a_reader_can_read_a_trajectory_directly_or_reconstructed(cohort, tmp_pa
     np.testing.assert_allclose(both["score_x"], both["score_y"], atol=1e-4)
 
     model, full = run.model("solved"), cohort.scan(0)
-    acquisition = model.card.acquisition
-    measured = acquisition.measure([(acquisition.prepare(full), index) for index in range(8)])
+    protocol = model.card.protocol
+    measured, _ = measure_slices(prepare(full, protocol).slices(), protocol)
     short = scantrial.Scan(
-        measured.samples[:, None, None].numpy(),
+        measured.samples.numpy(),
         np.zeros(12, bool),
         image_matrix=(40, 40),
-        trajectory=np.broadcast_to(acquisition.coordinates, (8, 1, 1, 96, 12, 2)),
+        trajectory=np.broadcast_to(protocol.coordinates(), (8, 1, 1, 96, 12, 2)),
     )
     np.testing.assert_allclose(
         model.predict(short)["score"], model.predict(full)["score"], atol=1e-4
@@ -150,15 +152,17 @@ def test_a_reader_can_read_a_trajectory_directly_or_reconstructed(cohort, tmp_pa
 def test_noise_gives_the_stated_snr_and_follows_the_dwell(averages, coils):
     disc = np.hypot(*(np.indices((64, 64)) - 32)) < 24
     scan = scantrial.Scan.from_image(np.tile(500.0 * disc, (8, 1, 1)))
-    noisy = Acquisition(
-        **Acquisition.full_scan([scan]).model_dump()
+    noisy = Protocol(
+        **full_protocol([scan]).model_dump()
         | {"scanner": {"snr": 20}, "sequence": {"averages": averages}, "coils": coils}
     )
-    slices = [(noisy.prepare(scan), index) for index in range(8)]
-    image = root_sum_of_squares(noisy.measure(slices).coil_images())[:, disc]
+    slices = prepare(scan, noisy).slices()
+    image = root_sum_of_squares(measure_slices(slices, noisy)[0].select(0, 0).coil_images())[
+        :, disc
+    ]
     assert 500 / float(image.std()) == pytest.approx(20 * averages**0.5, rel=0.03)
-    far = noisy.with_trajectory(np.full((256, 8, 2), 31.0)).measure(slices).samples
-    assert float(far.diff(dim=2).real.std()) / 2**0.5 == pytest.approx(
+    far = measure_slices(slices, noisy.with_trajectory(np.full((256, 8, 2), 31.0)))[0].samples
+    assert float(far.diff(dim=-2).real.std()) / 2**0.5 == pytest.approx(
         2 * float(image.std()), rel=0.03
     )
 

@@ -122,11 +122,10 @@ def test_another_geometry_or_contrast_cannot_be_assessed(kind, model, cleared):
 
 
 def test_predict_compares_a_headers_timing(model, cleared):
-    sequence = model.card.acquisition.sequence.model_copy(update={"te_ms": 100})
-    acquisition = model.card.acquisition.model_copy(update={"sequence": sequence})
-    timed = scantrial.Model(
-        model.card.model_copy(update={"acquisition": acquisition}), model.weights
-    )
+    sequence = model.card.protocol.sequence.model_copy(update={"te_ms": 100})
+    protocol = model.card.protocol.model_copy(update={"sequence": sequence})
+    timed = scantrial.Model(model.card.model_copy(update={"protocol": protocol}))
+    timed.load_weights(model.weights)
     assert timed.answer(cleared[0], header={"te_ms": [104]}).rows["patient_call"][0] == "negative"
     assert "TE is 10 ms" in timed.answer(cleared[0], header={"te_ms": [10]}).rows["note"][0]
 
@@ -179,7 +178,7 @@ def test_a_scan_in_any_known_orientation_gets_the_same_scores_in_its_own_order(t
 
 def test_a_short_scan_may_be_mirrored_but_not_encoded_along_the_other_axis(trial):
     model, scan = trial.model("half"), new_scan(1, lesions=2)
-    sampled = np.isin(scan.lines, model.card.acquisition.lines)
+    sampled = np.isin(scan.lines, model.card.protocol.masks[0])
 
     def short_scan(transpose, flips):
         full = stored_as(scan.image()[:, 0, 0], scan.affine, transpose, flips)

@@ -19,15 +19,17 @@ import scantrial
 from scantrial import ArmsFailed, InputError
 from scantrial.base.files import owning
 from scantrial.data.store import StoredScan, open_scan, store_scan
-from scantrial.learning import loop, storing
 from scantrial.models.readers import custom
-from scantrial.trial import reading, resources
-from scantrial.trial.fit import fits_of
-from scantrial.trial.jobs import Order, jobs_of
+from scantrial.training import loop
+from scantrial.trial import resources
+from scantrial.trial.executor import longest_chain_first, pending_steps
+from scantrial.trial.fit import plan_fit, plan_fits
+from scantrial.trial.job import Job
 from scantrial.trial.plan import make_plan
 from scantrial.trial.resources import Resources
-from scantrial.trial.runners import Processes
-from scantrial.trial.slurm import Slurm
+from scantrial.trial.runners import ProcessRunner
+from scantrial.trial.slurm import SlurmRunner
+from scantrial.trial.status import JOBS
 
 STUDY = """
 targets = ["lesion"]
@@ -79,9 +81,9 @@ def lacking(in_turn, small, cohort, tmp_path):
         folder = tmp_path / "run"
         shutil.copytree(in_turn.folder / "stages", folder / "stages")
         (folder / ".scantrial-run").mkdir()
-        for fit in fits_of(make_plan(small, cohort), folder):
-            for stage in fit.stages.values() if fit.name in arms else []:
-                stage.path.unlink()
+        for step, fit in pending_steps(plan_fits(make_plan(small, cohort)), tmp_path).items():
+            if fit.name in arms:
+                shutil.rmtree(folder / "stages" / step.key)
         return folder
 
     return make
@@ -137,15 +139,15 @@ def checkpoints(folder):
     return list(folder.glob("stages/[!.]*-checkpoint.safetensors"))
 
 
-def test_a_job_ends_where_work_branches_and_waits_for_what_it_starts_from(small, cohort, tmp_path):
-    jobs = jobs_of(fits_of(make_plan(small, cohort), tmp_path))
-    assert [(job.arm, *list(job.stages)[:3]) for job in jobs] == [
-        ("full", "train", "familiar", "score"),
-        ("searched", "train"),
-        ("searched", "search", "familiar", "score"),
-        ("later", "train", "familiar", "score"),
+def test_arms_share_steps_and_the_longest_chain_starts_first(small, cohort, tmp_path):
+    pending = pending_steps(plan_fits(make_plan(small, cohort)), tmp_path)
+    titles = {step.key: (fit.name, step.activity) for step, fit in pending.items()}
+    trainings = {titles[step.key][0]: step for step in pending if step.activity == "training"}
+    assert len(pending) == 3 * 3 + 1
+    assert [titles[step.key] for step in trainings["later"].inputs] == [
+        ("searched", "searching masks")
     ]
-    assert [job.needs for job in jobs] == [[], [], [jobs[1].name], [jobs[1].name]]
+    assert longest_chain_first(list(pending))[0] is trainings["searched"]
 
 
 def test_processes_end_with_a_killed_run_and_resume_to_the_same_bytes(
@@ -182,24 +184,25 @@ def test_a_network_that_the_program_registered_reaches_other_processes(
     arm = {"sampling": "full", "reader": {"kind": "custom", "network": "mine"}}
     tables = {"test_share": 0.4, "training": {"epochs": 1}, "arms": {"a": arm}}
     plan = make_plan(scantrial.Study(targets=["lesion"], reference="a", **tables), cohort)
-    (job,) = jobs_of(fits_of(plan, tmp_path))
-    with closing(Processes(Order(plan, tmp_path, Resources()), 1)) as processes:
-        processes.start(job)
-        until(processes.ended)
-    assert jobs_of(fits_of(plan, tmp_path)) == []
+    (tmp_path / JOBS).mkdir(parents=True)
+    step = plan_fit(plan, "a").steps[0]
+    with closing(ProcessRunner(1)) as runner:
+        runner.start(Job(step, "a", tmp_path, Resources(), custom.registered_networks()))
+        until(runner.wait)
+    assert step.is_stored(tmp_path / "stages")
 
 
 def failing(monkeypatch, error, arm, times=np.inf):
     """That arm's training raises. The list has an item for each try."""
-    real, tries = reading.Reading._train, []
+    real, tries = Job._compute, []
 
-    def train(self, *arguments):
-        if self.chain.name == arm and len(tries) < times:
+    def compute(job, report):
+        if job.title.startswith(f"{arm},") and len(tries) < times:
             tries.append(error)
             raise error
-        return real(self, *arguments)
+        return real(job, report)
 
-    monkeypatch.setattr(reading.Reading, "_train", train)
+    monkeypatch.setattr(Job, "_compute", compute)
     return tries
 
 
@@ -245,13 +248,13 @@ def test_a_full_disk_is_said_plainly_and_the_run_resumes(
             raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(loop, "CHECKPOINT_EVERY_S", 0)
-    monkeypatch.setattr(storing.os, "fsync", fsync)
+    monkeypatch.setattr(os, "fsync", fsync)
     with pytest.raises(InputError, match=r"is full\. Free some space"):
         scantrial.run(small, cohort, folder)
     assert len(checkpoints(folder)) == 1 and not (folder / "results.json").exists()
     assert scantrial.status(folder).state == "stopped"
     monkeypatch.undo()
-    cut = max(folder.glob("stages/" + "?" * 24 + ".*"), key=lambda path: path.stat().st_size)
+    cut = max(folder.glob("stages/" + "?" * 24 + "/*"), key=lambda path: path.stat().st_size)
     cut.write_bytes(cut.read_bytes()[:-9])  # as a careless copy to another disk might leave it
     assert_same(scantrial.run(small, cohort, folder).folder, in_turn)
 
@@ -266,7 +269,7 @@ def test_a_second_run_is_refused_and_two_jobs_may_store_one_scan(small, cohort, 
     np.testing.assert_array_equal(open_scan(folder, StoredScan.read(folder)).kspace, scan.kspace)
 
 
-@pytest.mark.skipif(len(resources.gpus()) == 1, reason="needs no GPU, or two")
+@pytest.mark.skipif(len(resources.visible_gpus()) == 1, reason="needs no GPU, or two")
 def test_a_fit_on_two_devices_predicts_as_on_one(small, cohort, in_turn, lacking):
     run = scantrial.run(small, cohort, lacking("later"), devices=2)
     shared, alone = (pd.read_csv(own.predictions)["score"] for own in (run, in_turn))
@@ -291,7 +294,7 @@ def test_impossible_resources_are_refused_before_any_work(
 
 
 def test_each_job_gets_gpus_of_its_own(monkeypatch):
-    monkeypatch.setattr(resources, "gpus", lambda: ["4", "5", "6", "7"])
+    monkeypatch.setattr(resources, "visible_gpus", lambda: ["4", "5", "6", "7"])
     given = [Resources(devices=2).variables(slot)["CUDA_VISIBLE_DEVICES"] for slot in range(3)]
     assert given == ["4,5", "6,7", "4,5"]
 
@@ -311,11 +314,14 @@ def test_slurm_gives_the_same_bytes_though_a_job_is_cancelled_and_the_command_ki
         subprocess.run(["scancel", cancelled], check=True)
         (second,) = until(lambda: queue().keys() - earlier - {cancelled})
         until(lambda: list(folder.glob(f".scantrial-run/jobs/slurm/{second}_submitted.pkl")))
-    start = Slurm.start  # the second job is held until the next command has met it
-    monkeypatch.setattr(Slurm, "start", lambda *arguments: (start(*arguments), midway.release()))
+    start = SlurmRunner.start  # the second job is held until the next command has met it
+    monkeypatch.setattr(
+        SlurmRunner, "start", lambda *arguments: (start(*arguments), midway.release())
+    )
     assert_same(scantrial.run(small, cohort, folder, slurm=True).folder, in_turn)
     ended = {number: state for number, state in queue().items() if number not in earlier}
-    assert ended == {cancelled: "CANCELLED", second: "COMPLETED"}  # it was taken over, not redone
+    assert (ended.pop(cancelled), ended.pop(second)) == ("CANCELLED", "COMPLETED")
+    assert list(ended.values()) == ["COMPLETED"] * 2  # The training was taken over, not redone.
 
 
 @on_slurm

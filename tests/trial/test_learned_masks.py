@@ -68,8 +68,10 @@ def test_search_and_gradient_both_find_the_far_lines_and_beat_the_centre(trial, 
 
 def test_one_reader_serves_every_rate(trial):
     short, longer = (trial.model(f"searched+{count}") for count in (6, 10))
-    assert len(longer.card.acquisition.lines) == 10
-    assert short.weights["backbone.conv1.weight"].equal(longer.weights["backbone.conv1.weight"])
+    assert len(longer.card.protocol.masks[0]) == 10
+    assert short.weights["reader.backbone.conv1.weight"].equal(
+        longer.weights["reader.backbone.conv1.weight"]
+    )
     assert trial.results.arms["searched+10"]["lesion"].auc > 0.9
 
 
@@ -86,8 +88,8 @@ def test_the_budget_moves_to_the_contrast_that_shows_the_finding(trial, tmp_path
 def test_a_short_scan_with_other_lines_in_each_contrast_gives_the_same_scores(trial, striped):
     model, scan = trial.model("two"), striped.scan(0)
     kept = np.zeros((2, 1, 1, 1, SIZE), bool)
-    for own, part in zip(kept, model.card.acquisition.parts, strict=True):
-        own[..., np.add(part.lines, SIZE // 2)] = True
+    for own, mask in zip(kept, model.card.protocol.masks, strict=True):
+        own[..., np.add(mask, SIZE // 2)] = True
     short = replace(Scan.from_kspace(scan.kspace * kept), contrasts=scan.contrasts)
     np.testing.assert_allclose(model.predict(short)["score"], model.predict(scan)["score"], 1e-4)
     with pytest.raises(InputError, match="lacks"):

@@ -7,6 +7,8 @@ from scipy import special
 import scantrial
 from scantrial import InputError, Scanner, Study
 from scantrial.models.readers.activation import activation_maps
+from scantrial.simulation.forward import measure_slices
+from scantrial.simulation.preparation import prepare
 from scantrial.stats.detection import detection
 from scantrial.stats.patient_calls import chance, patient_threshold, window_mean
 from scantrial.trial.plan import make_plan
@@ -64,7 +66,8 @@ def test_activation_maps_peak_on_the_lesion(low, cohort):
     for index in range(12):
         outlines, scan = cohort.segmentation(index)[:, 0] > 0, cohort.scan(index)
         if (sizes := outlines.sum(axis=(1, 2))).max() > 10:
-            measured = model.card.acquisition.measure([(scan, int(sizes.argmax()))])
+            protocol = model.card.protocol
+            measured, _ = measure_slices(prepare(scan, protocol).slices([sizes.argmax()]), protocol)
             early = activation_maps(model.reader, measured, 0)[0, 0]
             hits.append(
                 float(early[torch.from_numpy(outlines[sizes.argmax()])].mean() / early.mean())

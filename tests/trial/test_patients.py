@@ -11,9 +11,15 @@ from sklearn.metrics import roc_auc_score
 import scantrial
 from scantrial import Scan, Study
 from scantrial.data.coil_arrays import with_simulated_coils
-from scantrial.physics.fourier import fourier_resample
+from scantrial.models.targets.base import (
+    CalibrationData,
+    DecisionRules,
+    LabelledReading,
+    ScanReading,
+)
+from scantrial.models.targets.binary import BinaryTarget
 from scantrial.models.targets.pooling import learned_pool
-from scantrial.models.targets.base import Output, Volume
+from scantrial.physics.fourier import fourier_resample
 
 TABLES = {
     "test_share": 0.4,
@@ -38,7 +44,8 @@ def controls(tmp_path_factory):
 @pytest.fixture(scope="module")
 def weak(controls, tmp_path_factory):
     """Trained with one label a patient."""
-    arms = {"full": {"sampling": "full", "reader": {"kind": "image", "context": 1}}}
+    reader = {"kind": "image", "context": 1}
+    arms = {"full": {"sampling": "full", "reader": reader, "pooling": "learned"}}
     study = Study(**TABLES, targets=["disease"], reference="full", arms=arms)
     return scantrial.run(study, controls, tmp_path_factory.mktemp("weak"))
 
@@ -97,7 +104,7 @@ def strange_scans(size, rng):
 @pytest.mark.parametrize("kind", ["empty", "noise", "bottles", "grid"])
 def test_a_scan_unlike_any_in_training_is_never_called_negative(kind, weak, finished, rng):
     for model in (weak.model("full"), finished.model("full"), finished.model("searched-25")):
-        scan = Scan.from_image(strange_scans(model.card.acquisition.matrix[0], rng)[kind])
+        scan = Scan.from_image(strange_scans(model.card.protocol.matrix[0], rng)[kind])
         rows = model.predict(scan)
         assert set(rows["call"]) | set(rows.get("patient_call", [])) == {"cannot assess"}
 
@@ -105,7 +112,9 @@ def test_a_scan_unlike_any_in_training_is_never_called_negative(kind, weak, fini
 def test_a_brain_model_declines_hearts(finished, shared):
     calls = []
     for path in sorted((shared / "acdc_ed_es").glob("*_edes.nii.gz"))[:40]:
-        images = fourier_resample(torch.from_numpy(scantrial.read_scan(path).image()[:, 0, 0]), (40, 40))
+        images = fourier_resample(
+            torch.from_numpy(scantrial.read_scan(path).image()[:, 0, 0]), (40, 40)
+        )
         calls.append(
             finished.model("full").predict(Scan.from_image(images.abs()))["patient_call"][0]
         )
@@ -140,13 +149,20 @@ def test_a_reader_takes_any_number_of_coils_in_any_order(reader, cohort, tmp_pat
         np.testing.assert_allclose(model.predict(mixed)["score"], scores, atol=1e-5)
 
 
-def test_blending_is_chosen_only_where_neighbours_tell_something(rng):
-    output = Output(finding="lesion", level="slice", threshold=0.5)
+def test_blending_is_chosen_only_where_neighbours_tell_something(rng, cohort):
+    target = BinaryTarget(settings={"name": "lesion"}, level="slice")
+    rules, everywhere = (
+        DecisionRules(sensitivity=0.85, threshold=None, blend_slices=True),
+        np.ones(12, bool),
+    )
 
     def chosen(truth):
-        logits = np.float32(2 * truth + rng.standard_normal((30, 12)))
-        volumes = [Volume(own, np.ones(12, bool), 5, truth) for own in logits]
-        return output.blended(volumes).blend
+        cases = []
+        for member in cohort.members[:30]:
+            logits = np.float32(2 * truth + rng.standard_normal(12))[:, None]
+            reading = ScanReading(logits, everywhere, 5, everywhere)
+            cases.append(LabelledReading(reading, member, truth[:, None]))
+        return target.calibrated(CalibrationData(cases, [], [], rules)).blend
 
     assert chosen(np.repeat([0.0, 1, 0], 4)) >= 0.3
     assert chosen(np.tile([0.0, 1, 0], 4)) == 0

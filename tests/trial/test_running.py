@@ -71,7 +71,7 @@ def test_a_saved_model_reproduces_its_predictions_in_a_new_process(finished, coh
 
 def test_unsampled_kspace_cannot_change_a_prediction(finished, cohort, rng):
     model, scan = finished.model("searched-25"), cohort.scan(0)
-    sampled = np.isin(scan.lines, model.card.acquisition.lines)
+    sampled = np.isin(scan.lines, model.card.protocol.masks[0])
     expected = model.predict(scan)
     for others in (0, np.nan, 1e9 * rng.standard_normal(scan.kspace.shape)):
         changed = replace(scan, kspace=np.where(sampled, scan.kspace, others).astype(np.complex64))
@@ -164,7 +164,7 @@ def test_adding_an_arm_reuses_the_rest_and_other_changes_need_force(
     retrained += 'sampling = { kind = "searched", rate = 0.25, candidates = 8, retrain = true }\n'
     longer = edited_study(extra=retrained)
     estimate = scantrial.dry_run(longer, cohort, folder)
-    assert estimate.stages_left == 3 * 3 + 1  # with its grade; it shares its training and search
+    assert estimate.stages_left == 3 + 3 + 2  # It shares its training and its search.
     assert estimate.seconds > sum(estimate.seconds_by_arm.values()) > 0
     assert [arm for arm, seconds in estimate.seconds_by_arm.items() if seconds] == ["again"]
     run = scantrial.run(longer, cohort, folder)

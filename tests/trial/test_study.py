@@ -2,6 +2,7 @@ import pytest
 
 import scantrial
 from scantrial import InputError, Study
+from scantrial.models.targets import build_targets
 from scantrial.trial.plan import make_plan
 
 
@@ -17,7 +18,6 @@ from scantrial.trial.plan import make_plan
         ('"kspace-net"', '"kspace-net"\nstart_from = "full"', "another kind of reader"),
         ('sampling = "full"', 'sampling = "full"\nstart_from = "searched-25"', "stands above"),
         ('sampling = "full"', 'sampling = "full"\ncontrast = [0, 0]', "each of the contrasts"),
-        ('sampling = "full"', 'sampling = "radial"\ncontrast = [0, 1]', "read from lines"),
         ('"kspace-net"', '{kind = "kspace-net-paper", context = 1}', "need magnitude = true"),
         ("rate = 0.25", f"rate = {[0.5] * 201}", "over 200 arms"),
         ("[reader]", '[frontier]\nreadouts = 4\nsampling = "full"\n[reader]', "readouts can vary"),
@@ -93,8 +93,9 @@ def test_only_short_scans_are_read_below_the_native_matrix(edited_study, cohort)
 def test_a_rule_makes_a_binary_target_and_keeps_the_unknown(manifest, tmp_path, rule, expected):
     cohort = scantrial.import_cohort(manifest, tmp_path / "cohort")
     arms = {"full": {"sampling": "full"}}
-    (finding,) = Study(targets=[{"name": "x"} | rule], reference="full", arms=arms).targets
-    truth = [finding.truth(member)[0] for member in cohort.members]
+    study = Study(targets=[{"name": "x"} | rule], reference="full", arms=arms)
+    (target,) = build_targets(study.targets[0].resolve(cohort), cohort)
+    truth = [target.labels(member)[0] for member in cohort.members]
     assert [None if value != value else value for value in truth] == expected
 
 

@@ -13,16 +13,20 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import scantrial
-from scantrial.protocol.trajectories import spokes
-from scantrial.learning import compiling, loop, samplers
+from scantrial.data.loader import load_source
 from scantrial.device import best_device, seeded
 from scantrial.networks import LAYOUTS
 from scantrial.physics.coils import simulated_sensitivities
 from scantrial.physics.encoding import Encoding
 from scantrial.physics.sparse import Sparse
+from scantrial.protocol.trajectories import spokes
 from scantrial.recon import solvers
-from scantrial.trial.fit import Fit
+from scantrial.simulation.forward import simulate
+from scantrial.simulation.preparation import prepare
+from scantrial.training import compilation, loop
+from scantrial.trial.fit import plan_fit
 from scantrial.trial.plan import make_plan
+from scantrial.trial.step import StepContext
 
 META = torch.device("meta")
 LINES = {"kind": "searched", "rate": 0.25}
@@ -43,7 +47,7 @@ ARMS = {
 }
 
 
-def first_stage(cohort, folder, arm):
+def plan_of(cohort, arm):
     study = scantrial.Study(
         targets=["lesion"],
         reference="arm",
@@ -52,10 +56,10 @@ def first_stage(cohort, folder, arm):
         training={"epochs": 1, "batch_size": 8},
         arms={"arm": arm},
     )
-    return next(iter(Fit(make_plan(study, cohort), "arm", 0, 0, folder).stages.values()))
+    return make_plan(study, cohort)
 
 
-def second_step(stage, watching):
+def second_step(plan, folder, watching):
     """Run a training until its second step is over, and that step within `watching`."""
 
     class Over(Exception):
@@ -68,10 +72,10 @@ def second_step(stage, watching):
         elif len(steps) == 3:
             raise Over
 
-    steps, stage.progress.advance = [], advance
+    steps = []
     try:
         with pytest.raises(Over):
-            stage.compute(stage)
+            plan_fit(plan, "arm").steps[0].compute(StepContext(folder, loop.Monitor(advance)))
     finally:
         if len(steps) >= 2:
             watching.__exit__(None, None, None)
@@ -118,7 +122,6 @@ def on_meta(monkeypatch):
         ours = name.startswith("scantrial.") and name != "scantrial.device"
         if ours and hasattr(module, "best_device"):
             monkeypatch.setattr(module, "best_device", lambda: META)
-    monkeypatch.setattr(samplers, "prefetched", lambda make, items: (make(own) for own in items))
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # it has none
     # The fused update, which keeps its count of steps on the device, refuses this one by name.
     monkeypatch.setattr(
@@ -136,7 +139,7 @@ def test_the_stand_in_notices_a_wait():
 
 @pytest.mark.parametrize("arm", ARMS)
 def test_a_training_step_never_waits_for_the_device(arm, cohort, tmp_path, on_meta):
-    second_step(first_stage(cohort, tmp_path, ARMS[arm]), no_blocking_copies())
+    second_step(plan_of(cohort, ARMS[arm]), tmp_path, no_blocking_copies())
 
 
 def test_a_sparse_matrix_is_transposed_alike_by_sorting(rng):
@@ -155,7 +158,7 @@ def test_compiled_blocks_compute_the_same_and_leave_the_network_as_it_was():
         graphs.append(graph)
         return graph
 
-    with torch.no_grad(), compiling.compiled(network, backend):
+    with torch.no_grad(), compilation.compiled(network, backend):
         found = network(images)
     assert len(graphs) == 3  # each block is one graph
     torch.testing.assert_close(found, network(images))
@@ -175,16 +178,17 @@ def cuda_never_waits():
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 @pytest.mark.parametrize("arm", ARMS)
 def test_nor_does_it_wait_for_a_real_gpu(arm, cohort, tmp_path):
-    second_step(first_stage(cohort, tmp_path, ARMS[arm]), cuda_never_waits())
+    second_step(plan_of(cohort, ARMS[arm]), tmp_path, cuda_never_waits())
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("arm", ARMS)
-def test_a_gpu_measures_what_the_cpu_does(arm, cohort, tmp_path, apart):
-    study = scantrial.Study(targets=["lesion"], reference="arm", arms={"arm": ARMS[arm]})
-    fit = Fit(make_plan(study, cohort), "arm", 0, 0, tmp_path)
-    slices = [(fit.scans.scan(0), index) for index in range(4)]
-    here, there = (fit.start.measure(slices, device=torch.device(on)) for on in ("cpu", "cuda"))
+def test_a_gpu_measures_what_the_cpu_does(arm, cohort, apart):
+    protocol = plan_fit(plan_of(cohort, ARMS[arm]), "arm").card.protocol
+    source = load_source(prepare(cohort.scan(0), protocol).slices(), protocol.matrix)
+    here, there = (
+        simulate(source.to(torch.device(name)), protocol).select(0, 0) for name in ("cpu", "cuda")
+    )
     assert apart(there.zero_filled().cpu(), here.zero_filled()) < 1e-3
 
 
@@ -205,7 +209,7 @@ def test_a_gpu_reconstructs_and_moves_a_trajectory_as_the_cpu_does(apart):
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:::torch")
 def test_a_compiled_study_finds_the_lesions_on_a_gpu(study, cohort, tmp_path, monkeypatch):
-    monkeypatch.setattr(compiling, "LEAST_STEPS", 1)
+    monkeypatch.setattr(compilation, "MIN_STEPS", 1)
     monkeypatch.setattr(loop, "CHECKPOINT_EVERY_S", 1)
     run = scantrial.run(study, cohort, tmp_path, jobs=1)
     assert run.results.device == best_device().type == "cuda"

@@ -5,16 +5,19 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import scantrial
-from scantrial.learning import device, muon, sharing
-from scantrial.trial.fit import Fit
+from scantrial.device import thread_limit
+from scantrial.models.readers.base import Reader
+from scantrial.training.distributed import process_group
+from scantrial.trial.fit import plan_fit
 from scantrial.trial.plan import make_plan
+from scantrial.trial.step import StepContext
 
 LINES = {"kind": "centre", "rate": 0.3}
 ARMS = {
@@ -43,26 +46,28 @@ def first_updates(cohort, folder):
             training={"epochs": 1, "batch_size": 8},
             arms={name: arm},
         )
-        fit = Fit(make_plan(study, cohort), name, 0, 0, folder)
-        reader, gradients, states = fit.reading.untrained(), [], []
+        step = plan_fit(make_plan(study, cohort), name).steps[0]
+        readers, gradients, states = [], [], []
 
-        def record(optimiser, *_, reader=reader, gradients=gradients, states=states):
+        def note_reader(module, _, readers=readers):
+            if isinstance(module, Reader):
+                readers.append(module)
+
+        def record(optimiser, *_, readers=readers, gradients=gradients, states=states):
             learning = [own for group in optimiser.param_groups for own in group["params"]]
             gradients.append(flat(own.grad for own in learning if own.grad is not None))
             states.append(flat(learning))
             if len(states) == 1:
-                states.append(flat(own for own in reader.buffers() if own.is_floating_point()))
+                states.append(flat(own for own in readers[0].buffers() if own.is_floating_point()))
             else:
                 raise Enough
 
         with (
             register_optimizer_step_pre_hook(record),
-            mock.patch.object(fit.reading, "untrained", return_value=reader),
-            mock.patch.object(device, "has_bfloat16", bool),
-            mock.patch.object(muon, "has_bfloat16", bool),
+            register_module_forward_pre_hook(note_reader),
             pytest.raises(Enough),
         ):
-            fit.stages["train"].compute(fit.stages["train"])
+            step.compute(StepContext(folder))
         found[name] = gradients[0], states[1], states[2] - states[0]
     return found
 
@@ -75,11 +80,11 @@ def flat(tensors):
 def test_two_processes_make_the_update_that_one_makes(cohort, tmp_path, apart, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
     command = [sys.executable, __file__, cohort.folder, tmp_path]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as other, device.threads(1):
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as other, thread_limit(1):
         try:
             alone = first_updates(cohort, tmp_path)
             assert other.stdout.readline()
-            with sharing.joined(0, 2, tmp_path / "meeting"):
+            with process_group(0, 2, tmp_path / "meeting"):
                 shared = first_updates(cohort, tmp_path)
         finally:
             other.kill()
@@ -92,6 +97,6 @@ def test_two_processes_make_the_update_that_one_makes(cohort, tmp_path, apart, m
 
 if __name__ == "__main__":
     print("ready", flush=True)
-    with device.threads(1), sharing.joined(1, 2, Path(sys.argv[2]) / "meeting"):
+    with thread_limit(1), process_group(1, 2, Path(sys.argv[2]) / "meeting"):
         first_updates(sys.argv[1], Path(sys.argv[2]))
     os._exit(0)

@@ -7,8 +7,8 @@ from torch import nn
 
 import scantrial
 from scantrial import InputError, Study
-from scantrial.protocol.sampling import Lines
 from scantrial.models.readers import custom
+from scantrial.protocol.sampling import Lines
 
 
 class Brightest(nn.Module):
@@ -35,10 +35,10 @@ def registry(monkeypatch):
     monkeypatch.setattr(custom, "_REGISTERED", {})
 
 
-def study(**keys):
+def study(targets=("lesion",), **keys):
     arm = {"sampling": "full", "reader": {"kind": "custom", "network": "mine"} | keys}
     tables = {"test_share": 0.4, "training": {"epochs": 5, "batch_size": 8, "learning_rate": 0.05}}
-    return Study(targets=["lesion"], reference="a", arms={"a": arm}, **tables)
+    return Study(targets=list(targets), reference="a", arms={"a": arm}, **tables)
 
 
 @pytest.mark.parametrize(("network", "given"), [(Brightest, "images"), (OfSamples, "measurement")])
@@ -55,15 +55,26 @@ def test_it_learns_and_its_model_opens_only_where_it_is_known(network, given, co
 def test_another_forward_pass_is_another_fit(monkeypatch):
     settings = custom.CustomSettings(kind="custom", network="mine")
     scantrial.register_network("mine", Brightest)
-    first = settings.fingerprint(custom.Shape(1))
-    assert settings.fingerprint(custom.Shape(1)) == first
+    first = settings.fingerprint(custom.ReaderShape(1), (16, 16))
+    assert settings.fingerprint(custom.ReaderShape(1), (16, 16)) == first
     monkeypatch.setattr(Brightest, "forward", Darkest.forward)
-    assert settings.fingerprint(custom.Shape(1)) != first
+    assert settings.fingerprint(custom.ReaderShape(1), (16, 16)) != first
+
+
+def test_a_network_that_gives_maps_learns_to_segment(cohort, tmp_path):
+    def build(channels, outputs):
+        return nn.Sequential(
+            nn.Conv2d(channels, 8, 3, padding=1), nn.ReLU(), nn.Conv2d(8, outputs, 1)
+        )
+
+    scantrial.register_network("mine", build)
+    run = scantrial.run(study(["mask"]), cohort, tmp_path)
+    assert run.results.arms["a"]["mask"].dice > 0.5
 
 
 def test_logits_of_the_wrong_shape_are_explained(cohort, tmp_path):
     scantrial.register_network("mine", lambda channels, logits: Brightest(channels, 5))
-    with pytest.raises(InputError, match=r"gave \(8, 5\).*logits of \(8, 1\)"):
+    with pytest.raises(InputError, match=r"gave \(2, 5\).*logits of \(2, 1\)"):
         scantrial.run(study(), cohort, tmp_path)
 
 

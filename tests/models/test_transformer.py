@@ -9,15 +9,18 @@ from pydantic import TypeAdapter
 from torch import nn
 
 from scantrial import Scan
-from scantrial.protocol.protocol import Acquisition
-from scantrial.protocol.sampling import Gaussian
-from scantrial.learning import loop, muon
+from scantrial.data.source import Labels
 from scantrial.device import seeded
-from scantrial.learning.task import outline_loss
-from scantrial.networks.transformer import TransformerBlock
 from scantrial.models.readers import ReaderSettings
-from scantrial.models.readers.base import Shape
+from scantrial.models.readers.base import ReaderOutput, ReaderShape
+from scantrial.models.targets.segmentation import SegmentationTarget
+from scantrial.networks.transformer import TransformerBlock
+from scantrial.protocol.protocol import full_protocol
+from scantrial.protocol.sampling import Gaussian
 from scantrial.recon.cine import CineLines, hybrid_of
+from scantrial.simulation.forward import measure_slices
+from scantrial.simulation.preparation import prepare
+from scantrial.training import loop, muon
 
 KINDS = {
     "kspace-transformer": {},
@@ -30,7 +33,7 @@ KINDS = {
 def reader_of(kind):
     with seeded(0):
         settings = TypeAdapter(ReaderSettings).validate_python({"kind": kind} | KINDS[kind])
-        reader = settings.build(Shape(3, structures=2, frames=3)).eval()
+        reader = settings.build(ReaderShape(3, structures=2, frames=3)).eval()
         for parameter in reader.parameters():  # heads start at zero, which would hide all else
             parameter.data += 0.05 * torch.randn_like(parameter)
     return reader
@@ -41,29 +44,33 @@ def cine(rng):
     kspace = rng.standard_normal((1, 1, 3, 4, 20, 18, 2)).view(complex)[..., 0].astype("c8")
     scan = Scan(kspace, np.ones(18, bool))
     sampling = Gaussian(kind="gaussian", acceleration=2)
-    return scan, Acquisition.full_scan([scan]).as_cine(3).drawn(sampling, rng)
+    full = full_protocol([scan])
+    masks = sampling.draw_cine(full.available_lines, 3, rng)
+    return scan, full.model_copy(update={"lines": (full.lines[0] * 3,)}).with_masks(masks)
+
+
+def measure(scan, protocol):
+    return measure_slices(prepare(scan, protocol).slices(), protocol)[0]
 
 
 @pytest.mark.parametrize("kind", KINDS)
 @torch.no_grad()
 def test_findings_ignore_unmeasured_lines_gain_and_the_order_of_coils(kind, cine, assert_close):
-    (scan, acquisition), reader = cine, reader_of(kind)
+    (scan, protocol), reader = cine, reader_of(kind)
     kspace = 1e-6 * scan.kspace[:, :, :, ::-1]
-    for frame, part in enumerate(acquisition.parts):
-        kspace[:, :, frame, ..., ~np.isin(scan.lines, part.lines)] = 7
-    found, again = (
-        reader.read(acquisition.measure([(own, 0)])) for own in (scan, replace(scan, kspace=kspace))
-    )
-    assert found.outlines.shape == (1, 3, 3, 20, 18)
+    for frame, mask in enumerate(protocol.masks):
+        kspace[:, :, frame, ..., ~np.isin(scan.lines, mask)] = 7
+    found, again = (reader(measure(own, protocol)) for own in (scan, replace(scan, kspace=kspace)))
+    assert found.segmentation.shape == (1, 3, 3, 20, 18)
     assert_close(again.logits.numpy(), found.logits.numpy(), 1e-3)
-    assert_close(again.outlines.numpy(), found.outlines.numpy(), 1e-3)
+    assert_close(again.segmentation.numpy(), found.segmentation.numpy(), 1e-3)
 
 
 @pytest.mark.parametrize("kind", ["kspace-transformer", "kmae"])
 @torch.no_grad()
 def test_filling_in_keeps_the_measured_lines_and_adds_the_others(kind, cine, assert_close):
-    scan, acquisition = cine
-    lines = CineLines.of(acquisition.measure([(scan, 0)]))
+    scan, protocol = cine
+    lines = CineLines.of(measure(scan, protocol).split())
     filled = hybrid_of(reader_of(kind).core.fill(lines).images)
     assert_close((filled * lines.taken[:, None, None]).numpy(), lines.values.numpy())
     assert filled.abs().sum(dim=(0, 2, 3)).min() > 1e-3
@@ -85,7 +92,10 @@ def test_frames_and_structures_that_nobody_outlined_teach_nothing():
     logits = torch.zeros(1, 2, 3, 4, 4, requires_grad=True)
     classes = torch.full((1, 2, 4, 4), -1)
     classes[0, 0] = 2 * torch.eye(4)
-    outline_loss(logits, classes, torch.tensor([[[True, False], [True, True]]])).backward()
+    labels = Labels(torch.zeros(1, 1), classes, torch.tensor([[[True, False], [True, True]]]))
+    mask = {"name": "mask", "kind": "mask", "label": [1]}
+    target = SegmentationTarget(settings=mask, regions=[mask], level="slice")
+    target.loss(ReaderOutput(torch.zeros(1, 0), None, logits), labels).backward()
     assert not logits.grad[0, 1].any()
     background, undrawn, drawn = logits.grad[0, 0, :, 0, 1]
     assert background == pytest.approx(undrawn.item()) and undrawn < 0 < drawn
@@ -113,7 +123,8 @@ def test_training_with_muon_resumes_exactly(tmp_path, monkeypatch):
             return network(images).float().square().mean()
 
         settings = loop.Training(optimiser="muon")
-        loop.train(network, loss, steps=6, settings=settings, seed=0, checkpoint=checkpoint)
+        monitor = loop.Monitor(checkpoint=checkpoint)
+        loop.train(network, loss, range(6), settings=settings, seed=0, monitor=monitor)
         return network[0].weight
 
     with pytest.raises(KeyboardInterrupt):

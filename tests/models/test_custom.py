@@ -63,9 +63,8 @@ def test_another_forward_pass_is_another_fit(monkeypatch):
 
 def test_a_network_that_gives_maps_learns_to_segment(cohort, tmp_path):
     def build(channels, outputs):
-        return nn.Sequential(
-            nn.Conv2d(channels, 8, 3, padding=1), nn.ReLU(), nn.Conv2d(8, outputs, 1)
-        )
+        layers = nn.Conv2d(channels, 8, 5, padding=2), nn.BatchNorm2d(8), nn.ReLU()
+        return nn.Sequential(*layers, nn.Conv2d(8, outputs, 5, padding=2))
 
     scantrial.register_network("mine", build)
     run = scantrial.run(study(["mask"]), cohort, tmp_path)

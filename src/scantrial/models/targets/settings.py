@@ -136,7 +136,9 @@ class TargetSettings(Settings):
             raise InputError(f"no outline has the label {absent[0]}. They have: {choices}.")
         if (self.margin or 0) >= 1:
             raise InputError(f"'{self.name}' needs a margin in Dice, such as 0.02.")
-        region = self.model_copy(update={"kind": MASK, "label": self.label or values})
+        region = self.model_copy(
+            update={"kind": MASK, "column": None, "label": self.label or values}
+        )
         if self.label or self.kind or len(values) == 1:
             return [region]
         if len(values) > MAX_STRUCTURES:

@@ -48,7 +48,7 @@ EXPORTS = {
     "reversed": lambda image: image[::-1],
     "flipped": lambda image: image[:, :, ::-1],
     "transposed": lambda image: image.swapaxes(1, 2),
-    "turned and trimmed": lambda image: np.rot90(image, axes=(1, 2))[:0:-2],
+    "rotated and trimmed": lambda image: np.rot90(image, axes=(1, 2))[:0:-2],
     "doubled in size": lambda image: image.repeat(2, axis=1).repeat(2, axis=2),
 }
 
@@ -71,12 +71,12 @@ def test_virtual_patients_are_not_taken_for_each_other(cohort):
         assert was_seen(member, everyone[index]) and not was_seen(member, others)
 
 
-def test_reordering_a_codes_words_equals_turning_its_slice(original):
+def test_reordering_a_codes_words_equals_reorienting_its_slice(original):
     scan = Signature.of(Scan.from_image(original[0]))
     for image in signature.orientations(original[0]):
-        turned = Signature.of(Scan.from_image(image))
-        apart = signature.distances(turned.slices, scan.slices).diagonal(axis1=1, axis2=2)
-        assert apart.max(axis=1).min() < 0.01
+        reoriented = Signature.of(Scan.from_image(image))
+        distances = signature.distances(reoriented.slices, scan.slices).diagonal(axis1=1, axis2=2)
+        assert distances.max(axis=1).min() < 0.01
 
 
 def test_a_signature_is_too_short_to_hold_a_picture(original):
@@ -112,10 +112,10 @@ def test_a_version_2_cohort_opens_and_its_signatures_are_those_of_today():
 @pytest.mark.parametrize("name", ["low.nii.gz", "low.npy"])
 def test_a_simulated_file_says_which_scan_it_came_from(original, save, tmp_path, name):
     source = save("a.nii", original[0])
-    made = simulate(source, LOW_FIELD, tmp_path / name)
+    simulated = simulate(source, LOW_FIELD, tmp_path / name)
     path = tmp_path / name
     pixels = np.load(path) if name.endswith("npy") else nibabel.load(path).get_fdata()
-    assert pixels.sum() == pytest.approx(made.image().sum(), rel=1e-4)
+    assert pixels.sum() == pytest.approx(simulated.image().sum(), rel=1e-4)
     assert was_seen(read_scan(path), [read_scan(source).fingerprint()])
     assert conflicts(tmp_path, f"patient,image\na,a.nii\nb,{name}\n") == [
         "row 3 has the same scan as row 2, re-exported or simulated."
@@ -138,9 +138,9 @@ def test_a_copied_mask_is_a_conflict_but_a_blank_or_a_box_is_not(original, save,
     box = np.zeros_like(mask)
     box[2:4, 10:20, 10:20] = 1
     masks = [mask, 255 * mask[::-1, :, ::-1], 0 * mask, 0 * mask, box, box]
-    for index, outline in enumerate(masks):
+    for index, patient_mask in enumerate(masks):
         save(f"{index}.nii", rng.random(mask.shape))
-        save(f"m{index}.nii", outline)
+        save(f"m{index}.nii", patient_mask)
     rows = "".join(f"p{index},{index}.nii,m{index}.nii\n" for index in range(len(masks)))
     assert conflicts(tmp_path, f"patient,image,mask\n{rows}") == [
         "row 3 has the same mask as row 2."

@@ -102,10 +102,10 @@ def test_a_mistake_in_the_manifest_stops_the_import_at_once(manifest, out, old, 
     assert not out.exists()
 
 
-@pytest.mark.parametrize("keep", [0, 20, 900])
-def test_one_bad_scan_is_listed_and_the_rest_are_kept(manifest, out, keep):
+@pytest.mark.parametrize("length_bytes", [0, 20, 900])
+def test_one_bad_scan_is_listed_and_the_rest_are_kept(manifest, out, length_bytes):
     bad = manifest.parent / "008.nii.gz"
-    bad.write_bytes(bad.read_bytes()[:keep])
+    bad.write_bytes(bad.read_bytes()[:length_bytes])
     cohort = import_cohort(manifest, out)
     assert cohort.patients == ["007", "x9"]
     assert [(s.source, "008.nii.gz" in s.reason) for s in cohort.skipped] == [("row 3", True)]
@@ -181,17 +181,16 @@ def test_slice_numbers_are_refused_for_a_volume_that_was_resliced(out, tmp_path,
 
 @pytest.mark.skipif(not hasattr(mmap.mmap, "madvise"), reason="this system takes no such advice")
 def test_the_disk_is_asked_for_the_lines_that_will_be_read_and_little_else(tmp_path, monkeypatch):
+    requests = []
+
     class Recording(mmap.mmap):
         def madvise(self, _, start, length):
-            asked.append(self[start : start + length])
+            requests.append(self[start : start + length])
 
     kspace = np.random.default_rng(0).random((2, 1, 1, 4, 256, 64)).astype(np.complex64)
     stored = store.store_scan(tmp_path / "scan", Scan(kspace, np.ones(64, bool)), None)
     monkeypatch.setattr(mmap, "mmap", Recording)
-    by_line, asked = (
-        store.open_scan(tmp_path / "scan", stored).kspace[1, 0, 0].transpose(2, 0, 1),
-        [],
-    )
+    by_line = store.open_scan(tmp_path / "scan", stored).kspace[1, 0, 0].transpose(2, 0, 1)
     store.fetch_lines(by_line, np.array([3, 30, 31, 63]))
-    held = [n for n in range(64) if any(by_line[n].tobytes() in own for own in asked)]
-    assert {3, 30, 31, 63} <= set(held) and len(held) <= 8 and len(asked) == 3
+    fetched = [n for n in range(64) if any(by_line[n].tobytes() in request for request in requests)]
+    assert {3, 30, 31, 63} <= set(fetched) and len(fetched) <= 8 and len(requests) == 3

@@ -27,8 +27,8 @@ def test_the_phase_is_smooth(brain):
 @pytest.mark.parametrize("scale", [1e-6, 1e6])
 def test_the_phase_depends_on_neither_units_nor_other_slices(brain, scale):
     expected = Scan.from_image(brain).kspace[2:]
-    found = Scan.from_image(brain[2:] * scale).kspace / scale
-    np.testing.assert_allclose(found, expected, atol=1e-5 * np.abs(expected).max())
+    kspace = Scan.from_image(brain[2:] * scale).kspace / scale
+    np.testing.assert_allclose(kspace, expected, atol=1e-5 * np.abs(expected).max())
 
 
 @pytest.mark.parametrize("padded", [64, 96, 128])
@@ -46,10 +46,10 @@ def test_a_z_scored_image_is_not_taken_for_a_magnitude(brain):
 def test_virtual_lesions_are_bright_varied_and_in_the_brain():
     sizes = []
     for seed in range(12):
-        scan, outline = virtual_patient(np.random.default_rng(seed), lesions=1, matrix=64)
-        tissues = {name: share.astype(float) for name, share in scan.tissues.items()}
+        scan, segmentation = virtual_patient(np.random.default_rng(seed), lesions=1, matrix=64)
+        tissues = {name: fraction.astype(float) for name, fraction in scan.tissues.items()}
         assert 0.99 < sum(tissues.values()).max() < 1.01
-        lesion, image = outline[:, 0] > 0, scan.image()[:, 0, 0]
+        lesion, image = segmentation[:, 0] > 0, scan.image()[:, 0, 0]
         assert tissues["scalp"][lesion].max() < 0.01
         assert image[lesion].mean() > image[tissues["white"] > 0.9].mean()
         assert image[tissues["white"] > 0.9].mean() > 2 * image[tissues["csf"] > 0.9].mean()

@@ -6,21 +6,29 @@ from contextlib import contextmanager
 
 
 class InputError(Exception):
-    """A mistake that the user can put right. The message names the file, cause and remedy."""
+    """A mistake that the user can put right. The message names the file, cause and remedy.
+
+    Example:
+        >>> try:
+        ...     scantrial.read_scan("missing.nii")
+        ... except scantrial.InputError as error:
+        ...     print(error)
+        missing.nii does not exist. Check the path.
+    """
 
 
-def suggest(given: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest choice, or lists them if none is near."""
-    by_folded = {choice.casefold(): choice for choice in choices}
-    if near := difflib.get_close_matches(given.casefold(), by_folded, n=1):
-        return f"Did you mean '{by_folded[near[0]]}'?"
-    return f"Choose from: {listing(list(by_folded.values()))}."
+def suggest(typed: str, choices: Iterable[str]) -> str:
+    """Return a sentence that offers the choice nearest to what was typed, or else lists all."""
+    by_lower_case = {choice.casefold(): choice for choice in choices}
+    if nearest := difflib.get_close_matches(typed.casefold(), by_lower_case, n=1):
+        return f"Did you mean '{by_lower_case[nearest[0]]}'?"
+    return f"Choose from: {listing(list(by_lower_case.values()))}."
 
 
-def listing(items: Sequence[str], most: int = 12, separator: str = ", ") -> str:
-    """The first few items, then a count of the rest."""
-    rest = [f"and {len(items) - most} more"] if len(items) > most else []
-    return separator.join([*items[:most], *rest])
+def listing(items: Sequence[str], max_items: int = 12, separator: str = ", ") -> str:
+    """Join the first few items, and count the rest: "a, b, and 3 more"."""
+    rest = [f"and {len(items) - max_items} more"] if len(items) > max_items else []
+    return separator.join([*items[:max_items], *rest])
 
 
 @contextmanager

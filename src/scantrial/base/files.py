@@ -1,4 +1,4 @@
-"""Reading and writing files so that a crash or a slip loses nothing."""
+"""Reading and writing files so that neither a crash nor a mistyped command loses anything."""
 
 import errno
 import hashlib
@@ -20,16 +20,16 @@ from scantrial.base.errors import InputError
 from scantrial.base.migrations import migrate
 
 PathLike = str | os.PathLike[str]
-SCRATCH = ".partial-"  # starts the name of whatever is not yet whole
+SCRATCH = ".partial-"  # the prefix of files and folders that are still being written
 
 
 def expanded(typed: str) -> Path:
-    """A path from a table or a study, where `~/` is the home folder."""
+    """Return the path typed in a table or a study, where `~/` is the home folder."""
     return Path(typed).expanduser() if typed.startswith("~/") else Path(typed)
 
 
 def read_text(path: Path, limit_mb: float) -> str:
-    """The text of a UTF-8 file of at most `limit_mb` megabytes."""
+    """Read a UTF-8 file of at most `limit_mb` megabytes."""
     if not path.is_file():
         cause = "is a folder, where a file is needed" if path.is_dir() else "does not exist"
         raise InputError(f"{path} {cause}. Check the path.")
@@ -44,7 +44,7 @@ def read_text(path: Path, limit_mb: float) -> str:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    """The tables of a TOML file of up to 1 MB."""
+    """Read a TOML file of at most 1 MB."""
     try:
         return tomllib.loads(read_text(path, limit_mb=1).replace("\N{NO-BREAK SPACE}", " "))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
@@ -56,9 +56,11 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 @contextmanager
 def replacing(path: Path, shared: bool = False) -> Iterator[Path]:
-    """Yield a scratch path, which takes the place of `path` once it is whole.
+    """Yield a scratch path to write to, which replaces `path` only if the block succeeds.
 
-    If `shared`, other processes may be writing the same path, and each gets a scratch of its own.
+    Args:
+        shared: whether other processes may be writing the same path. Each then gets a different
+            scratch path.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = own_scratch(path) if shared else path.with_name(SCRATCH + path.name)
@@ -70,7 +72,7 @@ def replacing(path: Path, shared: bool = False) -> Iterator[Path]:
 
 
 def own_scratch(path: Path) -> Path:
-    """A name beside `path` that no other process has."""
+    """Return a scratch path beside `path` that no other process uses."""
     return path.with_name(f"{SCRATCH}{secrets.token_hex(6)}-{path.name}")
 
 
@@ -84,12 +86,12 @@ def remove_scratch(folder: Path) -> None:
 
 
 def is_disk_full(error: BaseException) -> bool:
-    """Whether the disk, or the user's quota of it, has run out."""
+    """Return whether an error means that the disk, or the user's quota of it, is full."""
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def write_bytes(path: Path, content: bytes) -> None:
-    """Write a file whole or not at all, even if the machine fails or another process writes it too."""
+    """Write a file atomically, even if the machine fails or another process writes it too."""
     with replacing(path, shared=True) as scratch, scratch.open("wb") as file:
         file.write(content)
         file.flush()
@@ -97,7 +99,7 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Write UTF-8 text, whole or not at all."""
+    """Write UTF-8 text atomically."""
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
 
@@ -138,11 +140,13 @@ def refuse_replacing_inputs(outputs: Iterable[PathLike], inputs: Iterable[PathLi
     if not existing:
         return
     sources = {Path(path).resolve() for path in inputs if path is not None and Path(path).exists()}
-    source_ids = set(map(_file_id, sources))
-    enclosing_ids = set(map(_file_id, {folder for path in sources for folder in path.parents}))
+    enclosing_folders = {folder for path in sources for folder in path.parents}
+    source_ids = {_file_id(path) for path in sources}
+    enclosing_ids = {_file_id(folder) for folder in enclosing_folders}
     for out in existing:
-        places = (out, *out.resolve().parents)
-        if _file_id(out) in enclosing_ids or not source_ids.isdisjoint(map(_file_id, places)):
+        holds_an_input = _file_id(out) in enclosing_ids
+        is_in_an_input = any(_file_id(path) in source_ids for path in (out, *out.resolve().parents))
+        if holds_an_input or is_in_an_input:
             raise InputError(
                 f"{out} is part of this command's input, which is never replaced, even with "
                 "--force. Write to another place."
@@ -150,6 +154,7 @@ def refuse_replacing_inputs(outputs: Iterable[PathLike], inputs: Iterable[PathLi
 
 
 def _file_id(path: Path) -> tuple[int, int]:
+    """Return the device and inode, which are the same under every name and link of a file."""
     status = path.stat()
     return status.st_dev, status.st_ino
 
@@ -174,9 +179,10 @@ def refuse_replacing_foreign(path: Path, mark: str) -> None:
 
 def without_folders(message: str, paths: Iterable[Path]) -> str:
     """Return a message without the absolute folders that these files lie in, fit to be shared."""
-    places = {form for path in paths for form in (path.absolute(), path.resolve())}
-    folders = {folder for place in places for folder in place.parents if folder.name}
+    full_paths = {form for path in paths for form in (path.absolute(), path.resolve())}
+    folders = {folder for place in full_paths for folder in place.parents if folder.name}
     for folder in sorted(folders, key=lambda folder: len(folder.parts), reverse=True):
+        # A folder is dropped where it leads a path, and cut to its name where it stands alone.
         pattern = rf"(?<![\w.]){re.escape(str(folder))}({re.escape(os.sep)}|(?=:| \w+ ))"
         message = re.sub(pattern, lambda match: "" if match[1] else Path(match[0]).name, message)
     return message
@@ -184,7 +190,12 @@ def without_folders(message: str, paths: Iterable[Path]) -> str:
 
 @contextmanager
 def owning(folder: Path, kind: str, force: bool) -> Iterator[None]:
-    """Hold an output folder of this kind (cohort, run) against other processes."""
+    """Create an output folder, mark it as scantrial's, and lock it against other processes.
+
+    Args:
+        kind: what the folder holds, such as "cohort" or "run".
+        force: whether to accept a folder that already holds other files.
+    """
     marker = folder / f".scantrial-{kind}"
     if folder.is_file():
         raise InputError(f"{folder} is a file. Give a folder for the {kind}.")
@@ -212,7 +223,7 @@ def owning(folder: Path, kind: str, force: bool) -> Iterator[None]:
 
 
 def is_held(folder: Path, kind: str) -> bool:
-    """Whether some process is `owning` this folder."""
+    """Return whether some process has locked this output folder."""
     if (lock := folder / f".scantrial-{kind}" / "lock").exists():
         try:
             with suppress(PermissionError), filelock.FileLock(lock, blocking=False):
@@ -223,12 +234,12 @@ def is_held(folder: Path, kind: str) -> bool:
 
 
 def digest(*parts: object) -> str:
-    """A short, stable name for anything that JSON can hold."""
+    """Return a short hash, the same in every process, of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
 
 
 class Document(BaseModel):
-    """A JSON file of scantrial's own, which carries the version of its format."""
+    """A JSON file that scantrial stores in a folder, with the kind and version of its format."""
 
     KIND: ClassVar[str]
     FILE: ClassVar[str]
@@ -241,12 +252,12 @@ class Document(BaseModel):
 
     def write(self, folder: Path) -> None:
         """Write this document into its folder."""
-        head = {"format": f"scantrial-{self.KIND}", "version": self.VERSION}
-        write_text(folder / self.FILE, json.dumps(head | self.model_dump(mode="json"), indent=1))
+        header = {"format": f"scantrial-{self.KIND}", "version": self.VERSION}
+        write_text(folder / self.FILE, json.dumps(header | self.model_dump(mode="json"), indent=1))
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        """Read the document of this kind that a folder holds."""
+        """Read the folder's document of this kind, migrating it if it is of an older version."""
         path = folder / cls.FILE
         if not path.is_file():
             raise InputError(f"{folder} is not a scantrial {cls.KIND}: it has no {cls.FILE}.")

@@ -19,13 +19,14 @@ class PatientIds:
 
     def find(self, patient: str) -> str | None:
         """Return the first spelling that was added of this ID, or None."""
-        searched, _ = _keys(patient)
-        return next((self._by_key[key] for key in searched if key in self._by_key), None)
+        search_keys, _ = _keys(patient)
+        return next((self._by_key[key] for key in search_keys if key in self._by_key), None)
 
     def add(self, patient: str) -> str:
         """Add an ID, and return the first spelling that was added of it."""
         first = self.find(patient) or patient
-        for key in _keys(patient)[1]:
+        _, storage_keys = _keys(patient)
+        for key in storage_keys:
             self._by_key.setdefault(key, first)
         return first
 
@@ -35,13 +36,17 @@ def _keys(patient: str) -> tuple[list[tuple[str, ...]], list[tuple[str, ...]]]:
     text = unicodedata.normalize("NFKC", patient).strip().casefold()
     text = re.sub(r"^(\d+)[.,]0+$", r"\1", text)  # a spreadsheet took the ID for a number
     parts = re.findall(r"\d+|[^\W\d_]+", text) or [text]
-    joined = _unpadded("".join(parts))
-    grouped = "".join(f"<{_unpadded(part)}>" if part.isdigit() else part for part in parts)
-    kinds = ["grouped digits", "plain digits"]
-    if "><" not in grouped:
-        kinds.reverse()
-    return [("exact", grouped), (kinds[1], joined)], [("exact", grouped), (kinds[0], joined)]
+    joined = _strip_leading_zeros("".join(parts))
+    grouped = "".join(
+        f"<{_strip_leading_zeros(part)}>" if part.isdigit() else part for part in parts
+    )
+    exact_key = ("exact", grouped)
+    grouped_key, plain_key = ("grouped digits", joined), ("plain digits", joined)
+    # An ID with separators between its digits matches one without, but not one split elsewhere.
+    if "><" in grouped:
+        return [exact_key, plain_key], [exact_key, grouped_key]
+    return [exact_key, grouped_key], [exact_key, plain_key]
 
 
-def _unpadded(text: str) -> str:
+def _strip_leading_zeros(text: str) -> str:
     return re.sub(r"(?<!\d)0+(?=\d)", "", text)

@@ -9,7 +9,7 @@ from rich.console import Console
 
 
 class Progress:
-    """One bar on a terminal; elsewhere a line as each part begins. Silent unless `shown`."""
+    """A bar on a terminal, and elsewhere a line as each part begins. Silent unless `shown`."""
 
     def __init__(self, total: float = 1, shown: bool = False) -> None:
         self._console = Console(stderr=True, quiet=not shown, markup=False, highlight=False)
@@ -37,22 +37,23 @@ class Progress:
         """Name the part that is starting."""
         self._bar.update(self._task, description=description)
         if self._bar.disable:
-            self._console.print(f"{description}  {self._left()}".rstrip())
+            self._console.print(f"{description}  {self._describe_time_left()}".rstrip())
 
     def advance(self, work: float = 1) -> None:
         """Count some of the total as done."""
         self._done += work
-        self._bar.update(self._task, completed=self._done, left=self._left())
+        self._bar.update(self._task, completed=self._done, left=self._describe_time_left())
 
-    def _left(self) -> str:
+    def _describe_time_left(self) -> str:
         if not self._done:
             return ""
         rate = self._done / (time.monotonic() - self._started)
-        return f"about {duration(max(self._total - self._done, 0) / rate)} left"
+        remaining_s = max(self._total - self._done, 0) / rate
+        return f"about {duration(remaining_s)} left"
 
 
 def duration(seconds: float) -> str:
-    """A length of time as people say it."""
+    """Format a length of time in seconds, minutes or hours, whichever reads best."""
     if seconds < 120:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

@@ -16,10 +16,10 @@ class Settings(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _check_keys(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        table = plain_keys(given)
+    def _check_keys(cls, table: Any) -> Any:
+        if not isinstance(table, dict):
+            return table
+        table = plain_keys(table)
         for key in table:
             if key not in cls.model_fields:
                 raise ValueError(f"unknown key '{key}'. {suggest(key, cls.model_fields)}")
@@ -27,16 +27,16 @@ class Settings(BaseModel):
 
 
 def plain_keys(table: dict[str, Any]) -> dict[str, Any]:
-    """The table with its keys as the settings spell them."""
-    plain = {_plain(key): value for key, value in table.items()}
-    if len(plain) < len(table):
+    """Return the table with its keys in lower case, and with `_` for `-`."""
+    normalised = {_normalise_key(key): value for key, value in table.items()}
+    if len(normalised) < len(table):
         raise ValueError("a key is given twice, in two spellings. Keep one.")
-    return plain
+    return normalised
 
 
-def with_kind(given: Any) -> Any:
+def with_kind(value: Any) -> Any:
     """Let `"full"` stand for `{ kind = "full" }`, in any letter case."""
-    table = {"kind": given} if isinstance(given, str) else given
+    table = {"kind": value} if isinstance(value, str) else value
     if isinstance(table, dict):
         table = plain_keys(table)
         if isinstance(table.get("kind"), str):
@@ -44,22 +44,23 @@ def with_kind(given: Any) -> Any:
     return table
 
 
-def _as_fraction(given: Any) -> Any:
-    if isinstance(given, str) and given.strip().endswith("%"):
-        return float(given.strip()[:-1]) / 100
-    if isinstance(given, int | float) and 1 < given <= 100:
-        raise ValueError(f"this is a fraction. For {given:g}%, write {given / 100:g}.")
-    return given
+def _parse_fraction(value: Any) -> Any:
+    """Read "8%" as 0.08, and refuse a bare 8, which was probably meant as a percentage."""
+    if isinstance(value, str) and value.strip().endswith("%"):
+        return float(value.strip()[:-1]) / 100
+    if isinstance(value, int | float) and 1 < value <= 100:
+        raise ValueError(f"this is a fraction. For {value:g}%, write {value / 100:g}.")
+    return value
 
 
-Fraction = Annotated[float, BeforeValidator(_as_fraction), Field(ge=0, le=1)]
+Fraction = Annotated[float, BeforeValidator(_parse_fraction), Field(ge=0, le=1)]
 SettingsT = TypeVar("SettingsT", bound=Settings)
 
 
-def validated(kind: type[SettingsT], table: dict[str, Any], source: object) -> SettingsT:
-    """Check a table against `kind`; mistakes are reported as found in `source`."""
+def validated(settings_type: type[SettingsT], table: dict[str, Any], source: object) -> SettingsT:
+    """Return a table as validated settings, or raise all its mistakes, naming `source`."""
     try:
-        return kind.model_validate(table)
+        return settings_type.model_validate(table)
     except ValidationError as error:
         problems = [_explain(detail, table) for detail in error.errors()]
     raise_problems(source, problems)
@@ -85,6 +86,7 @@ def without_absolute_paths(settings: SettingsT) -> SettingsT:
 
 
 def _explain(error: ErrorDetails, table: Any) -> str:
+    """Word one of pydantic's errors for the user who typed `table`."""
     context = error.get("ctx", {})
     match error["type"]:
         case "value_error":
@@ -103,13 +105,13 @@ def _explain(error: ErrorDetails, table: Any) -> str:
 
 
 def _typed_keys(error: ErrorDetails, table: Any) -> list[str]:
-    """The error's place, without the kinds that pydantic puts between the user's keys."""
+    """Return the keys that lead to an error, without the union tags that pydantic inserts."""
     keys = []
     for part in error["loc"]:
         if isinstance(table, dict):
-            table = {_plain(key): value for key, value in table.items()}
-        if isinstance(table, dict) and _plain(str(part)) in table:
-            table = table[_plain(str(part))]
+            table = {_normalise_key(key): value for key, value in table.items()}
+        if isinstance(table, dict) and _normalise_key(str(part)) in table:
+            table = table[_normalise_key(str(part))]
         elif isinstance(table, list) and isinstance(part, int) and part < len(table):
             table = table[part]
         elif error["type"] != "missing" or part != error["loc"][-1]:
@@ -118,5 +120,5 @@ def _typed_keys(error: ErrorDetails, table: Any) -> list[str]:
     return keys
 
 
-def _plain(key: str) -> str:
+def _normalise_key(key: str) -> str:
     return key.strip().lower().replace("-", "_")

@@ -13,35 +13,43 @@ from scantrial.base.files import Document, PathLike
 from scantrial.data.scan import Scan
 from scantrial.data.signature import Signature
 from scantrial.data.store import StoredScan, open_scan, open_segmentation
-from scantrial.data.targets import LESION, Box, Labels, Segmentation, Target, describe_targets
+from scantrial.data.targets import LESION, Box, ScanLabels, Segmentation, Target, describe_targets
 
 
 class Member(BaseModel):
-    """One scan of a cohort. `visit` counts a patient's scans from 0, in the source's order."""
+    """One scan of a cohort, with its labels.
+
+    Attributes:
+        visit: its number among the patient's scans, from 0, in the order of the import.
+        source: how messages name its origin, such as "row 4".
+        folder: the name of its folder under the cohort's `scans/`.
+        boxes: the bounding boxes of each target.
+    """
 
     patient: str
     visit: int
     source: str
     folder: str = Field(pattern=r"^[0-9a-f]+$")
-    labels: Labels
+    labels: ScanLabels
     boxes: dict[str, list[Box]]
     scan: StoredScan
-    _unsigned_in: Path | None = None  # where its arrays are, if they were stored with no signature
+    _array_folder: Path | None = None  # set only if the scan was stored with no signature
 
     def signature(self) -> Signature | None:
         """Return the signature of its anatomy. A version 1 cohort's is computed when first used."""
-        if self.scan.signature is None and self._unsigned_in is not None:
-            anatomy = Signature.of(open_scan(self._unsigned_in, self.scan))
+        if self.scan.signature is None and self._array_folder is not None:
+            anatomy = Signature.of(open_scan(self._array_folder, self.scan))
             self.scan.signature = anatomy.to_text() if anatomy else ""
         return Signature.from_text(self.scan.signature) if self.scan.signature else None
 
     def largest_lesions_mm2(self, target: str) -> dict[int, float]:
-        """By slice, the area of the largest outline or box of this target, where there is one."""
-        if target in self.boxes and (pixel := self.scan.pixel_mm2):
-            boxes = sorted(self.boxes[target], key=lambda box: box.height * box.width)
-            return {box.slice: box.height * box.width * pixel for box in boxes}
-        areas = self.scan.lesion_areas_mm2 if target == LESION else None
-        return {index: own[0] for index, own in enumerate(areas or []) if own}
+        """Return the area of this target's largest lesion or box, for each slice that has one."""
+        if target in self.boxes and (pixel_mm2 := self.scan.pixel_mm2):
+            smallest_first = sorted(self.boxes[target], key=lambda box: box.height * box.width)
+            return {box.slice: box.height * box.width * pixel_mm2 for box in smallest_first}
+        if target != LESION or self.scan.lesion_areas_mm2 is None:
+            return {}
+        return {index: areas[0] for index, areas in enumerate(self.scan.lesion_areas_mm2) if areas}
 
 
 class Skipped(BaseModel):
@@ -63,7 +71,21 @@ class CohortIndex(Document):
 
 
 class Cohort:
-    """A cohort folder, as made by `import_cohort` or `virtual_cohort`."""
+    """Scans and their targets, in a folder written by `import_cohort` or `virtual_cohort`.
+
+    Args:
+        folder: the cohort's folder. Only its index is read until a scan is asked for.
+
+    Attributes:
+        members: each scan's patient and labels. Methods take an index into this list.
+        skipped: what the import left out, with the reasons.
+        notes: what the import assumed, which reports repeat.
+        conflicts: the scans and masks that two patients share. No study runs while there are any.
+
+    Example:
+        >>> cohort = scantrial.Cohort("cohorts/mine")  # doctest: +SKIP
+        >>> image = cohort.scan(0).image()  # doctest: +SKIP
+    """
 
     def __init__(self, folder: PathLike) -> None:
         self.folder = Path(folder)
@@ -71,11 +93,11 @@ class Cohort:
         self.members = index.members
         for member in self.members:
             if member.scan.signature is None:
-                member._unsigned_in = self.folder.joinpath("scans", member.folder)
+                member._array_folder = self.folder.joinpath("scans", member.folder)
         self.skipped = index.skipped
         self.notes = index.notes
         self.conflicts = index.conflicts
-        self._outline_fingerprints: dict[int, str] = {}
+        self._segmentation_fingerprints: dict[int, str] = {}
         self._voxels_mm: dict[int, tuple[float, ...] | None] = {}
 
     def __len__(self) -> int:
@@ -86,7 +108,7 @@ class Cohort:
 
     @staticmethod
     def is_at(path: Path) -> bool:
-        """Whether this path is a cohort's folder."""
+        """Return whether this path is a cohort's folder."""
         return (path / CohortIndex.FILE).is_file()
 
     @cached_property
@@ -102,42 +124,46 @@ class Cohort:
         return describe_targets(member.labels for member in self.members)
 
     def scan(self, index: int) -> Scan:
-        """A member's scan, memory-mapped: indexing its k-space reads only that part."""
+        """Open a member's scan. Its k-space is memory-mapped, so indexing reads only that part."""
         member = self.members[index]
         return open_scan(self.folder.joinpath("scans", member.folder), member.scan)
 
     def voxel_mm(self, index: int) -> tuple[float, ...] | None:
-        """That of a member's scan, which is opened only once for it."""
+        """Return the spacing of a member's rows, columns and slices, if it is known."""
         if index not in self._voxels_mm:
             self._voxels_mm[index] = self.scan(index).voxel_mm
         return self._voxels_mm[index]
 
     def segmentation(self, index: int) -> Segmentation | None:
-        """A member's outlines (slices, frames, rows, columns), on the grid of its image."""
+        """Open a member's label map (slices, frames, rows, columns), on the grid of its image."""
         member = self.members[index]
         return open_segmentation(self.folder.joinpath("scans", member.folder), member.scan)
 
     @cached_property
     def outline_labels(self) -> tuple[int, ...]:
-        """The values above 0 that any outline has."""
-        outlines = (self.segmentation(index) for index in range(len(self)))
-        found = {int(n) for own in outlines if own is not None for n in np.unique(own[own > 0])}
-        return tuple(sorted(found))
+        """The labels above 0 that occur in any segmentation."""
+        labels: set[int] = set()
+        for index in range(len(self)):
+            segmentation = self.segmentation(index)
+            if segmentation is not None:
+                labels.update(np.unique(segmentation[segmentation > 0]).tolist())
+        return tuple(sorted(labels))
 
     def outline_fingerprint(self, index: int) -> str:
-        """Changes if a member's outlines do."""
-        if index not in self._outline_fingerprints:
-            outlines = self.segmentation(index)
-            content = b"" if outlines is None else outlines.data
-            self._outline_fingerprints[index] = hashlib.sha256(content).hexdigest()[:24]
-        return self._outline_fingerprints[index]
+        """Return a hash of a member's segmentation."""
+        if index not in self._segmentation_fingerprints:
+            segmentation = self.segmentation(index)
+            content = b"" if segmentation is None else segmentation.data
+            self._segmentation_fingerprints[index] = hashlib.sha256(content).hexdigest()[:24]
+        return self._segmentation_fingerprints[index]
 
     def outline(self, index: int, target: str, slice_index: int) -> NDArray[np.bool_]:
-        """(rows, columns) where a target was outlined or boxed on one slice."""
+        """Return the binary mask (rows, columns) of a target's segmentation or boxes on a slice."""
         member, segmentation = self.members[index], self.segmentation(index)
         if target == LESION and segmentation is not None:
             return np.asarray((segmentation[slice_index] > 0).any(axis=0))
-        inside = np.zeros(member.scan.image_shape, bool)
-        for number, top, left, height, width in member.boxes.get(target, []):
-            inside[max(top, 0) : top + height, max(left, 0) : left + width] |= number == slice_index
-        return inside
+        mask = np.zeros(member.scan.image_shape, bool)
+        for box_slice, top, left, height, width in member.boxes.get(target, []):
+            if box_slice == slice_index:
+                mask[max(top, 0) : top + height, max(left, 0) : left + width] = True
+        return mask

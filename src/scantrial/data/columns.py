@@ -28,36 +28,36 @@ _HINTS_AT_IDENTIFIER = re.compile(
 
 
 def read_targets(
-    table: Table, others: Collection[str | None], source: Listing
+    table: Table, other_columns: Collection[str | None], source: Listing
 ) -> dict[str, list[Value]]:
     """Return the values of each column that is to be stored, and note those that are left out.
 
     Args:
         table: a manifest or label table, with a column `patient`.
-        others: the columns that are no targets, such as `image`.
+        other_columns: the columns that are not targets, such as `image`.
         source: the import, which says what columns the user asked for and takes the note.
     """
     patients = table.names("patient").tolist()
     targets: dict[str, list[Value]] = {}
     left_out = []
     for name in table.cells:
-        if name == "patient" or name in others:
+        if name == "patient" or name in other_columns:
             continue
         source.table_columns.add(name)
         if name in source.keep_columns or _is_plainly_a_target(table, name, patients):
             targets[name] = table.values(name)
         else:
-            left_out.append(f"'{name}'{_stray_text(table, name)}")
+            left_out.append(f"'{name}'{_describe_stray_text(table, name)}")
     if left_out:
         source.notes.append(
             "These columns were not stored, as they are not plainly targets and might identify "
-            f"patients: {listing(left_out, most=100)}. To store one, import with "
+            f"patients: {listing(left_out, max_items=100)}. To store one, import with "
             "--keep-column NAME (in Python, keep_columns)."
         )
     return targets
 
 
-def _stray_text(table: Table, name: str) -> str:
+def _describe_stray_text(table: Table, name: str) -> str:
     """Return a remark on the first cell of text in a column of numbers, or else nothing."""
     cells = table.cells[name][~table.unknown(name)]
     is_number = cells.str.fullmatch(r"[-+]?[\d.,]+%?").astype(bool)
@@ -83,30 +83,33 @@ def _is_plainly_a_target(table: Table, name: str, patients: Sequence[str]) -> bo
     # it changes from slice to slice.
     by_patient = set(known)
     describes_slices = "slice" in table and len(by_patient) > 1.5 * len(dict(known))
-    return _are_categories(
-        Counter(value for _, value in (known if describes_slices else by_patient))
-    )
+    occurrences = known if describes_slices else by_patient
+    return _are_categories(Counter(value for _, value in occurrences))
 
 
-def _are_quantities(numbers: Sequence[float], name: str, patients: int) -> bool:
-    """Whether these are unlike record numbers, phone numbers, postcodes and dates."""
+def _are_quantities(numbers: Sequence[float], name: str, num_patients: int) -> bool:
+    """Return whether these are unlike record numbers, phone numbers, postcodes and dates."""
     if not numbers or _ENDS_IN_UNIT.search(name):
         return True
     whole = [abs(number) for number in numbers if number == round(number)]
-    is_long = 2 * sum(number >= 1000 for number in whole) >= len(numbers)
+    are_mostly_long = 2 * sum(number >= 1000 for number in whole) >= len(numbers)
     distinct = set(whole)
-    counts_patients = len(distinct) == patients >= 10 and max(whole) - min(whole) == patients - 1
-    return not (is_long or counts_patients or max(map(abs, numbers)) >= 1e6)
+    counts_patients = (
+        len(distinct) == num_patients >= 10 and max(whole) - min(whole) == num_patients - 1
+    )
+    return not (are_mostly_long or counts_patients or max(map(abs, numbers)) >= 1e6)
 
 
 def _are_categories(counts: Counter[float | str]) -> bool:
-    """Whether these are a few short labels that patients share, however small the table."""
+    """Return whether these are a few short labels that patients share, however small the table."""
     labels = [value if isinstance(value, str) else f"{value:g}" for value in counts]
     if len(labels) > MAX_CATEGORIES:
         return False
     if all(_GRADE.fullmatch(label) for label in labels):
         return True
-    if any(len(x.split()) > MAX_CATEGORY_WORDS or _DATE_OR_CONTACT.search(x) for x in labels):
+    if any(len(label.split()) > MAX_CATEGORY_WORDS for label in labels):
+        return False
+    if any(_DATE_OR_CONTACT.search(label) for label in labels):
         return False
     unshared = sum(count == 1 for count in counts.values())
     return 2 * unshared <= len(labels) and len(labels) > 1

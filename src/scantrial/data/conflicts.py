@@ -14,29 +14,29 @@ def find_conflicts(imported: Sequence[tuple[Entry, Member]]) -> list[str]:
     Only the user knows which of the two is right. Scans that were generated, and not read from
     files, are compared by their fingerprints alone.
     """
-    return [*_shared_scans(imported), *_shared_masks(imported)]
+    return [*_find_shared_scans(imported), *_find_shared_masks(imported)]
 
 
-def _shared_scans(imported: Sequence[tuple[Entry, Member]]) -> Iterator[str]:
+def _find_shared_scans(imported: Sequence[tuple[Entry, Member]]) -> Iterator[str]:
     groups = [
         all_identities(member) if entry.files else [member.scan.fingerprint]
         for entry, member in imported
     ]
     index = IdentityIndex(groups)
     for number, (_, member) in enumerate(imported):
-        earlier = (imported[n][1] for n in index.find(groups[number]) if n < number)
+        earlier = (imported[match][1] for match in index.find(groups[number]) if match < number)
         if first := next((other for other in earlier if other.patient != member.patient), None):
             is_exact = first.scan.fingerprint == member.scan.fingerprint
-            how = "" if is_exact else ", re-exported or simulated"
-            yield f"{member.source} has the same scan as {first.source}{how}."
+            qualifier = "" if is_exact else ", re-exported or simulated"
+            yield f"{member.source} has the same scan as {first.source}{qualifier}."
 
 
-def _shared_masks(imported: Sequence[tuple[Entry, Member]]) -> Iterator[str]:
-    owners: dict[Path | str, Member] = {}
+def _find_shared_masks(imported: Sequence[tuple[Entry, Member]]) -> Iterator[str]:
+    first_members: dict[Path | str, Member] = {}
     for entry, member in imported:
         if not (entry.files and any(member.scan.lesion or [])):  # controls may share a blank
             continue
         keys = (entry.mask.resolve() if entry.mask else None, member.scan.mask_fingerprint)
-        firsts = [owners.setdefault(key, member) for key in keys if key]
-        if first := next((other for other in firsts if other.patient != member.patient), None):
+        earlier = [first_members.setdefault(key, member) for key in keys if key]
+        if first := next((other for other in earlier if other.patient != member.patient), None):
             yield f"{member.source} has the same mask as {first.source}."

@@ -1,4 +1,4 @@
-"""What an import has found and is yet to read."""
+"""The scans and labels that an import has listed, before any scan is read."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
@@ -11,16 +11,25 @@ from scantrial.data.formats.options import ReadOptions
 from scantrial.data.scan import Scan
 from scantrial.data.targets import Box, Segmentation, Value
 
-MASK_WORDS = "mask|msk|seg|segmentation|gt|roi|label|lesion"  # in the names of outlines' files
+MASK_WORDS = "mask|msk|seg|segmentation|gt|roi|label|lesion"  # in the names of mask files
 
 
 @dataclass
 class SliceLabels:
-    """A slice target's values for one scan, before the scan's length is known."""
+    """A slice target's values for one scan, before its number of slices is known.
+
+    Attributes:
+        values: the labels, by slice index.
+        default: the label of every other slice.
+        origin: where each value was read, such as "labels.csv, row 4,", for error messages.
+    """
 
     values: dict[int, Value] = field(default_factory=dict)
-    otherwise: Value = None
-    origin: dict[int, str] = field(default_factory=dict)  # where each value was read, for errors
+    default: Value = None
+    origin: dict[int, str] = field(default_factory=dict)
+
+    def to_list(self, num_slices: int) -> list[Value]:
+        return [self.values.get(index, self.default) for index in range(num_slices)]
 
 
 @dataclass
@@ -28,12 +37,15 @@ class Entry:
     """A scan to be imported.
 
     Attributes:
-        source: how to name it to the user, such as "row 4".
-        identity: changes when its content may have; what is stored under it is reused.
-        slice_labels: if these include `lesion`, a segmentation overrides that one's values.
+        source: how messages name it, such as "row 4".
+        identity: a JSON value that changes whenever the content may have. A scan that is already
+            stored under it is not read again.
+        load: reads or generates the scan and its segmentation.
+        values: the patient-level labels, by target.
+        slice_labels: the slice-level labels, by target. A segmentation overrides those of `lesion`.
         name: what label tables call its file.
-        files: all that it is read from; none if it is generated.
-        boxes: by target, given the height of the image.
+        boxes: returns each target's bounding boxes, given the number of rows in the image.
+        files: every file that it is read from. A generated scan has none.
     """
 
     patient: str
@@ -74,9 +86,9 @@ class Listing:
 def file_entry(
     patient: str, source: str, image: Path, mask: Path | None, options: ReadOptions
 ) -> Entry:
-    """The entry for a scan's file, and perhaps its outlines."""
-    given = {name: value for name, value in options.items() if value is not None}
-    identity = [file_identity(image, mask), given]
+    """Return the entry for a scan's file, and for its mask if it has one."""
+    set_options = {name: value for name, value in options.items() if value is not None}
+    identity = [file_identity(image, mask), set_options]
     load = partial(_load, image, mask, options)
     files = [image, mask] if mask else [image]
     return Entry(
@@ -85,10 +97,14 @@ def file_entry(
 
 
 def file_identity(*paths: Path | None) -> object:
-    """What changes when any of these files, or any file in these folders, does."""
-    files = [f for p in paths if p for f in (sorted(p.rglob("*")) if p.is_dir() else [p])]
+    """Return the path, size and time of change of these files, and of those in these folders."""
+    files: list[Path] = []
+    for path in filter(None, paths):
+        files += sorted(path.rglob("*")) if path.is_dir() else [path]
     return [
-        (str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in files if f.is_file()
+        (str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns)
+        for file in files
+        if file.is_file()
     ]
 
 

@@ -1,7 +1,7 @@
-"""Putting volumes of any orientation into one.
+"""Bringing volumes of any orientation into one standard view.
 
-An affine maps (row, column, slice) to RAS in mm. Slices keep their source's order, and each is
-turned as radiologists view it, so that the way a file was saved changes nothing.
+An affine maps (row, column, slice) to RAS coordinates in mm. Slices keep their source's order, and
+each is oriented as radiologists view it, so that the way a file was saved changes nothing.
 """
 
 from collections.abc import Sequence
@@ -15,59 +15,71 @@ from numpy.typing import NDArray
 from scantrial.base.errors import InputError
 
 Affine = NDArray[np.float64]
-# By the slices' normal (sagittal, coronal, axial): the way that rows and columns run.
+# The directions in which the row and column indices grow, in sagittal, coronal and axial slices.
 _VIEWS = (("I", "P"), ("I", "L"), ("P", "L"))
 
 
 def centred_affine(
-    steps_lps: NDArray[np.float64], place_lps: NDArray[np.float64], index: Sequence[int]
+    steps_lps: NDArray[np.float64], position_lps: NDArray[np.float64], index: Sequence[int]
 ) -> Affine:
-    """The affine that puts voxel `index` at a place, from the steps along rows, columns and slices.
+    """Return the (4, 4) RAS affine of a grid that is given in LPS, as scanners and DICOM give it.
 
-    Scanners and DICOM count towards the patient's left, back and top.
+    Args:
+        steps_lps: (3, 3) the step in mm from one row, column and slice to the next.
+        position_lps: (3,) the position in mm of the voxel at `index`.
     """
     affine = np.eye(4)
     affine[:3, :3] = steps_lps.T
-    affine[:3, 3] = place_lps - steps_lps.T @ index
+    affine[:3, 3] = position_lps - steps_lps.T @ index
     return np.diag([-1.0, -1, 1, 1]) @ affine
 
 
-def as_viewed(volume: NDArray[Any], affine: Affine, slice_axis: int) -> tuple[NDArray[Any], Affine]:
-    """Turn a volume (x, y, z, ...) into (rows, columns, slices, ...)."""
-    normal = int(_orientation(affine)[slice_axis, 0])
+def to_radiological_view(
+    volume: NDArray[Any], affine: Affine, slice_axis: int
+) -> tuple[NDArray[Any], Affine]:
+    """Reorient a volume (x, y, z, ...) and its affine to (rows, columns, slices, ...)."""
+    normal = int(_read_orientation(affine)[slice_axis, 0])
     codes = (*_VIEWS[normal], orientations.aff2axcodes(affine)[slice_axis])
-    return _turn(volume, affine, orientations.axcodes2ornt(codes))
+    return _reorient(volume, affine, orientations.axcodes2ornt(codes))
 
 
-def as_stored(volume: NDArray[Any], affine: Affine, stored: Affine) -> tuple[NDArray[Any], Affine]:
-    """Turn a volume (rows, columns, slices, ...) back to the order of a file's `stored` affine."""
-    return _turn(volume, affine, _orientation(stored))
+def to_file_orientation(
+    volume: NDArray[Any], affine: Affine, file_affine: Affine
+) -> tuple[NDArray[Any], Affine]:
+    """Reorient a volume (rows, columns, slices, ...) and its affine to a file's axis order."""
+    return _reorient(volume, affine, _read_orientation(file_affine))
 
 
-def onto_grid(
+def align_to_grid(
     volume: NDArray[Any], affine: Affine, grid: Affine, shape: tuple[int, ...]
 ) -> NDArray[Any]:
-    """Turn a volume (x, y, z, ...) to lie on a grid that must have the same voxels."""
-    volume, affine = _turn(volume, affine, _orientation(grid))
+    """Reorient a volume (x, y, z, ...) onto a grid, or refuse it if their voxels do not coincide.
+
+    Args:
+        grid: the affine of the image that the volume belongs to.
+        shape: that image's rows, columns and slices.
+    """
+    volume, affine = _reorient(volume, affine, _read_orientation(grid))
     remedy = "Resample it onto its image."
     if volume.shape[:3] != shape:
         raise InputError(f"it has {volume.shape[:3]} voxels and its image has {shape}. {remedy}")
-    corners = np.array([(*corner, 1) for corner in product(*((0, n - 1) for n in shape))]).T
-    apart = np.abs(np.linalg.solve(grid, affine @ corners) - corners).max()
-    if apart > 0.25:
-        raise InputError(f"it lies up to {apart:.1f} voxels away from its image. {remedy}")
+    ends = [(0, length - 1) for length in shape]
+    corners = np.array([(*corner, 1) for corner in product(*ends)]).T
+    offset_voxels = np.abs(np.linalg.solve(grid, affine @ corners) - corners).max()
+    if offset_voxels > 0.25:
+        raise InputError(f"it lies up to {offset_voxels:.1f} voxels away from its image. {remedy}")
     return volume
 
 
-def _orientation(affine: Affine) -> NDArray[np.float64]:
+def _read_orientation(affine: Affine) -> NDArray[np.float64]:
     if not np.isfinite(affine).all() or np.linalg.matrix_rank(affine[:3, :3]) < 3:
         raise InputError("its header gives no usable voxel size or direction. Repair the header.")
     return orientations.io_orientation(affine)
 
 
-def _turn(
-    volume: NDArray[Any], affine: Affine, wanted: NDArray[np.float64]
+def _reorient(
+    volume: NDArray[Any], affine: Affine, orientation: NDArray[np.float64]
 ) -> tuple[NDArray[Any], Affine]:
-    turn = orientations.ornt_transform(_orientation(affine), wanted)
-    turned_affine = affine @ orientations.inv_ornt_aff(turn, volume.shape[:3])
-    return orientations.apply_orientation(volume, turn), turned_affine
+    transform = orientations.ornt_transform(_read_orientation(affine), orientation)
+    new_affine = affine @ orientations.inv_ornt_aff(transform, volume.shape[:3])
+    return orientations.apply_orientation(volume, transform), new_affine

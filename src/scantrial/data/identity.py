@@ -28,11 +28,11 @@ def identities(scan: Member | Scan) -> list[str]:
     Args:
         scan: a scan, or a member of a cohort of any version.
     """
-    return _identities(scan, MAX_SHARED_SLICES)
+    return _list_identities(scan, MAX_SHARED_SLICES)
 
 
 def was_seen(scan: Member | Scan, seen: Iterable[str]) -> bool:
-    """Whether a scan is one of those that were seen, or a copy or the source of one.
+    """Return whether a scan is one of those that were seen, or a copy or the source of one.
 
     Args:
         scan: a scan, or a member of a cohort of any version.
@@ -40,15 +40,18 @@ def was_seen(scan: Member | Scan, seen: Iterable[str]) -> bool:
             and recognise the very same scan and what `simulate` made from it.
     """
     seen = tuple(seen)
-    return bool(seen) and any(True for _ in _index_of(seen).find(all_identities(scan)))
+    if not seen:
+        return False
+    matches = _build_index(seen).find(all_identities(scan))
+    return next(matches, None) is not None
 
 
 def all_identities(scan: Member | Scan) -> list[str]:
     """Return a scan's `identities` with every slice in its signature, to search with."""
-    return _identities(scan, None)
+    return _list_identities(scan, None)
 
 
-def _identities(scan: Member | Scan, max_slices: int | None) -> list[str]:
+def _list_identities(scan: Member | Scan, max_slices: int | None) -> list[str]:
     if isinstance(scan, Member):
         fingerprints, origins = [scan.scan.fingerprint], scan.scan.origins
         anatomy = scan.signature()
@@ -62,7 +65,7 @@ def _identities(scan: Member | Scan, max_slices: int | None) -> list[str]:
 
 
 @lru_cache(maxsize=4)
-def _index_of(seen: tuple[str, ...]) -> "IdentityIndex":
+def _build_index(seen: tuple[str, ...]) -> "IdentityIndex":
     return IdentityIndex([seen])
 
 
@@ -86,7 +89,8 @@ class IdentityIndex:
             all_words = np.concatenate(words)
             order = np.argsort(all_words)
             self._words = all_words[order]
-            self._word_owners = np.repeat(np.arange(len(words)), list(map(len, words)))[order]
+            owners = np.repeat(np.arange(len(words)), [len(part) for part in words])
+            self._word_owners = owners[order]
 
     def find(self, identities: Iterable[str]) -> Iterator[int]:
         """Yield the number of each group that has one of these, or its copy. Numbers may repeat."""
@@ -94,14 +98,14 @@ class IdentityIndex:
             yield from self._groups_with.get(identity, ())
             if self._signatures and _is_signature(identity):
                 anatomy = Signature.from_text(identity)
-                for candidate in sorted(self._candidates(anatomy)):
+                for candidate in sorted(self._find_candidates(anatomy)):
                     text = self._texts[candidate]
                     if text != identity and anatomy.matches(self._signatures[candidate]):
                         yield from self._groups_with[text]
 
-    def _candidates(self, anatomy: Signature) -> set[int]:
-        apart = signature.distances(anatomy.mean[None], self._means).min(axis=(0, 1))
-        candidates = set(np.flatnonzero(apart <= _MAX_CANDIDATE_DISTANCE).tolist())
+    def _find_candidates(self, anatomy: Signature) -> set[int]:
+        distances = signature.distances(anatomy.mean[None], self._means).min(axis=(0, 1))
+        candidates = set(np.flatnonzero(distances <= _MAX_CANDIDATE_DISTANCE).tolist())
         words = anatomy.slices.ravel()
         starts, stops = self._words.searchsorted(words), self._words.searchsorted(words, "right")
         for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
@@ -114,19 +118,21 @@ def _is_signature(identity: str) -> bool:
 
 
 def mask_fingerprint(segmentation: Segmentation) -> str | None:
-    """Return a hash of what is outlined, the same if it is flipped, transposed or relabelled.
+    """Return a hash of the foreground, the same if it is flipped, transposed or relabelled.
 
     Returns:
         None if different patients may rightly have this mask: it is empty, tiny or a plain box.
     """
-    outlined = np.asarray((segmentation > 0).any(axis=1))
-    outlined = outlined[outlined.any(axis=(1, 2))]
-    voxels = np.count_nonzero(outlined)
-    box = len(outlined) * outlined.any(axis=(0, 1)).sum() * outlined.any(axis=(0, 2)).sum()
-    if voxels < MIN_MASK_VOXELS or voxels == box:
+    mask = np.asarray((segmentation > 0).any(axis=1))
+    mask = mask[mask.any(axis=(1, 2))]
+    voxels = np.count_nonzero(mask)
+    box_voxels = len(mask) * mask.any(axis=(0, 1)).sum() * mask.any(axis=(0, 2)).sum()
+    if voxels < MIN_MASK_VOXELS or voxels == box_voxels:
         return None
     return min(
-        hashlib.sha256(f"{turned.shape}".encode() + np.packbits(turned).tobytes()).hexdigest()[:24]
-        for stack in (outlined, outlined[::-1])
-        for turned in signature.orientations(stack)
+        hashlib.sha256(f"{oriented.shape}".encode() + np.packbits(oriented).tobytes()).hexdigest()[
+            :24
+        ]
+        for stack in (mask, mask[::-1])
+        for oriented in signature.orientations(stack)
     )

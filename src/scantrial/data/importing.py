@@ -1,4 +1,4 @@
-"""From what a user has to a cohort."""
+"""Importing a manifest or a folder of scans, with its label tables, as a cohort."""
 
 import os
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from scantrial.data.cohort import Cohort
 from scantrial.data.entries import Listing
 from scantrial.data.formats import SUFFIXES, format_of
 from scantrial.data.formats.options import ReadOptions
-from scantrial.data.labels import NAMES, add_labels
+from scantrial.data.labels import DEFAULT_TABLES, add_labels
 from scantrial.data.layouts.folder import list_folder
 from scantrial.data.layouts.manifest import find_manifest, read_manifest
 
@@ -40,17 +40,27 @@ def import_cohort(
         keep_columns: columns of the tables to store although they are not plainly targets. The
             cohort's `notes` list those that were left out.
         force: allow scans and labels to be dropped or changed, or a folder that holds other files.
+        progress: show a progress bar.
+        options: `axes`, `domain`, `part` and `trajectory_units`, as for `read_scan`.
+
+    Example:
+        >>> cohort = scantrial.import_cohort("manifest.csv", "cohorts/mine")  # doctest: +SKIP
     """
-    tables = [Path(t) for t in ([labels] if isinstance(labels, str | os.PathLike) else labels)]
+    if isinstance(labels, str | os.PathLike):
+        labels = [labels]
+    tables = [Path(table) for table in labels]
     names = [keep_columns] if isinstance(keep_columns, str) else keep_columns
-    listing, nearby = _list(Path(source), options, [column_name(name) for name in names])
-    listing.inputs += tables or nearby
+    listing, default_tables = _list_source(
+        Path(source), options, [column_name(name) for name in names]
+    )
+    listing.inputs += tables or default_tables
     for table in tables:
         if not add_labels(table, listing):
             raise InputError(f"{table} names none of the scans. Use the same IDs or file names.")
-    for table in [] if tables else nearby:
-        if not add_labels(table, listing):
-            listing.skip(table.name, "it names none of the scans, so its labels are unused.")
+    if not tables:
+        for table in default_tables:
+            if not add_labels(table, listing):
+                listing.skip(table.name, "it names none of the scans, so its labels are unused.")
     for name in listing.keep_columns:
         if name not in listing.table_columns:
             hint = (
@@ -61,16 +71,17 @@ def import_cohort(
     return build_cohort(listing, Path(out), force=force, progress=progress)
 
 
-def _list(
+def _list_source(
     path: Path, options: ReadOptions, keep_columns: Sequence[str]
 ) -> tuple[Listing, list[Path]]:
-    """The scans, and the label tables that came with them."""
+    """Return the scans of a manifest or a folder, and the label tables that came with them."""
     if path.is_file() and format_of(path):
         raise InputError(f"{path} is one scan. Give its folder, or a manifest that lists it.")
-    if manifest := find_manifest(path) if path.is_dir() else path:
+    manifest = find_manifest(path) if path.is_dir() else path
+    if manifest:
         return read_manifest(manifest, options, keep_columns), []
     listing, tables = list_folder(path, options)
     listing.keep_columns = keep_columns
     if not listing.entries and not listing.skipped:
         raise InputError(f"{path} holds no manifest, and no file ending in {', '.join(SUFFIXES)}.")
-    return listing, [table for table in tables if table.name in NAMES]
+    return listing, [table for table in tables if table.name in DEFAULT_TABLES]

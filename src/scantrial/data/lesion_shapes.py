@@ -11,35 +11,35 @@ from scantrial.base.errors import InputError
 from scantrial.data.formats import nifti, reading
 
 
-class Shape(NamedTuple):
-    """One connected lesion (slices, rows, columns), with a margin of one voxel."""
+class LesionShape(NamedTuple):
+    """One connected lesion's binary mask (slices, rows, columns), with a margin of one voxel."""
 
-    inside: NDArray[np.float32]
+    mask: NDArray[np.float32]
     spacing_mm: tuple[float, ...]
 
 
-def mask_files(folder: Path) -> list[Path]:
+def list_nifti_files(folder: Path) -> list[Path]:
     return sorted(
         path for path in folder.rglob("*") if path.name.lower().endswith((".nii", ".nii.gz"))
     )
 
 
-def read_shapes(folder: Path, diameter_mm: tuple[float, float]) -> list[Shape]:
-    """The lesions as large as spheres of such diameters, from the folder's binary NIfTIs."""
+def read_shapes(folder: Path, diameter_mm: tuple[float, float]) -> list[LesionShape]:
+    """Read a folder's binary masks, and return the lesions as large as spheres of this size."""
     shapes = []
-    for path in mask_files(folder):
+    for path in list_nifti_files(folder):
         with reading(path):
             volume, affine, _ = nifti.read_volume(path)
         volume = volume[..., 0].transpose(2, 0, 1)
         if ((volume != 0) & (volume != volume.max())).any():
             continue  # an image beside the masks
-        spacing = tuple(np.linalg.norm(affine[:3, [2, 0, 1]], axis=0).tolist())
-        pieces, _ = ndimage.label(volume > 0, np.ones((3, 3, 3)))
-        for number, box in enumerate(ndimage.find_objects(pieces), start=1):
-            inside = pieces[box] == number
-            diameter = (6 / np.pi * inside.sum() * np.prod(spacing)) ** (1 / 3)
+        spacing_mm = tuple(np.linalg.norm(affine[:3, [2, 0, 1]], axis=0).tolist())
+        components, _ = ndimage.label(volume > 0, np.ones((3, 3, 3)))
+        for number, box in enumerate(ndimage.find_objects(components), start=1):
+            mask = components[box] == number
+            diameter = (6 / np.pi * mask.sum() * np.prod(spacing_mm)) ** (1 / 3)
             if diameter_mm[0] <= diameter <= diameter_mm[1]:
-                shapes.append(Shape(np.pad(inside, 1).astype(np.float32), spacing))
+                shapes.append(LesionShape(np.pad(mask, 1).astype(np.float32), spacing_mm))
     if not shapes:
         raise InputError(
             f"{folder} has no binary NIfTI mask with a lesion of {diameter_mm[0]:g} to "

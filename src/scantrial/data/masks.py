@@ -12,20 +12,21 @@ _ROUNDING_ERROR = 1e-4  # what scaled integers and resampling leave in place of 
 _MAX_LABELS = 16
 _FAINT_PROBABILITY = 0.1
 _EDGE_PIXELS = 2
-_REMEDY = "Threshold it, and save it with 0 for background and whole numbers from 1 for outlines."
+_REMEDY = "Threshold it, and save it with 0 for background and whole numbers from 1 for labels."
 
 
 def to_labels(volume: NDArray[Any]) -> NDArray[np.int16]:
-    """Return a mask's labels, or refuse it if what it outlines is in doubt.
+    """Return a mask's labels, or refuse it if its foreground is in doubt.
 
     A mask of 0 and one other value is binary, however small that value. In any other, values round
-    to the nearest label, and those that round to 0 must be faint or at the edge of an outline.
+    to the nearest label, and those that round to 0 must be faint or at the foreground's edge.
 
     Args:
         volume: (rows, columns, slices, frames) as stored.
     """
     values = np.unique(volume[volume != 0])
-    if np.iscomplexobj(volume) or (len(values) > 64 and values.max() > 1 and volume.mean() > 4):
+    has_grey_levels = len(values) > 64 and values.max() > 1 and volume.mean() > 4
+    if np.iscomplexobj(volume) or has_grey_levels:
         raise InputError("it looks like an image, not a mask. Are the two columns swapped?")
     values = values[np.abs(values.astype(float)) > _ROUNDING_ERROR]
     if len(values) and (values[0] <= -0.5 or values[-1] < 0):
@@ -34,15 +35,15 @@ def to_labels(volume: NDArray[Any]) -> NDArray[np.int16]:
             f"or unknown. {_REMEDY}"
         )
     if not len(values) or values[0] > 0.5:
-        return _round(volume)
+        return _round_to_labels(volume)
     if len(values) == 1 and (volume <= _ROUNDING_ERROR).any():
         return (volume > _ROUNDING_ERROR).astype(np.int16)
-    labels = _round(volume)
+    labels = _round_to_labels(volume)
     are_scaled_labels = len(values) <= _MAX_LABELS
-    doubtful = volume > (_ROUNDING_ERROR if are_scaled_labels else _FAINT_PROBABILITY)
+    is_doubtful = volume > (_ROUNDING_ERROR if are_scaled_labels else _FAINT_PROBABILITY)
     width = 2 * _EDGE_PIXELS + 1
-    near_outline = ndimage.maximum_filter(labels > 0, (width, width, 1, 1))
-    if not labels.any() or (doubtful & ~near_outline).any():
+    is_near_foreground = ndimage.maximum_filter(labels > 0, (width, width, 1, 1))
+    if not labels.any() or (is_doubtful & ~is_near_foreground).any():
         raise InputError(
             "it has regions with values of 0.5 or less, which could be lesions or background "
             f"(probabilities, or labels divided by 255?). {_REMEDY}"
@@ -50,5 +51,5 @@ def to_labels(volume: NDArray[Any]) -> NDArray[np.int16]:
     return labels
 
 
-def _round(volume: NDArray[Any]) -> NDArray[np.int16]:
+def _round_to_labels(volume: NDArray[Any]) -> NDArray[np.int16]:
     return np.rint(volume.astype(np.float32)).clip(0, 32767).astype(np.int16)

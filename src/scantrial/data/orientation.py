@@ -1,4 +1,4 @@
-"""Turning a scan's k-space so that its rows, columns and slices run as a model's did."""
+"""Reorienting a scan's k-space so that its axes run as those of a model's training scans did."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -59,11 +59,12 @@ class Reorientation:
             return cls()
         for target in targets:
             if plane_of(target) == plane_of(codes):
-                steps = orientations.ornt_transform(
-                    *map(orientations.axcodes2ornt, (codes, target))
+                transform = orientations.ornt_transform(
+                    orientations.axcodes2ornt(codes), orientations.axcodes2ornt(target)
                 )
-                flips = steps[steps[:, 0].argsort(), 1] < 0
-                return cls(bool(steps[0, 0] == 1), *flips.tolist())
+                new_axes, signs = transform.T
+                flips = signs[new_axes.argsort()] < 0
+                return cls(bool(new_axes[0] == 1), *flips.tolist())
         return cls()
 
     def apply(self, scan: Scan, *, keep_lines: bool = False) -> Scan:
@@ -87,21 +88,21 @@ class Reorientation:
         kspace, acquired, affine = scan.kspace, scan.acquired, scan.affine
         rows, columns = scan.image_shape
         if self.transpose:
-            kspace, affine, rows, columns = (
-                kspace.mT,
-                affine[:, [1, 0, 2, 3]],
-                columns,
-                rows,
-            )
+            kspace, affine = kspace.mT, affine[:, [1, 0, 2, 3]]
+            rows, columns = columns, rows
             # An image has every line, even those that hold no signal.
             every_line = np.ones(kspace.shape[-1], bool)
             acquired = every_line if scan.simulated else Scan.from_kspace(kspace).acquired
-        if self.flip_columns and keep_lines:  # conjugation reverses the rows as well
+        conjugate = self.flip_columns and keep_lines
+        if conjugate:
             kspace = _recentre(_recentre(kspace.conj(), columns).mT, rows).swapaxes(-1, -2)
         elif self.flip_columns:
-            kspace, acquired = _recentre(_negate(kspace), columns), _negate(acquired)
-        if self.flip_rows != (self.flip_columns and keep_lines):
-            kspace = _recentre(_negate(kspace.mT), rows).mT
+            kspace, acquired = (
+                _recentre(_negate_frequencies(kspace), columns),
+                _negate_frequencies(acquired),
+            )
+        if self.flip_rows != conjugate:  # conjugation has reversed the rows as well
+            kspace = _recentre(_negate_frequencies(kspace.mT), rows).mT
 
         flips = np.array([self.flip_rows, self.flip_columns, self.flip_slices])
         change = np.diag([*np.where(flips, -1.0, 1.0), 1])
@@ -113,7 +114,9 @@ class Reorientation:
             acquired=acquired,
             affine=affine @ change,
             image_matrix=scan.image_matrix and (rows, columns),
-            tissues={name: self._turn(fraction) for name, fraction in scan.tissues.items()},
+            tissues={
+                name: self._reorient_images(fraction) for name, fraction in scan.tissues.items()
+            },
             trajectory=None if scan.trajectory is None else scan.trajectory[order],
             calibration=None,  # no model reads it
         )
@@ -127,7 +130,7 @@ class Reorientation:
         flipped = np.flip(images, self._flipped_axes)
         return np.ascontiguousarray(flipped.mT if self.transpose else flipped)
 
-    def _turn(self, images: NDArray[Any]) -> NDArray[Any]:
+    def _reorient_images(self, images: NDArray[Any]) -> NDArray[Any]:
         return np.flip(images.mT if self.transpose else images, self._flipped_axes).copy()
 
     @property
@@ -136,14 +139,21 @@ class Reorientation:
         return tuple(axis for axis, is_flipped in flips.items() if is_flipped)
 
 
-def _negate(array: NDArray[Any]) -> NDArray[Any]:
+def _negate_frequencies(array: NDArray[Any]) -> NDArray[Any]:
     """Move the sample at each frequency k of the last axis to -k."""
     length = array.shape[-1]
     return array[..., (2 * (length // 2) - np.arange(length)) % length]
 
 
 def _recentre(kspace: NDArray[np.complex64], size: int) -> NDArray[np.complex64]:
-    """Shift an image that was mirrored about its centre pixel, to mirror its cropped `size`."""
+    """Shift an image that was mirrored about its centre pixel, so that its crop is mirrored.
+
+    By the Fourier shift theorem, this multiplies sample k of the last axis by
+    exp(-2 pi i k shift / length).
+
+    Args:
+        size: the number of pixels that the image is cropped to along that axis.
+    """
     length = kspace.shape[-1]
     shift = 2 * ((length - size) // 2 - length // 2) + size - 1
     frequencies = np.arange(length) - length // 2

@@ -1,4 +1,4 @@
-"""One examination's k-space, in the one axis order."""
+"""One examination's k-space, in the axis order that the whole package uses."""
 
 import hashlib
 import math
@@ -17,8 +17,9 @@ from scantrial.physics.gridding import adjoint_nufft, density_weights
 from scantrial.physics.simulation import content_seed, signal_extent, smooth_phase
 
 AXES = ("slices", "contrasts", "frames", "coils", "readout", "lines")
-MOST_SAMPLES = 2**30
-LONGEST_AXIS = 32768
+MAX_SAMPLES = 2**30
+MAX_AXIS_LENGTH = 32768
+_MIN_LINE_FRACTION = 0.7  # of its samples, for a line to count as acquired
 
 
 def check_size(shape: Sequence[int]) -> None:
@@ -26,10 +27,10 @@ def check_size(shape: Sequence[int]) -> None:
     size = " x ".join(str(length) for length in shape)
     if min(shape) < 1:
         raise InputError(f"it holds no data (its size is {size}). Export it again.")
-    if math.prod(int(n) for n in shape) > MOST_SAMPLES or max(shape) > LONGEST_AXIS:
+    if math.prod(int(n) for n in shape) > MAX_SAMPLES or max(shape) > MAX_AXIS_LENGTH:
         raise InputError(
-            f"its size, {size}, is over the limit of {MOST_SAMPLES:,} samples and "
-            f"{LONGEST_AXIS:,} along an axis. If the header is right, split the scan."
+            f"its size, {size}, is over the limit of {MAX_SAMPLES:,} samples and "
+            f"{MAX_AXIS_LENGTH:,} along an axis. If the header is right, split the scan."
         )
 
 
@@ -39,12 +40,17 @@ def check_finite(array: NDArray[Any]) -> None:
         raise InputError("it holds NaN or infinite values. Replace them, or export it again.")
 
 
-def whole_lines(sampled: NDArray[np.bool_]) -> NDArray[np.bool_]:
-    """(lines,) which are whole in every plane of (planes, readout, lines) that holds anything."""
+def find_acquired_lines(sampled: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """Return (lines,) whether each line is acquired in every plane that holds any sample.
+
+    Args:
+        sampled: (planes, readout, lines) which samples are not zero.
+    """
     planes = sampled[sampled.any(axis=(1, 2))]
     # A partial echo leaves the same part of every line empty; a 2-D pattern does not.
-    share = planes.sum(axis=1) / np.sum(planes.any(axis=2), axis=1, keepdims=True)
-    return np.asarray((share > 0.7).all(axis=0)) & (len(planes) > 0)
+    echo_length = np.sum(planes.any(axis=2), axis=1, keepdims=True)
+    is_acquired = planes.sum(axis=1) / echo_length > _MIN_LINE_FRACTION
+    return np.asarray(is_acquired.all(axis=0)) & (len(planes) > 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,19 +62,24 @@ class Scan:
             image has the readout down the rows and the phase encoding across the columns.
         acquired: (lines,) which lines hold signal: not those skipped, nor zero padding.
         affine: (4, 4) from (row, column, slice) of `image()` to RAS in mm; None if unknown.
-        file_affine: a NIfTI file's own, so that outlines can be written with its voxels' order.
+        file_affine: its NIfTI file's affine, so that masks can be written in that file's order.
         oriented: whether the affine places the scan in the patient, or only gives voxel sizes.
         simulated: whether the k-space was made from images, not measured.
-        resliced: whether its slices are other planes than the file numbers.
+        resliced: whether its slices lie in another plane than those of its file.
         format: the kind of file that it came from.
         image_matrix: (rows, columns) to crop images to, where the field of view is oversampled.
         contrasts: the contrasts' names, if there are several.
-        tissues: by name, the share (slices, rows, columns) of each voxel that a tissue fills.
+        tissues: by name, the fraction (slices, rows, columns) of each voxel that a tissue fills.
         noise: (coils, coils) covariance from a noise scan, until the coils are whitened.
         trajectory: (slices, contrasts, frames, samples, shots, 2) in cycles/FOV, down and across
             the image. If given, k-space's last axes are samples and shots, and no line is acquired.
         calibration: (slices, coils, readout, lines) an accelerated scan's reference lines.
         origins: the identities of the scans that `simulate` made this one from.
+
+    Example:
+        >>> scan = Scan.from_image(np.random.default_rng(0).random((3, 32, 48)))
+        >>> scan.kspace.shape
+        (3, 1, 1, 1, 32, 48)
     """
 
     kspace: NDArray[np.complex64]
@@ -93,25 +104,33 @@ class Scan:
 
     @classmethod
     def from_kspace(cls, kspace: ArrayLike) -> Self:
-        """Measured k-space with all six axes, in which samples not acquired are zero."""
+        """Wrap measured k-space.
+
+        Args:
+            kspace: complex (slices, contrasts, frames, coils, readout, lines), with DC at n // 2
+                and zeros where nothing was acquired.
+        """
         samples = np.asarray(kspace, dtype=np.complex64)
         check_finite(samples)
         sampled = np.asarray(samples.any(axis=-3)).reshape(-1, *samples.shape[-2:])
-        return cls(samples, whole_lines(sampled))
+        return cls(samples, find_acquired_lines(sampled))
 
     @classmethod
     def from_image(cls, image: ArrayLike, affine: NDArray[np.float64] | None = None) -> Self:
-        """Simulate k-space from images (slices, rows, columns).
+        """Simulate one coil's k-space from images.
 
-        Contrasts and frames may stand between, as (slices, contrasts, frames, rows, columns).
-        Magnitudes get a smooth random phase, seeded by each slice's own content.
+        Magnitude images get a smooth random phase, seeded by the content of each slice.
+
+        Args:
+            image: (slices, rows, columns) or (slices, contrasts, frames, rows, columns).
+            affine: (4, 4) from (row, column, slice) to RAS in mm.
         """
         array = np.asarray(image)
         array = array[:, None, None] if array.ndim == 3 else array
         if array.ndim != 5:
             raise ValueError("images need the axes (slices, [contrasts, frames,] rows, columns)")
-        single = np.complex64 if np.iscomplexobj(array) else np.float32
-        images = torch.from_numpy(np.array(array, dtype=single, order="C"))
+        dtype = np.complex64 if np.iscomplexobj(array) else np.float32
+        images = torch.from_numpy(np.array(array, dtype=dtype, order="C"))
         acquired = lines_with_signal(images)
         rows, columns = images.shape[-2:]
         kspace = torch.empty(images.shape, dtype=torch.complex64)
@@ -153,11 +172,11 @@ class Scan:
         return np.flatnonzero(self.acquired) - len(self.acquired) // 2
 
     def lines_in(self, contrast: int, frame: int) -> NDArray[np.int64]:
-        """The same for one contrast and frame, since a short scan may give each its own."""
+        """Return the `lines` of one contrast and frame. In a short scan, each may have others."""
         if self.simulated or self.trajectory is not None or self.kspace.shape[1:3] == (1, 1):
             return self.lines
         sampled = np.asarray(self.kspace[:, contrast, frame].any(axis=1))
-        return np.flatnonzero(whole_lines(sampled)) - len(self.acquired) // 2
+        return np.flatnonzero(find_acquired_lines(sampled)) - len(self.acquired) // 2
 
     @property
     def voxel_mm(self) -> tuple[float, ...] | None:
@@ -180,30 +199,34 @@ class Scan:
 
     @property
     def slice_positions(self) -> NDArray[np.float64]:
-        """Each slice's place in the stack, 0 to 1, towards the patient's right, front or top."""
+        """(slices,) positions in the stack, 0 to 1, towards the patient's right, front or top."""
         positions = (np.arange(self.slices) + 0.5) / self.slices
-        backwards = self.affine is not None and max(self.affine[:3, 2], key=abs) < 0
-        return positions[::-1] if backwards else positions
+        is_reversed = self.affine is not None and max(self.affine[:3, 2], key=abs) < 0
+        return positions[::-1] if is_reversed else positions
 
     def cropped(self, images: torch.Tensor) -> torch.Tensor:
-        """Images (..., *matrix) without the field of view's oversampling."""
+        """Crop images (..., *matrix) to `image_shape`, removing any oversampling."""
         rows, columns = self.image_shape
         return crop_image(crop_image(images, rows, -2), columns, -1)
 
     def coil_images(self, index: int) -> torch.Tensor:
-        """One slice's complex images (contrasts, frames, coils, rows, columns), zero-filled."""
+        """Return a slice's zero-filled images (contrasts, frames, coils, rows, columns)."""
         kspace = torch.from_numpy(self.kspace[index].copy())
         if self.trajectory is None:
             return self.cropped(to_image(kspace))
-        shots = torch.from_numpy(self.trajectory[index].copy()).flatten(0, 1).flatten(1, 2)
+        trajectories = torch.from_numpy(self.trajectory[index].copy()).flatten(0, 1).flatten(1, 2)
         images = [
-            adjoint_nufft(samples * density_weights(places), places, self.matrix)
-            for samples, places in zip(kspace.flatten(0, 1).flatten(2), shots, strict=True)
+            adjoint_nufft(samples * density_weights(points), points, self.matrix)
+            for samples, points in zip(kspace.flatten(0, 1).flatten(2), trajectories, strict=True)
         ]
         return torch.stack(images).unflatten(0, kspace.shape[:2])
 
     def image(self, slices: Sequence[int] | None = None) -> NDArray[np.float32]:
-        """The root-sum-of-squares image (slices, contrasts, frames, rows, columns)."""
+        """Return the root-sum-of-squares image (slices, contrasts, frames, rows, columns).
+
+        Args:
+            slices: the indices of the slices to reconstruct. By default all are.
+        """
         images = []
         for index in range(self.slices) if slices is None else slices:
             coils = self.coil_images(index)
@@ -212,7 +235,7 @@ class Scan:
         return torch.stack(images).numpy()
 
     def fingerprint(self) -> str:
-        """A name for the content, from which neither the patient nor the file can be told."""
+        """Return a hash of the centre of k-space, which reveals neither patient nor file."""
         content = hashlib.sha256(str(self.kspace.shape).encode())
         rows, columns = self.kspace.shape[-2:]
         centre = self.kspace[..., max(rows // 2 - 16, 0) : rows // 2 + 16, :]
@@ -222,7 +245,11 @@ class Scan:
 
 
 def lines_with_signal(images: torch.Tensor) -> NDArray[np.bool_]:
-    """(columns,) for images (..., rows, columns). Refuses what cannot be an MR image."""
+    """Return (columns,) which lines of the images' k-space hold signal, and not zero padding.
+
+    Args:
+        images: (..., rows, columns). They are refused if they cannot be MR images.
+    """
     magnitudes, columns = images.abs(), images.shape[-1]
     peak = float(magnitudes.max())
     check_finite(np.array(peak))
@@ -231,4 +258,5 @@ def lines_with_signal(images: torch.Tensor) -> NDArray[np.bool_]:
             "much of it is negative, so it is not a magnitude image (z-scored, or a phase map?). "
             "Give the image as the scanner made it."
         )
-    return np.abs(np.arange(columns) - columns // 2) <= signal_extent(magnitudes.div_(peak or 1))
+    max_offset = signal_extent(magnitudes.div_(peak or 1))
+    return np.abs(np.arange(columns) - columns // 2) <= max_offset

@@ -3,8 +3,8 @@
 Each slice is shrunk to 32 x 32 pixels, reduced to its fine detail and evened out in contrast. Its
 code is the signs of its products with 256 fixed random patterns, so the fraction of bits in which
 two codes differ is the angle between the two slices over pi (Charikar's SimHash). The patterns are
-32, each in the 8 ways that a square can be flipped and turned: flipping or transposing a slice only
-reorders the eight 32-bit words of its code.
+32, each in the 8 ways that a square can be flipped and rotated: flipping or transposing a slice
+only reorders the eight 32-bit words of its code.
 
 32 bytes a slice are too few to rebuild its picture from. They do let someone who already has a scan
 test whether it is the one, which is their purpose.
@@ -30,7 +30,9 @@ Codes = NDArray[np.uint32]  # (..., 8)
 # Stored signatures depend on all of these: a change needs another PREFIX.
 PREFIX = "anatomy1:"
 PATTERN = PREFIX + r"(?:[A-Za-z0-9+/]{43}=){2,}"
-_PIXELS, _WORDS, _BITS = 32, 8, 256
+_PIXELS = 32  # along each side of a thumbnail
+_WORDS = 8
+_BITS = 256
 _COIL_IMAGE_PIXELS = 128
 
 # Fractions of differing bits. Unrelated slices give 0.5, and the most alike of different patients
@@ -55,7 +57,7 @@ class Signature:
     @classmethod
     def of(cls, scan: Scan) -> Self | None:
         """Compute the signature of a scan's first frame, or None if its images are featureless."""
-        thumbnails = np.stack([_thumbnails(scan, index) for index in range(scan.slices)], axis=1)
+        thumbnails = np.stack([_shrink_slice(scan, index) for index in range(scan.slices)], axis=1)
         thumbnails /= np.abs(thumbnails).max(axis=(1, 2, 3), keepdims=True).clip(min=1e-300)
         details = thumbnails - _blur(thumbnails, 1)
         strength = details.std(axis=(2, 3))
@@ -81,7 +83,7 @@ class Signature:
         return PREFIX + "".join(base64.b64encode(code.tobytes()).decode() for code in codes)
 
     def matches(self, other: "Signature") -> bool:
-        """Whether the two are of one scan: their means agree, or a quarter of the slices do."""
+        """Return whether both are of one scan: their means agree, or a quarter of the slices do."""
         if distances(self.mean[None], other.mean[None]).min() <= MAX_DISTANCE_OF_FEW:
             return True
         shorter, longer = sorted((self.slices, other.slices), key=len)
@@ -101,6 +103,7 @@ def distances(first: Codes, second: Codes) -> NDArray[np.float64]:
     Returns:
         (8, m, n) fractions.
     """
+    # Words are compared in pairs, as 64-bit integers, which halves the work.
     oriented = np.ascontiguousarray(first[:, _word_orders()].swapaxes(0, 1)).view(np.uint64)
     others = np.ascontiguousarray(second).view(np.uint64)
     differing = np.zeros((*oriented.shape[:2], len(others)), np.uint16)
@@ -112,14 +115,14 @@ def distances(first: Codes, second: Codes) -> NDArray[np.float64]:
 def orientations(image: NDArray[Any]) -> list[NDArray[Any]]:
     """Return (..., rows, columns) in the eight ways that it can be flipped and transposed."""
     return [
-        turned[..., ::down, ::across]
-        for turned in (image, image.swapaxes(-1, -2))
+        oriented[..., ::down, ::across]
+        for oriented in (image, image.swapaxes(-1, -2))
         for down in (1, -1)
         for across in (1, -1)
     ]
 
 
-def _thumbnails(scan: Scan, index: int) -> NDArray[np.float64]:
+def _shrink_slice(scan: Scan, index: int) -> NDArray[np.float64]:
     """Return (contrasts, 32, 32) of one slice's first frame."""
     if scan.trajectory is not None or scan.coils == scan.frames == 1:
         image = scan.image([index])[0, :, 0]
@@ -132,10 +135,8 @@ def _thumbnails(scan: Scan, index: int) -> NDArray[np.float64]:
 @cache
 def _shrinking_matrix(length: int) -> NDArray[np.float32]:
     """Return (32, length) weights that keep the 32 slowest cosines, alike from either end."""
-    spectra = (
-        np.cos(np.pi * np.outer(np.arange(min(length, _PIXELS)), np.arange(length) + 0.5) / length)
-        / length
-    )
+    frequencies, positions = np.arange(min(length, _PIXELS)), np.arange(length) + 0.5
+    spectra = np.cos(np.pi * np.outer(frequencies, positions) / length) / length
     return fft.idct(spectra, n=_PIXELS, axis=0).astype(np.float32)
 
 
@@ -164,9 +165,9 @@ def _encode(details: NDArray[np.float64]) -> Codes:
     # The scalp has the strongest edges and is much the same in everyone, so contrast is evened
     # out, and the middle of the image counts for more.
     power = _blur(details**2, 1.5)
-    evened = details / np.sqrt(power + 0.1 * power.mean(axis=(-2, -1), keepdims=True) + 1e-30)
-    place = (np.arange(_PIXELS) + 0.5) / _PIXELS - 0.5
-    weighted = evened * np.exp(-(place[:, None] ** 2 + place**2) / (2 * 0.25**2))
+    equalised = details / np.sqrt(power + 0.1 * power.mean(axis=(-2, -1), keepdims=True) + 1e-30)
+    position = (np.arange(_PIXELS) + 0.5) / _PIXELS - 0.5
+    weighted = equalised * np.exp(-(position[:, None] ** 2 + position**2) / (2 * 0.25**2))
     signs = weighted.reshape(*details.shape[:-2], -1) @ _patterns().T > 0
     return np.packbits(signs, axis=-1).view("<u4")
 
@@ -186,5 +187,8 @@ def _word_orders() -> NDArray[np.int64]:
     squares = orientations(np.arange(4).reshape(2, 2))
     known = [square.tolist() for square in squares]
     return np.array(
-        [[known.index(turned.tolist()) for turned in orientations(square)] for square in squares]
+        [
+            [known.index(oriented.tolist()) for oriented in orientations(square)]
+            for square in squares
+        ]
     ).T

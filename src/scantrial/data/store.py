@@ -21,13 +21,14 @@ from scantrial.data.scan import Scan
 from scantrial.data.signature import PATTERN
 from scantrial.data.targets import Segmentation, Value, lesion_areas_mm2, lesion_labels
 
-_GAP_BYTES, _REQUEST_BYTES = 2**15, 2**18  # quicker to read than to skip; the most that is heeded
+_MAX_GAP_BYTES = 2**15  # a smaller gap between lines is quicker to read than to skip
+_MAX_REQUEST_BYTES = 2**18  # the system ignores the rest of a longer request to read ahead
 _ARRAYS = ("kspace.npy", "trajectory.npy", "tissues.npy", "segmentation.npy")
-_FOLDER = "[0-9a-f]{24}"
+_FOLDER_PATTERN = "[0-9a-f]{24}"
 
 
 class StoredScan(Document):
-    """All of a scan but its arrays."""
+    """The metadata of a stored scan. Most fields are those of `Scan`."""
 
     KIND: ClassVar[str] = "scan"
     FILE: ClassVar[str] = "scan.json"
@@ -71,13 +72,15 @@ def store_scan(
     anatomy: str | None = None,
     mask_fingerprint: str | None = None,
 ) -> StoredScan:
-    """Write a scan, whole or not at all. If another process stores it first, that copy stays.
+    """Write a scan to its folder atomically. If another process stores it first, that copy stays.
 
-    `anatomy`, its signature as text, and `mask_fingerprint` are what its copies are known by.
+    Args:
+        anatomy: the text of its `Signature`, by which copies of the scan are recognised.
+        mask_fingerprint: the hash by which copies of its segmentation are recognised.
     """
     scratch = own_scratch(folder)
     try:
-        stored = _write(scratch, scan, segmentation)
+        stored = _write_arrays(scratch, scan, segmentation)
         stored.signature, stored.mask_fingerprint = anatomy, mask_fingerprint
         stored.write(scratch)
         if folder.exists() and not (folder / StoredScan.FILE).exists():
@@ -92,7 +95,7 @@ def store_scan(
     return stored
 
 
-def _write(folder: Path, scan: Scan, segmentation: Segmentation | None) -> StoredScan:
+def _write_arrays(folder: Path, scan: Scan, segmentation: Segmentation | None) -> StoredScan:
     stored = StoredScan(
         fingerprint=scan.fingerprint(),
         shape=scan.kspace.shape,
@@ -110,13 +113,15 @@ def _write(folder: Path, scan: Scan, segmentation: Segmentation | None) -> Store
         origins=scan.origins,
     )
     folder.mkdir(parents=True)
-    _save(folder / "kspace.npy", np.moveaxis(scan.kspace, -1, 3), "<c8")
+    _save_array(folder / "kspace.npy", np.moveaxis(scan.kspace, -1, 3), "<c8")
     if scan.trajectory is not None:
-        _save(folder / "trajectory.npy", scan.trajectory, "<f4")
+        _save_array(folder / "trajectory.npy", scan.trajectory, "<f4")
     if scan.tissues:
-        _save(folder / "tissues.npy", np.array(list(scan.tissues.values()), np.float16), "<f2")
+        _save_array(
+            folder / "tissues.npy", np.array(list(scan.tissues.values()), np.float16), "<f2"
+        )
     if segmentation is not None:
-        _save(folder / "segmentation.npy", segmentation, "<i2")
+        _save_array(folder / "segmentation.npy", segmentation, "<i2")
         stored.lesion = lesion_labels(segmentation)
         if stored.pixel_mm2:
             stored.lesion_areas_mm2 = lesion_areas_mm2(segmentation, stored.pixel_mm2)
@@ -124,8 +129,8 @@ def _write(folder: Path, scan: Scan, segmentation: Segmentation | None) -> Store
 
 
 def is_stored_scan(folder: Path) -> bool:
-    """Whether this is a folder in which a cohort stored a scan, and not one of the user's."""
-    return bool(re.fullmatch(_FOLDER, folder.name)) and all(
+    """Return whether a cohort stored a scan in this folder, so that it is not one of the user's."""
+    return bool(re.fullmatch(_FOLDER_PATTERN, folder.name)) and all(
         (folder / name).is_file() for name in (StoredScan.FILE, "kspace.npy")
     )
 
@@ -141,12 +146,12 @@ def remove_scan(folder: Path) -> None:
 def remove_unfinished_scans(scans: Path) -> None:
     """Delete what killed imports left half written in a cohort's folder of scans."""
     for folder in scans.glob(f"{SCRATCH}*"):
-        if re.fullmatch(f"[0-9a-f]+-{_FOLDER}", folder.name.removeprefix(SCRATCH)):
+        if re.fullmatch(f"[0-9a-f]+-{_FOLDER_PATTERN}", folder.name.removeprefix(SCRATCH)):
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _save(path: Path, array: NDArray[Any], dtype: str) -> None:
-    """A slice at a time, to spare a second copy. `np.save` would not say that a disk is full."""
+def _save_array(path: Path, array: NDArray[Any], dtype: str) -> None:
+    """Write a `.npy` file slice by slice, to spare a copy. `np.save` would hide a full disk."""
     with path.open("wb") as file:
         header = {"descr": dtype, "fortran_order": False, "shape": array.shape}
         np.lib.format.write_array_header_1_0(file, header)
@@ -155,61 +160,76 @@ def _save(path: Path, array: NDArray[Any], dtype: str) -> None:
 
 
 def open_scan(folder: Path, stored: StoredScan) -> Scan:
-    """The scan, with its arrays mapped. They are unmapped when it is dropped."""
-    *outer, coils, readout, lines = stored.shape
-    by_line = _map(folder, "kspace.npy", np.complex64, (*outer, lines, coils, readout))
-    places = (*outer, readout, lines, 2)
-    maps = (len(stored.tissues), outer[0], *stored.image_shape)
-    tissues = _map(folder, "tissues.npy", np.float16, maps) if stored.tissues else np.empty(0)
+    """Open a stored scan. Its arrays stay memory-mapped for as long as it is referred to."""
+    *plane_shape, coils, readout, lines = stored.shape
+    by_line = _map_array(folder, "kspace.npy", np.complex64, (*plane_shape, lines, coils, readout))
+    trajectory_shape = (*plane_shape, readout, lines, 2)
+    tissue_shape = (len(stored.tissues), plane_shape[0], *stored.image_shape)
+    trajectory = None
+    if not stored.cartesian:
+        trajectory = _map_array(folder, "trajectory.npy", np.float32, trajectory_shape)
+    tissues = {}
+    if stored.tissues:
+        fractions = _map_array(folder, "tissues.npy", np.float16, tissue_shape)
+        tissues = dict(zip(stored.tissues, fractions, strict=True))
     return Scan(
         kspace=by_line.transpose(0, 1, 2, 4, 5, 3),
         acquired=np.frombuffer(stored.acquired.encode(), np.uint8) == ord("1"),
         affine=None if stored.affine is None else np.array(stored.affine),
         file_affine=None if stored.file_affine is None else np.array(stored.file_affine),
         oriented=stored.oriented,
-        trajectory=None if stored.cartesian else _map(folder, "trajectory.npy", np.float32, places),
+        trajectory=trajectory,
         simulated=stored.simulated,
         resliced=stored.resliced,
         format=stored.source_format,
         image_matrix=stored.image_matrix,
         contrasts=stored.contrasts,
-        tissues=dict(zip(stored.tissues, tissues, strict=True)),
+        tissues=tissues,
         origins=stored.origins,
     )
 
 
 def open_segmentation(folder: Path, stored: StoredScan) -> Segmentation | None:
-    """The scan's outlines, if it has any."""
+    """Open a stored scan's label map (slices, frames, rows, columns), if it has one."""
     if stored.lesion is None:
         return None
-    return _map(folder, "segmentation.npy", np.int16, (stored.shape[0], -1, *stored.image_shape))
+    return _map_array(
+        folder, "segmentation.npy", np.int16, (stored.shape[0], -1, *stored.image_shape)
+    )
 
 
 def fetch_lines(by_line: NDArray[np.complex64], lines: NDArray[np.int64]) -> None:
-    """Ask the system for these of the mapped (lines, coils, readout), and do not wait for them.
+    """Ask the operating system to read some lines of a stored scan ahead, without waiting for them.
 
-    Left to itself it reads one piece at a time, and much that lies around each.
+    Left to itself, it reads one page at a time, and much that lies around each.
+
+    Args:
+        by_line: (lines, coils, readout) a view of k-space. Nothing happens unless it is mapped.
+        lines: sorted indices into its first axis.
     """
-    whole = by_line
-    while isinstance(whole.base, np.ndarray):
-        whole = whole.base
-    mapped = getattr(whole.base, "obj", None)
+    array = by_line
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    mapped = getattr(array.base, "obj", None)
     if not (isinstance(mapped, mmap.mmap) and hasattr(mapped, "madvise") and len(lines)):
         return
-    size = by_line.strides[0]
-    origin = len(mapped) - whole.nbytes + by_line.ctypes.data - whole.ctypes.data
-    for run in np.split(lines, np.flatnonzero(np.diff(lines) * size > size + _GAP_BYTES) + 1):
-        first, stop = origin + int(run[0]) * size, origin + (int(run[-1]) + 1) * size
-        for start in range(first - first % mmap.PAGESIZE, stop, _REQUEST_BYTES):
-            mapped.madvise(mmap.MADV_WILLNEED, start, min(_REQUEST_BYTES, stop - start))
+    line_bytes = by_line.strides[0]
+    header_bytes = len(mapped) - array.nbytes
+    offset = header_bytes + by_line.ctypes.data - array.ctypes.data
+    gap_bytes = (np.diff(lines) - 1) * line_bytes
+    for run in np.split(lines, np.flatnonzero(gap_bytes > _MAX_GAP_BYTES) + 1):
+        first = offset + int(run[0]) * line_bytes
+        stop = offset + (int(run[-1]) + 1) * line_bytes
+        for start in range(first - first % mmap.PAGESIZE, stop, _MAX_REQUEST_BYTES):
+            mapped.madvise(mmap.MADV_WILLNEED, start, min(_MAX_REQUEST_BYTES, stop - start))
 
 
-def _map(folder: Path, name: str, dtype: type, shape: tuple[int, ...]) -> NDArray[Any]:
+def _map_array(folder: Path, name: str, dtype: type, shape: tuple[int, ...]) -> NDArray[Any]:
     # Training opens a scan for each slice that it reads, so this skips parsing the array's header.
     try:
         with (folder / name).open("rb") as file:
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        start = 10 + int.from_bytes(mapped[8:10], "little")
+        start = 10 + int.from_bytes(mapped[8:10], "little")  # these bytes give the header's length
         return np.frombuffer(mapped, dtype, offset=start).reshape(shape)
     except (FileNotFoundError, ValueError):
         raise InputError(

@@ -1,4 +1,4 @@
-"""What a study can be asked to find."""
+"""The labels that a cohort stores, and the kinds of target that they make."""
 
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
@@ -9,9 +9,9 @@ from pydantic import BaseModel
 from scipy import ndimage
 
 Value = float | str | None  # None is unknown, which is never the same as negative
-Labels = dict[str, Value | list[Value]]  # by target: the patient's value, or one for each slice
+ScanLabels = dict[str, Value | list[Value]]  # by target: the patient's value, or each slice's
 Level = Literal["slice", "patient"]
-Segmentation = NDArray[np.int16]  # (slices, frames, rows, columns); -1 where nobody outlined
+Segmentation = NDArray[np.int16]  # (slices, frames, rows, columns); -1 where it is unknown
 LESION = "lesion"
 
 
@@ -34,17 +34,17 @@ class Target(BaseModel):
     positives: int | None = None
 
 
-def describe_targets(labels: Iterable[Labels]) -> dict[str, Target]:
+def describe_targets(labels: Iterable[ScanLabels]) -> dict[str, Target]:
     """Work out each target's kind from its values in all scans."""
     values: dict[str, list[Value]] = {}
     levels: dict[str, Level] = {}
-    for scan in labels:
-        for name, value in scan.items():
+    for scan_labels in labels:
+        for name, value in scan_labels.items():
             levels[name] = "slice" if isinstance(value, list) else "patient"
             values.setdefault(name, []).extend(value if isinstance(value, list) else [value])
     targets = {}
-    for name, everything in values.items():
-        known = [value for value in everything if value is not None]
+    for name, target_values in values.items():
+        known = [value for value in target_values if value is not None]
         target = targets[name] = Target(kind="number", level=levels[name], known=len(known))
         if any(isinstance(value, str) for value in known):
             target.kind = "class"
@@ -54,17 +54,17 @@ def describe_targets(labels: Iterable[Labels]) -> dict[str, Target]:
 
 
 def lesion_labels(segmentation: Segmentation) -> list[Value]:
-    """For each slice: 1 if anything is outlined, 0 if it was looked at and is clear, else None."""
+    """Return 1 for each slice with a lesion, 0 for a clear one, and None for one not segmented."""
     highest = segmentation.max(axis=(1, 2, 3))
     return [None if label < 0 else float(label > 0) for label in highest]
 
 
 def lesion_areas_mm2(segmentation: Segmentation, pixel_mm2: float) -> list[list[float]]:
-    """For each slice, the area of each connected lesion in it, largest first."""
+    """Return, for each slice, the area of each connected lesion in it, largest first."""
     areas: list[list[float]] = []
     for frames in segmentation:
-        outlined = (frames > 0).any(axis=0)
-        regions = ndimage.label(outlined, np.ones((3, 3)))[0][outlined]
-        pixels = sorted(np.bincount(regions)[1:].tolist(), reverse=True)
+        mask = (frames > 0).any(axis=0)
+        components, _ = ndimage.label(mask, np.ones((3, 3)))
+        pixels = sorted(np.bincount(components[mask])[1:].tolist(), reverse=True)
         areas.append([round(count * pixel_mm2, 3) for count in pixels])
     return areas

@@ -15,11 +15,11 @@ from scantrial.base.files import PathLike
 from scantrial.data.building import build_cohort
 from scantrial.data.cohort import Cohort
 from scantrial.data.entries import Entry, Listing, SliceLabels, file_identity
-from scantrial.data.lesion_shapes import Shape, mask_files, read_shapes
+from scantrial.data.lesion_shapes import LesionShape, list_nifti_files, read_shapes
 from scantrial.data.scan import Scan
 from scantrial.data.targets import LESION, Segmentation
 
-Field = NDArray[np.floating[Any]]  # (slices, rows, columns)
+Volume = NDArray[np.floating[Any]]  # (slices, rows, columns)
 FOV_MM = 224.0
 STACK_MM = 84.0
 _SIGNAL = {"scalp": 1.3, "csf": 0.12, "grey": 1.0, "white": 0.78}
@@ -33,39 +33,52 @@ def virtual_patient(
     slices: int = 12,
     diameter_mm: tuple[float, float] = (6, 40),
     contrast: tuple[float, float] = (0.4, 1.1),
-    shapes: Sequence[Shape] = (),
+    shapes: Sequence[LesionShape] = (),
 ) -> tuple[Scan, Segmentation]:
-    """One brain, with its tissue maps and its lesions' outlines.
+    """Generate one brain with its tissue maps, and the segmentation of its lesions.
 
-    Each lesion's diameter is log-uniform in `diameter_mm`, and it is brighter than white matter by
-    a share that is uniform in `contrast`. Head size, pose, folding, ventricles, tissue signal,
-    coil shading and noise all vary between patients. With `shapes`, each lesion is one of those.
+    Head size, pose, folding, ventricles, tissue signal, coil shading and noise all vary between
+    patients.
+
+    Args:
+        matrix: the number of rows and of columns, over a field of view of 224 mm.
+        slices: the number of slices, over 84 mm.
+        diameter_mm: the range in which a lesion's diameter is log-uniform.
+        contrast: the range of the fraction by which a lesion is brighter than white matter.
+        shapes: real lesions to choose from, in place of generated ones.
+
+    Example:
+        >>> scan, segmentation = virtual_patient(np.random.default_rng(0), matrix=32, slices=4)
+        >>> segmentation.shape
+        (4, 1, 32, 32)
     """
     head = _Head(rng, matrix, slices)
-    tissues = head.tissues()
+    tissues = head.draw_tissues()
     signal = {name: value * rng.uniform(0.93, 1.07) for name, value in _SIGNAL.items()}
-    image = np.sum([signal[name] * share for name, share in tissues.items()], axis=0)
+    image = np.sum([signal[name] * fraction for name, fraction in tissues.items()], axis=0)
     brain = tissues["grey"] + tissues["white"]
     healthy = np.ones_like(brain)
     for _ in range(lesions):
         if shapes:
-            share = head.shaped_lesion(tissues["white"], shapes[int(rng.integers(len(shapes)))])
+            shape = shapes[int(rng.integers(len(shapes)))]
+            fraction = head.place_lesion(tissues["white"], shape)
         else:
-            share = head.lesion(tissues["white"], np.exp(rng.uniform(*np.log(diameter_mm))))
+            lesion_diameter_mm = np.exp(rng.uniform(*np.log(diameter_mm)))
+            fraction = head.draw_lesion(tissues["white"], lesion_diameter_mm)
         brightness = signal["white"] * (1 + rng.uniform(*contrast))
-        image += share * brain * (brightness - image)
-        healthy *= 1 - share
+        image += fraction * brain * (brightness - image)
+        healthy *= 1 - fraction
     tissues |= {name: tissues[name] * healthy for name in ("grey", "white")}
     tissues["lesion"] = brain * (1 - healthy)
 
-    image *= np.exp(0.07 * head.noise(60))  # coil shading
+    image *= np.exp(0.07 * head.draw_field(60))  # coil shading
     noise = rng.standard_normal((2, *image.shape)) * signal["white"] / rng.uniform(20, 40)
-    image = rng.uniform(200, 900) * np.hypot(image + noise[0], noise[1])
+    image = rng.uniform(200, 900) * np.hypot(image + noise[0], noise[1])  # Rician noise
     pixel_mm = FOV_MM / matrix
     affine = np.diag([0, 0, STACK_MM / slices, 1])
     affine[0, 1] = affine[1, 0] = -pixel_mm  # rows run back, and columns to the patient's left
     affine[:2, 3] = FOV_MM / 2
-    maps = {name: share.astype(np.float16) for name, share in tissues.items()}
+    maps = {name: fraction.astype(np.float16) for name, fraction in tissues.items()}
     scan = replace(Scan.from_image(image, affine), format="virtual", tissues=maps)
     return scan, (maps["lesion"] > 0.5).astype(np.int16)[:, None]
 
@@ -84,43 +97,56 @@ def virtual_cohort(
     force: bool = False,
     progress: bool = False,
 ) -> Cohort:
-    """A cohort of virtual patients, with the slice target `lesion` and patient target `disease`.
+    """Generate a cohort of brains, with the slice target `lesion` and patient target `disease`.
 
-    `shapes` is a folder of real masks, from which the lesions of that `diameter_mm` are taken.
+    Args:
+        out: the cohort's folder.
+        healthy_share: the fraction of patients with no lesion. The others have one to four.
+        matrix: the number of rows and of columns, over a field of view of 224 mm.
+        slices: the number of slices, over 84 mm.
+        diameter_mm: the smallest and largest diameter of a lesion.
+        contrast: the range of the fraction by which a lesion is brighter than white matter.
+        shapes: a folder of real binary NIfTI masks, whose lesions of that diameter are used.
+        force: allow scans to be replaced, or a folder that holds other files.
+        progress: show a progress bar.
+
+    Example:
+        >>> cohort = scantrial.virtual_cohort("cohorts/virtual", patients=20)  # doctest: +SKIP
     """
     if not 0 < diameter_mm[0] <= diameter_mm[1]:
-        raise InputError("Give the least diameter, then the most, both above 0.")
-    real = [] if shapes is None else read_shapes(Path(shapes), diameter_mm)
-    origin = [] if shapes is None else [file_identity(*mask_files(Path(shapes)))]
+        raise InputError("Give the smallest lesion diameter, then the largest, both above 0.")
+    real_shapes = [] if shapes is None else read_shapes(Path(shapes), diameter_mm)
+    shape_files = [] if shapes is None else [file_identity(*list_nifti_files(Path(shapes)))]
     entries = []
     for index in range(patients):
-        healthy = int((index + 1) * healthy_share) > int(index * healthy_share)
+        # Healthy patients are spread evenly, so that any first part of the cohort has its fraction.
+        is_healthy = int((index + 1) * healthy_share) > int(index * healthy_share)
         rng = np.random.default_rng([seed, index])
-        make = partial(
+        generate = partial(
             virtual_patient,
-            lesions=0 if healthy else int(rng.integers(1, 5)),
+            lesions=0 if is_healthy else int(rng.integers(1, 5)),
             matrix=matrix,
             slices=slices,
             diameter_mm=diameter_mm,
             contrast=contrast,
         )
         name = f"virtual-{index:04d}"
-        identity = ["virtual", seed, index, make.keywords, *origin]
+        identity = ["virtual", seed, index, generate.keywords, *shape_files]
         entries.append(
             Entry(
-                name,
-                name,
-                identity,
-                partial(make, rng, shapes=real),
-                {"disease": 1.0 - healthy},
-                {LESION: SliceLabels()},
+                patient=name,
+                source=name,
+                identity=identity,
+                load=partial(generate, rng, shapes=real_shapes),
+                values={"disease": 0.0 if is_healthy else 1.0},
+                slice_labels={LESION: SliceLabels()},
             )
         )
     return build_cohort(Listing(entries), Path(out), force=force, progress=progress)
 
 
 class _Head:
-    """A head's own coordinates in mm (x to the left, y to the back, z up), and shapes in them."""
+    """A randomly posed head's coordinates in mm: x to the left, y to the back and z up."""
 
     def __init__(self, rng: np.random.Generator, matrix: int, slices: int) -> None:
         self.rng = rng
@@ -132,67 +158,79 @@ class _Head:
                 np.indices(self.shape), self.shape, self.spacing_mm, strict=True
             )
         )
-        turn = rng.normal(0, 0.09)
-        self.x = (x * np.cos(turn) - y * np.sin(turn)).astype(np.float32)
-        self.y = (x * np.sin(turn) + y * np.cos(turn)).astype(np.float32)
+        rotation_rad = rng.normal(0, 0.09)
+        self.x = (x * np.cos(rotation_rad) - y * np.sin(rotation_rad)).astype(np.float32)
+        self.y = (x * np.sin(rotation_rad) + y * np.cos(rotation_rad)).astype(np.float32)
         self.z = (z + 12).astype(np.float32)
 
-    def noise(self, scale_mm: float) -> Field:
-        """A smooth random field of unit variance."""
-        white = np.fft.fftn(self.rng.standard_normal(self.shape))
+    def draw_field(self, scale_mm: float) -> Volume:
+        """Draw a smooth random field of unit variance."""
+        spectrum = np.fft.fftn(self.rng.standard_normal(self.shape))
         sigma = np.minimum(scale_mm / self.spacing_mm, np.array(self.shape) / 4)
-        smooth = np.fft.ifftn(ndimage.fourier_gaussian(white, sigma)).real
+        smooth = np.fft.ifftn(ndimage.fourier_gaussian(spectrum, sigma)).real
         return ((smooth - smooth.mean()) / smooth.std()).astype(np.float32)
 
-    def inside(self, depth_mm: Field) -> Field:
-        """The share of a voxel within a surface, from its centre's depth below that surface."""
+    def partial_volume(self, depth_mm: Volume) -> Volume:
+        """Return the fraction of each voxel inside a surface, from its centre's depth below it."""
         return special.expit(4 * depth_mm / float(self.spacing_mm[1]))
 
-    def ellipsoid(self, x: Field, y: Field, z: Field, radii_mm: NDArray[np.float64]) -> Field:
-        """Roughly the depth in mm below an ellipsoid's surface."""
+    def ellipsoid_depth(
+        self, x: Volume, y: Volume, z: Volume, radii_mm: NDArray[np.float64]
+    ) -> Volume:
+        """Return the approximate depth in mm below an ellipsoid's surface."""
         radius = np.sqrt((x / radii_mm[0]) ** 2 + (y / radii_mm[1]) ** 2 + (z / radii_mm[2]) ** 2)
         return ((1 - radius) * radii_mm.min()).astype(np.float32)
 
-    def tissues(self) -> dict[str, Field]:
-        """The share of each voxel that each healthy tissue fills."""
+    def draw_tissues(self) -> dict[str, Volume]:
+        """Draw the fraction of each voxel that each healthy tissue fills."""
         rng, x, y, z = self.rng, self.x, self.y, self.z
         age = rng.uniform(0, 1)  # widens sulci and ventricles
         radii = rng.normal([67, 84, 70], 3.5)
-        depth = self.ellipsoid(x * (1 - y / 900), y, z, radii) + 0.8 * self.noise(20)
+        depth = self.ellipsoid_depth(x * (1 - y / 900), y, z, radii) + 0.8 * self.draw_field(20)
         # Sulci lie where a random field crosses zero, and fade with depth.
-        from_sulcus = 7 * np.abs(self.noise(5.5)) + np.maximum(depth - 14, 0) * 0.7
+        from_sulcus = 7 * np.abs(self.draw_field(5.5)) + np.maximum(depth - 14, 0) * 0.7
         midline = np.abs(x) + 0.5 * np.maximum(34 - np.hypot(y, 1.6 * np.maximum(z, 0)), 0)
         from_surface = np.minimum(np.minimum(from_sulcus, midline) - 0.2 - 0.9 * age, depth)
         side = np.abs(x)
         horns = np.array([5, 30, 11]) * (0.8 + 0.6 * age)
-        ventricles = self.ellipsoid(side - 7 - (y / 11) ** 2, y, z - 8, horns)
-        nuclei = self.ellipsoid(side - 20, y + 2, z + 10, rng.normal([11, 20, 13], 1))
-        brain = self.inside(from_surface) * self.inside(-ventricles)
-        white = brain * self.inside(from_surface - 2.8) * (1 - 0.8 * self.inside(nuclei))
+        ventricles = self.ellipsoid_depth(side - 7 - (y / 11) ** 2, y, z - 8, horns)
+        nuclei = self.ellipsoid_depth(side - 20, y + 2, z + 10, rng.normal([11, 20, 13], 1))
+        brain = self.partial_volume(from_surface) * self.partial_volume(-ventricles)
+        white = (
+            brain
+            * self.partial_volume(from_surface - 2.8)
+            * (1 - 0.8 * self.partial_volume(nuclei))
+        )
         return {
-            "scalp": self.inside(depth + rng.uniform(11, 14)) * self.inside(-depth - 7.5),
-            "csf": np.maximum(self.inside(depth + 2) - brain, 0),
+            "scalp": self.partial_volume(depth + rng.uniform(11, 14))
+            * self.partial_volume(-depth - 7.5),
+            "csf": np.maximum(self.partial_volume(depth + 2) - brain, 0),
             "grey": brain - white,
             "white": white,
         }
 
-    def _around_white(self, white: Field) -> tuple[Field, Field, Field]:
-        """Coordinates from a random place in white matter."""
+    def _centre_in_white_matter(self, white: Volume) -> tuple[Volume, Volume, Volume]:
+        """Return the coordinates x, y and z in mm from a random voxel of white matter."""
         weights = white.ravel().astype(float) ** 4
         centre = self.rng.choice(white.size, p=weights / weights.sum())
         x, y, z = (axis - axis.ravel()[centre] for axis in (self.x, self.y, self.z))
         return x, y, z
 
-    def shaped_lesion(self, white: Field, shape: Shape) -> Field:
-        """A real lesion's shape, centred in white matter."""
-        x, y, z = self._around_white(white)
-        middle = ndimage.center_of_mass(shape.inside)
-        places = [a / mm + c for a, mm, c in zip((z, y, x), shape.spacing_mm, middle, strict=True)]
-        return ndimage.map_coordinates(shape.inside, places, order=1)
+    def place_lesion(self, white: Volume, shape: LesionShape) -> Volume:
+        """Return the fraction of each voxel that a real lesion fills, placed in white matter."""
+        x, y, z = self._centre_in_white_matter(white)
+        centres = ndimage.center_of_mass(shape.mask)
+        indices = [
+            position_mm / spacing_mm + centre
+            for position_mm, spacing_mm, centre in zip(
+                (z, y, x), shape.spacing_mm, centres, strict=True
+            )
+        ]
+        return ndimage.map_coordinates(shape.mask, indices, order=1)
 
-    def lesion(self, white: Field, diameter_mm: float) -> Field:
-        """An irregular blob, centred in white matter."""
-        x, y, z = self._around_white(white)
+    def draw_lesion(self, white: Volume, diameter_mm: float) -> Volume:
+        """Draw the fraction of each voxel that an irregular blob in white matter fills."""
+        x, y, z = self._centre_in_white_matter(white)
         radii = diameter_mm / 2 * self.rng.uniform(0.8, 1.25, 3)
-        roughness = 0.05 * diameter_mm * self.noise(diameter_mm / 6)
-        return self.inside(self.ellipsoid(x, y, z, radii) + roughness)
+        roughness = 0.05 * diameter_mm * self.draw_field(diameter_mm / 6)
+        return self.partial_volume(self.ellipsoid_depth(x, y, z, radii) + roughness)

@@ -19,7 +19,7 @@ def npy(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("making", "axes"),
+    ("commands", "axes"),
     [
         ("phantom -k -s 4 -x 64 k", 3),
         ("phantom -k -s 3 -x 45 j; resize -c 1 31 j k", 3),
@@ -27,8 +27,8 @@ def npy(tmp_path):
         ("phantom -3 -k -s 2 -x 15 k", 7),
     ],
 )
-def test_the_image_is_barts(tool, read_cfl, tmp_path, making, axes, assert_close):
-    for command in [*making.split("; "), f"fft -iu {axes} k coils", "rss 8 coils image"]:
+def test_the_image_is_barts(tool, read_cfl, tmp_path, commands, axes, assert_close):
+    for command in [*commands.split("; "), f"fft -iu {axes} k coils", "rss 8 coils image"]:
         tool(f"bart {command}")
     for name in ("k", "k.cfl", "k.hdr"):
         assert_close(np.moveaxis(reconstruct(tmp_path / name), 0, -1), np.abs(read_cfl("image")))
@@ -101,14 +101,14 @@ def test_barts_spokes_are_not_taken_for_lines(tool, tmp_path):
         read_scan(tmp_path / "radial")
 
 
-def test_a_mask_drawn_on_an_unoriented_image_survives_being_turned(npy, coil_images, tmp_path):
+def test_a_mask_drawn_on_an_unoriented_image_survives_reorientation(npy, coil_images, tmp_path):
     path = npy(fft2(coil_images(48, 40)[0, 0]))
     reconstruct(path, out=tmp_path / "image.nii")
     image = nibabel.load(tmp_path / "image.nii")
     drawn = np.zeros(image.shape, np.uint8)
     drawn[2:5, 7] = 1
-    turned = nibabel.as_closest_canonical(nibabel.Nifti1Image(drawn, image.affine))
-    for mask in (turned, nibabel.Nifti1Image(drawn, np.eye(4))):
+    reoriented = nibabel.as_closest_canonical(nibabel.Nifti1Image(drawn, image.affine))
+    for mask in (reoriented, nibabel.Nifti1Image(drawn, np.eye(4))):
         nibabel.save(mask, tmp_path / "mask.nii")
-        found = read_segmentation(tmp_path / "mask.nii", read_scan(path))
-        np.testing.assert_array_equal(found.squeeze(), drawn.squeeze())
+        segmentation = read_segmentation(tmp_path / "mask.nii", read_scan(path))
+        np.testing.assert_array_equal(segmentation.squeeze(), drawn.squeeze())

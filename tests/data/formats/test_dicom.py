@@ -32,7 +32,7 @@ def write_series(folder, rng, number=1, slices=3, frames=2, patient="secret"):
     return folder
 
 
-def test_a_series_is_sorted_by_place_and_time_and_keeps_its_geometry(tmp_path, rng):
+def test_a_series_is_sorted_by_position_and_time_and_keeps_its_geometry(tmp_path, rng):
     scan = read_scan(write_series(tmp_path, rng))
     image = scan.image()[:, 0]
     np.testing.assert_allclose(
@@ -61,10 +61,10 @@ def test_a_missing_file_is_noticed(tmp_path, rng, frames, message):
         read_scan(tmp_path)
 
 
-@pytest.mark.parametrize("keep", [400, -50])
-def test_a_truncated_file_is_not_left_out_in_silence(tmp_path, rng, keep):
+@pytest.mark.parametrize("length_bytes", [400, -50])
+def test_a_truncated_file_is_not_left_out_in_silence(tmp_path, rng, length_bytes):
     file = write_series(tmp_path, rng, frames=1) / "IM10"
-    file.write_bytes(file.read_bytes()[:keep])
+    file.write_bytes(file.read_bytes()[:length_bytes])
     with pytest.raises(InputError, match="IM10"):
         read_scan(tmp_path)
     with pytest.raises(InputError, match="No scan could be imported"):

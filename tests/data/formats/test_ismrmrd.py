@@ -14,19 +14,23 @@ from scantrial.data.formats.pictures import pictures_of
 from scantrial.data.formats.readouts import assemble
 
 
-def readout(samples, *flags, trajectory=None, **fields):
-    one = ismrmrd.Acquisition.from_array(np.ascontiguousarray(samples, np.complex64), trajectory)
-    one.center_sample = samples.shape[1] // 2
+def make_readout(samples, *flags, trajectory=None, **fields):
+    acquisition = ismrmrd.Acquisition.from_array(
+        np.ascontiguousarray(samples, np.complex64), trajectory
+    )
+    acquisition.center_sample = samples.shape[1] // 2
     for flag in flags:
-        one.set_flag(flag)
+        acquisition.set_flag(flag)
     for name, value in fields.items():
         name = {"line": "kspace_encode_step_1", "partition": "kspace_encode_step_2"}.get(name, name)
-        setattr(one.idx if hasattr(one.idx, name) else one, name, value)
-    return one
+        setattr(acquisition.idx if hasattr(acquisition.idx, name) else acquisition, name, value)
+    return acquisition
 
 
-def lines_of(kspace, **fields):
-    return [readout(kspace[..., line], line=line, **fields) for line in range(kspace.shape[-1])]
+def make_lines(kspace, **fields):
+    return [
+        make_readout(kspace[..., line], line=line, **fields) for line in range(kspace.shape[-1])
+    ]
 
 
 @pytest.fixture
@@ -35,8 +39,8 @@ def write(tmp_path):
         (tmp_path / "scan.h5").unlink(missing_ok=True)
         with ismrmrd.Dataset(tmp_path / "scan.h5") as dataset:
             dataset.write_xml_header(header_xml(*sizes, **header))
-            for one in readouts:
-                dataset.append_acquisition(one)
+            for acquisition in readouts:
+                dataset.append_acquisition(acquisition)
         return tmp_path / "scan.h5"
 
     return write
@@ -64,9 +68,9 @@ def test_calibration_lines_are_not_image_lines(tool, tmp_path):
 def test_reversed_averaged_and_stray_readouts(write, coil_images, rng, oversampling, assert_close):
     images = coil_images(10 * oversampling, 9)[0]
     kspace, junk = fft2(images), 99 * np.ones(images.shape[:2])
-    readouts = [readout(junk, flag, line=4) for flag in (20, 23, 24, 26, 27, 28, 29, 30, 31)]
-    readouts += [readout(kspace[..., n] + 1, 21, line=n) for n in range(9)]
-    readouts += [readout(kspace[:, ::-1, n] - 1, 22, line=n, average=1) for n in range(9)]
+    readouts = [make_readout(junk, flag, line=4) for flag in (20, 23, 24, 26, 27, 28, 29, 30, 31)]
+    readouts += [make_readout(kspace[..., n] + 1, 21, line=n) for n in range(9)]
+    readouts += [make_readout(kspace[:, ::-1, n] - 1, 22, line=n, average=1) for n in range(9)]
     shuffled = [readouts[index] for index in rng.permutation(len(readouts))]
     path = write(shuffled, (10 * oversampling, 9, 1), (10, 9, 1))
     assert_close(reconstruct(path), middle(rss(images), 10, 9))
@@ -75,7 +79,7 @@ def test_reversed_averaged_and_stray_readouts(write, coil_images, rng, oversampl
 def test_partial_fourier_and_a_partial_echo_land_about_dc(write, coil_images, assert_close):
     kspace = fft2(coil_images(16, 12)[0])
     kspace[:, :4], kspace[..., :3] = 0, 0
-    readouts = lines_of(kspace[:, 4:, 3:], center_sample=4)
+    readouts = make_lines(kspace[:, 4:, 3:], center_sample=4)
     scan = read_scan(write(readouts, (16, 12, 1), (16, 12, 1), limits=(3, 8)))
     assert_close(scan.kspace, kspace)
     assert scan.lines.tolist() == list(range(-3, 6))
@@ -83,7 +87,7 @@ def test_partial_fourier_and_a_partial_echo_land_about_dc(write, coil_images, as
 
 def test_a_larger_recon_matrix_interpolates(write, coil_images, assert_close):
     kspace = fft2(coil_images(16, 8)[0])
-    scan = read_scan(write(lines_of(kspace), (16, 8, 1), (16, 16, 1), shown_mm=(16, 16, 5)))
+    scan = read_scan(write(make_lines(kspace), (16, 8, 1), (16, 16, 1), shown_mm=(16, 16, 5)))
     expected = rss(ifft2(np.pad(kspace, [(0, 0), (8, 8), (4, 4)])))
     assert_close(scan.image(), middle(expected, 16, 16))
     assert (len(scan.lines), scan.voxel_mm) == (8, (1, 1, 5))
@@ -92,7 +96,7 @@ def test_a_larger_recon_matrix_interpolates(write, coil_images, assert_close):
 def test_partitions_become_slices(write, coil_images, assert_close):
     images = coil_images(8, 6, slices=5)
     kspace = np.fft.fftshift(np.fft.fft(np.fft.ifftshift(fft2(images), 0), axis=0, norm="ortho"), 0)
-    readouts = [one for z in range(5) for one in lines_of(kspace[z], partition=z)]
+    readouts = [acquisition for z in range(5) for acquisition in make_lines(kspace[z], partition=z)]
     assert_close(reconstruct(write(readouts, (8, 6, 5), (8, 6, 3))), rss(images)[1:4])
 
 
@@ -102,7 +106,7 @@ def test_interleaved_slices_are_sorted_and_placed_in_the_patient(write, tmp_path
         image = np.zeros((1, 16, 10))
         image[0, 8 + 2, 5 - 3] = 1 + height  # 4 mm along the readout, 6 mm against the phase
         directions = {"read_dir": (0, 1, 0), "phase_dir": (1, 0, 0), "slice_dir": (0, 0, 1)}
-        readouts += lines_of(fft2(image), slice=counter, position=(10, 20, height), **directions)
+        readouts += make_lines(fft2(image), slice=counter, position=(10, 20, height), **directions)
     reconstruct(write(readouts, (16, 10, 1), (7, 8, 1)), out=tmp_path / "image.nii.gz")
     image = nibabel.load(tmp_path / "image.nii.gz")
     spots = np.argwhere(image.get_fdata() > 0.5)
@@ -118,12 +122,12 @@ def test_import_whitens_by_the_noise_scan_and_keeps_no_identifier(write, rng, tm
         white = rng.standard_normal((3, *shape, 2)) @ [1, 1j]
         return np.tensordot([[1, 0, 0], [0.9j, 0.5, 0], [0, 1, 3]], white, 1)
 
-    readouts = [readout(noise(4000), 19), *lines_of(noise(64, 64))]
+    readouts = [make_readout(noise(4000), 19), *make_lines(noise(64, 64))]
     subject = "<subjectInformation><patientID>secret</patientID></subjectInformation>"
     write(readouts, (64, 64, 1), (64, 64, 1), extra=subject)
     cohort = import_cohort(tmp_path, tmp_path / "cohort")
-    found = np.cov(cohort.scan(0).kspace.reshape(3, -1))
-    np.testing.assert_allclose(found / found.trace(), np.eye(3) / 3, atol=0.025)
+    covariance = np.cov(cohort.scan(0).kspace.reshape(3, -1))
+    np.testing.assert_allclose(covariance / covariance.trace(), np.eye(3) / 3, atol=0.025)
     assert not any(b"secret" in file.read_bytes() for file in cohort.folder.rglob("*.*[vny]"))
 
 
@@ -135,8 +139,8 @@ def test_a_radial_file_keeps_its_trajectory(write, tmp_path, scale, units, asser
     spectrum = np.exp(-2 * (np.pi * 3 / 32) ** 2 * (spokes**2).sum(-1))
     samples = 2 * np.pi * 9 / 32 * spectrum * np.exp(-2j * np.pi * spokes @ [4, -6] / 32)
     readouts = [
-        readout(values[None], trajectory=np.float32(scale * places))
-        for values, places in zip(samples, spokes, strict=True)
+        make_readout(values[None], trajectory=np.float32(scale * spoke))
+        for values, spoke in zip(samples, spokes, strict=True)
     ]
     path = write(
         readouts, (32, 32, 1), (32, 32, 1), trajectory="radial" if scale < 1 else "cartesian"
@@ -153,19 +157,19 @@ def test_a_radial_file_keeps_its_trajectory(write, tmp_path, scale, units, asser
 
 def test_files_that_cannot_give_an_image_say_why(write):
     size, ones = (8, 8, 1), np.ones((1, 8, 8))
+    far_apart = [make_readout(ones[0, :1], line=65535, slice=n, phase=n, set=n) for n in range(30)]
     for readouts, header, message in [
-        ([readout(ones[0], 19)], {}, "no image readouts"),
-        (lines_of(ones), {"trajectory": "spiral"}, "'spiral', and the file does not hold it"),
-        (lines_of(ones * np.nan), {}, "NaN"),
-        ([readout(ones[0, :1], line=65535, slice=n, phase=n, set=n) for n in range(30)]
-         + lines_of(ones), {}, "over the limit"),
-    ]:  # fmt: skip
+        ([make_readout(ones[0], 19)], {}, "no image readouts"),
+        (make_lines(ones), {"trajectory": "spiral"}, "'spiral', and the file does not hold it"),
+        (make_lines(ones * np.nan), {}, "NaN"),
+        (far_apart + make_lines(ones), {}, "over the limit"),
+    ]:
         with pytest.raises(InputError, match=message):
             read_scan(write(readouts, size, size, **header))
 
 
 @pytest.mark.parametrize(
-    ("encoded", "shown", "gain"),
+    ("encoded", "recon", "gain"),
     [
         ((16, 10), (7, 7), 1),
         ((15, 9), (15, 9), 1e-6),
@@ -174,26 +178,24 @@ def test_files_that_cannot_give_an_image_say_why(write):
     ],
 )
 def test_pictures_made_without_kspace_are_the_scans_images(
-    write, coil_images, encoded, shown, gain, assert_close
+    write, coil_images, encoded, recon, gain, assert_close
 ):
     kspace = gain * fft2(coil_images(*encoded, slices=2))
     readouts = [
-        one
+        acquisition
         for index, average, phase in np.ndindex(2, 2, 2)
-        for one in lines_of(
+        for acquisition in make_lines(
             kspace[index] * (1 + average + 3j * phase), slice=index, average=average, phase=phase
         )[1:]
     ]
-    size_mm = {"shown_mm": (16, 12, 5)} if shown > encoded else {}
-    path = write(readouts, (*encoded, 1), (*shown, 1), **size_mm)
+    size_mm = {"shown_mm": (16, 12, 5)} if recon > encoded else {}
+    path = write(readouts, (*encoded, 1), (*recon, 1), **size_mm)
     with h5py.File(path) as file:
         records = records_of(file["dataset"])
         encoding = EncodingSpace.from_xml(header_of(file["dataset"]))
-    pictures, scan = (
-        pictures_of(readouts_of(records, np.ones(len(readouts), bool)), encoding),
-        read_scan(path),
-    )
-    assert pictures.images.shape == (2, 1, 2, *shown)
+    pictures = pictures_of(readouts_of(records, np.ones(len(readouts), bool)), encoding)
+    scan = read_scan(path)
+    assert pictures.images.shape == (2, 1, 2, *recon)
     assert_close(pictures.images, scan.image())
     assert np.array_equal(pictures.acquired, scan.acquired)
     assert np.array_equal(pictures.affine, scan.affine)

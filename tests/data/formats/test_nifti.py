@@ -17,21 +17,23 @@ def pair(nifti, rng):
     return nifti("image.nii.gz", volume), nifti("mask.nii.gz", mask)
 
 
-def resaved(path, codes):
+def save_reoriented(path, codes):
     image = nibabel.load(path)
-    turned = image.as_reoriented(ornt_transform(io_orientation(image.affine), axcodes2ornt(codes)))
-    nibabel.save(turned, path.with_name(f"turned-{path.name}"))
-    return path.with_name(f"turned-{path.name}")
+    reoriented = image.as_reoriented(
+        ornt_transform(io_orientation(image.affine), axcodes2ornt(codes))
+    )
+    nibabel.save(reoriented, path.with_name(f"reoriented-{path.name}"))
+    return path.with_name(f"reoriented-{path.name}")
 
 
 @pytest.mark.parametrize("codes", [*permutations("LAS"), *permutations("RPS")])
 def test_any_orientation_gives_one_scan_with_the_lesion_inside_its_mask(pair, codes):
     image, mask = pair
-    scan = read_scan(resaved(image, codes))
+    scan = read_scan(save_reoriented(image, codes))
     np.testing.assert_array_equal(scan.kspace, read_scan(image).kspace)
-    for outlines in (mask, resaved(mask, codes[::-1])):
+    for mask_file in (mask, save_reoriented(mask, codes[::-1])):
         np.testing.assert_array_equal(
-            read_segmentation(outlines, scan) > 0, scan.image()[:, 0] > 50
+            read_segmentation(mask_file, scan) > 0, scan.image()[:, 0] > 50
         )
     slices, rows, columns = np.nonzero(scan.image()[:, 0, 0] > 50)
     centre = scan.affine @ [rows.mean(), columns.mean(), slices.mean(), 1]
@@ -39,7 +41,7 @@ def test_any_orientation_gives_one_scan_with_the_lesion_inside_its_mask(pair, co
 
 
 def test_slices_keep_the_files_order_but_know_their_height(pair):
-    upward, downward = read_scan(pair[0]), read_scan(resaved(pair[0], "RAI"))
+    upward, downward = read_scan(pair[0]), read_scan(save_reoriented(pair[0], "RAI"))
     np.testing.assert_array_equal(downward.kspace, upward.kspace[::-1])
     np.testing.assert_array_equal(downward.slice_positions, upward.slice_positions[::-1])
 
@@ -52,13 +54,13 @@ def test_a_nearly_equal_affine_is_one_grid_and_a_shifted_one_is_not(pair, nifti)
         read_segmentation(nifti("far.nii", volume, mask.affine + 3 * shift), scan)
 
 
-def test_a_frame_without_outlines_is_unknown(nifti, rng):
+def test_a_frame_that_was_not_segmented_is_unknown(nifti, rng):
     mask = np.zeros((20, 16, 2, 3), np.uint8)
     mask[5, 5, 0, 1] = 2
     scan = read_scan(nifti("cine.nii", rng.random(mask.shape)))
-    outlines = read_segmentation(nifti("mask.nii", mask), scan)
+    segmentation = read_segmentation(nifti("mask.nii", mask), scan)
     assert scan.kspace.shape == (2, 1, 3, 1, 16, 20)
-    assert outlines.max(axis=(2, 3)).tolist() == [[-1, 2, -1], [-1, 0, -1]]
+    assert segmentation.max(axis=(2, 3)).tolist() == [[-1, 2, -1], [-1, 0, -1]]
 
 
 def test_an_image_given_as_the_mask_is_refused(pair):

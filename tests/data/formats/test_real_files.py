@@ -19,8 +19,8 @@ FILES = {
 
 @pytest.mark.parametrize("name", FILES)
 def test_each_opens_from_its_path_alone(shared, name, tmp_path):
-    found = inspect(shared / name, picture=tmp_path / "picture.png")
-    assert (found.format, found.slices, found.frames, found.coils, found.matrix) == FILES[name]
+    report = inspect(shared / name, picture=tmp_path / "picture.png")
+    assert (report.format, report.slices, report.frames, report.coils, report.matrix) == FILES[name]
     assert (tmp_path / "picture.png").stat().st_size > 20_000
 
 

@@ -6,7 +6,7 @@ from scantrial import import_cohort
 
 
 @pytest.fixture
-def imported(tmp_path, nifti, rng):
+def import_folder(tmp_path, nifti, rng):
     def run(names):
         for name in names.split():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -19,7 +19,7 @@ def imported(tmp_path, nifti, rng):
 
 
 @pytest.mark.parametrize(
-    ("names", "patients", "outlined"),
+    ("names", "patients", "has_masks"),
     [
         ("p1/flair p1/mask p2/flair p2/roi", "p1 p2", True),
         ("p1_flair p1_mask p10_flair p10_mask", "p10_flair p1_flair", True),
@@ -30,18 +30,20 @@ def imported(tmp_path, nifti, rng):
         ("cases/P001/a controls/P001/a", "cases/P001 controls/P001", False),
     ],
 )
-def test_patients_and_masks_are_found_as_people_lay_them_out(imported, names, patients, outlined):
-    cohort = imported(names)
+def test_patients_and_masks_are_found_as_people_lay_them_out(
+    import_folder, names, patients, has_masks
+):
+    cohort = import_folder(names)
     assert [member.patient for member in cohort.members] == patients.split()
-    assert {member.scan.lesion is not None for member in cohort.members} == {outlined}
+    assert {member.scan.lesion is not None for member in cohort.members} == {has_masks}
     assert not cohort.skipped
 
 
-def test_every_nearby_table_is_used_or_listed(imported, tmp_path):
+def test_every_nearby_table_is_used_or_listed(import_folder, tmp_path):
     for folder, rows in {"train": "a,2", "val": "b,3", "old": "z,1"}.items():
         (tmp_path / folder).mkdir()
         (tmp_path / folder / "labels.csv").write_text(f"patient,grade\n{rows}\n")
-    cohort = imported("train/a val/b")
+    cohort = import_folder("train/a val/b")
     assert [member.labels["grade"] for member in cohort.members] == [2, 3]
     assert [item.source for item in cohort.skipped] == ["labels.csv"]
 

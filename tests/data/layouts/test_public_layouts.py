@@ -47,19 +47,15 @@ def run_example(name, cohort, tmp_path, before=""):
 def test_fastmri_plus_labels_boxes_splits_and_patients(tmp_path, rng):
     cohort = import_cohort(write_fastmri_set(tmp_path / "knee", "knee", rng, 6), tmp_path / "out")
     clear, torn, *_, unreviewed, _ = cohort.members
-    assert torn.labels["meniscus_tear"] == [0, 1, 0, 0] and torn.labels["acl_sprain"] == [
-        0,
-        0,
-        1,
-        0,
-    ]
+    assert torn.labels["meniscus_tear"] == [0, 1, 0, 0]
+    assert torn.labels["acl_sprain"] == [0, 0, 1, 0]
     assert torn.labels["joint_effusion"] == [0, 0, 0, 1]
     assert (torn.labels["artifact"], clear.labels["artifact"]) == (1, 0)
     assert clear.labels["meniscus_tear"] == [0] * 4 and "meniscus_tear" not in unreviewed.labels
     assert (clear.patient, torn.patient, torn.visit) == ("file0000000", "file0000000", 1)
     assert torn.labels["split"] == "train"
-    outline = cohort.outline(1, "meniscus_tear", 1)
-    np.testing.assert_array_equal(outline, cohort.scan(1).image()[1, 0, 0] > 2.5e-4 * 5**0.5)
+    box_mask = cohort.outline(1, "meniscus_tear", 1)
+    np.testing.assert_array_equal(box_mask, cohort.scan(1).image()[1, 0, 0] > 2.5e-4 * 5**0.5)
     assert torn.largest_lesions_mm2("meniscus_tear") == {1: 48}
     assert "id1" not in (cohort.folder / "cohort.json").read_text()
 
@@ -82,11 +78,11 @@ def test_the_fastmri_examples_run_from_a_download(tmp_path, rng, anatomy, split)
     assert any("mixes fitted to each full scan" in limit for limit in run.results.limits)
     # A raw file goes through the same emulated coil as the cohort's copy did.
     arm = list(run.results.arms)[1]
-    own = rows[(rows["arm"] == arm) & (rows["patient"] == "file0000015")]
-    model = run.folder / "models" / arm / ("" if split else f"folds/{own['fold'].iloc[0]}")
-    again = scantrial.predict(model, folder / "multicoil_val" / "file0000015.h5")
-    np.testing.assert_allclose(again["score"], own["score"], atol=1e-6)
-    lines = scantrial.Model.load(model).card.acquisition.lines
+    patient_rows = rows[(rows["arm"] == arm) & (rows["patient"] == "file0000015")]
+    model = run.folder / "models" / arm / ("" if split else f"folds/{patient_rows['fold'].iloc[0]}")
+    predictions = scantrial.predict(model, folder / "multicoil_val" / "file0000015.h5")
+    np.testing.assert_allclose(predictions["score"], patient_rows["score"], atol=1e-6)
+    lines = scantrial.Model.load(model).card.protocol.masks[0]
     short = Scan.from_kspace(cohort.scan(0).kspace * np.isin(np.arange(28) - 14, lines))
     with pytest.raises(InputError, match="2 coils and the model was trained for 1"):
         scantrial.Model.load(model).predict(short)
@@ -110,13 +106,14 @@ def test_the_prostate_example_keeps_the_official_split(tmp_path, rng):
     assert set(tested) == {f"file_prostate_AXT2_00{number}" for number in (6, 7, 8)}
 
 
-def labelled_with(table, names):
+def label_entries(table, names):
     listing = Listing([Entry(name, name, name, None, name=name) for name in names])
     return add_labels(table, listing), listing.entries
 
 
-def positives(entries, target):
-    return sum(sum(e.slice_labels[target].values.values()) for e in entries if e.slice_labels)
+def count_positives(entries, target):
+    labelled = [entry for entry in entries if entry.slice_labels]
+    return sum(sum(entry.slice_labels[target].values.values()) for entry in labelled)
 
 
 def test_the_real_label_tables_give_the_published_counts(shared):
@@ -132,14 +129,14 @@ def test_the_real_label_tables_give_the_published_counts(shared):
         table = shared / "fastmri_labels" / "fastmri_plus" / f"{anatomy}.csv"
         listed = table.with_name(f"{anatomy}_file_list.csv").read_text().split()
         names = {name for name in listed if name.startswith("file")}
-        reviewed, entries = labelled_with(table, [*names, "unlisted"])
+        reviewed, entries = label_entries(table, [*names, "unlisted"])
         assert reviewed == len(names) > 1000 and not entries[-1].slice_labels
-        assert {target: positives(entries, target) for target in counts} == counts
+        assert {target: count_positives(entries, target) for target in counts} == counts
     table = shared / "fastmri_labels" / "prostate" / "t2_slice_level_labels.csv"
     names = {name.removesuffix(".h5") for name in pd.read_csv(table)["fastmri_rawfile"]}
-    patients, entries = labelled_with(table, names)
+    patients, entries = label_entries(table, names)
     slices = sum(len(entry.slice_labels["pirads"].values) for entry in entries)
-    assert (patients, slices, positives(entries, "significant_cancer")) == (312, 9508, 503)
+    assert (patients, slices, count_positives(entries, "significant_cancer")) == (312, 9508, 503)
 
 
 @pytest.mark.parametrize(
@@ -171,9 +168,10 @@ def test_acdc_in_its_own_layout(shared, tmp_path):
     for name in ("lv_edv_ml", "lv_esv_ml", "lv_ef_percent", "height_cm"):
         assert member.labels[name] == pytest.approx(known[name], abs=0.06)
     assert scan.voxel_mm == pytest.approx((1.78571, 1.78571, 10))
-    outlines, image = cohort.segmentation(0), scan.image()[:, 0]
-    assert np.flatnonzero(outlines.max(axis=(0, 2, 3)) >= 0).tolist() == [3, 10]
-    assert image[outlines == 3].mean() > 1.5 * image[outlines == 2].mean()  # blood, then muscle
+    segmentation, image = cohort.segmentation(0), scan.image()[:, 0]
+    assert np.flatnonzero(segmentation.max(axis=(0, 2, 3)) >= 0).tolist() == [3, 10]
+    blood, muscle = image[segmentation == 3], image[segmentation == 2]
+    assert blood.mean() > 1.5 * muscle.mean()
 
 
 def test_a_plain_folder_pairs_masks_takes_labels_and_says_what_it_assumed(manifest, tmp_path):

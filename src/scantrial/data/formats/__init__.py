@@ -32,13 +32,16 @@ SUFFIXES = {
 
 
 def stem_of(path: Path) -> str:
-    """A file's name without the suffix that gives its format."""
-    suffix = next((s for s in SUFFIXES if path.name.lower().endswith(s)), "")
+    """Return a file's name without the suffix that gives its format."""
+    suffix = next((ending for ending in SUFFIXES if path.name.lower().endswith(ending)), "")
     return path.name[: len(path.name) - len(suffix)]
 
 
 def format_of(path: Path) -> str | None:
-    """The module that reads this file. DICOM is known by its content, as it often has no suffix."""
+    """Return the name of the module that reads this file, if there is one.
+
+    DICOM is recognised by its content, as it often has no suffix.
+    """
     if name := SUFFIXES.get(path.name[len(stem_of(path)) :].lower()):
         return name
     with path.open("rb") as file:
@@ -46,31 +49,44 @@ def format_of(path: Path) -> str | None:
 
 
 def read_scan(path: PathLike, **options: Unpack[ReadOptions]) -> Scan:
-    """Read a scan from a file, or from a folder of one DICOM series. See docs/formats.md."""
+    """Read a scan in any of the formats of docs/formats.md.
+
+    The options are needed only where a file is ambiguous, and the error then names the one to give.
+
+    Args:
+        path: a file, or a folder with one DICOM series.
+        axes: a bare array's axes in order, such as "slice,coil,readout,phase".
+        domain: whether a bare array holds "kspace" or an "image".
+        part: the variable of a `.mat` file, or the series number in a DICOM folder.
+        trajectory_units: the units of a stored trajectory, such as "cycles/fov".
+
+    Example:
+        >>> image = scantrial.read_scan("scan.dat").image()  # doctest: +SKIP
+    """
     if unknown := set(options) - set(ReadOptions.__annotations__):
         raise TypeError(f"read_scan has no option {unknown.pop()!r}")
     file = Path(path)
-    pair = Path(f"{str(file).removesuffix('.hdr')}.cfl")  # BART names both of its files as one
-    if pair.is_file() and (file.suffix == ".hdr" or not file.exists()):
-        file = pair
+    cfl_file = Path(f"{str(file).removesuffix('.hdr')}.cfl")  # BART names both of its files as one
+    if cfl_file.is_file() and (file.suffix == ".hdr" or not file.exists()):
+        file = cfl_file
     with reading(file):
-        name = "dicom" if file.is_dir() else format_of(file)
+        module = "dicom" if file.is_dir() else format_of(file)
         if file.suffix.lower() == ".seq":
             raise InputError("it is a Pulseq sequence, which holds no data. Give the raw file.")
-        if name is None:
+        if module is None:
             raise InputError(f"its format is not known. scantrial opens {', '.join(SUFFIXES)}.")
-        return import_module(f"{__name__}.{name}").read(file, options)
+        return import_module(f"{__name__}.{module}").read(file, options)
 
 
 def read_segmentation(path: PathLike, scan: Scan) -> Segmentation:
-    """Read outlines from a NIfTI file onto the grid of the scan's image."""
+    """Read a NIfTI mask as a label map (slices, frames, rows, columns) on the scan's grid."""
     with reading(Path(path)):
         return nifti.read_segmentation(Path(path), scan)
 
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Name the file in whatever goes wrong."""
+    """Turn whatever goes wrong in reading a file into an `InputError` that names it."""
     if not path.exists():
         raise InputError(f"{path} does not exist. Check the path.")
     if path.is_file() and not path.stat().st_size:

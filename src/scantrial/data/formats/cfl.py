@@ -22,12 +22,13 @@ def read(path: Path, options: ReadOptions) -> Scan:
     if path.stat().st_size != 8 * math.prod(shape):
         raise InputError("its size is not the one that its .hdr gives. Write both again.")
     array = np.fromfile(path, "<c8").reshape(shape, order="F").squeeze()
-    used = [axis for axis, length in enumerate(shape) if length > 1]
+    dimensions = [axis for axis, length in enumerate(shape) if length > 1]
     # A 2-D scan may lie along any two of BART's three spatial dimensions.
-    spatial = dict(zip([a for a in used if a < 3], ("readout", "phase", "partition"), strict=False))
-    axes = [(spatial | _DIMENSIONS).get(axis, "") for axis in used]
+    spatial_dimensions = [dimension for dimension in dimensions if dimension < 3]
+    spatial = dict(zip(spatial_dimensions, ("readout", "phase", "partition"), strict=False))
+    axes = [(spatial | _DIMENSIONS).get(axis, "") for axis in dimensions]
     if ("" in axes or len(spatial) < 2) and not options.get("axes"):
-        raise InputError(f"it uses BART's dimensions {used}. Say what they are with --axes.")
+        raise InputError(f"it uses BART's dimensions {dimensions}. Say what they are with --axes.")
     if shape[0] == 1 and len(spatial) == 2 and not options.get("domain") and _are_spokes(array):
         raise InputError(
             "it looks like spokes or spirals, whose trajectory is not in the file. Convert it to "
@@ -37,7 +38,13 @@ def read(path: Path, options: ReadOptions) -> Scan:
 
 
 def _are_spokes(array: np.ndarray) -> bool:
-    """Every spoke crosses DC, so all hold much the same energy; Cartesian lines do not."""
+    """Return whether (readout, lines, ...) looks non-Cartesian.
+
+    Every spoke crosses DC, so all hold much the same energy. Cartesian lines do not.
+    """
     power = (np.abs(array) ** 2).sum(axis=tuple(range(2, array.ndim)))
-    along, across = (np.median(p) / (p.max() or 1) for p in (power.sum(axis=1), power.sum(axis=0)))
-    return bool(along < 0.05 and across > 0.4)
+
+    def flatness(profile: np.ndarray) -> float:
+        return float(np.median(profile) / (profile.max() or 1))
+
+    return flatness(power.sum(axis=1)) < 0.05 and flatness(power.sum(axis=0)) > 0.4

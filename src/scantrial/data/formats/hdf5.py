@@ -7,7 +7,7 @@ import numpy as np
 
 from scantrial.base.errors import InputError, listing
 from scantrial.data.formats import fastmri, ismrmrd
-from scantrial.data.formats.encoding import header_field
+from scantrial.data.formats.encoding import parse_xml, text_at
 from scantrial.data.formats.options import ReadOptions
 from scantrial.data.scan import Scan
 
@@ -25,19 +25,21 @@ def read(path: Path, options: ReadOptions) -> Scan:
         return ismrmrd.read(groups[-1], options)  # an adjustment scan comes before its image scan
 
 
-def patient_and_acquisition(path: Path) -> tuple[str | None, str | None]:
-    """The header's patient ID, for grouping scans, and fastMRI's name for the sequence."""
+def read_patient_and_acquisition(path: Path) -> tuple[str | None, str | None]:
+    """Return the header's patient ID, for grouping scans, and fastMRI's name for the sequence."""
     try:
         with h5py.File(path, "r") as file:
             if groups := _ismrmrd_groups(file):
-                find = header_field(ismrmrd.header_of(groups[-1]))
-                return find("subjectInformation/patientID") or None, None
-            found = [file.attrs.get(name) for name in ("patient_id", "acquisition")]
-            patient, acquisition = (None if text is None else str(np.str_(text)) for text in found)
+                header = parse_xml(ismrmrd.header_of(groups[-1]))
+                return text_at(header, "subjectInformation/patientID") or None, None
+            texts = [file.attrs.get(name) for name in ("patient_id", "acquisition")]
+            patient, acquisition = (None if text is None else str(np.str_(text)) for text in texts)
             return patient, acquisition
     except Exception:  # reading the scan will say what is wrong with it
         return None, None
 
 
 def _ismrmrd_groups(file: h5py.File) -> list[h5py.Group]:
-    return [g for g in file.values() if isinstance(g, h5py.Group) and {"xml", "data"} <= {*g}]
+    """Return the groups that hold an ISMRMRD header and readouts."""
+    groups = [item for item in file.values() if isinstance(item, h5py.Group)]
+    return [group for group in groups if {"xml", "data"} <= set(group)]

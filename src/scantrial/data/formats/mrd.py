@@ -1,8 +1,13 @@
-"""The messages of the MRD streaming protocol: little-endian, each led by a 16-bit ID."""
+"""The messages of the MRD streaming protocol: little-endian, each led by a 16-bit ID.
+
+The headers' layouts come from the ismrmrd package. Its reader is not used, as it copies every
+readout and allocates whatever length a message declares.
+"""
 
 import io
 import math
 import struct
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 from xml.sax.saxutils import escape
@@ -15,42 +20,52 @@ from scantrial.base.errors import InputError
 from scantrial.data.formats.encoding import parse_xml, texts_at
 from scantrial.data.formats.ismrmrd import Records
 
+with warnings.catch_warnings():  # importing it would turn on every warning in the user's program
+    import ismrmrd  # type: ignore[import-untyped]
+
+# The IDs that lead the messages
 CONFIG_NAME, CONFIG_TEXT, HEADER, CLOSE, TEXT = 1, 2, 3, 4, 5
 _READOUT, _IMAGE, _WAVEFORM = 1008, 1022, 1026
-MOST_MESSAGE_BYTES, MOST_TEXT_BYTES = 64_000_000, 2_000_000
-_SLAB_BYTES = 2**22
+MAX_MESSAGE_BYTES = 64_000_000
+MAX_TEXT_BYTES = 2_000_000
+_MIN_SLAB_BYTES, _MAX_SLAB_BYTES = 2**16, 2**22
+
+READOUT_HEAD = ismrmrd.hdf5.acquisition_header_dtype
+IMAGE_HEAD = ismrmrd.hdf5.image_header_dtype
+WAVEFORM_HEAD = ismrmrd.hdf5.waveform_header_dtype
 COUNTERS = ("average", "slice", "contrast", "phase", "repetition", "set")
 LINE, PARTITION = "kspace_encode_step_1", "kspace_encode_step_2"
 DIRECTIONS = ("read_dir", "phase_dir", "slice_dir")
+_PIXEL_TYPES = {  # the package's table gives DATATYPE_INT 64 bits, where the standard has 32
+    **ismrmrd.image.dtype_mapping,
+    ismrmrd.DATATYPE_INT: np.dtype("<i4"),
+}
 
 
-def _fields(kind: str, *names: str) -> list[tuple[str, Any]]:
-    return [(name, kind) for name in names]
+def compile_fields(layout: np.dtype[np.void], *paths: str) -> struct.Struct:
+    """Return a struct that unpacks some fields of a header, much faster than NumPy indexes one.
+
+    Args:
+        layout: the header's dtype, such as `READOUT_HEAD`.
+        paths: unsigned integer fields in the header's order, such as "flags" or "idx.slice".
+    """
+    codes, end = "<", 0
+    for path in paths:
+        field, offset = layout, 0
+        for name in path.split("."):
+            assert field.fields is not None
+            field, inner_offset = field.fields[name][:2]
+            offset += inner_offset
+        code = {2: "H", 4: "I", 8: "Q"}[field.itemsize]
+        codes += f"{offset - end}x{code}"
+        end = offset + field.itemsize
+    return struct.Struct(codes)
 
 
-_PLACE = _fields("<3f4", "position", *DIRECTIONS, "patient_table_position")
-_TIME = [("acquisition_time_stamp", "<u4"), ("physiology_time_stamp", "<3u4")]
-_USER = [("user_int", "<8i4"), ("user_float", "<8f4")]
-READOUT_HEAD = np.dtype([
-    ("version", "<u2"), ("flags", "<u8"), *_fields("<u4", "measurement_uid", "scan_counter"),
-    *_TIME, *_fields("<u2", "number_of_samples", "available_channels", "active_channels"),
-    ("channel_mask", "<16u8"), *_fields("<u2", "discard_pre", "discard_post", "center_sample"),
-    *_fields("<u2", "encoding_space_ref", "trajectory_dimensions"), ("sample_time_us", "<f4"),
-    *_PLACE, ("idx", [*_fields("<u2", LINE, PARTITION, *COUNTERS, "segment"), ("user", "<8u2")]),
-    *_USER,
-])  # fmt: skip
-IMAGE_HEAD = np.dtype([
-    ("version", "<u2"), ("data_type", "<u2"), ("flags", "<u8"), ("measurement_uid", "<u4"),
-    ("matrix_size", "<3u2"), ("field_of_view", "<3f4"), ("channels", "<u2"), *_PLACE,
-    *_fields("<u2", *COUNTERS), *_TIME,
-    *_fields("<u2", "image_type", "image_index", "image_series_index"), *_USER,
-    ("attribute_string_len", "<u4"),
-])  # fmt: skip
-_PIXELS = dict(
-    enumerate(map(np.dtype, ["<u2", "<i2", "<u4", "<i4", "<f4", "<f8", "<c8", "<c16"]), start=1)
+_READOUT_SIZES = compile_fields(
+    READOUT_HEAD, "number_of_samples", "active_channels", "trajectory_dimensions"
 )
-# A header's samples, channels and trajectory dimensions; a waveform's samples and channels.
-_READOUT_SIZES, _WAVEFORM_HEAD = struct.Struct("<34xH2xH136xH"), struct.Struct("<28xHH8x")
+_WAVEFORM_SIZES = compile_fields(WAVEFORM_HEAD, "number_of_samples", "channels")
 
 Attributes = Mapping[str, str | Sequence[str]]
 
@@ -87,22 +102,21 @@ class Image(NamedTuple):
 
     @classmethod
     def of(cls, pixels: NDArray[Any], attributes: Attributes, **fields: object) -> "Image":
-        """A magnitude image (y, x), with these fields of its header set."""
-        metas = []
-        for name, values in attributes.items():
-            cells = [values] if isinstance(values, str) else values
-            tagged = "".join(f"<value>{escape(printable(cell))}</value>" for cell in cells)
-            metas.append(f"<meta><name>{escape(name)}</name>{tagged}</meta>")
-        text, head = (
-            f"<ismrmrdMeta>{''.join(metas)}</ismrmrdMeta>".encode(),
-            np.zeros((), IMAGE_HEAD),
-        )
-        own = {"version": 1, "channels": 1, "image_type": 1, "attribute_string_len": len(text)}
-        kind = next(number for number, dtype in _PIXELS.items() if dtype == pixels.dtype)
-        sizes = {"data_type": kind, "matrix_size": (*pixels.shape[::-1], 1)}
-        for name, field in (own | sizes | fields).items():
-            head[name] = field
-        return cls(head, text, pixels[None, None])
+        """Make a magnitude image of (y, x) pixels, with these fields of its header set."""
+        meta = _attributes_to_xml(attributes)
+        data_type = next(code for code, dtype in _PIXEL_TYPES.items() if dtype == pixels.dtype)
+        defaults = {
+            "version": 1,
+            "channels": 1,
+            "image_type": ismrmrd.IMTYPE_MAGNITUDE,
+            "attribute_string_len": len(meta),
+            "data_type": data_type,
+            "matrix_size": (*pixels.shape[::-1], 1),
+        }
+        head = np.zeros((), IMAGE_HEAD)
+        for name, value in (defaults | fields).items():
+            head[name] = value
+        return cls(head, meta, pixels[None, None])
 
     @property
     def attributes(self) -> dict[str, list[str]]:
@@ -112,8 +126,8 @@ class Image(NamedTuple):
         return {"".join(texts_at(meta, "name")): texts_at(meta, "value") for meta in metas}
 
     def __bytes__(self) -> bytes:
-        start = struct.pack("<H198sQ", _IMAGE, self.head.tobytes(), len(self.meta))
-        return start + self.meta + self.pixels.tobytes()
+        header = struct.pack("<H", _IMAGE) + self.head.tobytes()
+        return header + struct.pack("<Q", len(self.meta)) + self.meta + self.pixels.tobytes()
 
 
 Message = Text | Readout | Image
@@ -121,26 +135,42 @@ CLOSING = struct.pack("<H", CLOSE)
 
 
 def printable(text: str) -> str:
-    """Without the characters that XML cannot hold and terminals obey."""
-    return (
-        text if text.isprintable() else "".join(own if own.isprintable() else " " for own in text)
-    )
+    """Replace the characters that XML cannot hold, or that terminals obey, with spaces."""
+    if text.isprintable():
+        return text
+    return "".join(character if character.isprintable() else " " for character in text)
 
 
-class _Slabs:
+def _attributes_to_xml(attributes: Attributes) -> bytes:
+    elements = []
+    for name, values in attributes.items():
+        texts = [values] if isinstance(values, str) else values
+        tagged = "".join(f"<value>{escape(printable(text))}</value>" for text in texts)
+        elements.append(f"<meta><name>{escape(name)}</name>{tagged}</meta>")
+    return f"<ismrmrdMeta>{''.join(elements)}</ismrmrdMeta>".encode()
+
+
+class _SlabReader:
     """A stream, read into large blocks and handed out as views, so that no sample is copied."""
 
-    def __init__(self, stream: io.RawIOBase | io.BytesIO, most_bytes: float) -> None:
-        self._stream, self._most_bytes = stream, most_bytes
+    def __init__(self, stream: io.RawIOBase | io.BytesIO, max_total_bytes: float) -> None:
+        self._stream = stream
+        self._max_total_bytes = max_total_bytes
+        self._total_bytes = 0
         self._slab = memoryview(b"")
-        self._start = self._end = self._taken = 0
+        self._start = self._end = 0  # the part of the slab that has arrived and is not yet taken
 
-    def take(self, count: int, most: int = MOST_MESSAGE_BYTES) -> memoryview:
-        self._taken += count
-        if count > most:
-            raise InputError(f"a message declares {count:,} bytes, over the limit of {most:,}.")
-        if self._taken > self._most_bytes:
-            raise InputError(f"it is over the limit of {self._most_bytes:,} bytes for one scan.")
+    def take(self, count: int, max_count: int = MAX_MESSAGE_BYTES) -> memoryview:
+        """Return the next `count` bytes, waiting for them if need be."""
+        self._total_bytes += count
+        if count > max_count:
+            raise InputError(
+                f"a message declares {count:,} bytes, over the limit of {max_count:,}."
+            )
+        if self._total_bytes > self._max_total_bytes:
+            raise InputError(
+                f"it is over the limit of {self._max_total_bytes:,} bytes for one scan."
+            )
         if self._start + count > self._end:
             self._fill(count)
         self._start += count
@@ -148,61 +178,66 @@ class _Slabs:
 
     def _fill(self, count: int) -> None:
         if self._start + count > len(self._slab):
-            begun = self._slab[self._start : self._end]
-            self._slab = np.empty(max(count, min(self._taken, _SLAB_BYTES), 2**16), "u1").data
-            self._slab[: len(begun)], self._start, self._end = begun, 0, len(begun)
+            pending = self._slab[self._start : self._end]
+            # Slabs grow with the stream, so that a short session allocates little.
+            size = max(count, min(self._total_bytes, _MAX_SLAB_BYTES), _MIN_SLAB_BYTES)
+            self._slab = np.empty(size, np.uint8).data
+            self._slab[: len(pending)] = pending
+            self._start, self._end = 0, len(pending)
         while self._start + count > self._end:
             if not (arrived := self._stream.readinto(self._slab[self._end :])):
                 raise InputError("it is incomplete: the connection ended before the scan did.")
             self._end += arrived
 
 
-def messages(stream: io.RawIOBase | io.BytesIO, most_bytes: float = math.inf) -> Iterator[Message]:
-    """An unbuffered stream's messages up to its close, without waveforms.
+def messages(stream: io.RawIOBase | io.BytesIO, max_bytes: float = math.inf) -> Iterator[Message]:
+    """Yield an unbuffered stream's messages up to its close, skipping waveforms.
 
     A declared length is checked against the limits before any of it is read or allocated.
     """
-    take = _Slabs(stream, most_bytes).take
+    take = _SlabReader(stream, max_bytes).take
 
-    def text(length: int) -> bytes:
-        return bytes(take(length, MOST_TEXT_BYTES)).partition(b"\0")[0]
+    def take_text(length: int) -> bytes:
+        return bytes(take(length, MAX_TEXT_BYTES)).partition(b"\0")[0]
 
     while (kind := int.from_bytes(take(2), "little")) != CLOSE:
         if kind == _READOUT:
             head = take(READOUT_HEAD.itemsize)
             samples, channels, dimensions = _READOUT_SIZES.unpack_from(head)
-            split = 4 * samples * dimensions
-            body = take(split + 8 * samples * channels)
-            yield Readout(head, body[:split], body[split:])
+            trajectory_bytes = 4 * samples * dimensions
+            body = take(trajectory_bytes + 8 * samples * channels)
+            yield Readout(head, body[:trajectory_bytes], body[trajectory_bytes:])
         elif kind == _IMAGE:
-            fields = np.frombuffer(take(IMAGE_HEAD.itemsize), IMAGE_HEAD).reshape(())
-            if (dtype := _PIXELS.get(int(fields["data_type"]))) is None:
-                raise InputError(f"an image has the unknown data type {fields['data_type']}.")
-            meta = text(int.from_bytes(take(8), "little"))
-            shape = (int(fields["channels"]), *fields["matrix_size"][::-1].tolist())
+            image_head = np.frombuffer(take(IMAGE_HEAD.itemsize), IMAGE_HEAD).reshape(())
+            if (dtype := _PIXEL_TYPES.get(int(image_head["data_type"]))) is None:
+                raise InputError(f"an image has the unknown data type {image_head['data_type']}.")
+            meta = take_text(int.from_bytes(take(8), "little"))
+            shape = (int(image_head["channels"]), *image_head["matrix_size"][::-1].tolist())
             pixels = np.frombuffer(take(math.prod(shape) * dtype.itemsize), dtype)
-            yield Image(fields, meta, pixels.reshape(shape))
+            yield Image(image_head, meta, pixels.reshape(shape))
         elif kind == _WAVEFORM:
-            take(4 * math.prod(_WAVEFORM_HEAD.unpack(take(_WAVEFORM_HEAD.size))))
+            samples, channels = _WAVEFORM_SIZES.unpack_from(take(WAVEFORM_HEAD.itemsize))
+            take(4 * samples * channels)
         elif kind == CONFIG_NAME:
-            yield Text(kind, text(1024))
+            yield Text(kind, take_text(1024))
         elif kind in (CONFIG_TEXT, HEADER, TEXT):
-            yield Text(kind, text(int.from_bytes(take(4), "little")))
+            yield Text(kind, take_text(int.from_bytes(take(4), "little")))
         else:  # messages carry no overall length, so there is no skipping one
             raise InputError(f"a message has the ID {kind}, which MRD does not define.")
 
 
 def as_records(readouts: Sequence[Readout]) -> Records:
-    """Streamed readouts as a file holds them, with no sample copied."""
+    """Return streamed readouts as a file holds them, with no sample copied."""
     heads, trajectories, data = zip(*readouts, strict=True)
     return Records(np.frombuffer(b"".join(heads), READOUT_HEAD), data, trajectories)
 
 
 def as_readouts(records: Records) -> Iterator[Readout]:
-    """A file's readouts as they would be streamed."""
+    """Yield a file's readouts as they would be streamed."""
     heads = require_fields(records.head, READOUT_HEAD)
     for head, data, traj in zip(heads, records.data, records.traj, strict=True):
-        samples, channels, dimensions = _READOUT_SIZES.unpack_from(packed := head.tobytes())
+        packed = head.tobytes()
+        samples, channels, dimensions = _READOUT_SIZES.unpack_from(packed)
         if data.nbytes != 8 * samples * channels or traj.nbytes < 4 * samples * dimensions:
             raise InputError("a readout is not as long as its header says. Export it again.")
         yield Readout(packed, traj[: samples * dimensions].tobytes(), data.tobytes())

@@ -1,4 +1,4 @@
-"""Between a Scan and MRD images, whose x runs along the readout."""
+"""Converting between a Scan and MRD images, whose x runs along the readout."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,17 +10,18 @@ from numpy.typing import NDArray
 from scantrial.base.errors import InputError
 from scantrial.data.formats.mrd import DIRECTIONS, Attributes, Image
 from scantrial.data.formats.pictures import Pictures
-from scantrial.data.formats.readouts import ranks, slice_order
-from scantrial.data.geometry import as_viewed, centred_affine
+from scantrial.data.formats.readouts import ranks, sort_slices
+from scantrial.data.geometry import centred_affine, to_radiological_view
 from scantrial.data.scan import Scan, check_finite
 
 MAGNITUDES = (0, 1, 5)  # image types: unstated, magnitude and complex
-_TURNED = ("ImageRowDir", "ImageColumnDir")  # these replace the header's, if an image was turned
+# These attributes override the header's directions, if an image was rotated or flipped.
+_DIRECTION_ATTRIBUTES = ("ImageRowDir", "ImageColumnDir")
 _AXIAL = np.array([[0, -1, 0, 0], [-1, 0, 0, 0], [0, 0, 1, 0], [0, 0, 0, 1]])
 
 
-def placement(grid: Scan | Pictures, index: int, middle: Sequence[int]) -> dict[str, Any]:
-    """A header's position and directions for a slice that is centred on the pixel `middle`.
+def placement(grid: Scan | Pictures, slice_index: int, middle: Sequence[int]) -> dict[str, Any]:
+    """Return a header's position and directions for a slice centred on the pixel `middle`.
 
     A scan that does not say how it lies in the patient counts as axial.
     """
@@ -29,71 +30,86 @@ def placement(grid: Scan | Pictures, index: int, middle: Sequence[int]) -> dict[
         affine = _AXIAL @ affine
     lps = np.diag([-1, -1, 1]) @ affine[:3]
     directions = (lps[:, :3] / np.linalg.norm(lps[:, :3], axis=0)).T
-    return {"position": lps @ (*middle, index, 1), **dict(zip(DIRECTIONS, directions, strict=True))}
+    return {
+        "position": lps @ (*middle, slice_index, 1),
+        **dict(zip(DIRECTIONS, directions, strict=True)),
+    }
 
 
 def image_of(
-    plane: NDArray[Any], grid: Scan | Pictures, index: int, attributes: Attributes, **fields: object
+    plane: NDArray[Any],
+    grid: Scan | Pictures,
+    slice_index: int,
+    attributes: Attributes,
+    **fields: object,
 ) -> Image:
-    """A picture (rows, columns) of one of a scan's slices, in that slice's place."""
-    place = placement(grid, index, [length // 2 for length in plane.shape])
-    turned = {
-        name: [f"{cosine:.8f}" for cosine in place[field]]
-        for name, field in zip(_TURNED, DIRECTIONS, strict=False)
+    """Return an MRD image of (rows, columns) pixels, positioned as one of a scan's slices.
+
+    Args:
+        fields: further fields of its header.
+    """
+    geometry = placement(grid, slice_index, [length // 2 for length in plane.shape])
+    directions = {
+        name: [f"{cosine:.8f}" for cosine in geometry[field]]
+        for name, field in zip(_DIRECTION_ATTRIBUTES, DIRECTIONS, strict=False)
     }
     voxel_mm = 0 if grid.affine is None else np.linalg.norm(grid.affine[:3, :3], axis=0)
-    extent = np.multiply(voxel_mm, (*plane.shape, 1))
-    own = {"DataRole": "Image", **turned, **attributes}
-    return Image.of(plane.T, own, field_of_view=extent, **place, **fields)
+    fov_mm = np.multiply(voxel_mm, (*plane.shape, 1))
+    all_attributes = {"DataRole": "Image", **directions, **attributes}
+    return Image.of(plane.T, all_attributes, field_of_view=fov_mm, **geometry, **fields)
 
 
 def scan_of(images: Sequence[Image]) -> Scan:
-    """Simulate k-space from one series of magnitude images, turned as DICOM's are."""
+    """Simulate k-space from one series of magnitude images, oriented as DICOM images are."""
     heads, first = np.stack([image.head for image in images]), images[0]
     if np.ptp(heads["image_series_index"]):
         raise InputError("it holds several series of images. Send one in each session.")
     _, depth, height, width = first.pixels.shape
-    directions = np.array([_directions(image) for image in images])
-    position, extent = heads["position"].astype(float), heads["field_of_view"].astype(float)
-    check_finite(np.column_stack([position, extent, directions.reshape(-1, 9)]))
+    directions = np.array([_read_directions(image) for image in images])
+    position, fov_mm = heads["position"].astype(float), heads["field_of_view"].astype(float)
+    check_finite(np.column_stack([position, fov_mm, directions.reshape(-1, 9)]))
     if np.ptp(heads["matrix_size"], axis=0).any() or np.ptp(directions, axis=0).max() > 2e-3:
         raise InputError("its images differ in size or orientation. Is it a localiser?")
 
-    def counters(*names: str) -> NDArray[np.int64]:
+    def rank_counters(*names: str) -> NDArray[np.int64]:
         return ranks(np.column_stack([heads[name] for name in names]).astype(np.int64))
 
-    # A 3-D scan's images may share a slice counter, and differ only in place.
-    places = np.unique(position.round(1), axis=0, return_inverse=True)[1].ravel()
-    own_slices = ranks(np.column_stack([counters("slice"), places]))
-    slices, centres = slice_order(own_slices, position, directions)
-    planes = np.stack([slices, counters("contrast", "set"), counters("repetition", "phase")])
-    outer = tuple(planes.max(axis=1) + 1)
-    if not len(images) == np.prod(outer) == ranks(planes.T).max() + 1:
+    # A 3-D scan's images may share a slice counter, and differ only in position.
+    position_ranks = np.unique(position.round(1), axis=0, return_inverse=True)[1].ravel()
+    slice_counters = ranks(np.column_stack([rank_counters("slice"), position_ranks]))
+    slices, centres = sort_slices(slice_counters, position, directions)
+    planes = np.stack(
+        [slices, rank_counters("contrast", "set"), rank_counters("repetition", "phase")]
+    )
+    plane_shape = tuple(planes.max(axis=1) + 1)
+    distinct_planes = ranks(planes.T).max() + 1
+    if not len(images) == distinct_planes == np.prod(plane_shape):
         raise InputError("it is incomplete: an image is missing, or two have the same counters.")
-    volume = np.empty((outer[0], depth, *outer[1:], width, height), np.float32)
+    volume = np.empty((plane_shape[0], depth, *plane_shape[1:], width, height), np.float32)
     for image, (index, contrast, frame) in zip(images, planes.T, strict=True):
         magnitude = np.hypot.reduce(np.abs(image.pixels.astype(np.complex64)), axis=0)
         volume[index, :, contrast, frame] = magnitude.swapaxes(1, 2)
     volume = volume.reshape(-1, *volume.shape[2:])
 
-    voxel_mm = extent[0] / (width, height, depth)
+    voxel_mm = fov_mm[0] / (width, height, depth)
     voxel_mm[2] = voxel_mm[2] or 1
     if not (voxel_mm > 0).all():
         return replace(Scan.from_image(volume), format="ismrmrd")
     if centres is None or (len(centres) > 1 and depth > 1):
-        unplaced = Scan.from_image(volume, np.diag([*voxel_mm, 1]))
-        return replace(unplaced, oriented=False, format="ismrmrd")
+        unoriented = Scan.from_image(volume, np.diag([*voxel_mm, 1]))
+        return replace(unoriented, oriented=False, format="ismrmrd")
     steps = directions[0] * voxel_mm[:, None]
     if len(centres) > 1:
         steps[2] = (centres[-1] - centres[0]) / (len(centres) - 1)
         if np.abs(np.diff(centres, axis=0) - steps[2]).max() > 0.1 * np.linalg.norm(steps[2]):
             raise InputError("its slices are not evenly spaced. Is an image missing?")
     affine = centred_affine(steps, centres[0], (width // 2, height // 2, depth // 2))
-    volume, affine = as_viewed(volume.transpose(3, 4, 0, 1, 2), affine, slice_axis=2)
+    volume, affine = to_radiological_view(volume.transpose(3, 4, 0, 1, 2), affine, slice_axis=2)
     return replace(Scan.from_image(volume.transpose(2, 3, 4, 0, 1), affine), format="ismrmrd")
 
 
-def _directions(image: Image) -> NDArray[np.float64]:
-    stated = image.attributes
-    names = zip((*_TURNED, "ImageSliceDir"), DIRECTIONS, strict=True)
-    return np.array([stated.get(name, image.head[field]) for name, field in names], float)
+def _read_directions(image: Image) -> NDArray[np.float64]:
+    """Return (3, 3) the LPS directions of an image's readout, phase encoding and normal."""
+    attributes = image.attributes
+    names = zip((*_DIRECTION_ATTRIBUTES, "ImageSliceDir"), DIRECTIONS, strict=True)
+    return np.array([attributes.get(name, image.head[field]) for name, field in names], float)

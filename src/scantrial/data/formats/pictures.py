@@ -1,4 +1,4 @@
-"""A scan's magnitude images straight from its readouts, where no k-space is wanted."""
+"""Magnitude images straight from a scan's readouts, which is quicker than building its k-space."""
 
 from collections.abc import Mapping
 from functools import lru_cache, partial
@@ -9,7 +9,13 @@ import torch
 from numpy.typing import NDArray
 
 from scantrial.data.formats.encoding import EncodingSpace
-from scantrial.data.formats.readouts import LineGrid, Readouts, assemble, is_cartesian, planes_of
+from scantrial.data.formats.readouts import (
+    LineGrid,
+    Readouts,
+    assemble,
+    assign_planes,
+    is_cartesian,
+)
 from scantrial.data.geometry import Affine
 from scantrial.data.scan import Scan, check_finite
 from scantrial.physics.coils import root_sum_of_squares
@@ -19,7 +25,12 @@ Images = NDArray[np.float32]  # (slices, contrasts, frames, rows, columns)
 
 
 class Pictures(NamedTuple):
-    """`Scan.image`, and what else the Scan would say. `acquired` is None unless it has lines."""
+    """A scan's magnitude images and geometry. The fields are as in `Scan`.
+
+    Attributes:
+        images: (slices, contrasts, frames, rows, columns), as from `Scan.image`.
+        acquired: (lines,), or None unless the scan is measured Cartesian k-space.
+    """
 
     images: Images
     affine: Affine | None
@@ -37,28 +48,34 @@ class Pictures(NamedTuple):
 def pictures_of(
     readouts: Readouts, encoding: EncodingSpace, finished: Mapping[int, Images] | None = None
 ) -> Pictures:
-    """`finished` has, by slice counter, the images of slices that were each made on arriving."""
-    (planes, centres), images = planes_of(readouts), None
+    """Reconstruct the root-sum-of-squares images of some readouts.
+
+    Args:
+        finished: by slice counter, the images of every slice, if they were reconstructed already.
+    """
+    planes, centres = assign_planes(readouts)
+    images = None
     if finished:
-        counters = readouts.slice[np.unique(planes[:, 0], return_index=True)[1]].tolist()
+        _, first_readouts = np.unique(planes[:, 0], return_index=True)
+        counters = readouts.slice[first_readouts].tolist()
         images = np.concatenate([finished[number] for number in counters])
     if is_cartesian(readouts, encoding):
         grid = LineGrid(readouts, encoding, planes, centres)
-        if images is None and grid.outer[3] == 1:
-            images = _magnitudes(grid)
+        if images is None and grid.shape.partitions == 1:
+            images = _reconstruct_cartesian(grid)
         if images is not None:
             return Pictures(images, grid.affine, grid.oriented, grid.acquired)
     scan = assemble(readouts, encoding)
     if images is None and scan.trajectory is not None:
-        images = _gridded(scan, scan.trajectory)
+        images = _grid_images(scan, scan.trajectory)
     return Pictures.of(scan, images)
 
 
-def _gridded(scan: Scan, trajectory: NDArray[np.float32]) -> Images:
-    """`Scan.image`, without finding the same weights again for slices that arrive one by one."""
+def _grid_images(scan: Scan, trajectory: NDArray[np.float32]) -> Images:
+    """Return `Scan.image`, reusing the density weights for slices that arrive one by one."""
     images = np.empty((*scan.kspace.shape[:3], *scan.matrix), np.float32)
     for plane in np.ndindex(images.shape[:3]):
-        points, weights = _weighted(trajectory[plane].tobytes())
+        points, weights = _load_points_and_weights(trajectory[plane].tobytes())
         samples = torch.tensor(scan.kspace[plane]).flatten(1)
         peak = samples.abs().max().clamp_min(1e-30)  # squares must fit in float32
         coils = adjoint_nufft(samples / peak * weights, points, scan.matrix)
@@ -67,36 +84,38 @@ def _gridded(scan: Scan, trajectory: NDArray[np.float32]) -> Images:
 
 
 @lru_cache(2)
-def _weighted(coordinates: bytes) -> tuple[torch.Tensor, torch.Tensor]:
+def _load_points_and_weights(coordinates: bytes) -> tuple[torch.Tensor, torch.Tensor]:
     points = torch.tensor(np.frombuffer(coordinates, np.float32)).view(-1, 2)
     return points, density_weights(points)
 
 
-def _magnitudes(grid: LineGrid) -> Images | None:
-    """None if squares of these values do not fit in float32.
+def _reconstruct_cartesian(grid: LineGrid) -> Images | None:
+    """Return a 2-D scan's images, or None if the squares of its values do not fit in float32.
 
     Centring k-space changes only an image's phase, and so is left out; the image is centred once
     the coils are combined. That and the transform back to k-space are most of a Scan's time.
     """
-    (rows, columns, _), width = grid.shown, grid.outer[4]
-    unscaled = partial(torch.fft.ifft, norm="forward")
-    # Lines that lie a power of two apart would evict each other from the cache.
-    hybrid = grid.averaged(lambda block: _middle(unscaled(block), rows), spare=1)[:, :, :, 0]
+    rows, columns, _ = grid.image_shape
+    lines = grid.shape.lines
+    unscaled_ifft = partial(torch.fft.ifft, norm="forward")
+    # Without padding, lines that lie a power of two apart would evict each other from the cache.
+    hybrid = grid.average_lines(
+        lambda block: _crop_uncentred(unscaled_ifft(block), rows), padding=1
+    )
+    hybrid = hybrid[:, :, :, 0]  # (slices, contrasts, frames, lines, coils, rows)
     images = np.empty((*hybrid.shape[:3], rows, columns), np.float32)
     for plane in np.ndindex(hybrid.shape[:3]):
-        power = torch.zeros(rows, width, 2)
+        squares = torch.zeros(rows, lines, 2)
         for coil in hybrid[plane].permute(1, 2, 0):  # one at a time stays in cache
-            parts = torch.view_as_real(unscaled(coil))
-            power.addcmul_(parts, parts)
-        mean = torch.cat(_middle(power[..., 0] + power[..., 1], columns), -1) / (
-            width * grid.padded
-        )
-        torch.sqrt(mean, out=torch.from_numpy(images[plane]))
+            parts = torch.view_as_real(unscaled_ifft(coil))
+            squares.addcmul_(parts, parts)
+        power = torch.cat(_crop_uncentred(squares[..., 0] + squares[..., 1], columns), -1)
+        torch.sqrt(power / (lines * grid.padded_samples), out=torch.from_numpy(images[plane]))
     return images if 1e-12 < images.max() < np.inf else None
 
 
-def _middle(uncentred: torch.Tensor, size: int) -> list[torch.Tensor]:
-    """The halves that `crop_image` keeps of the last axis, if the image's centre is at index 0."""
+def _crop_uncentred(uncentred: torch.Tensor, size: int) -> list[torch.Tensor]:
+    """Return the two halves that `crop_image` keeps of a last axis whose centre is at index 0."""
     length = uncentred.shape[-1]
     before = length // 2 - (length - size) // 2
     return [uncentred[..., length - before :], uncentred[..., : size - before]]

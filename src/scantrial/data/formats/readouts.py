@@ -1,8 +1,9 @@
-"""From a scanner's stream of readouts to a Scan. ISMRMRD and twix both come through here."""
+"""Sorting a scanner's stream of readouts into a Scan, for both ISMRMRD and twix."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,23 +23,26 @@ _CHUNK_SAMPLES = 2**16  # transformed at a time, which keeps the work in cache
 
 @dataclass(frozen=True)
 class Readouts:
-    """The image readouts of one scan. Each array has a row for each.
+    """The image readouts of one scan. Each array has a row for each readout.
 
     Attributes:
-        samples: reads one of them.
-        contrast, frame, repeat: columns of counters. `repeat` tells a line's averages apart.
-        discard: samples to ignore at the start and the end.
-        position, directions: of the slice's centre and its readout, phase and normal, in LPS mm.
-        trajectory: reads one's (samples, 2 or more) coordinates, if the file has any.
-        joined: reads the samples of those from one index up to another, end to end, in one copy.
+        read_samples: returns a readout's (coils, samples), given its index.
+        length, centre: its number of samples, and which of them is at the centre of k-space.
+        discard: (readouts, 2) the samples to ignore at its start and end.
+        contrast, frame, repeat: (readouts, counters). `repeat` tells a line's averages apart.
+        position: (readouts, 3) the centre of its slice, in LPS mm.
+        directions: (readouts, 3, 3) the LPS directions of its readout, phase encoding and normal.
+        noise: the samples of the scan's noise readouts.
+        read_trajectory: returns a readout's coordinates (samples, 2 or more), if any are stored.
+        read_joined: returns the samples of a range of readouts end to end, with a single copy.
     """
 
-    samples: Callable[[int], Samples]
+    read_samples: Callable[[int], Samples]
     coils: Ints
     length: Ints
     centre: Ints
     discard: Ints
-    backwards: NDArray[np.bool_]
+    is_reversed: NDArray[np.bool_]
     line: Ints
     partition: Ints
     slice: Ints
@@ -48,69 +52,78 @@ class Readouts:
     position: NDArray[np.float64]
     directions: NDArray[np.float64]
     noise: Sequence[Samples]
-    trajectory: Callable[[int], NDArray[np.float32]] | None = None
-    joined: Callable[[int, int], NDArray[np.complex64]] | None = None
+    read_trajectory: Callable[[int], NDArray[np.float32]] | None = None
+    read_joined: Callable[[int, int], NDArray[np.complex64]] | None = None
 
 
 def assemble(
     readouts: Readouts, encoding: EncodingSpace, trajectory_units: str | None = None
 ) -> Scan:
-    """Sort readouts by their counters; end flags are too often missing to be of use."""
-    coils, (planes, centres) = int(readouts.coils[0]), planes_of(readouts)
+    """Sort readouts into a scan by their counters. End flags are too often missing to be of use."""
+    coils = int(readouts.coils[0])
+    planes, centres = assign_planes(readouts)
     if is_cartesian(readouts, encoding):
-        scan = LineGrid(readouts, encoding, planes, centres).scan()
-    elif readouts.trajectory is None:
+        scan = LineGrid(readouts, encoding, planes, centres).to_scan()
+    elif readouts.read_trajectory is None:
         raise InputError(
             f"its trajectory is '{encoding.trajectory:.20}', and the file does not hold it. The "
             "sequence's coordinates are needed: convert it to ISMRMRD with them stored."
         )
     else:
         units = trajectory_units or encoding.trajectory_units
-        scan = _non_cartesian(readouts, encoding, planes, centres, units)
+        scan = _assemble_non_cartesian(readouts, encoding, planes, centres, units)
     check_finite(scan.kspace)
     if len(encoding.contrasts) == scan.kspace.shape[1]:
         scan = replace(scan, contrasts=encoding.contrasts)
     noise = [samples for samples in readouts.noise if len(samples) == coils]
     if coils == 1 or sum(samples.shape[1] for samples in noise) < 4 * coils:
         return scan
-    matrix = covariance(torch.from_numpy(np.concatenate(noise, axis=1))).numpy()
-    return replace(scan, noise=matrix) if 0 < matrix.trace().real < math.inf else scan
+    noise_covariance = covariance(torch.from_numpy(np.concatenate(noise, axis=1))).numpy()
+    is_usable = 0 < noise_covariance.trace().real < math.inf
+    return replace(scan, noise=noise_covariance) if is_usable else scan
 
 
 def with_calibration(scan: Scan, readouts: Readouts, encoding: EncodingSpace) -> Scan:
-    """An accelerated scan with its reference lines, if they lie on its own slices and coils."""
-    slices, centres = slice_order(readouts.slice, readouts.position, readouts.directions)
+    """Return an accelerated scan with its reference lines, if they match its slices and coils."""
+    slices, centres = sort_slices(readouts.slice, readouts.position, readouts.directions)
     if scan.trajectory is not None or not np.ptp(readouts.line):
         return scan
     # A reference scan may number its lines from zero. It always lies around the centre.
-    middle = [(int(c.min()) + int(c.max()) + 1) // 2 for c in (readouts.line, readouts.partition)]
+    middle = [
+        (int(counters.min()) + int(counters.max()) + 1) // 2
+        for counters in (readouts.line, readouts.partition)
+    ]
     planes = np.stack([slices, ranks(readouts.contrast), np.zeros_like(slices)], axis=1)
     averaged = replace(readouts, repeat=np.column_stack([readouts.repeat, readouts.frame]))
     centred = replace(encoding, centre=(middle[0], middle[1]))
-    lines = LineGrid(averaged, centred, planes, centres).scan().kspace[:, 0, 0]
+    lines = LineGrid(averaged, centred, planes, centres).to_scan().kspace[:, 0, 0]
     fits = lines.shape == scan.kspace[:, 0, 0].shape and np.isfinite(lines).all()
     return replace(scan, calibration=lines) if fits else scan
 
 
-def planes_of(readouts: Readouts) -> tuple[Ints, NDArray[np.float64] | None]:
-    """Each readout's slice, contrast and frame, and the centres from `slice_order`."""
+def assign_planes(readouts: Readouts) -> tuple[Ints, NDArray[np.float64] | None]:
+    """Return (readouts, 3) each one's slice, contrast and frame, and `sort_slices`' centres."""
     if np.ptp(readouts.coils):
         raise InputError("its readouts come from different numbers of coils. Export one scan.")
-    slices, centres = slice_order(readouts.slice, readouts.position, readouts.directions)
+    slices, centres = sort_slices(readouts.slice, readouts.position, readouts.directions)
     return np.stack([slices, ranks(readouts.contrast), ranks(readouts.frame)], axis=1), centres
 
 
 def is_cartesian(readouts: Readouts, encoding: EncodingSpace) -> bool:
-    """A stored trajectory may leave the lines that a header left at its default promises."""
-    if encoding.trajectory != "cartesian" or readouts.trajectory is None:
+    """Return whether the readouts are parallel lines.
+
+    A header often says "cartesian" only by default, so a stored trajectory has the last word.
+    """
+    if encoding.trajectory != "cartesian" or readouts.read_trajectory is None:
         return encoding.trajectory == "cartesian"
-    some = np.linspace(0, len(readouts.line) - 1, 8).astype(int).tolist()
-    spans = np.max([np.ptp(readouts.trajectory(index)[:, :2], axis=0) for index in some], axis=0)
+    indices = np.linspace(0, len(readouts.line) - 1, 8).astype(int).tolist()
+    shots = [readouts.read_trajectory(index)[:, :2] for index in indices]
+    spans = np.max([np.ptp(shot, axis=0) for shot in shots], axis=0)
     return not spans.min() > 0.2 * spans.max()
 
 
 def ranks(counters: Ints) -> Ints:
-    """Number the distinct rows of counters from 0, in order."""
+    """Number the distinct rows of (readouts, counters) from 0, in order."""
     if not counters.any():
         return np.zeros(len(counters), np.int64)
     columns = counters.reshape(len(counters), -1).T
@@ -118,17 +131,19 @@ def ranks(counters: Ints) -> Ints:
     return np.unique(key, return_inverse=True)[1]
 
 
-def slice_order(
+def sort_slices(
     counters: Ints, position: NDArray[np.float64], directions: NDArray[np.float64]
 ) -> tuple[Ints, NDArray[np.float64] | None]:
-    """Each readout's slice, and the slices' centres if they are a parallel stack.
+    """Number the slices by position. A scanner counts them as acquired, often interleaved.
 
-    A scanner counts slices as it acquires them, often interleaved, so they are sorted by place.
+    Returns:
+        (readouts,) each one's slice, and (slices, 3) the slices' centres in LPS mm. The centres
+        are None unless the slices form a parallel stack.
     """
     _, first, slices = np.unique(counters, return_index=True, return_inverse=True)
     directions, centres = directions[first], position[first]
-    parallel = np.abs(directions - directions[0]).max() <= 1e-3
-    if not parallel or not abs(np.linalg.det(directions[0])) > 0.9:
+    are_parallel = np.abs(directions - directions[0]).max() <= 1e-3
+    if not are_parallel or not abs(np.linalg.det(directions[0])) > 0.9:
         return slices, None
     heights = centres @ directions[0, 2]
     if (np.diff(np.sort(heights)) < 1e-3).any():
@@ -139,21 +154,32 @@ def slice_order(
     return np.argsort(order)[slices], centres[order]
 
 
-def _placed(counters: Ints, centre: int | None, encoded: int) -> tuple[Ints, int]:
-    """Offsets from DC for line or partition counters, and the length of their axis."""
+def _centre_counters(counters: Ints, centre: int | None, encoded: int) -> tuple[Ints, int]:
+    """Return line or partition counters as offsets from DC, and the length of their axis."""
     first, last = int(counters.min()), int(counters.max())
     length = max(encoded, last - first + 1)
     shift = length // 2 - centre if centre else 0  # a centre of 0 is one never filled in
     return counters + np.clip(shift, -first, length - 1 - last) - length // 2, length
 
 
+class GridShape(NamedTuple):
+    """The axes along which Cartesian readouts are sorted, once zero-padded."""
+
+    slices: int
+    contrasts: int
+    frames: int
+    partitions: int
+    lines: int
+
+
 class LineGrid:
-    """Where each Cartesian readout belongs, from the headers alone.
+    """Where each Cartesian readout belongs in k-space, worked out from the headers alone.
 
     Attributes:
-        outer: slices, contrasts, frames, partitions and lines, which `cells` numbers in turn.
-        length, padded: samples along the readout as encoded, and once zero-padded.
-        shown: the image's rows, columns and partitions.
+        cells: (readouts,) each one's flat index into a grid of `shape`.
+        counts: how many readouts each cell of the flattened grid has.
+        encoded_samples, padded_samples: a line's length as encoded, and once zero-padded.
+        image_shape: the image's rows, columns and partitions.
         acquired, affine, oriented: as in a Scan.
     """
 
@@ -164,102 +190,122 @@ class LineGrid:
         planes: Ints,
         centres: NDArray[np.float64] | None,
     ) -> None:
-        lines, width = _placed(readouts.line, encoding.centre[0], encoding.encoded[1])
+        self.readouts = readouts
+        self.coils = int(readouts.coils[0])
+        lines, width = _centre_counters(readouts.line, encoding.centre[0], encoding.encoded[1])
         partitions, depth = np.zeros_like(lines), 1
         if np.ptp(readouts.partition):
-            partitions, depth = _placed(readouts.partition, encoding.centre[1], encoding.encoded[2])
+            partitions, depth = _centre_counters(
+                readouts.partition, encoding.centre[1], encoding.encoded[2]
+            )
         # Readouts longer than the header says are oversampled beyond its field of view.
-        kept = readouts.length - readouts.discard.sum(axis=1)
-        self.length = max(int(kept.max()), encoding.encoded[0])
+        usable_samples = readouts.length - readouts.discard.sum(axis=1)
+        self.encoded_samples = max(int(usable_samples.max()), encoding.encoded[0])
         read_mm, phase_mm, slab_mm = encoding.encoded_mm
         encoding = replace(
             encoding,
-            encoded=(self.length, width, depth),
-            encoded_mm=(read_mm * self.length / encoding.encoded[0], phase_mm, slab_mm),
+            encoded=(self.encoded_samples, width, depth),
+            encoded_mm=(read_mm * self.encoded_samples / encoding.encoded[0], phase_mm, slab_mm),
         )
-        padded = [encoding.padded(0), encoding.padded(1), encoding.padded(2) if depth > 1 else 1]
-        self.shown = [min(pair) for pair in zip(encoding.shown, padded, strict=True)]
-        self.outer = (*(planes.max(axis=0) + 1).tolist(), padded[2], padded[1])
-        self.readouts, self.coils, self.padded = readouts, int(readouts.coils[0]), padded[0]
-        encoding.check_size((*self.outer, self.coils, self.padded))
-        self.cells = np.ravel_multi_index(
-            (*planes.T, partitions + padded[2] // 2, lines + padded[1] // 2), self.outer
-        )
-        self.counts = np.bincount(self.cells, minlength=math.prod(self.outer))
-        _check_counters(readouts, planes, self.counts.max() > 1)
-        filled = self.counts.reshape(self.outer)[:, :, :, partitions.min() + padded[2] // 2 :] > 0
-        filled = filled[:, :, :, : np.ptp(partitions) + 1]
-        self.acquired = np.asarray(filled[filled.any(axis=(3, 4))].all(axis=(0, 1)))
-        self.affine, self.oriented = _geometry(readouts, encoding, centres, padded, self.shown)
+        self.padded_samples, padded_lines = encoding.padded_length(0), encoding.padded_length(1)
+        padded_partitions = encoding.padded_length(2) if depth > 1 else 1
+        padded = (self.padded_samples, padded_lines, padded_partitions)
+        self.image_shape = [min(pair) for pair in zip(encoding.recon, padded, strict=True)]
+        slices, contrasts, frames = (planes.max(axis=0) + 1).tolist()
+        self.shape = GridShape(slices, contrasts, frames, padded_partitions, padded_lines)
+        encoding.check_size((*self.shape, self.coils, self.padded_samples))
 
-    def scan(self) -> Scan:
-        rows, columns, thick = self.shown
-        kspace = self.averaged(lambda block: [crop_field_of_view(block, rows, -1)])
-        if self.outer[3] > 1:  # a 3-D scan's partitions become its slices
-            kspace = crop_image(to_image(kspace, (3,)), thick, 3)
+        partition_indices = partitions + padded_partitions // 2
+        line_indices = lines + padded_lines // 2
+        self.cells = np.ravel_multi_index((*planes.T, partition_indices, line_indices), self.shape)
+        self.counts = np.bincount(self.cells, minlength=math.prod(self.shape))
+        _check_counters(readouts, planes, has_repeats=self.counts.max() > 1)
+        # A line is acquired if every plane that holds anything has it, in every measured partition.
+        measured_partitions = slice(partition_indices.min(), partition_indices.max() + 1)
+        is_filled = self.counts.reshape(self.shape)[:, :, :, measured_partitions] > 0
+        self.acquired = np.asarray(is_filled[is_filled.any(axis=(3, 4))].all(axis=(0, 1)))
+        self.affine, self.oriented = _compute_affine(
+            readouts, encoding, centres, padded, self.image_shape
+        )
+
+    def to_scan(self) -> Scan:
+        rows, columns, partitions = self.image_shape
+        kspace = self.average_lines(lambda block: [crop_field_of_view(block, rows, -1)])
+        if self.shape.partitions > 1:  # a 3-D scan's partitions become its slices
+            kspace = crop_image(to_image(kspace, (3,)), partitions, 3)
         samples = kspace.movedim(3, 1).flatten(0, 1).movedim(3, -1).numpy()
         return Scan(
             samples, self.acquired, self.affine, self.oriented, image_matrix=(rows, columns)
         )
 
-    def averaged(
-        self, cropped: Callable[[torch.Tensor], Sequence[torch.Tensor]], spare: int = 0
+    def average_lines(
+        self, crop: Callable[[torch.Tensor], Sequence[torch.Tensor]], padding: int = 0
     ) -> torch.Tensor:
-        """(*outer, coils, rows): each line centred, `cropped` of its oversampling, and averaged.
+        """Return complex (*shape, coils, rows): each line centred, cropped and averaged.
 
-        `cropped` gives a line in pieces, since joining them first would be one more copy. Each row
-        is followed in memory by `spare` samples.
+        Args:
+            crop: removes the oversampling from (readouts, coils, padded_samples). It returns the
+                result in pieces along the last axis, since joining them would be one more copy.
+            padding: unused samples that follow each row in memory.
         """
-        rows, counts = self.shown[0], self.counts
-        blank, once = np.empty if (counts == 1).all() else np.zeros, counts.max() == 1
-        by_line = blank((len(counts), self.coils, rows + spare), np.complex64)[..., :rows]
-        for cells, block in self._blocks():
+        rows, counts = self.image_shape[0], self.counts
+        has_repeats = counts.max() > 1
+        allocate = np.empty if (counts == 1).all() else np.zeros
+        by_line = allocate((len(counts), self.coils, rows + padding), np.complex64)[..., :rows]
+        for cells, block in self._read_blocks():
             start = 0
-            for piece in cropped(torch.from_numpy(block)):
-                into = by_line[..., start : start + piece.shape[-1]]
+            for piece in crop(torch.from_numpy(block)):
+                destination = by_line[..., start : start + piece.shape[-1]]
                 start += piece.shape[-1]
-                if once:
-                    into[cells] = piece.numpy()
+                if has_repeats:
+                    weighted = piece / torch.from_numpy(counts[cells]).view(-1, 1, 1)
+                    torch.from_numpy(destination).index_add_(0, torch.from_numpy(cells), weighted)
                 else:
-                    shares = piece / torch.from_numpy(counts[cells]).view(-1, 1, 1)
-                    torch.from_numpy(into).index_add_(0, torch.from_numpy(cells), shares)
-        return torch.from_numpy(by_line).unflatten(0, self.outer)
+                    destination[cells] = piece.numpy()
+        return torch.from_numpy(by_line).unflatten(0, self.shape)
 
-    def _blocks(self) -> Iterator[tuple[Ints, Samples]]:
-        """A few readouts at a time: their cells, and their samples (readouts, coils, padded)."""
-        readouts, (before, after) = self.readouts, self.readouts.discard.T
-        lengths, centres, forward = readouts.length, readouts.centre, ~readouts.backwards
-        if not forward.all():  # a reversed readout, once turned, has its forward twins' centre
-            twins = dict(zip(lengths[forward], centres[forward], strict=True))
-            turned = [twins.get(*pair) for pair in zip(lengths, centres, strict=True)]
-            centres = np.where(forward, centres, turned)
-        kept = np.maximum(lengths - after - before, 0)
-        starts = self.length // 2 - (np.where(centres, centres, lengths // 2) - before)
-        starts = starts.clip(0, self.length - kept) + self.padded // 2 - self.length // 2
-        spans = np.column_stack([starts, before, kept, np.where(forward, 1, -1)])
-        step = max(_CHUNK_SAMPLES // (self.coils * self.padded), 1)
-        blank = np.empty if (kept == self.padded).all() else np.zeros
-        as_stored = (spans == (0, 0, self.padded, 1)).all() and not after.any()
-        for first in range(0, len(spans), step):
-            cells = self.cells[first : first + step]
-            if as_stored and readouts.joined:
-                yield (
-                    cells,
-                    readouts.joined(first, first + step).reshape(
-                        len(cells), self.coils, self.padded
-                    ),
-                )
+    def _read_blocks(self) -> Iterator[tuple[Ints, Samples]]:
+        """Yield a few readouts at a time: their cells, and (readouts, coils, padded_samples)."""
+        readouts, padded = self.readouts, self.padded_samples
+        discard_before, discard_after = readouts.discard.T
+        usable_samples = np.maximum(readouts.length - discard_after - discard_before, 0)
+        starts = self.encoded_samples // 2 - (_find_echo_centres(readouts) - discard_before)
+        starts = starts.clip(0, self.encoded_samples - usable_samples)
+        starts += padded // 2 - self.encoded_samples // 2
+        steps = np.where(readouts.is_reversed, -1, 1)
+        spans = np.column_stack([starts, discard_before, usable_samples, steps])
+        fill_their_lines = (spans == (0, 0, padded, 1)).all() and not discard_after.any()
+        allocate = np.empty if (usable_samples == padded).all() else np.zeros
+        block_size = max(_CHUNK_SAMPLES // (self.coils * padded), 1)
+        for first in range(0, len(spans), block_size):
+            cells = self.cells[first : first + block_size]
+            block_shape = (len(cells), self.coils, padded)
+            if fill_their_lines and readouts.read_joined:
+                yield cells, readouts.read_joined(first, first + block_size).reshape(block_shape)
                 continue
-            block = blank((len(cells), self.coils, self.padded), np.complex64)
-            for index, into in enumerate(block, start=first):
-                start, skipped, count, way = spans[index].tolist()
-                samples = readouts.samples(index)[:, skipped : skipped + count]
-                into[:, start : start + count] = samples[:, ::way]
+            block = allocate(block_shape, np.complex64)
+            for index, line in enumerate(block, start=first):
+                start, discarded, count, step = spans[index].tolist()
+                samples = readouts.read_samples(index)[:, discarded : discarded + count]
+                line[:, start : start + count] = samples[:, ::step]
             yield cells, block
 
 
-def _check_counters(readouts: Readouts, planes: Ints, repeated: bool) -> None:
-    if np.ptp(readouts.line) and not repeated:
+def _find_echo_centres(readouts: Readouts) -> Ints:
+    """Return (readouts,) the index of the sample at DC, once reversed readouts are flipped."""
+    lengths, centres, is_forward = readouts.length, readouts.centre, ~readouts.is_reversed
+    if not is_forward.all():  # a flipped readout has the centre of the forward ones of its length
+        by_length = dict(zip(lengths[is_forward], centres[is_forward], strict=True))
+        flipped = [
+            by_length.get(length, centre) for length, centre in zip(lengths, centres, strict=True)
+        ]
+        centres = np.where(is_forward, centres, flipped)
+    return np.where(centres, centres, lengths // 2)  # a centre of 0 was never filled in
+
+
+def _check_counters(readouts: Readouts, planes: Ints, has_repeats: bool) -> None:
+    """Refuse readouts whose counters do not say which line or which slice each one is."""
+    if np.ptp(readouts.line) and not has_repeats:
         return
     distinct = ranks(np.column_stack([planes, readouts.line, readouts.partition]))
     repeats = np.bincount(ranks(np.column_stack([distinct, readouts.repeat])))
@@ -272,63 +318,82 @@ def _check_counters(readouts: Readouts, planes: Ints, repeated: bool) -> None:
         raise InputError("readouts at several positions share a slice counter. Number the slices.")
 
 
-def _geometry(
+def _compute_affine(
     readouts: Readouts,
     encoding: EncodingSpace,
     centres: NDArray[np.float64] | None,
     padded: Sequence[int],
-    shown: Sequence[int],
+    image_shape: Sequence[int],
 ) -> tuple[Affine | None, bool]:
-    """The image's affine, and whether that places it in the patient or only gives voxel sizes."""
+    """Return the image's affine, and whether it is oriented or only gives voxel sizes.
+
+    Args:
+        centres: (slices, 3) in LPS mm, or None if the slices are not a parallel stack.
+        padded, image_shape: rows, columns and partitions, before and after the image is cropped.
+    """
     voxel_mm = np.divide(encoding.encoded_mm, padded)
     if not (voxel_mm[:2] > 0).all():
         return None, False
     voxel_mm[2] = voxel_mm[2] or 1
-    if centres is None or (len(centres) > 1 and shown[2] > 1):
+    if centres is None or (len(centres) > 1 and image_shape[2] > 1):
         return np.diag([*voxel_mm, 1]), False
     steps = readouts.directions[0] * voxel_mm[:, None]
-    steps[:2] *= -1 if encoding.mirrored else 1
+    if encoding.mirrored:
+        steps[:2] *= -1
     if len(centres) > 1:
         steps[2] = (centres[-1] - centres[0]) / (len(centres) - 1)
         if not np.allclose(np.diff(centres, axis=0), steps[2], atol=0.05 * voxel_mm[2]):
             return np.diag([*voxel_mm, 1]), False
-    middle = [n // 2 - (n - kept) // 2 for n, kept in zip(padded, shown, strict=True)]
+    middle = [
+        length // 2 - (length - cropped) // 2
+        for length, cropped in zip(padded, image_shape, strict=True)
+    ]
     return centred_affine(steps, centres[0], middle), True
 
 
-def _non_cartesian(
+def _assemble_non_cartesian(
     readouts: Readouts,
     encoding: EncodingSpace,
     planes: Ints,
     centres: NDArray[np.float64] | None,
     units: str | None,
 ) -> Scan:
-    assert readouts.trajectory is not None
-    outer = tuple((planes.max(axis=0) + 1).tolist())
-    plane = np.ravel_multi_index(tuple(planes.T), outer)
-    shots = np.bincount(plane, minlength=math.prod(outer))
-    kept = readouts.length - readouts.discard.sum(axis=1)
+    """Sort the shots of a 2-D scan into planes, keeping their order within each."""
+    assert readouts.read_trajectory is not None
+    plane_shape = tuple((planes.max(axis=0) + 1).tolist())
+    plane_indices = np.ravel_multi_index(tuple(planes.T), plane_shape)
+    shot_counts = np.bincount(plane_indices, minlength=math.prod(plane_shape))
+    usable_samples = readouts.length - readouts.discard.sum(axis=1)
     if encoding.encoded[2] > 1 or np.ptp(readouts.partition):
         raise InputError("it is a 3-D non-Cartesian scan, and only 2-D ones can be read.")
-    if np.ptp(shots) or np.ptp(kept):
+    if np.ptp(shot_counts) or np.ptp(usable_samples):
         raise InputError("its shots differ in length, or its frames in shots. Export it again.")
-    # The encoded field of view may be oversampled; coordinates count cycles over the one shown.
-    rows, columns = encoding.shown[:2]
-    encoding.check_size((*outer, shots[0], readouts.coils[0], kept[0]))
-    encoding.check_size((*outer, readouts.coils[0], rows, columns))
-    order = np.argsort(plane, kind="stable")
-    spans = [slice(readouts.discard[i, 0], readouts.discard[i, 0] + kept[0]) for i in order]
-    samples = np.array([readouts.samples(i)[:, s] for i, s in zip(order, spans, strict=True)])
-    places = np.array([readouts.trajectory(i)[s, :2] for i, s in zip(order, spans, strict=True)])
-    check_finite(places)
-    if not np.ptp(places, axis=(0, 1)).all():
+    shots, coils, length = shot_counts[0], readouts.coils[0], usable_samples[0]
+    # The encoded field of view may be oversampled; coordinates count cycles over the image's.
+    rows, columns = encoding.recon[:2]
+    encoding.check_size((*plane_shape, shots, coils, length))
+    encoding.check_size((*plane_shape, coils, rows, columns))
+
+    shot_samples, shot_coordinates = [], []
+    for index in np.argsort(plane_indices, kind="stable"):
+        start = readouts.discard[index, 0]
+        shot_samples.append(readouts.read_samples(index)[:, start : start + length])
+        shot_coordinates.append(readouts.read_trajectory(index)[start : start + length, :2])
+    samples, trajectory = np.array(shot_samples), np.array(shot_coordinates)
+    check_finite(trajectory)
+    if not np.ptp(trajectory, axis=(0, 1)).all():
         raise InputError("its stored trajectory is empty or covers no area. Export it again.")
-    places = (places * encoding.cycles_per_fov(places, units)).astype(np.float32)
-    shown = replace(encoding, encoded_mm=encoding.shown_mm)
+    scale = encoding.scale_to_cycles_per_fov(trajectory, units)
+    trajectory = (trajectory * scale).astype(np.float32)
+    image_shape = (rows, columns, 1)
+    affine, oriented = _compute_affine(
+        readouts, replace(encoding, encoded_mm=encoding.recon_mm), centres, image_shape, image_shape
+    )
     return Scan(
-        np.moveaxis(samples.reshape(*outer, shots[0], *samples.shape[1:]), 3, -1),
-        np.zeros(shots[0], bool),
-        *_geometry(readouts, shown, centres, (rows, columns, 1), (rows, columns, 1)),
+        kspace=np.moveaxis(samples.reshape(*plane_shape, shots, *samples.shape[1:]), 3, -1),
+        acquired=np.zeros(shots, bool),
+        affine=affine,
+        oriented=oriented,
         image_matrix=(rows, columns),
-        trajectory=places.reshape(*outer, shots[0], kept[0], 2).swapaxes(3, 4),
+        trajectory=trajectory.reshape(*plane_shape, shots, length, 2).swapaxes(3, 4),
     )

@@ -9,11 +9,11 @@ from xml.etree import ElementTree
 import h5py
 import pydicom
 
-from scantrial.data.formats import dicom, format_of, hdf5, ismrmrd, reading
+from scantrial.data.formats import dicom, hdf5, ismrmrd, reading
 from scantrial.data.formats.encoding import parse_xml, texts_at
 from scantrial.data.formats.options import ReadOptions
 
-# By the name that a sequence or scanner gives each: its place in an MRD header, and in DICOM.
+# By the name that a sequence or scanner gives each: its path in an MRD header, and in DICOM.
 SETTINGS = {
     "tr_ms": ("sequenceParameters/TR", ["RepetitionTime"]),
     "te_ms": ("sequenceParameters/TE", ["EchoTime", "EffectiveEchoTime"]),
@@ -27,7 +27,7 @@ HeaderSettings = Mapping[str, Sequence[float]]
 
 def settings_in_xml(root: ElementTree.Element) -> HeaderSettings:
     """Return the settings in a parsed MRD header."""
-    return {name: _positive(texts_at(root, path)) for name, (path, _) in SETTINGS.items()}
+    return {name: _keep_positive(texts_at(root, path)) for name, (path, _) in SETTINGS.items()}
 
 
 def settings_in_dicom(dataset: pydicom.Dataset) -> HeaderSettings:
@@ -37,7 +37,7 @@ def settings_in_dicom(dataset: pydicom.Dataset) -> HeaderSettings:
     for element in dataset.iterall():
         if element.keyword in names and element.VM:
             values[names[element.keyword]] += element.value if element.VM > 1 else [element.value]
-    return {name: tuple(sorted(set(_positive(stated)))) for name, stated in values.items()}
+    return {name: tuple(sorted(set(_keep_positive(stated)))) for name, stated in values.items()}
 
 
 def read_settings(path: Path, scan_format: str, options: ReadOptions) -> HeaderSettings:
@@ -52,26 +52,16 @@ def read_settings(path: Path, scan_format: str, options: ReadOptions) -> HeaderS
         return {}
     with reading(path):
         if scan_format == "dicom":
-            first_file = _first_file(path, options)
-            with dicom._quietly():
-                return settings_in_dicom(pydicom.dcmread(first_file, stop_before_pixels=True))
+            return settings_in_dicom(dicom.read_header(path, options))
         with h5py.File(path, "r") as file:
             if scan_format == "ismrmrd":
-                return settings_in_xml(parse_xml(ismrmrd.header_of(hdf5._ismrmrd_groups(file)[-1])))
+                group = hdf5._ismrmrd_groups(file)[-1]
+                return settings_in_xml(parse_xml(ismrmrd.header_of(group)))
             if "ismrmrd_header" in file:
                 return settings_in_xml(parse_xml(file["ismrmrd_header"][()]))
     return {}
 
 
-def _first_file(path: Path, options: ReadOptions) -> Path:
-    if path.is_file():
-        return path
-    files = sorted(file for file in path.rglob("*") if file.is_file() and file.name[0] != ".")
-    all_series, _ = dicom.find_series([file for file in files if format_of(file) == "dicom"])
-    part = str(options.get("part"))
-    return next(series.files[0] for series in all_series if part in ("None", series.number))
-
-
-def _positive(values: Iterable[Any]) -> tuple[float, ...]:
+def _keep_positive(values: Iterable[Any]) -> tuple[float, ...]:
     numbers = (float(value or 0) for value in values)
     return tuple(number for number in numbers if 0 < number < math.inf)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from scantrial.base.files import replacing
 from scantrial.data.formats import provenance
 from scantrial.data.formats.nifti import COMMENT
-from scantrial.data.geometry import Affine, as_stored
+from scantrial.data.geometry import Affine, to_file_orientation
 from scantrial.data.scan import Scan
 from scantrial.data.targets import Segmentation
 
@@ -34,32 +34,34 @@ def write_nifti(path: Path, image: NDArray[Any], scan: Scan) -> None:
     the patient, neither does the file: it has voxel sizes, and orientation codes of 0.
     """
     volume = image.transpose(3, 4, 0, 1, 2).reshape(*image.shape[3:], len(image), -1)
-    placed = scan.affine if scan.oriented else None
-    _write_volume(path, volume, placed, scan.voxel_mm, True, scan.origins)
+    affine = scan.affine if scan.oriented else None
+    _write_volume(path, volume, affine, scan.voxel_mm, readout_first=True, origins=scan.origins)
 
 
-def write_segmentation(path: Path, outlines: Segmentation, scan: Scan) -> None:
+def write_segmentation(path: Path, segmentation: Segmentation, scan: Scan) -> None:
     """Write (slices, frames, rows, columns). For a NIfTI scan, voxels are in its file's order."""
     if scan.file_affine is None or scan.affine is None:
-        write_nifti(path, outlines[:, None], scan)
+        write_nifti(path, segmentation[:, None], scan)
         return
-    volume, affine = as_stored(outlines.transpose(2, 3, 0, 1), scan.affine, scan.file_affine)
+    volume, affine = to_file_orientation(
+        segmentation.transpose(2, 3, 0, 1), scan.affine, scan.file_affine
+    )
     voxel_mm = tuple(np.linalg.norm(affine[:3, :3], axis=0))
-    _write_volume(path, volume, scan.file_affine, voxel_mm, False)
+    _write_volume(path, volume, scan.file_affine, voxel_mm, readout_first=False)
 
 
 def _write_volume(
     path: Path,
     volume: NDArray[Any],
-    placed: Affine | None,
+    affine: Affine | None,
     voxel_mm: tuple[float, ...] | None,
     readout_first: bool,
     origins: Sequence[str] = (),
 ) -> None:
-    nifti = nibabel.Nifti1Image(volume[..., 0] if volume.shape[3] == 1 else volume, placed)
-    if placed is not None:
-        nifti.set_sform(placed, "scanner")
-        nifti.set_qform(placed, "scanner")
+    nifti = nibabel.Nifti1Image(volume[..., 0] if volume.shape[3] == 1 else volume, affine)
+    if affine is not None:
+        nifti.set_sform(affine, "scanner")
+        nifti.set_qform(affine, "scanner")
     if voxel_mm:
         nifti.header.set_zooms((*voxel_mm, 1)[: nifti.ndim])
         nifti.header.set_xyzt_units("mm")

@@ -7,7 +7,7 @@ from scantrial.data.entries import Listing
 from scantrial.data.labels import fastmri_plus, plain, prostate
 
 # Tables that are used unasked when they lie in the folder being imported.
-NAMES = (
+DEFAULT_TABLES = (
     "knee.csv",
     "brain.csv",
     "t2_slice_level_labels.csv",
@@ -18,8 +18,8 @@ NAMES = (
 
 
 def add_labels(path: Path, listing: Listing) -> int:
-    """Label the listing's entries from a table, and return how many it says anything of."""
-    for kind in (fastmri_plus, prostate):
-        if has_columns(path, kind.COLUMNS):
-            return kind.add_labels(path, listing)
+    """Label the listing's entries from a table, and return how many of them it covers."""
+    for module in (fastmri_plus, prostate):
+        if has_columns(path, module.COLUMNS):
+            return module.add_labels(path, listing)
     return plain.add_labels(path, listing)

@@ -23,35 +23,45 @@ GROUPS = {
 
 
 @dataclass
-class _Findings:
-    """One scan's rows, by target. Boxes are (slice, y, x, height, width), y from the bottom."""
+class _Annotations:
+    """One scan's rows of the table, by target.
 
-    slices: dict[str, dict[int, int]] = field(default_factory=dict)  # slice to the table's row
+    Attributes:
+        slices: the table's row for each positive slice.
+        boxes: (slice, y, x, height, width), with y counted from the bottom of the image.
+        whole_study: the targets that are labelled for the scan, and not for a slice.
+    """
+
+    slices: dict[str, dict[int, int]] = field(default_factory=dict)
     boxes: dict[str, set[tuple[int, ...]]] = field(default_factory=dict)
     whole_study: set[str] = field(default_factory=set)
 
 
 def add_labels(path: Path, listing: Listing) -> int:
-    """A reviewed scan is negative wherever it has no row. Any other scan is unknown."""
-    scans = _read(path)
+    """Label the entries, and return how many the table covers.
+
+    A scan that was reviewed is negative wherever it has no row. Any other scan is unknown.
+    """
+    scans = _read_annotations(path)
     slice_targets = sorted({name for scan in scans.values() for name in scan.slices})
     study_targets = {name for scan in scans.values() for name in scan.whole_study}
     file_list = path.with_name(f"{path.stem}_file_list.csv")
     if file_list.exists():
         for name in re.findall(r"[\w.-]+", read_text(file_list, limit_mb=10)):
-            scans.setdefault(_key(name), _Findings())
-    reviewed = [(e, scans[_key(e.name)]) for e in listing.entries if _key(e.name) in scans]
-    for entry, found in reviewed:
+            scans.setdefault(_normalise_name(name), _Annotations())
+    reviewed = [entry for entry in listing.entries if _normalise_name(entry.name) in scans]
+    for entry in reviewed:
+        annotations = scans[_normalise_name(entry.name)]
         for name in slice_targets:
-            rows = found.slices.get(name, {})
+            rows = annotations.slices.get(name, {})
             entry.slice_labels[name] = SliceLabels(
                 values=dict.fromkeys(rows, 1.0),
-                otherwise=None if name in found.whole_study else 0.0,
+                default=None if name in annotations.whole_study else 0.0,
                 origin={index: f"{path.name}, row {row}," for index, row in rows.items()},
             )
         for name in sorted(study_targets - set(slice_targets)):
-            entry.values[name] = float(name in found.whole_study)
-        entry.boxes = partial(_upright, found.boxes)
+            entry.values[name] = float(name in annotations.whole_study)
+        entry.boxes = partial(_flip_boxes, annotations.boxes)
     if reviewed and not file_list.exists():
         listing.notes.append(
             f"{file_list.name} was not beside {path.name}, so scans that were reviewed and found "
@@ -60,33 +70,37 @@ def add_labels(path: Path, listing: Listing) -> int:
     return len(reviewed)
 
 
-def _key(name: str) -> str:
+def _normalise_name(name: str) -> str:
     return name.casefold().removesuffix(".h5")
 
 
-def _read(path: Path) -> dict[str, _Findings]:
+def _read_annotations(path: Path) -> dict[str, _Annotations]:
     table = read_table(path, COLUMNS | {name: [name] for name in ("x", "y", "width", "height")})
     table.refuse("label", table.unknown("label"), "Name the finding, or remove the row.")
-    whole_study, slices = table.numbers("study_level") == 1, table.indices("slice").tolist()
+    is_study_level = table.numbers("study_level") == 1
+    slices = table.indices("slice").tolist()
     boxes = np.column_stack([table.numbers(name) for name in ("y", "x", "height", "width")])
-    scans: dict[str, _Findings] = {}
+    scans: dict[str, _Annotations] = {}
     for index, (row, file, label) in enumerate(table.cells[["file", "label"]].itertuples()):
-        found = scans.setdefault(_key(file), _Findings())
+        annotations = scans.setdefault(_normalise_name(file), _Annotations())
         name = "_".join(re.findall(r"\w+", folded(label)))
         for target in filter(None, (name, GROUPS.get(name))):
-            if whole_study[index]:  # its slice is a dummy
-                found.whole_study.add(target)
+            if is_study_level[index]:  # its slice is a dummy
+                annotations.whole_study.add(target)
                 continue
-            found.slices.setdefault(target, {})[slices[index]] = row
+            annotations.slices.setdefault(target, {})[slices[index]] = row
             if np.isfinite(boxes[index]).all() and (boxes[index, 2:] > 0).all():
                 box = (slices[index], *np.rint(boxes[index]).astype(int).tolist())
-                found.boxes.setdefault(target, set()).add(box)
+                annotations.boxes.setdefault(target, set()).add(box)
     return scans
 
 
-def _upright(boxes: dict[str, set[tuple[int, ...]]], rows: int) -> dict[str, list[Box]]:
-    """The boxes were drawn on images shown upside down."""
+def _flip_boxes(boxes: dict[str, set[tuple[int, ...]]], rows: int) -> dict[str, list[Box]]:
+    """Count the boxes' rows from the top. They were drawn on images shown upside down."""
     return {
-        name: [Box(index, rows - y - h, x, h, w) for index, y, x, h, w in sorted(own)]
-        for name, own in boxes.items()
+        name: [
+            Box(index, rows - y - height, x, height, width)
+            for index, y, x, height, width in sorted(target_boxes)
+        ]
+        for name, target_boxes in boxes.items()
     }

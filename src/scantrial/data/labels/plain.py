@@ -1,5 +1,6 @@
 """A user's own table: a row for each patient or, with a `slice` column, for each slice."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from scantrial.base.errors import raise_problems
@@ -11,60 +12,83 @@ from scantrial.data.targets import LESION
 
 
 def add_labels(path: Path, listing: Listing) -> int:
+    """Label the entries, and return how many the table covers."""
     table = read_table(path, {"patient": [*PATIENT, "file", "image"]})
     columns = read_targets(table, ["slice", "scan", "file", "image"], listing)
-    names = list(columns)
-    by_slice, entries = "slice" in table, listing.entries
-    taken = {
-        name for entry in entries for name in (entry.values if by_slice else entry.slice_labels)
-    }
-    taken |= {LESION} if any(entry.mask for entry in entries) else set()
-    problems = [f"the cohort already has '{n}'. Rename the column." for n in names if n in taken]
-    raise_problems(path, problems)
+    entries = listing.entries
+    is_by_slice = "slice" in table
+    _refuse_existing_targets(path, columns, entries, is_by_slice)
+    by_patient, by_file = _build_lookups(entries)
     # An ID is first of all a patient's, and a file's name a file's.
-    lookups = _lookups(entries)
-    lookups = lookups if has_columns(path, {"patient": PATIENT}) else lookups[::-1]
-    ids = PatientIds([*(entry.patient for entry in entries), *lookups[0], *lookups[1]])
-    slices = table.indices("slice").tolist() if by_slice else []
+    if has_columns(path, {"patient": PATIENT}):
+        scans_by_key = by_file | by_patient
+        keys = [*by_patient, *by_file]
+    else:
+        scans_by_key = by_patient | by_file
+        keys = [*by_file, *by_patient]
+    ids = PatientIds([*(entry.patient for entry in entries), *keys])
+    slices = table.indices("slice").tolist() if is_by_slice else []
     visits = table.indices("scan").tolist() if "scan" in table else []
 
-    absent: dict[str, int] = {}
+    problems = []
+    unmatched_rows: dict[str, int] = {}
     labelled = set()
     for index, (row, key) in enumerate(table.cells["patient"].items()):
-        own = next((found[folded(key)] for found in lookups if folded(key) in found), [])
-        if not own:
-            if near := ids.find(key):
-                problems.append(f"row {row}: '{key}' is '{near}' elsewhere. Spell it the same.")
-            absent.setdefault(key, row)
+        scans = scans_by_key.get(folded(key), [])
+        if not scans:
+            if spelling := ids.find(key):
+                problems.append(f"row {row}: '{key}' is '{spelling}' elsewhere. Spell it the same.")
+            unmatched_rows.setdefault(key, row)
             continue
-        if (visits[index] >= len(own)) if visits else (by_slice and len(own) > 1):
+        is_unclear = visits[index] >= len(scans) if visits else is_by_slice and len(scans) > 1
+        if is_unclear:
             problems.append(
-                f"row {row}: this patient has {len(own)} scans. "
+                f"row {row}: this patient has {len(scans)} scans. "
                 "Say which in a 'scan' column, counting from 0 in the cohort's order."
             )
             continue
-        for entry in [own[visits[index]]] if visits else own:
+        if visits:
+            scans = [scans[visits[index]]]
+        for entry in scans:
             labelled.add(id(entry))
             for name, column in columns.items():
-                if by_slice:
+                if is_by_slice:
                     labels = entry.slice_labels.setdefault(name, SliceLabels())
-                    kept = labels.values.setdefault(slices[index], column[index])
+                    first_value = labels.values.setdefault(slices[index], column[index])
                     labels.origin[slices[index]] = f"{path.name}, row {row},"
                 else:
-                    kept = entry.values.setdefault(name, column[index])
-                if kept != column[index]:
-                    what = "slice" if by_slice else "patient"
-                    problems.append(f"row {row} gives a {what} a second '{name}'. Keep one.")
+                    first_value = entry.values.setdefault(name, column[index])
+                if first_value != column[index]:
+                    level = "slice" if is_by_slice else "patient"
+                    problems.append(f"row {row} gives a {level} a second '{name}'. Keep one.")
     raise_problems(path, list(dict.fromkeys(problems)))
-    for row in absent.values() if labelled else []:
+    if not labelled:
+        return 0
+    for row in unmatched_rows.values():
         listing.skip(f"{path.name}, row {row}", "no scan has this ID, so its labels are unused.")
-    for entry in entries if by_slice and labelled else []:
-        entry.slice_labels = {name: SliceLabels() for name in names} | entry.slice_labels
+    if is_by_slice:
+        for entry in entries:
+            entry.slice_labels = {name: SliceLabels() for name in columns} | entry.slice_labels
     return len(labelled)
 
 
-def _lookups(entries: list[Entry]) -> list[dict[str, list[Entry]]]:
-    """Scans by their patient, and by their file's name, its path or its patient's folder."""
+def _refuse_existing_targets(
+    path: Path, names: Iterable[str], entries: list[Entry], is_by_slice: bool
+) -> None:
+    """Stop if a column is named as a target that masks give, or as one of the other level."""
+    existing: set[str] = set()
+    for entry in entries:
+        existing.update(entry.values if is_by_slice else entry.slice_labels)
+        if entry.mask:
+            existing.add(LESION)
+    clashes = [name for name in names if name in existing]
+    raise_problems(
+        path, [f"the cohort already has '{name}'. Rename the column." for name in clashes]
+    )
+
+
+def _build_lookups(entries: list[Entry]) -> tuple[dict[str, list[Entry]], dict[str, list[Entry]]]:
+    """Return the scans by patient, and by their file's name, its path or its patient's folder."""
     by_patient: dict[str, list[Entry]] = {}
     by_file: dict[str, list[Entry]] = {}
     for entry in entries:
@@ -75,7 +99,9 @@ def _lookups(entries: list[Entry]) -> list[dict[str, list[Entry]]]:
         for name in {folded(name) for name in names if name}:
             by_file.setdefault(name, []).append(entry)
     # A name that several patients' files share says nothing.
-    return [
-        by_patient,
-        {k: own for k, own in by_file.items() if len({e.patient for e in own}) == 1},
-    ]
+    by_unshared_name = {
+        name: scans
+        for name, scans in by_file.items()
+        if len({entry.patient for entry in scans}) == 1
+    }
+    return by_patient, by_unshared_name

@@ -9,11 +9,11 @@ from scantrial.data.entries import Listing, SliceLabels
 from scantrial.data.formats import stem_of
 
 COLUMNS = {name: [name] for name in ("fastmri_rawfile", "slice", "pirads")}
-SIGNIFICANT = 3  # the PI-RADS score from which a lesion counts as clinically significant
+MIN_SIGNIFICANT_PIRADS = 3  # from this score, a lesion counts as clinically significant
 
 
 def add_labels(path: Path, listing: Listing) -> int:
-    """The slice targets `pirads` and `significant_cancer`, and the official `split`."""
+    """Add `pirads`, `significant_cancer` and the official `split`, and return to how many scans."""
     table = read_table(path, COLUMNS)
     slices, scores = table.indices("slice") - 1, table.numbers("pirads")
     table.refuse("slice", slices < 0, "In this table, slices count from 1.")
@@ -21,11 +21,13 @@ def add_labels(path: Path, listing: Listing) -> int:
     entries = {entry.name.casefold(): entry for entry in listing.entries}
     labelled = set()
     for index, (row, file) in enumerate(table.cells["fastmri_rawfile"].items()):
-        entry, score = entries.get(stem_of(Path(file)).casefold()), float(scores[index])
+        entry = entries.get(stem_of(Path(file)).casefold())
+        score = float(scores[index])
         if entry is None or np.isnan(score):
             continue
         labelled.add(entry.name)
-        for name, value in (("pirads", score), ("significant_cancer", float(score >= SIGNIFICANT))):
+        values = {"pirads": score, "significant_cancer": float(score >= MIN_SIGNIFICANT_PIRADS)}
+        for name, value in values.items():
             labels = entry.slice_labels.setdefault(name, SliceLabels())
             labels.values[int(slices[index])] = value
             labels.origin[int(slices[index])] = f"{path.name}, row {row},"

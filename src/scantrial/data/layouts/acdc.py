@@ -1,4 +1,4 @@
-"""ACDC: a folder for each patient, with a cine, `Info.cfg` and outlines of two frames."""
+"""ACDC: a folder for each patient, with a cine, `Info.cfg` and masks of two frames."""
 
 from functools import partial
 from pathlib import Path
@@ -16,8 +16,8 @@ from scantrial.data.targets import Segmentation, Value
 _LEFT_VENTRICLE = 3
 
 
-def entry(folder: Path, files: list[Path]) -> Entry | None:
-    """The patient in this folder, if it is one of ACDC's."""
+def find_entry(folder: Path, files: list[Path]) -> Entry | None:
+    """Return the patient in this folder, if it is laid out as ACDC's are."""
     cine = next((file for file in files if "_4d.nii" in file.name), None)
     if cine is None or folder / "Info.cfg" not in files:
         return None
@@ -29,22 +29,24 @@ def entry(folder: Path, files: list[Path]) -> Entry | None:
         for key, name in (("Height", "height_cm"), ("Weight", "weight_kg")):
             values[name] = float(info[key]) if key in info else None
     values |= {f"{phase.lower()}_frame": float(frame) for phase, frame in frames.items()}
-    outlined = {
+    masks = {
         frame: file
         for frame in frames.values()
         for file in files
         if f"_frame{frame + 1:02d}_gt.nii" in file.name
     }
-    if len(outlined) == 2:
-        full, empty = (_volume_ml(outlined[frame]) for frame in frames.values())
-        values |= {"lv_edv_ml": full, "lv_esv_ml": empty}
-        values["lv_ef_percent"] = 100 * (1 - empty / full) if full else None
-    identity = file_identity(cine, *outlined.values())
-    load = partial(_load, cine, outlined)
+    if len(masks) == 2:
+        diastolic_ml, systolic_ml = (
+            _measure_ventricle_ml(masks[frame]) for frame in frames.values()
+        )
+        values |= {"lv_edv_ml": diastolic_ml, "lv_esv_ml": systolic_ml}
+        values["lv_ef_percent"] = 100 * (1 - systolic_ml / diastolic_ml) if diastolic_ml else None
+    identity = file_identity(cine, *masks.values())
+    load = partial(_load, cine, masks)
     return Entry(folder.name, folder.name, identity, load, values, files=files)
 
 
-def _volume_ml(path: Path) -> float:
+def _measure_ventricle_ml(path: Path) -> float:
     with reading(path):
         volume, affine = nifti.load(path)
         labels = to_labels(volume)
@@ -53,16 +55,16 @@ def _volume_ml(path: Path) -> float:
     return float((labels == _LEFT_VENTRICLE).sum() * abs(np.linalg.det(affine)) / 1000)
 
 
-def _load(cine: Path, outlined: dict[int, Path]) -> tuple[Scan, Segmentation | None]:
+def _load(cine: Path, masks: dict[int, Path]) -> tuple[Scan, Segmentation | None]:
     scan = read_scan(cine)
-    if not outlined:
+    if not masks:
         return scan, None
     segmentation = np.full((scan.slices, scan.kspace.shape[2], *scan.matrix), -1, np.int16)
-    for frame, path in outlined.items():
+    for frame, path in masks.items():
         with reading(path):
             if not 0 <= frame < segmentation.shape[1]:
                 raise InputError(f"the cine has only {segmentation.shape[1]} frames.")
             # ACDC's affines are nominal and need not agree; its voxels always do.
-            outlines = nifti.read_segmentation(path, scan, affine=nifti.affine_of(cine))
-        segmentation[:, frame] = outlines[:, 0]
+            labels = nifti.read_segmentation(path, scan, affine=nifti.affine_of(cine))
+        segmentation[:, frame] = labels[:, 0]
     return scan, segmentation

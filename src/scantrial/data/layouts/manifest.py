@@ -11,11 +11,11 @@ from scantrial.data.formats.options import ReadOptions
 from scantrial.data.targets import LESION
 
 _COLUMNS = {"patient": PATIENT, "image": ("image", "file", "path", "filename")}
-_MASK = ("mask", "masks", "segmentation", "seg", "lesion_mask", "mask_file", "mask_path")
+_MASK_COLUMNS = ("mask", "masks", "segmentation", "seg", "lesion_mask", "mask_file", "mask_path")
 
 
 def find_manifest(folder: Path) -> Path | None:
-    """The manifest that a folder holds, if any."""
+    """Return the manifest that a folder holds, if any."""
     if (folder / "manifest.csv").is_file():
         return folder / "manifest.csv"
     tables = (folder / name for name in ("participants.csv", "participants.tsv"))
@@ -23,7 +23,7 @@ def find_manifest(folder: Path) -> Path | None:
 
 
 def read_manifest(path: Path, options: ReadOptions, keep_columns: Collection[str] = ()) -> Listing:
-    """One entry for each row. Every mistake that needs no scan to be opened is raised here."""
+    """List an entry for each row, and raise every mistake that shows without opening a scan."""
     listing = Listing(inputs=[path], keep_columns=keep_columns)
     table = read_table(path, _COLUMNS)
     table.refuse("patient", table.unknown("patient"), "Give each scan its patient's ID.")
@@ -34,7 +34,7 @@ def read_manifest(path: Path, options: ReadOptions, keep_columns: Collection[str
         )
     remedy = "An earlier ID differs only in letter case. Spell one patient one way."
     table.refuse("patient", table.cells["patient"] != table.names("patient"), remedy)
-    mask_column = next((name for name in _MASK if name in table), None)
+    mask_column = next((name for name in _MASK_COLUMNS if name in table), None)
     images = table.paths("image").tolist()
     masks = table.paths(mask_column).tolist() if mask_column else [None] * len(images)
     columns = read_targets(table, ["image", mask_column], listing)
@@ -50,7 +50,7 @@ def read_manifest(path: Path, options: ReadOptions, keep_columns: Collection[str
             # Without a mask, slices are unknown, unless the row itself says `lesion = 0`.
             if LESION in entry.values:
                 entry.values["patient_lesion"] = entry.values.pop(LESION)
-            healthy = entry.values.get("patient_lesion") == 0
-            entry.slice_labels[LESION] = SliceLabels(otherwise=0.0 if healthy else None)
+            is_healthy = entry.values.get("patient_lesion") == 0
+            entry.slice_labels[LESION] = SliceLabels(default=0.0 if is_healthy else None)
         listing.entries.append(entry)
     return listing

@@ -1,4 +1,4 @@
-"""Telling whose scans are whose, where no manifest says."""
+"""Assigning scans to patients, where there is no manifest."""
 
 import re
 from collections import Counter
@@ -13,37 +13,46 @@ SPLIT = re.compile(r"(?<![A-Za-z])(train|val|test)(ing|idation)?(set|data)?(?![a
 _PLACEHOLDER = re.compile(r"(anon(ym\w*)?|unknown|none|removed|x+|0+|\W*)", re.IGNORECASE)
 
 
-class Found(NamedTuple):
-    """A scan, its path from the folder being imported, and its header's patient ID."""
+class UnassignedScan(NamedTuple):
+    """A scan, its path relative to the folder being imported, and its header's patient ID."""
 
     entry: Entry
     path: Path
-    in_header: str | None
+    header_id: str | None
 
 
-def name_patients(scans: Sequence[Found]) -> int:
+def name_patients(scans: Sequence[UnassignedScan]) -> int:
     """Give each entry its patient, and return for how many that was an assumption."""
-    sharing_name = Counter(scan.entry.name for scan in scans)
-    in_folder = Counter(scan.path.parent for scan in scans)
-    by_header: dict[str, str] = {}
+    name_counts = Counter(scan.entry.name for scan in scans)
+    folder_counts = Counter(scan.path.parent for scan in scans)
     header_ids = PatientIds()
-    names_given: set[str] = set()
+    names_by_header: dict[str, str] = {}
+    used_names: set[str] = set()
     assumed = 0
-    for entry, path, in_header in scans:
-        folder, name = path.parent, _patient_in(path)
-        in_header = None if _PLACEHOLDER.fullmatch(in_header or "") else in_header
-        assumed += not (name or in_header)
-        if not name and sharing_name[entry.name] == 1:
+    for entry, path, header_id in scans:
+        if _PLACEHOLDER.fullmatch(header_id or ""):
+            header_id = None
+        path_id = _read_patient_from_path(path)
+        if not (path_id or header_id):
+            assumed += 1
+        folder = path.parent
+        if path_id:
+            name = path_id
+        elif name_counts[entry.name] == 1:
             name = entry.name
-        elif not name:
+        else:
             # p1/flair, p2/flair, ... are folders of patients; train/1, val/1 are not.
-            own_folder = sharing_name[entry.name] >= in_folder[folder] and folder.name
-            whole = folder if own_folder and not SPLIT.search(folder.name) else folder / entry.name
-            name = whole.as_posix()
-        if in_header:  # scans with one ID are one patient, who takes the first scan's name
-            free = path.as_posix() if name in names_given and not _patient_in(path) else name
-            name = by_header.setdefault(header_ids.add(in_header), free)
-            names_given.add(name)
+            is_patient_folder = (
+                bool(folder.name)
+                and name_counts[entry.name] >= folder_counts[folder]
+                and not SPLIT.search(folder.name)
+            )
+            name = (folder if is_patient_folder else folder / entry.name).as_posix()
+        if header_id:  # scans with one ID are one patient, who takes the first scan's name
+            if name in used_names and not path_id:
+                name = path.as_posix()
+            name = names_by_header.setdefault(header_ids.add(header_id), name)
+            used_names.add(name)
         entry.patient = name
     return assumed
 
@@ -59,8 +68,8 @@ def merge_spellings(entries: Sequence[Entry]) -> int:
     return renamed
 
 
-def _patient_in(path: Path) -> str:
-    """The patient, where the path follows BIDS, M4Raw or CMRxRecon."""
+def _read_patient_from_path(path: Path) -> str:
+    """Return the patient's ID if the path follows BIDS, M4Raw or CMRxRecon, and else nothing."""
     text = path.as_posix()
     if match := re.search(r"(?:^|/)(sub-[A-Za-z0-9]+|\d{10}(?=_(T1|T2|FLAIR|GRE)\d+\.h5$))", text):
         return match[1]

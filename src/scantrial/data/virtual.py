@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,7 @@ from scantrial.base.files import PathLike
 from scantrial.data.building import build_cohort
 from scantrial.data.cohort import Cohort
 from scantrial.data.entries import Entry, Listing, SliceLabels, file_identity
-from scantrial.data.lesion_shapes import LesionShape, list_nifti_files, read_shapes
+from scantrial.data.formats import nifti, reading
 from scantrial.data.scan import Scan
 from scantrial.data.targets import LESION, Segmentation
 
@@ -23,6 +23,13 @@ Volume = NDArray[np.floating[Any]]  # (slices, rows, columns)
 FOV_MM = 224.0
 STACK_MM = 84.0
 _SIGNAL = {"scalp": 1.3, "csf": 0.12, "grey": 1.0, "white": 0.78}
+
+
+class LesionShape(NamedTuple):
+    """One connected lesion's binary mask (slices, rows, columns), with a margin of one voxel."""
+
+    mask: NDArray[np.float32]
+    spacing_mm: tuple[float, ...]
 
 
 def virtual_patient(
@@ -115,8 +122,8 @@ def virtual_cohort(
     """
     if not 0 < diameter_mm[0] <= diameter_mm[1]:
         raise InputError("Give the smallest lesion diameter, then the largest, both above 0.")
-    real_shapes = [] if shapes is None else read_shapes(Path(shapes), diameter_mm)
-    shape_files = [] if shapes is None else [file_identity(*list_nifti_files(Path(shapes)))]
+    real_shapes = [] if shapes is None else _read_shapes(Path(shapes), diameter_mm)
+    shape_files = [] if shapes is None else [file_identity(*_list_nifti_files(Path(shapes)))]
     entries = []
     for index in range(patients):
         # Healthy patients are spread evenly, so that any first part of the cohort has its fraction.
@@ -143,6 +150,36 @@ def virtual_cohort(
             )
         )
     return build_cohort(Listing(entries), Path(out), force=force, progress=progress)
+
+
+def _list_nifti_files(folder: Path) -> list[Path]:
+    return sorted(
+        path for path in folder.rglob("*") if path.name.lower().endswith((".nii", ".nii.gz"))
+    )
+
+
+def _read_shapes(folder: Path, diameter_mm: tuple[float, float]) -> list[LesionShape]:
+    """Read a folder's binary masks, and return the lesions as large as spheres of this size."""
+    shapes = []
+    for path in _list_nifti_files(folder):
+        with reading(path):
+            volume, affine, _ = nifti.read_volume(path)
+        volume = volume[..., 0].transpose(2, 0, 1)
+        if ((volume != 0) & (volume != volume.max())).any():
+            continue  # an image beside the masks
+        spacing_mm = tuple(np.linalg.norm(affine[:3, [2, 0, 1]], axis=0).tolist())
+        components, _ = ndimage.label(volume > 0, np.ones((3, 3, 3)))
+        for number, box in enumerate(ndimage.find_objects(components), start=1):
+            mask = components[box] == number
+            diameter = (6 / np.pi * mask.sum() * np.prod(spacing_mm)) ** (1 / 3)
+            if diameter_mm[0] <= diameter <= diameter_mm[1]:
+                shapes.append(LesionShape(np.pad(mask, 1).astype(np.float32), spacing_mm))
+    if not shapes:
+        raise InputError(
+            f"{folder} has no binary NIfTI mask with a lesion of {diameter_mm[0]:g} to "
+            f"{diameter_mm[1]:g} mm. Give another folder, or widen the range."
+        )
+    return shapes
 
 
 class _Head:

@@ -132,9 +132,8 @@ class _Chest:
         self.heart, self.rng, self.pixel_mm = heart, rng, FOV_MM / matrix
         axis_mm = (np.arange(matrix, dtype=np.float32) - matrix // 2) * np.float32(self.pixel_mm)
         rotation = np.exp(1j * rng.normal(2.7, 0.4))
-        positions = (
-            axis_mm + 1j * axis_mm[:, None] + complex(*rng.normal(0, 6, 2))
-        ) * rotation + 12
+        shift_mm = complex(*rng.normal(0, 6, 2))
+        positions = (axis_mm + 1j * axis_mm[:, None] + shift_mm) * rotation + 12
         self.x, self.y = positions.real.astype(np.float32), positions.imag.astype(np.float32)
         self.blood, self.muscle = rng.uniform(0.6, 1), rng.uniform(0.12, 0.3)
         self.shading = np.exp(0.2 * self.draw_field(50))
@@ -168,22 +167,19 @@ class _Chest:
 
         # These act on the squared radius, so that they change no area.
         scar = draw_lobes(0.15 if heart.group == "infarct" else 0.04, 1).clip(0.7, 1.3)
-        cavity = radius_mm * np.sqrt(
-            draw_lobes(0.05, 2, 3) * (1 - heart.ejection * contraction * scar)
-        )
+        relative_area = draw_lobes(0.05, 2, 3) * (1 - heart.ejection * contraction * scar)
+        cavity = radius_mm * np.sqrt(relative_area)
         wall = heart.wall_mm * draw_lobes(0.1, 1, 2)
         outer = np.sqrt(cavity**2 + 0.9 * wall * (wall + 2 * radius_mm))  # muscle keeps its volume
         distance = np.hypot(x, y)
         left_depth, muscle_depth = cavity - distance, outer - distance
-        size = (
-            heart.right_size
-            * (radius_mm + heart.wall_mm)
-            * (1 - rng.uniform(0.1, 0.3) * contraction)
-        )
+        right_shrinkage = 1 - rng.uniform(0.1, 0.3) * contraction
+        right_radius = heart.right_size * (radius_mm + heart.wall_mm) * right_shrinkage
         right_distance = np.hypot(
             (x - 0.65 * outer) / rng.uniform(1, 1.3), (y + rng.normal(0, 5)) / 1.3
         )
-        right_depth = np.minimum(size - right_distance + 1.5 * self.draw_field(9), -muscle_depth)
+        right_depth = right_radius - right_distance + 1.5 * self.draw_field(9)
+        right_depth = np.minimum(right_depth, -muscle_depth)
 
         image = self._draw_surroundings(np.maximum(muscle_depth, right_depth + 2))
         wall_signal = self.muscle * (1 + 0.1 * self.draw_field(3))

@@ -17,7 +17,8 @@ _DIMENSIONS = {3: "coil", 5: "contrast", 10: "frame", 13: "slice"}
 
 def read(path: Path, options: ReadOptions) -> Scan:
     lines = read_text(path.with_suffix(".hdr"), limit_mb=1).splitlines()
-    shape = [int(n) for n in next(line for line in lines if line[:1].isdigit()).split()]
+    size_line = next(line for line in lines if line[:1].isdigit())
+    shape = [int(length) for length in size_line.split()]
     check_size(shape)
     if path.stat().st_size != 8 * math.prod(shape):
         raise InputError("its size is not the one that its .hdr gives. Write both again.")

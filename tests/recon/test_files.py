@@ -91,11 +91,11 @@ def test_a_cine_model_interpolates_a_full_scan_and_a_short_one_alike(tmp_path):
     )
     scan = hearts.scan(0)
     kspace = np.array(scan.kspace)
-    for frame, part in enumerate(model.card.acquisition.parts):
-        kspace[:, :, frame] *= np.isin(np.arange(32) - 16, part.lines)
+    for frame, mask in enumerate(model.card.protocol.masks):
+        kspace[:, :, frame] *= np.isin(np.arange(32) - 16, mask)
     short = scantrial.Scan.from_kspace(kspace)
-    for given in (scan, short):
-        image = scantrial.reconstruct(given, method=model)
+    for source in (scan, short):
+        image = scantrial.reconstruct(source, method=model)
         assert image.shape == scan.image().shape
         assert correlation(image, scan.image()) > max(
             0.95, correlation(short.image(), scan.image())

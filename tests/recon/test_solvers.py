@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 import torch
 
-from scantrial.protocol.trajectories import spokes
 from scantrial.data.measurement import Measurement
 from scantrial.device import seeded
 from scantrial.physics.coils import simulated_sensitivities
 from scantrial.physics.encoding import Encoding
 from scantrial.physics.wavelets import from_wavelets, to_wavelets
+from scantrial.protocol.trajectories import spokes
 from scantrial.recon import solvers
 from scantrial.recon.krylov import solve
 from scantrial.recon.maps import measured_maps
@@ -65,12 +65,12 @@ def test_gradients_through_20_cg_steps_are_within_1e_3(
     maps, truth = problem(shape, batch=2)
     weights = Encoding.of(maps, trajectory=radial(shape)).preconditioner if precondition else 1
 
-    def ours(path, shift):
-        operator = Encoding.of(maps, trajectory=path)
+    def ours(trajectory, shift):
+        operator = Encoding.of(maps, trajectory=trajectory)
         return solve(operator, operator.normal(truth), 20, shift, precondition=precondition)
 
-    def exact(path, shift):
-        forward, adjoint = exact_dft(maps, path)
+    def exact(trajectory, shift):
+        forward, adjoint = exact_dft(maps, trajectory)
 
         def even(images):
             return torch.fft.ifft2(torch.fft.fft2(images) * weights)
@@ -82,11 +82,11 @@ def test_gradients_through_20_cg_steps_are_within_1e_3(
 
     results = []
     for method in (ours, exact):
-        path, shift = radial(shape).requires_grad_(), torch.tensor(4e-3, requires_grad=True)
-        images = method(path, shift)
+        trajectory, shift = radial(shape).requires_grad_(), torch.tensor(4e-3, requires_grad=True)
+        images = method(trajectory, shift)
         (images - truth).abs().square().sum().backward()
-        results.append((images, path.grad, shift.grad))
-    errors = [apart(found, expected) for found, expected in zip(*results, strict=True)]
+        results.append((images, trajectory.grad, shift.grad))
+    errors = [apart(actual, expected) for actual, expected in zip(*results, strict=True)]
     assert max(errors) < 1e-3, errors
 
 
@@ -141,15 +141,17 @@ def test_every_method_gives_its_trajectory_a_true_gradient(method, problem, monk
     for module in ("solvers", "modl"):
         monkeypatch.setattr(f"scantrial.recon.{module}.image_level", lambda *_: level)
 
-    def loss(path):
-        operator = Encoding.of(maps, trajectory=path)
+    def loss(trajectory):
+        operator = Encoding.of(maps, trajectory=trajectory)
         return (METHODS[method](operator, operator.forward(truth)) - truth).abs().square().sum()
 
-    (slope,) = torch.autograd.grad(loss(path := start.clone().requires_grad_()), path)
-    nudge = 0.02 * slope / slope.norm()
+    (gradient,) = torch.autograd.grad(
+        loss(trajectory := start.clone().requires_grad_()), trajectory
+    )
+    nudge = 0.02 * gradient / gradient.norm()
     with torch.no_grad():
         change = (loss(start + nudge) - loss(start - nudge)) / 2
-    assert float(change) == pytest.approx(float((slope * nudge).sum()), rel=0.02)
+    assert float(change) == pytest.approx(float((gradient * nudge).sum()), rel=0.02)
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -162,10 +164,10 @@ def test_scale_and_batch_mates_change_nothing_and_an_empty_slice_stays_empty(
     sampling = {"lines": torch.arange(-4, 5)} if cartesian else {"trajectory": radial((24, 21))}
     scales = torch.tensor([1, 1e-12, 1e12, 0]).view(-1, 1, 1)
     together, alone = Encoding.of(maps, **sampling), Encoding.of(maps[:1], **sampling)
-    found = METHODS[method](together, together.forward(truth[:1] * scales))
+    actual = METHODS[method](together, together.forward(truth[:1] * scales))
     expected = METHODS[method](alone, alone.forward(truth[:1]))[0]
-    assert all(apart(found[index] / scales[index], expected) < 2e-3 for index in range(3))
-    assert not found[3].any()
+    assert all(apart(actual[index] / scales[index], expected) < 2e-3 for index in range(3))
+    assert not actual[3].any()
 
 
 def test_a_full_scan_ends_cg_early_with_the_exact_image_and_gradient(problem, apart):
@@ -184,11 +186,12 @@ def test_estimated_maps_reconstruct_nearly_as_well_as_true_ones(sampling, proble
     maps, truth = problem(shape)
     centre = 3 if sampling.startswith("few") else 10
     lines = torch.tensor(sorted({*range(-30, 30, 2), *range(-centre, centre)}))
-    measured = Measurement(None, radial(shape, 20, 128) if sampling == "spokes" else lines, shape)
+    positions = {"trajectory": radial(shape, 20, 128)} if sampling == "spokes" else {"lines": lines}
+    measured = Measurement(None, shape, **positions)
     samples = measured.encoding(maps).forward(truth)
-    estimated = measured_maps(Measurement(samples, measured.sampling, shape))
+    estimated = measured_maps(Measurement(samples, shape, **positions))
     errors = [
-        apart(solvers.cg_sense(measured.encoding(own), samples, 0.003).abs(), truth.abs())
-        for own in (estimated, maps)
+        apart(solvers.cg_sense(measured.encoding(coil_maps), samples, 0.003).abs(), truth.abs())
+        for coil_maps in (estimated, maps)
     ]
     assert errors[0] < errors[1] + 0.05

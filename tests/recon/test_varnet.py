@@ -6,10 +6,10 @@ import torch
 from pydantic import TypeAdapter
 from torch import nn
 from torch.nn import functional
+from torch.utils.flop_counter import FlopCounterMode
 
 from scantrial.data.measurement import Measurement
 from scantrial.device import best_device, seeded
-from scantrial.training.loop import Training, train
 from scantrial.networks.unet import UNet
 from scantrial.physics.coils import simulated_sensitivities
 from scantrial.physics.encoding import Encoding
@@ -17,6 +17,7 @@ from scantrial.physics.fourier import to_image, to_kspace
 from scantrial.physics.similarity import similarity
 from scantrial.recon import ReconstructionSettings
 from scantrial.recon.zero_filled import ZeroFilled
+from scantrial.training.loop import Training, train
 
 LINES = torch.tensor([-10, -7, -3, -2, -1, 0, 1, 2, 3, 4, 6, 9])
 TINY = {"cascades": 2, "channels": 4, "levels": 2, "map_channels": 2, "map_levels": 1}
@@ -24,8 +25,8 @@ each_kind = pytest.mark.parametrize("kind", ["varnet", "varnet-small"])
 each_sampling = pytest.mark.parametrize("radial", [False, True], ids=["lines", "radial"])
 
 
-def settings(given):
-    return TypeAdapter(ReconstructionSettings).validate_python(given)
+def settings(table):
+    return TypeAdapter(ReconstructionSettings).validate_python(table)
 
 
 def network(kind):
@@ -50,13 +51,14 @@ def spokes(count=16):
 
 def measure(coils=3, shape=(27, 22), sampling=LINES):
     maps = simulated_sensitivities(coils, *shape) if coils > 1 else torch.ones(1, *shape)
-    empty = Measurement(torch.empty(0), sampling, shape)
+    positions = {"lines" if sampling.ndim == 1 else "trajectory": sampling}
+    empty = Measurement(torch.empty(0), shape, **positions)
     images = anatomy(shape) * torch.exp(1j * torch.linspace(0, 2, shape[1]))
     return replace(empty, samples=empty.encoding(maps.expand(2, -1, -1, -1)).forward(images))
 
 
-def apart(found, expected):
-    return float(((found.double() - expected).norm() / expected.double().norm()).detach())
+def apart(actual, expected):
+    return float(((actual.double() - expected).norm() / expected.double().norm()).detach())
 
 
 def plain_unet(net, images):
@@ -96,19 +98,19 @@ def plain_varnet(net, measured, central):
         return images.abs().square().sum(dim=1).sqrt()
 
     offsets = torch.arange(measured.shape[1]) - measured.shape[1] // 2
-    placed = (measured.sampling[:, None] == offsets).float()
+    placed = (measured.lines[:, None] == offsets).float()
     weights = torch.ones(1, len(placed)) if measured.weights is None else measured.weights
-    mask, given = (weights @ placed)[:, None, None], measured.samples @ placed.to(torch.complex64)
-    blurred = to_image(given * torch.isin(offsets, central))
+    mask, samples = (weights @ placed)[:, None, None], measured.samples @ placed.to(torch.complex64)
+    blurred = to_image(samples * torch.isin(offsets, central))
     maps = torch.stack([standardised(net.map_net, coil) for coil in blurred.unbind(1)], dim=1)
-    maps, kspace = maps / rss(maps)[:, None], given
+    maps, kspace = maps / rss(maps)[:, None], samples
     for unet, eta in zip(net.nets, net.step_sizes, strict=True):
         refined = standardised(unet, (maps.conj() * to_image(kspace)).sum(dim=1))
-        kspace = kspace - eta * (mask * kspace - given) - to_kspace(maps * refined[:, None])
+        kspace = kspace - eta * (mask * kspace - samples) - to_kspace(maps * refined[:, None])
     return rss(to_image(kspace))
 
 
-def with_own_masks(measured, weights):
+def with_weights(measured, weights):
     return replace(measured, samples=measured.samples * weights[:, None, None], weights=weights)
 
 
@@ -122,17 +124,27 @@ def test_the_published_network_has_its_published_size():
 def test_the_small_preset_is_far_less_work_and_its_keys_can_be_overridden():
     small, longer = settings("VarNet-Small"), settings({"kind": "varnet-small", "Steps": 7})
     assert longer == small.model_copy(update={"steps": 7})
-    assert small.work(1) < small.work(8) < settings("varnet").work(8) / 10
+
+    def operations(kind, coils):
+        with FlopCounterMode(display=False) as counter, torch.no_grad():
+            settings(kind).build()(measure(coils, (32, 32)))
+        return counter.get_total_flops()
+
+    assert (
+        operations("varnet-small", 1) < operations("varnet-small", 8) < operations("varnet", 8) / 10
+    )
 
 
 @pytest.mark.parametrize("shape", [(2, 3, 13, 18), (1, 1, 16, 16), (2, 3, 96, 98)])
 def test_the_unet_and_its_gradient_are_those_of_ordinary_layers(shape):
     with seeded(0):
         net, images = UNet(shape[1], 2, channels=3, levels=2), torch.randn(shape).requires_grad_()
-    found, expected = net(images), plain_unet(net, images)
-    assert apart(found, expected) < 1e-4
-    slopes = [torch.autograd.grad(result.square().sum(), images)[0] for result in (found, expected)]
-    assert apart(*slopes) < 1e-2
+    actual, expected = net(images), plain_unet(net, images)
+    assert apart(actual, expected) < 1e-4
+    gradients = [
+        torch.autograd.grad(result.square().sum(), images)[0] for result in (actual, expected)
+    ]
+    assert apart(*gradients) < 1e-2
 
 
 def test_a_unet_takes_an_image_that_it_pools_to_one_pixel():
@@ -150,14 +162,14 @@ def test_the_cascades_are_the_published_equations(coils, shape):
 def test_a_learned_mask_has_the_gradient_of_the_published_equations():
     net, weights = network("varnet"), torch.ones(2, 22)
     weights[0, [1, 4, 5, 13, 20]] = weights[1, [0, 4, 7, 16, 17]] = 0  # DC is at 11
-    measured = with_own_masks(measure(sampling=torch.arange(-11, 11)), weights.requires_grad_())
-    found, expected = net(measured), plain_varnet(net, measured, torch.arange(-2, 2))
-    assert apart(found, expected) < 1e-4
-    slopes = [
+    measured = with_weights(measure(sampling=torch.arange(-11, 11)), weights.requires_grad_())
+    actual, expected = net(measured), plain_varnet(net, measured, torch.arange(-2, 2))
+    assert apart(actual, expected) < 1e-4
+    gradients = [
         torch.autograd.grad(net.loss(images, anatomy()), weights, retain_graph=True)[0]
-        for images in (found, expected)
+        for images in (actual, expected)
     ]
-    assert apart(*slopes) < 1e-2
+    assert apart(*gradients) < 1e-2
 
 
 @each_kind
@@ -165,7 +177,7 @@ def test_a_learned_mask_has_the_gradient_of_the_published_equations():
 def test_a_line_of_weight_zero_is_not_measured_but_has_a_gradient(kind, coils):
     net, every = network(kind), torch.arange(-11, 11)
     weights = torch.isin(every, LINES).float().repeat(2, 1).requires_grad_()
-    images = net(with_own_masks(measure(coils, sampling=every), weights))
+    images = net(with_weights(measure(coils, sampling=every), weights))
     assert apart(images, net(measure(coils))) < 1e-4
     net.loss(images, anatomy()).backward()
     assert weights.grad.isfinite().all() and weights.grad.all()
@@ -191,19 +203,19 @@ def test_images_are_in_the_units_of_the_samples(kind, radial):
 def test_neither_the_order_of_coils_nor_padding_matters(kind, coils, sampling):
     net, measured = network(kind), measure(coils, sampling=sampling)
     padded = functional.pad(measured.samples, (0, 0, 0, 0, 0, 2)).flip(1)
-    tolerance = 1e-4 if measured.cartesian else 1e-2  # JSENSE's own maps vary a little
+    tolerance = 1e-4 if measured.trajectory is None else 1e-2  # JSENSE's own maps vary a little
     assert apart(net(replace(measured, samples=padded)), net(measured)) < tolerance
 
 
 @each_kind
 @each_sampling
-@pytest.mark.parametrize("kept", [[1, 0], [0, 0]])
-def test_an_empty_slice_stays_empty_and_spoils_no_gradient(kind, radial, kept):
+@pytest.mark.parametrize("has_signal", [[1, 0], [0, 0]])
+def test_an_empty_slice_stays_empty_and_spoils_no_gradient(kind, radial, has_signal):
     net, measured = network(kind), measure(sampling=spokes() if radial else LINES)
-    kept = torch.tensor(kept).view(2, 1, 1)
-    images = net(replace(measured, samples=measured.samples * kept[:, None]))
+    has_signal = torch.tensor(has_signal).view(2, 1, 1)
+    images = net(replace(measured, samples=measured.samples * has_signal[:, None]))
     assert not images[1].any()
-    net.loss(images, anatomy() * kept).backward()
+    net.loss(images, anatomy() * has_signal).backward()
     assert all(p.grad.isfinite().all() for p in net.parameters() if p.grad is not None)
 
 
@@ -236,15 +248,15 @@ def test_the_gradient_of_a_trajectory_matches_finite_differences(monkeypatch):
     # The density of samples and the scale of the image count as constants.
     density = Encoding.of(torch.ones(1, 1, 27, 22), trajectory=start).density
     monkeypatch.setattr("scantrial.physics.encoding.TrajectoryEncoding.density", density)
-    monkeypatch.setattr("scantrial.recon.varnet._level", lambda _: torch.ones(2, 1, 1))
+    monkeypatch.setattr("scantrial.recon.varnet._image_level", lambda _: torch.ones(2, 1, 1))
 
     def error(stretch):
         return (net(measure(1, sampling=start * stretch)) - anatomy()).square().sum()
 
     stretch = torch.tensor(0.7, requires_grad=True)
-    (slope,) = torch.autograd.grad(error(stretch), stretch)
+    (gradient,) = torch.autograd.grad(error(stretch), stretch)
     expected = (error(stretch + 2e-3) - error(stretch - 2e-3)).item() / 4e-3
-    assert slope.item() == pytest.approx(expected, rel=0.05)
+    assert gradient.item() == pytest.approx(expected, rel=0.05)
 
 
 def test_the_loss_is_one_less_each_slices_ssim():
@@ -259,12 +271,12 @@ def test_training_moves_every_weight_and_beats_zero_filling(kind):
     with seeded(0):
         net = settings({"kind": kind} | TINY).build()
     measured, truth = measure(), anatomy().to(best_device())
-    measured = Measurement(measured.samples.to(truth.device), LINES.to(truth.device), (27, 22))
+    measured = Measurement(measured.samples.to(truth.device), (27, 22), LINES.to(truth.device))
     before = nn.utils.parameters_to_vector(net.parameters()).detach()
     train(
         net,
         lambda *_: net.loss(net(measured), truth),
-        steps=30,
+        range(30),
         settings=Training(learning_rate=0.02, weight_decay=0),
         seed=0,
     )

@@ -58,6 +58,8 @@ class Measurement:
         padded = np.zeros((*counts.shape, counts.max()), np.int64)
         for contrast, frame in np.ndindex(counts.shape):
             padded[contrast, frame, : counts[contrast, frame]] = masks[contrast][frame]
+        if not np.isin(np.concatenate(list(chain(*masks))), lines).all():
+            raise ValueError("A mask has lines that the k-space does not hold.")
         samples = _pick_lines(kspace, lines, masks) if counts.min() < len(lines) else kspace
         return cls(samples, shape, to_device(padded, kspace.device), counts)
 
@@ -155,7 +157,7 @@ def has_signal(kspace: Tensor) -> Tensor:
 
 
 def _pick_lines(kspace: Tensor, lines: NDArray[np.int64], masks: Masks) -> Tensor:
-    """Return each image's mask of (batch, contrasts, frames, coils, readout, lines), zero-padded."""
+    """Return each image's lines of (batch, contrasts, frames, ..., lines), padded with zeros."""
     max_count, picked = max(len(mask) for frames in masks for mask in frames), []
     # Lines are the outer axis in memory, so they are picked as whole rows.
     for by_line, mask in zip(kspace.mT.flatten(1, 2).unbind(1), chain(*masks), strict=True):

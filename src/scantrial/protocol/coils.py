@@ -13,13 +13,17 @@ from scantrial.physics.coils import emulated_sensitivity, simulated_sensitivitie
 
 
 class CoilArray(Settings):
-    """A virtual scanner's coils, made from the full scan before any line is chosen."""
+    """A virtual scanner's coils, made from the full scan before any line is chosen.
+
+    `single` and `compressed` are linear mixes of the scan's coils. `simulated` multiplies the image
+    by `count` coil maps, and `simulated-single` by the one map that emulates such an array.
+    """
 
     kind: Literal["single", "compressed", "simulated", "simulated-single"]
     count: int = Field(1, ge=1, le=128)
 
     @model_validator(mode="after")
-    def _counted(self) -> Self:
+    def _check_count(self) -> Self:
         if self.kind == "single" and self.count != 1:
             raise ValueError("a single coil takes no count.")
         if not self.mixes and self.count == 1:
@@ -32,15 +36,17 @@ class CoilArray(Settings):
         return 1 if self.kind == "simulated-single" else self.count
 
     def count_for(self, scan: Scan) -> int:
-        """How many coils this gives. Raises if it cannot be applied."""
+        """Return how many coils this gives for a full scan, or raise if it cannot be applied."""
         if self.mixes:
             return min(self.count, scan.coils)
         coil_arrays.check_can_simulate(scan)
         return self.channels
 
     def check_as_acquired(self, scan: Scan) -> None:
-        """A short scan cannot be converted, so one coil and several cannot change places."""
-        if (scan.coils > 1) != (self.channels > 1) and (scan.coils > 1 or not self.mixes):
+        """Refuse a short scan with one coil where several are simulated, or the reverse."""
+        has_too_many = scan.coils > 1 and self.channels == 1
+        has_too_few = scan.coils == 1 and self.channels > 1 and not self.mixes
+        if has_too_many or has_too_few:
             raise InputError(
                 f"it has {scan.coils} coils and the model was trained for {self.channels}. "
                 "Only a full scan can be converted."
@@ -52,11 +58,12 @@ class CoilArray(Settings):
         return self.kind in ("single", "compressed")
 
     def maps(self, shape: tuple[int, int]) -> Tensor:
-        """(channels, rows, columns) of a simulated array."""
-        make = emulated_sensitivity if self.channels == 1 else simulated_sensitivities
-        return make(self.count, *shape)
+        """Return the complex sensitivities (channels, rows, columns) of a simulated array."""
+        simulate = emulated_sensitivity if self.channels == 1 else simulated_sensitivities
+        return simulate(self.count, *shape)
 
-    def mixed(self, scan: Scan) -> Scan:
+    def mix(self, scan: Scan) -> Scan:
+        """Return the scan with its coils combined into one, or compressed."""
         if self.kind == "single":
             return coil_arrays.single_coil(scan)
         return coil_arrays.compressed(scan, self.count)

@@ -1,4 +1,4 @@
-"""From a trajectory to the gradients that play it.
+"""From a trajectory to the gradient waveforms that play it, by k(t) = gamma integral of G(t) dt.
 
 Pulseq's model is followed throughout: a gradient runs linearly between values at the centres of a
 10 us raster, and the ADC samples at the centre of each dwell. Limits hold for the length of the
@@ -17,22 +17,22 @@ from scantrial.base.errors import InputError
 from scantrial.physics.off_resonance import GAMMA_HZ_T
 
 RASTER_S, DWELL_RASTER_S = 10e-6, 100e-9
-HEADROOM = 0.999  # for the rounding of numbers in a file
+# The fractions of the scanner's limits that may be used. Numbers are rounded in a file.
+MAX_LOBE_LOAD, _MAX_READOUT_LOAD = 0.98, 0.999
 
-Coordinates = NDArray[
-    np.floating[Any]
-]  # (samples, shots, 2) in cycles/FOV, down and across the image
 Floats = NDArray[np.floating[Any]]
+Coordinates = Floats  # (samples, shots, 2) in cycles/FOV, down and across the image
 
 
 class Limits(NamedTuple):
-    """The most that a gradient system gives, or that a waveform asks of it."""
+    """The largest gradient and slew rate that a scanner gives."""
 
     gradient_mt_m: float
     slew_t_m_s: float
 
     @property
     def hz_m(self) -> float:
+        """The largest gradient, in Hz/m."""
         return self.gradient_mt_m * 1e-3 * GAMMA_HZ_T
 
     @property
@@ -42,38 +42,43 @@ class Limits(NamedTuple):
 
 
 class Waveforms(NamedTuple):
-    """Each shot from rest to rest, with no net area. The ADC opens `adc_start` points in."""
+    """Each shot's gradients, which start and end at zero and have no net area.
 
-    hz_m: Floats  # (points, shots, 2)
+    Attributes:
+        hz_m: (raster points, shots, 2).
+        adc_start: the raster point at which the ADC opens.
+    """
+
+    hz_m: Floats
     adc_start: int
 
 
 def gradient_and_slew(hz_m: Floats) -> tuple[Floats, Floats]:
-    """The sizes in mT/m and T/m/s, over time and shots, of waveforms (points, shots, axes)."""
-    tesla = hz_m / GAMMA_HZ_T
-    slew = np.linalg.norm(np.diff(tesla, axis=0), axis=-1) / RASTER_S
-    return 1e3 * np.linalg.norm(tesla, axis=-1), slew
+    """Return magnitudes (points, shots) in mT/m and T/m/s of waveforms (points, shots, axes)."""
+    tesla_m = hz_m / GAMMA_HZ_T
+    slew = np.linalg.norm(np.diff(tesla_m, axis=0), axis=-1) / RASTER_S
+    return 1e3 * np.linalg.norm(tesla_m, axis=-1), slew
 
 
-def trapezoid(area: float, limits: Limits) -> tuple[int, int]:
-    """Raster points in each ramp and on the top of the shortest lobe of `area` cycles/m."""
-    top, step = 0.98 * limits.hz_m, 0.98 * limits.step_hz_m
-    size = abs(area) / RASTER_S
-    ramp = max(math.ceil(min(math.sqrt(size / step), top / step)), 1)
-    return ramp, max(math.ceil(size / min(top, ramp * step)) - ramp, 0)
+def shortest_trapezoid(area: float, limits: Limits) -> tuple[int, int]:
+    """Return the raster points of each ramp and of the flat top, for an area in cycles/m."""
+    max_hz_m, max_step = MAX_LOBE_LOAD * limits.hz_m, MAX_LOBE_LOAD * limits.step_hz_m
+    sum_hz_m = abs(area) / RASTER_S
+    ramp = max(math.ceil(min(math.sqrt(sum_hz_m / max_step), max_hz_m / max_step)), 1)
+    return ramp, max(math.ceil(sum_hz_m / min(max_hz_m, ramp * max_step)) - ramp, 0)
 
 
-def unit_lobe(most: float, limits: Limits) -> Floats:
-    """A trapezoid's points from zero on, with an area of 1, which may be scaled up to `most`."""
-    rise, top = trapezoid(most, limits)
-    points = np.arange(2 * rise + top)
-    shape = np.minimum(np.minimum(points, 2 * rise + top - points), rise)
+def unit_lobe(max_area: float, limits: Limits) -> Floats:
+    """Return a trapezoid (points,) in Hz/m of area 1, which may be scaled up to `max_area`."""
+    ramp, top = shortest_trapezoid(max_area, limits)
+    points = np.arange(2 * ramp + top)
+    shape = np.minimum(np.minimum(points, len(points) - points), ramp)
     return shape / (shape.sum() * RASTER_S)
 
 
 @dataclass(frozen=True)
 class Readout:
-    """What ties cycles/FOV and samples to gradients and time."""
+    """The geometry, duration and hardware that turn coordinates into gradients and times."""
 
     matrix: tuple[int, int]
     fov_mm: tuple[float, float]
@@ -86,68 +91,91 @@ class Readout:
         return np.divide(self.matrix, 2)
 
     def dwell_s(self, samples: int) -> float:
-        """The longest dwell on the ADC's raster that keeps the readout within its time."""
+        """Return the longest dwell on the ADC's raster that keeps the readout within its time."""
         steps = math.floor(self.duration_ms * 1e-3 / samples / DWELL_RASTER_S + 1e-6)
         if steps < 1:
             raise InputError(f"{samples} samples do not fit in the readout. Raise its readout_ms.")
         return steps * DWELL_RASTER_S
 
-    def gradient(self, coordinates: Coordinates) -> tuple[Floats, Floats]:
-        """(points, shots, 2) in Hz/m over the ADC and one point more at each end, and the area in
-        cycles/m that must come before it."""
-        dwell = self.dwell_s(len(coordinates))
-        path = scipy.interpolate.CubicSpline(
-            (np.arange(len(coordinates)) + 0.5) * dwell, coordinates / self.fov_mm * 1e3
+    def rasterise(self, coordinates: Coordinates) -> Coordinates:
+        """Return where the samples truly fall, as the raster rounds off sudden changes of slew."""
+        hz_m, start_k = self._adc_gradient(coordinates)
+        raster_times_s = (np.arange(len(hz_m)) - 0.5) * RASTER_S
+        area = scipy.interpolate.make_interp_spline(raster_times_s, hz_m, k=1).antiderivative()
+        k = start_k + hz_m[0] * RASTER_S / 2 + area(self._sample_times_s(len(coordinates)))
+        return k * self.fov_mm / 1e3
+
+    def load(self, coordinates: Coordinates) -> Floats:
+        """Return (shots,) the peak gradient or slew over its limit. Above 1, it is infeasible."""
+        return self._load(self._adc_gradient(coordinates)[0])
+
+    def waveforms(self, coordinates: Coordinates, cartesian: bool) -> Waveforms:
+        """Return the whole of each shot: prephaser, ramp, readout, ramp and rewinder.
+
+        These get the time that any line, or any feasible trajectory, would need. Learning a
+        sampling thus changes no timing.
+        """
+        hz_m, start_k = self._adc_gradient(coordinates)
+        if (self._load(hz_m) > 1).any():
+            gradient, slew = (magnitudes.max() for magnitudes in gradient_and_slew(hz_m))
+            raise InputError(
+                f"its readout needs {gradient:.3g} mT/m and {slew:.3g} T/m/s, and the scanner "
+                f"gives {self.limits.gradient_mt_m:g} and {self.limits.slew_t_m_s:g}. Lengthen "
+                "sequence.readout_ms, or choose a slower trajectory."
+            )
+        peak_hz_m = np.linalg.norm(hz_m, axis=2).max() * 1.001
+        if not cartesian:  # No shot is faster than one that accelerates across all of k-space.
+            crossing_hz_m = math.sqrt(4 * self._corner_k * self.limits.step_hz_m / RASTER_S)
+            peak_hz_m = max(peak_hz_m, min(self.limits.hz_m, crossing_hz_m) / 0.99)
+        prephaser = self._prephaser(hz_m[0], start_k, peak_hz_m)
+        # The way back to the centre is a prephaser for the readout's end, played backwards.
+        end_k = start_k + hz_m.sum(axis=0) * RASTER_S
+        rewinder = self._prephaser(hz_m[-1], -end_k, peak_hz_m)[::-1]
+        return Waveforms(np.concatenate([prephaser, hz_m, rewinder]), len(prephaser) + 1)
+
+    @property
+    def _corner_k(self) -> float:
+        """The distance in cycles/m to just beyond the corner of k-space."""
+        return float(np.linalg.norm((self.edge + 1) / self.fov_mm * 1e3))
+
+    def _sample_times_s(self, samples: int) -> Floats:
+        return (np.arange(samples) + 0.5) * self.dwell_s(samples)
+
+    def _adc_gradient(self, coordinates: Coordinates) -> tuple[Floats, Floats]:
+        """Return the gradient while the ADC is open, and the area that must come before it.
+
+        Returns:
+            (points, shots, 2) in Hz/m, with one more point at each end, and (shots, 2) in cycles/m.
+        """
+        samples = len(coordinates)
+        spline = scipy.interpolate.CubicSpline(
+            self._sample_times_s(samples), coordinates / self.fov_mm * 1e3
         )
-        covered = max(math.floor(len(coordinates) * dwell / RASTER_S + 1e-6), 2)
-        k = path(np.arange(covered + 1) * RASTER_S)
-        for _ in range(2):  # beyond the samples, keep the curvature
+        points = max(math.floor(samples * self.dwell_s(samples) / RASTER_S + 1e-6), 2)
+        k = spline(np.arange(points + 1) * RASTER_S)
+        for _ in range(2):  # Beyond the samples, the curvature stays as it is.
             k = np.concatenate([[3 * k[0] - 3 * k[1] + k[2]], k, [3 * k[-1] - 3 * k[-2] + k[-3]]])
         k = np.concatenate([k, [3 * k[-1] - 3 * k[-2] + k[-3]]])
         # A linearly interpolated gradient gains an eighth of each of its steps in area.
         areas = k[1:-1] - np.diff(k, n=2, axis=0) / 8
         return np.diff(areas, axis=0) / RASTER_S, areas[0]
 
-    def played(self, coordinates: Coordinates) -> Coordinates:
-        """Where the samples truly fall, as the raster rounds off any sudden change of slew."""
-        during, start = self.gradient(coordinates)
-        centres = (np.arange(len(during)) - 0.5) * RASTER_S
-        area = scipy.interpolate.make_interp_spline(centres, during, k=1).antiderivative()
-        times = (np.arange(len(coordinates)) + 0.5) * self.dwell_s(len(coordinates))
-        return (start + during[0] * RASTER_S / 2 + area(times)) * self.fov_mm / 1e3
+    def _load(self, hz_m: Floats) -> Floats:
+        gradient, slew = gradient_and_slew(hz_m)
+        gradient_load = gradient.max(axis=0) / self.limits.gradient_mt_m
+        slew_load = slew.max(axis=0) / self.limits.slew_t_m_s
+        return np.maximum(gradient_load, slew_load) / _MAX_READOUT_LOAD
 
-    def load(self, coordinates: Coordinates) -> Floats:
-        """(shots,) the larger of the peak gradient and slew, as a share of what is allowed."""
-        sizes = gradient_and_slew(self.gradient(coordinates)[0])
-        shares = [size.max(axis=0) / most for size, most in zip(sizes, self.limits, strict=True)]
-        return np.max(shares, axis=0) / HEADROOM
+    def _prephaser(self, end_hz_m: Floats, area: Floats, peak_hz_m: float) -> Floats:
+        """Return (points, shots, 2): a lobe and then a ramp, timed for a ramp up to `peak_hz_m`.
 
-    def waveforms(self, coordinates: Coordinates, cartesian: bool) -> Waveforms:
-        """The whole of each shot: prephaser, ramp, readout, ramp and rewinder.
-
-        These get the time that any line, or any playable path, would need. Learning a sampling
-        thus changes no timing.
+        Args:
+            end_hz_m: (shots, 2) the gradient that the ramp leads up to.
+            area: (shots, 2) that of the lobe and the ramp together, in cycles/m.
         """
-        during, start = self.gradient(coordinates)
-        if (self.load(coordinates) > 1).any():
-            gradient, slew = (size.max() for size in gradient_and_slew(during))
-            raise InputError(
-                f"its readout needs {gradient:.3g} mT/m and {slew:.3g} T/m/s, and the scanner "
-                f"gives {self.limits.gradient_mt_m:g} and {self.limits.slew_t_m_s:g}. Lengthen "
-                "sequence.readout_ms, or take a gentler path."
-            )
-        corner = float(np.linalg.norm((self.edge + 1) / self.fov_mm * 1e3))
-        fastest = min(self.limits.hz_m, math.sqrt(4 * corner * self.limits.step_hz_m / RASTER_S))
-        peak = max(np.linalg.norm(during, axis=2).max() * 1.001, 0 if cartesian else fastest / 0.99)
-        before = self._from_rest(during[0], start, peak, corner)
-        # Played backwards, the way from rest to the end of the path is the way back to the centre.
-        after = self._from_rest(during[-1], -start - during.sum(axis=0) * RASTER_S, peak, corner)
-        return Waveforms(np.concatenate([before, during, after[::-1]]), len(before) + 1)
-
-    def _from_rest(self, gradient: Floats, area: Floats, peak: float, corner: float) -> Floats:
-        """A lobe and a ramp of this area (shots, 2), which lead up to this gradient."""
-        steps = math.ceil(peak / (0.98 * self.limits.step_hz_m))
-        ramp = np.arange(steps)[:, None, None] / steps * gradient
-        rest = area - ramp.sum(axis=0) * RASTER_S
-        most = max(corner + peak * (steps / 2 + 4) * RASTER_S, np.linalg.norm(rest, axis=1).max())
-        return np.concatenate([unit_lobe(most, self.limits)[:, None, None] * rest, ramp])
+        steps = math.ceil(peak_hz_m / (MAX_LOBE_LOAD * self.limits.step_hz_m))
+        ramp = np.arange(steps)[:, None, None] / steps * end_hz_m
+        lobe_area = area - ramp.sum(axis=0) * RASTER_S
+        worst_area = self._corner_k + peak_hz_m * (steps / 2 + 4) * RASTER_S
+        lobe = unit_lobe(max(worst_area, np.linalg.norm(lobe_area, axis=1).max()), self.limits)
+        return np.concatenate([lobe[:, None, None] * lobe_area, ramp])

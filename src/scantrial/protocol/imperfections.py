@@ -7,11 +7,17 @@ from pydantic import Field
 from scantrial.base.settings import Settings
 
 Factor = Literal["off-resonance", "decay", "gradient delay", "head position"]
-TRAINING_REACH = 1.5  # training meets from none to this many times what is stated
+TRAINING_REACH = 1.5  # Training draws each imperfection from zero to this multiple of its size.
 
 
 class Imperfections(Settings):
-    """Tests meet these as stated, but for the head's position, which varies only in training."""
+    """The size of each imperfection. Testing uses these, and training draws others around them.
+
+    Attributes:
+        off_resonance_hz: the peak of a smooth field across the head.
+        shift_mm, turn_deg: the head's displacement and rotation within the slice. They apply only
+            in training, unless `move_in_testing` is set.
+    """
 
     off_resonance_hz: float = Field(0, ge=0, le=2000)
     t2_star_ms: float | None = Field(None, ge=0.1, le=10_000)
@@ -22,7 +28,7 @@ class Imperfections(Settings):
 
     @property
     def factors(self) -> list[Factor]:
-        """Those that are stated."""
+        """The imperfections whose size is not zero."""
         sizes: dict[Factor, float | None] = {
             "off-resonance": self.off_resonance_hz,
             "decay": self.t2_star_ms,
@@ -31,18 +37,22 @@ class Imperfections(Settings):
         }
         return [factor for factor, size in sizes.items() if size]
 
-    def scaled(self, factor: Factor, times: float) -> Self:
-        """With one factor so many times as large in testing."""
-        updates: dict[Factor, dict[str, object]] = {
-            "off-resonance": {"off_resonance_hz": times * self.off_resonance_hz},
-            "decay": {"t2_star_ms": self.t2_star_ms / times if self.t2_star_ms and times else None},
-            "gradient delay": {"gradient_delay_us": times * self.gradient_delay_us},
-            "head position": {
-                "shift_mm": times * self.shift_mm,
-                "turn_deg": min(times * self.turn_deg, 90),
+    def scaled(self, factor: Factor, multiple: float) -> Self:
+        """Return the imperfections with one of them this many times as large in testing."""
+        update: dict[str, object]
+        if factor == "off-resonance":
+            update = {"off_resonance_hz": multiple * self.off_resonance_hz}
+        elif factor == "decay":  # It is the rate, 1 / T2*, that scales.
+            t2_star_ms = self.t2_star_ms / multiple if self.t2_star_ms and multiple else None
+            update = {"t2_star_ms": t2_star_ms}
+        elif factor == "gradient delay":
+            update = {"gradient_delay_us": multiple * self.gradient_delay_us}
+        elif multiple:
+            update = {
+                "shift_mm": multiple * self.shift_mm,
+                "turn_deg": min(multiple * self.turn_deg, 90),
                 "move_in_testing": True,
             }
-            if times
-            else {"move_in_testing": False},
-        }
-        return self.model_copy(update=updates[factor])
+        else:
+            update = {"move_in_testing": False}
+        return self.model_copy(update=update)

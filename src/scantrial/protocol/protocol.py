@@ -120,8 +120,9 @@ class Protocol(BaseModel, frozen=True):
         """Return (samples, lines or shots, 2) in cycles/FOV, for one of the images of `masks`."""
         if self.trajectory:
             return self.trajectory.coordinates
+        contrast, frame = divmod(image, self.frames)
         along_readout = np.arange(self.matrix[0]) - self.matrix[0] // 2
-        grids = np.meshgrid(along_readout, self.masks[image], indexing="ij")
+        grids = np.broadcast_arrays(along_readout[:, None], self.lines[contrast][frame])
         return np.stack(grids, axis=2, dtype=float)
 
     def schedule(self, image: int = 0) -> Schedule:
@@ -132,12 +133,13 @@ class Protocol(BaseModel, frozen=True):
     def timing(self) -> Cost:
         """Return the scan time and the readouts. Contrasts and frames are played in turn."""
         schedules = [self.schedule(image) for image in range(len(self.masks))]
+        readouts = self.readouts
         full_readouts = len(self.available_lines) * len(schedules)
         return Cost(
-            lines=self.readouts,
+            lines=readouts,
             of_lines=full_readouts,
-            fraction=self.readouts / full_readouts,
-            readout_ms=self.readouts * self.sequence.averages * self.sequence.readout_ms,
+            fraction=readouts / full_readouts,
+            readout_ms=readouts * self.sequence.averages * self.sequence.readout_ms,
             scan_time_s=round(sum(schedule.length for schedule in schedules) * RASTER_S, 6),
             tr_ms=round(schedules[0].tr * RASTER_S * 1e3, 3),
             te_ms=round(schedules[0].te * RASTER_S * 1e3, 3),

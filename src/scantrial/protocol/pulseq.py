@@ -14,17 +14,26 @@ from scantrial.base.errors import InputError
 from scantrial.base.files import replacing
 from scantrial.physics.off_resonance import GAMMA_HZ_T
 from scantrial.protocol.gradients import RASTER_S, Floats, gradient_and_slew
-from scantrial.protocol.schedule import PULSES, RF_DEAD_POINTS, Event, Lobe, Schedule
+from scantrial.protocol.schedule import (
+    PULSES,
+    RF_DEAD_POINTS,
+    SECH_BETA_T,
+    SECH_MU,
+    Lobe,
+    Schedule,
+    SequenceEvent,
+)
 
 CAUTION = (
     "This file has not been run on a scanner. It needs your site's own safety checks "
     "(SAR, nerve stimulation, acoustic resonances) before it is played."
 )
-MOST_ERROR, MOST_READOUTS = 0.01, 200_000  # cycles/FOV; readouts in a file
-_SPOILING_DEG = 117
+MAX_ERROR_CYCLES = 0.01  # between the file's k-space and the protocol's, in cycles/FOV
+MAX_READOUTS = 200_000
+_RF_SPOILING_DEG = 117
 
 
-class Verified(BaseModel):
+class PulseqSummary(BaseModel):
     """What the written file holds, measured on reading it back."""
 
     duration_s: float
@@ -34,29 +43,36 @@ class Verified(BaseModel):
     error_cycles_fov: float
 
 
-def write_pulseq(path: Path, schedule: Schedule, numbers: list[int], centre: int) -> Verified:
-    """Write the scan. `numbers` labels each shot as a line, of which `centre` is the middle one.
+def write_pulseq(
+    path: Path, schedule: Schedule, line_labels: list[int], centre_label: int
+) -> PulseqSummary:
+    """Write a scan and verify the file. A file that fails is not kept.
 
-    A file that fails its check is not kept.
+    Args:
+        line_labels: each shot's `LIN` label.
+        centre_label: the label of the centre of k-space.
     """
     readouts = schedule.slices * schedule.repetitions * schedule.echoes
-    if readouts > MOST_READOUTS:
-        raise InputError(f"its {readouts:,} readouts are over the limit of {MOST_READOUTS:,}.")
-    sequence = _Builder(schedule, numbers).build()
+    if readouts > MAX_READOUTS:
+        raise InputError(
+            f"its {readouts:,} readouts are over the limit of {MAX_READOUTS:,}. Export its "
+            "sampling as .csv."
+        )
+    sequence = _SequenceBuilder(schedule, line_labels).build()
     fov_m = [length / 1000 for length in schedule.readout.fov_mm]
     sequence.set_definition("FOV", [*fov_m, schedule.slices * schedule.slice_m])
     sequence.set_definition("Name", "scantrial")
     sequence.set_definition("SliceThickness", schedule.slice_m / schedule.partitions)
-    sequence.set_definition("kSpaceCenterLine", centre)
+    sequence.set_definition("kSpaceCenterLine", centre_label)
     sequence.set_definition("Caution", CAUTION)
     with replacing(path) as scratch:
-        named = scratch.with_suffix(".seq")  # pypulseq would add this to any other spelling
-        sequence.write(str(named), check_timing=False)
-        named.replace(scratch)
+        with_suffix = scratch.with_suffix(".seq")  # pypulseq would add it to any other name.
+        sequence.write(str(with_suffix), check_timing=False)
+        with_suffix.replace(scratch)
         return verify(scratch, schedule)
 
 
-def _system(schedule: Schedule) -> pp.Opts:
+def _system_limits(schedule: Schedule) -> pp.Opts:
     gradient, slew = schedule.readout.limits
     return pp.Opts(
         max_grad=gradient,
@@ -70,26 +86,32 @@ def _system(schedule: Schedule) -> pp.Opts:
     )
 
 
-class _Builder:
+class _SequenceBuilder:
     """Turns events into blocks. Each shape is registered once, as that is pypulseq's slow step."""
 
-    def __init__(self, schedule: Schedule, numbers: list[int]) -> None:
-        self.schedule, self.numbers, self.system = schedule, numbers, _system(schedule)
+    def __init__(self, schedule: Schedule, line_labels: list[int]) -> None:
+        self.schedule, self.line_labels, self.system = (
+            schedule,
+            line_labels,
+            _system_limits(schedule),
+        )
         self.sequence = pp.Sequence(self.system)
-        self.lobe, self.gradients = cache(self._lobe), cache(self._gradients)
-        self.encoder = cache(self._encoder)
-        self.shape, self.pulse = cache(self._shape), cache(self._pulse)
+        self._trapezoid = cache(self._register_trapezoid)
+        self._pulse_shape = cache(self._register_pulse_shape)
+        self._pulse = cache(self._register_pulse)
+        self._shot_gradients = cache(self._register_shot_gradients)
+        self._partition_gradient = cache(self._register_partition_gradient)
 
     def build(self) -> pp.Sequence:
         now = 0
         for event in self.schedule.events():
             self._wait(event.start - now)
-            if isinstance(event.what, Lobe):
-                self._add_lobe(event, event.what)
-                now = event.start + event.what.length
+            if isinstance(event.block, Lobe):
+                self._add_lobe(event, event.block)
+                now = event.start + event.block.length
             else:
-                self._add_readout(event, event.what)
-                now = event.start + len(self.schedule.waveforms.hz_m)
+                self._add_readout(event, event.block)
+                now = event.start + self.schedule.shot_length
         self._wait(self.schedule.length - now)
         return self.sequence
 
@@ -98,35 +120,37 @@ class _Builder:
         if points:
             self.sequence.add_block(pp.make_delay(points * RASTER_S))
 
-    def _phase(self, event: Event) -> float:
-        """Of the excitation and the receiver: RF spoiling for a gradient echo, else constant."""
+    def _phase(self, event: SequenceEvent) -> float:
+        """Return the phase of the excitation and the receiver. A gradient echo is RF-spoiled."""
         if self.schedule.sequence.family != "gradient-echo":
             return 0
-        return math.radians(_SPOILING_DEG * math.comb(event.repetition + 1, 2) % 360)
+        return math.radians(_RF_SPOILING_DEG * math.comb(event.repetition + 1, 2) % 360)
 
-    def _add_lobe(self, event: Event, lobe: Lobe) -> None:
+    def _add_lobe(self, event: SequenceEvent, lobe: Lobe) -> None:
         if lobe.use is None:
-            self.sequence.add_block(self.lobe(lobe))
+            self.sequence.add_block(self._trapezoid(lobe))
             return
-        phase = math.pi / 2 if lobe.use == "refocusing" else self._phase(event)  # as CPMG needs
-        self.sequence.add_block(self.lobe(lobe), self.pulse(lobe, event.slice, phase))
+        # CPMG refocuses at a right angle to the excitation.
+        phase = math.pi / 2 if lobe.use == "refocusing" else self._phase(event)
+        self.sequence.add_block(self._trapezoid(lobe), self._pulse(lobe, event.slice, phase))
 
-    def _add_readout(self, event: Event, shot: int) -> None:
-        parts = self.gradients(shot) + self.encoder(event.partition)
+    def _add_readout(self, event: SequenceEvent, shot: int) -> None:
+        events = self._shot_gradients(shot) + self._partition_gradient(event.partition)
         if event.average is not None:
             adc = pp.make_adc(
                 len(self.schedule.shots),
                 dwell=self.schedule.dwell_s,
-                delay=self.schedule.waveforms.adc_start * RASTER_S,
+                delay=self.schedule.adc_start * RASTER_S,
                 phase_offset=self._phase(event),
                 system=self.system,
             )
-            counters = {"LIN": self.numbers[shot], "SLC": event.slice, "AVG": event.average}
-            counters |= {"PAR": event.partition} if self.schedule.partitions > 1 else {}
-            parts += [adc, *(pp.make_label(name, "SET", n) for name, n in counters.items())]
-        self.sequence.add_block(*parts)
+            counters = {"LIN": self.line_labels[shot], "SLC": event.slice, "AVG": event.average}
+            if self.schedule.partitions > 1:
+                counters["PAR"] = event.partition
+            events += [adc, *(pp.make_label(name, "SET", n) for name, n in counters.items())]
+        self.sequence.add_block(*events)
 
-    def _lobe(self, lobe: Lobe) -> SimpleNamespace:
+    def _register_trapezoid(self, lobe: Lobe) -> SimpleNamespace:
         gradient = pp.make_trapezoid(
             "z",
             amplitude=lobe.hz_m,
@@ -137,38 +161,41 @@ class _Builder:
         gradient.id = self.sequence.register_grad_event(gradient)
         return gradient
 
-    def _shape(self, lobe: Lobe) -> SimpleNamespace:
+    def _register_pulse_shape(self, lobe: Lobe) -> SimpleNamespace:
         assert lobe.use is not None
         duration, settings = lobe.top * RASTER_S, self.schedule.sequence
         common = {"duration": duration, "delay": lobe.ramp * RASTER_S, "system": self.system}
         if lobe.use == "inversion":
-            pulse = pp.make_adiabatic_pulse("hypsec", beta=8 / duration, mu=4.9, **common)
+            pulse = pp.make_adiabatic_pulse(
+                "hypsec", beta=SECH_BETA_T / duration, mu=SECH_MU, **common
+            )
         else:
             flip = math.radians(180 if lobe.use == "refocusing" else settings.flip)
-            product = PULSES[lobe.use][1]
+            _, time_bandwidth = PULSES[lobe.use]
             pulse = pp.make_sinc_pulse(
-                flip, apodization=0.46, time_bw_product=product, use=lobe.use, **common
+                flip, apodization=0.46, time_bw_product=time_bandwidth, use=lobe.use, **common
             )
         pulse.shape_IDs = self.sequence.register_rf_event(pulse)[1]
         return pulse
 
-    def _pulse(self, lobe: Lobe, index: int, phase: float) -> SimpleNamespace:
-        pulse = SimpleNamespace(**vars(self.shape(lobe)))
-        height_m = (index - (self.schedule.slices - 1) / 2) * self.schedule.slice_m
+    def _register_pulse(self, lobe: Lobe, slice_index: int, phase: float) -> SimpleNamespace:
+        pulse = SimpleNamespace(**vars(self._pulse_shape(lobe)))
+        height_m = (slice_index - (self.schedule.slices - 1) / 2) * self.schedule.slice_m
         pulse.freq_offset = lobe.hz_m * height_m
         # The offset turns the phase from the pulse's start; undo what it has turned by the centre.
         pulse.phase_offset = (phase - 2 * math.pi * pulse.freq_offset * pulse.center) % math.tau
         pulse.id = self.sequence.register_rf_event(pulse)[0]
         return pulse
 
-    def _gradients(self, shot: int) -> list[SimpleNamespace]:
+    def _register_shot_gradients(self, shot: int) -> list[SimpleNamespace]:
         along, across = self.schedule.waveforms.hz_m[:, shot].T
-        return self._arbitrary("x", along) + self._arbitrary("y", across)
+        return self._register_waveform("x", along) + self._register_waveform("y", across)
 
-    def _encoder(self, partition: int) -> list[SimpleNamespace]:
-        return self._arbitrary("z", self.schedule.partition_waveform(partition))
+    def _register_partition_gradient(self, partition: int) -> list[SimpleNamespace]:
+        return self._register_waveform("z", self.schedule.partition_waveform(partition))
 
-    def _arbitrary(self, axis: str, waveform: Floats) -> list[SimpleNamespace]:
+    def _register_waveform(self, axis: str, waveform: Floats) -> list[SimpleNamespace]:
+        """Return the gradient in a list, which is empty for a phase encoding of zero."""
         if axis != "x" and np.abs(waveform).max() < 1e-3:
             return []
         gradient = pp.make_arbitrary_grad(axis, waveform, 0, 0, system=self.system)
@@ -176,64 +203,73 @@ class _Builder:
         return [gradient]
 
 
-def verify(path: Path, schedule: Schedule) -> Verified:
-    """Read a file, and hold its timing, gradients and k-space against what was meant."""
-    sequence = pp.Sequence(_system(schedule))
+def verify(path: Path, schedule: Schedule) -> PulseqSummary:
+    """Read a file, and refuse it unless its timing, gradients and k-space are the schedule's."""
+    sequence = pp.Sequence(_system_limits(schedule))
     sequence.read(str(path))
-    meant = (e.what for e in schedule.events() if isinstance(e.what, int) and e.average is not None)
-    peaks, error, readouts, seen = np.zeros(2), 0.0, 0, set()
-    for index, row in sequence.block_events.items():
-        shot = next(meant) if row[5] else None
-        readouts += shot is not None
-        if (key := (*row[2:5], shot)) in seen:  # a scan repeats a few blocks many times
+    expected_shots = (
+        event.block
+        for event in schedule.events()
+        if isinstance(event.block, int) and event.average is not None
+    )
+    peaks, error_cycles, readouts = np.zeros(2), 0.0, 0
+    checked_blocks = set()  # A scan repeats a few blocks many times.
+    for index, event_ids in sequence.block_events.items():
+        gradient_ids, adc_id = event_ids[2:5], event_ids[5]
+        shot = None
+        if adc_id:
+            shot, readouts = next(expected_shots), readouts + 1
+        if (key := (*gradient_ids, shot)) in checked_blocks:
             continue
-        seen.add(key)
+        checked_blocks.add(key)
         block = sequence.get_block(index)
-        time, hz_m = _on_half_raster(block)
-        if len(time) > 2:
-            gradient, slew = gradient_and_slew(hz_m[:, None])
-            peaks = np.maximum(peaks, [gradient.max(), 2 * slew.max()])
+        time_s, hz_m = _gradients_on_half_raster(block)
+        if len(time_s) > 2:
+            gradient, half_slew = gradient_and_slew(hz_m[:, None])
+            peaks = np.maximum(peaks, [gradient.max(), 2 * half_slew.max()])
         if shot is not None:
-            sampled = block.adc.delay + (np.arange(block.adc.num_samples) + 0.5) * block.adc.dwell
-            k = _areas(time, hz_m[:, :2], sampled) * schedule.readout.fov_mm / 1000
-            error = max(error, np.abs(k - schedule.shots[:, shot]).max())
-    duration = math.fsum(sequence.block_durations.values())
-    faults = {
+            adc = block.adc
+            sample_times_s = adc.delay + (np.arange(adc.num_samples) + 0.5) * adc.dwell
+            area = make_interp_spline(time_s, hz_m[:, :2], k=1).antiderivative()
+            coordinates = area(sample_times_s) * schedule.readout.fov_mm / 1000
+            error_cycles = max(error_cycles, np.abs(coordinates - schedule.shots[:, shot]).max())
+    duration_s = math.fsum(sequence.block_durations.values())
+    checks = {
         "breaks Pulseq's timing rules": not sequence.check_timing()[0],
         "exceeds the gradient limits": (peaks > schedule.readout.limits).any(),
-        f"strays {error:.3f} cycles/FOV from its trajectory": error > MOST_ERROR,
-        "has another duration": abs(duration - schedule.length * RASTER_S) > RASTER_S / 2,
-        "lacks readouts": next(meant, None) is not None,
+        f"strays {error_cycles:.3f} cycles/FOV from its trajectory": error_cycles
+        > MAX_ERROR_CYCLES,
+        "has another duration": abs(duration_s - schedule.length * RASTER_S) > RASTER_S / 2,
+        "lacks readouts": next(expected_shots, None) is not None,
     }
-    if found := [fault for fault in faults if faults[fault]]:
+    if faults := [fault for fault, is_present in checks.items() if is_present]:
         raise InputError(
-            f"the sequence, read back, {' and '.join(found)}, so it was not kept. A trajectory "
+            f"the sequence, read back, {' and '.join(faults)}, so it was not kept. A trajectory "
             "must be smooth over the gradients' 10 us raster."
         )
-    return Verified(
-        duration_s=round(duration, 6),
+    return PulseqSummary(
+        duration_s=round(duration_s, 6),
         readouts=readouts,
         gradient_mt_m=peaks[0],
         slew_t_m_s=peaks[1],
-        error_cycles_fov=error,
+        error_cycles_fov=error_cycles,
     )
 
 
-def _on_half_raster(block: SimpleNamespace) -> tuple[Floats, Floats]:
-    """Times, and gradients (times, 3) in Hz/m. Every corner of a waveform is among those times."""
+def _gradients_on_half_raster(block: SimpleNamespace) -> tuple[Floats, Floats]:
+    """Return times in s, which include every corner, and the gradients (times, 3) in Hz/m."""
     gradients = [block.gx, block.gy, block.gz]
-    end = block.block_duration if any(gradients) else 0
-    time = np.arange(2 * round(end / RASTER_S) + 1) * RASTER_S / 2
-    hz_m = np.zeros((len(time), 3))
-    for column, g in zip(hz_m.T, gradients, strict=True):
-        if g is not None and g.type == "trap":
-            corners = np.cumsum([g.delay, g.rise_time, g.flat_time, g.fall_time])
-            column[:] = np.interp(time, corners, [0, g.amplitude, g.amplitude, 0])
-        elif g is not None:
-            corners = g.delay + np.array([0, *g.tt, g.shape_dur])
-            column[:] = np.interp(time, corners, [g.first, *g.waveform, g.last])
-    return time, hz_m
-
-
-def _areas(time: Floats, hz_m: Floats, until: Floats) -> Floats:
-    return make_interp_spline(time, hz_m, k=1).antiderivative()(until)
+    end_s = block.block_duration if any(gradients) else 0
+    time_s = np.arange(2 * round(end_s / RASTER_S) + 1) * RASTER_S / 2
+    hz_m = np.zeros((len(time_s), 3))
+    for axis, gradient in enumerate(gradients):
+        if gradient is None:
+            continue
+        if gradient.type == "trap":
+            corners_s = np.cumsum([0, gradient.rise_time, gradient.flat_time, gradient.fall_time])
+            values = [0, gradient.amplitude, gradient.amplitude, 0]
+        else:
+            corners_s = np.array([0, *gradient.tt, gradient.shape_dur])
+            values = [gradient.first, *gradient.waveform, gradient.last]
+        hz_m[:, axis] = np.interp(time_s, gradient.delay + corners_s, values)
+    return time_s, hz_m

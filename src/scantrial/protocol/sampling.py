@@ -1,7 +1,12 @@
-"""The samplings that a study can name: masks of lines, and trajectories."""
+"""The samplings that a study can name: masks of lines, and trajectories.
+
+To add one, write a subclass of `Budgeted` with `draw`, or of `Shots` with `design`, give it a
+`kind`, and add it to the union at the end of this file.
+"""
 
 import math
 import operator
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -11,19 +16,20 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from scantrial.base.errors import InputError
 from scantrial.base.files import expanded
 from scantrial.base.settings import Fraction, Settings, with_kind
-from scantrial.protocol import masks, trajectories, vista
+from scantrial.protocol import masks, trajectories
 from scantrial.protocol.gradients import Coordinates, Readout
 from scantrial.protocol.masks import Mask
 
 
 class Cartesian(Settings):
-    """A mask of lines."""
+    """A sampling of whole lines."""
 
     def draw(self, available: Mask, rng: np.random.Generator) -> Mask:
+        """Return the sorted lines to measure, out of those that the scans hold."""
         raise NotImplementedError
 
     def draw_cine(self, available: Mask, frames: int, rng: np.random.Generator) -> list[Mask]:
-        """A mask for each frame. Unless the kind says otherwise, they are all the same."""
+        """Return a mask for each frame. Unless the kind says otherwise, they are all the same."""
         return [self.draw(available, rng)] * frames
 
 
@@ -37,14 +43,14 @@ class Full(Cartesian):
 
 
 class Budgeted(Cartesian):
-    """Its lines are given as a `rate`, as an `acceleration`, or counted as `readouts`."""
+    """A mask whose size is stated as a `rate`, an `acceleration` or a count of `readouts`."""
 
     rate: Annotated[Fraction, Field(gt=0)] | None = None
     readouts: int | None = Field(None, ge=1)
     acceleration: float | None = Field(None, ge=1, exclude_if=operator.not_)
 
     @model_validator(mode="after")
-    def _one_budget(self) -> Self:
+    def _check_budget(self) -> Self:
         if [self.rate, self.readouts, self.acceleration].count(None) != 2:
             raise ValueError(
                 "give either a rate, such as 0.05, or a number of readouts, or an acceleration."
@@ -52,6 +58,7 @@ class Budgeted(Cartesian):
         return self
 
     def budget(self, available: Mask) -> int:
+        """Return how many lines to measure."""
         rate = self.rate or 1 / (self.acceleration or 1)
         count = self.readouts or masks.line_budget(rate, available)
         if count > len(available):
@@ -78,7 +85,7 @@ class Equispaced(Budgeted):
 
 
 class Gaussian(Budgeted):
-    """A draw of its own for each frame of a cine, densest at the centre."""
+    """Random lines, densest at the centre. Each frame of a cine gets a new draw."""
 
     kind: Literal["gaussian"]
 
@@ -98,10 +105,12 @@ class Vista(Budgeted):
         return self.draw_cine(available, 1, rng)[0]
 
     def draw_cine(self, available: Mask, frames: int, rng: np.random.Generator) -> list[Mask]:
-        return vista.vista(available, self.budget(available), frames, rng)
+        return masks.vista(available, self.budget(available), frames, rng)
 
 
 class FromPrior(Budgeted):
+    """A mask that is, or starts as, a random one with `centre_share` of its lines in a block."""
+
     centre_share: Fraction = masks.CENTRE_SHARE
 
     def draw(self, available: Mask, rng: np.random.Generator) -> Mask:
@@ -124,7 +133,7 @@ class Searched(FromPrior):
 
 
 class Learned(FromPrior):
-    """A mask that starts as that prior, and is learned by gradient together with the reader."""
+    """A mask that starts as a random one, and is learned by gradient together with the reader."""
 
     kind: Literal["learned"]
     learning_rate: float = Field(0.3, gt=0, le=100)
@@ -149,74 +158,88 @@ class Lines(Cartesian):
 
     @field_validator("lines", mode="before")
     @classmethod
-    def _as_offsets(cls, given: Any) -> Any:
-        """Take arrays too, and masks that have a flag for each line, with DC at `len // 2`."""
-        given = given.tolist() if hasattr(given, "tolist") else given
-        if not isinstance(given, list | tuple | range):
-            return given
-        if all(np.ndim(own) for own in given):
-            listed = [cls._as_offsets(own) for own in given]
-            return listed[0] if listed and listed.count(listed[0]) == len(listed) else listed
-        flags = len(given) > 2 and all(own in (0, 1) for own in given)
-        return (np.flatnonzero(given) - len(given) // 2).tolist() if flags else list(given)
+    def _as_offsets(cls, value: Any) -> Any:
+        """Accept arrays too, and masks that have a flag for each line, with DC at `len // 2`."""
+        value = value.tolist() if hasattr(value, "tolist") else value
+        if not isinstance(value, list | tuple | range):
+            return value
+        if all(np.ndim(item) for item in value):
+            by_frame = [cls._as_offsets(mask) for mask in value]
+            is_repeated = by_frame and all(mask == by_frame[0] for mask in by_frame)
+            return by_frame[0] if is_repeated else by_frame
+        is_flags = len(value) > 2 and all(item in (0, 1) for item in value)
+        return (np.flatnonzero(value) - len(value) // 2).tolist() if is_flags else list(value)
 
     def draw(self, available: Mask, rng: np.random.Generator) -> Mask:
         return self.draw_cine(available, 1, rng)[0]
 
     def draw_cine(self, available: Mask, frames: int, rng: np.random.Generator) -> list[Mask]:
-        listed = self.lines if isinstance(self.lines[0], tuple) else [self.lines]
-        given = [np.unique(own) for own in listed]
-        if len(given) > frames:
-            raise InputError(f"it has {len(given)} lists of lines for {frames} frames. Give fewer.")
-        if len(outside := np.setdiff1d(np.concatenate(given), available)):
+        line_lists = self.lines if isinstance(self.lines[0], tuple) else [self.lines]
+        by_frame = [np.unique(lines) for lines in line_lists]
+        if len(by_frame) > frames:
             raise InputError(
-                f"line {outside[0]} is not in the scans. Give lines as offsets from the centre, "
+                f"it has {len(by_frame)} lists of lines for {frames} frames. Give fewer."
+            )
+        if len(missing := np.setdiff1d(np.concatenate(by_frame), available)):
+            raise InputError(
+                f"line {missing[0]} is not in the scans. Give lines as offsets from the centre, "
                 f"from {available[0]} to {available[-1]}."
             )
-        return [given[frame % len(given)] for frame in range(frames)]
+        return [by_frame[frame % len(by_frame)] for frame in range(frames)]
 
 
 class Shots(Settings):
-    """A trajectory. `design` gives (samples, shots, 2) in cycles/FOV; files lie in `folder`."""
+    """A sampling along a non-Cartesian trajectory."""
 
     def design(self, readout: Readout, folder: Path) -> Coordinates:
+        """Return (samples, shots, 2) in cycles/FOV. A file's name is relative to `folder`."""
         raise NotImplementedError
 
 
-class _Regular(Shots):
+class _RotatedShots(Shots):
+    """Copies of one shot, which reach the fraction `extent` of k-space's radius."""
+
     shots: int = Field(16, ge=1, le=2048)
     samples: int | None = Field(None, ge=16, le=16_384)
     extent: Fraction = Field(1.0, gt=0)
 
-    def _count(self, readout: Readout) -> int:
-        return trajectories.checked_size(self.samples or 4 * max(readout.matrix), self.shots)
+    def _sample_count(self, readout: Readout) -> int:
+        samples = self.samples or 4 * max(readout.matrix)
+        trajectories.check_size(samples, self.shots)
+        return samples
 
 
-class Radial(_Regular):
+class Radial(_RotatedShots):
     """Spokes through the centre, at equal angles or each a golden angle on from the last."""
 
     kind: Literal["radial", "golden-angle"]
 
     def design(self, readout: Readout, folder: Path) -> Coordinates:
         step = np.pi / self.shots if self.kind == "radial" else trajectories.GOLDEN_ANGLE
-        spokes = trajectories.spokes(step * np.arange(self.shots), self._count(readout))
+        spokes = trajectories.spokes(step * np.arange(self.shots), self._sample_count(readout))
         return spokes * self.extent * readout.edge
 
 
-class Spiral(_Regular):
-    """Arms from the centre outwards, with as many turns as are of use and can be played."""
+class Spiral(_RotatedShots):
+    """Arms from the centre outwards, with as many turns as are of use and feasible."""
 
     kind: Literal["spiral", "dense-spiral"]
     density: float = Field(1.0, ge=1, le=4)
 
     def design(self, readout: Readout, folder: Path) -> Coordinates:
-        dense = self.kind == "dense-spiral"
-        shape = self.shots, self.extent * readout.edge, self.density, readout, dense
-        arms = trajectories.spiral(self._count(readout), *shape)
-        if dense and not self.samples:  # it is to leave no gaps along its path either
-            step = np.linalg.norm(np.diff(arms, axis=0), axis=2).max()
-            samples = 64 * math.ceil(len(arms) * step / 64)
-            return trajectories.spiral(trajectories.checked_size(samples, self.shots), *shape)
+        is_dense = self.kind == "dense-spiral"
+        design_arms = partial(
+            trajectories.spiral,
+            shots=self.shots,
+            edge=self.extent * readout.edge,
+            density=self.density,
+            readout=readout,
+            keeps_spacing=is_dense,
+        )
+        arms = design_arms(self._sample_count(readout))
+        if is_dense and not self.samples:  # It is to leave no gaps along an arm either.
+            max_step_cycles = np.linalg.norm(np.diff(arms, axis=0), axis=2).max()
+            return design_arms(64 * math.ceil(len(arms) * max_step_cycles / 64))
         return arms
 
 
@@ -236,8 +259,8 @@ _PRESETS: dict[str, dict[str, object]] = {
 }
 
 
-def _with_preset(given: Any) -> Any:
-    table = with_kind(given)
+def _expand_preset(value: Any) -> Any:
+    table = with_kind(value)
     if isinstance(table, dict) and (preset := _PRESETS.get(str(table.get("kind")))):
         return preset | table | {"kind": preset["kind"]}
     return table
@@ -258,5 +281,5 @@ Sampling = Annotated[
     | Spiral
     | FromFile,
     Field(discriminator="kind"),
-    BeforeValidator(_with_preset),
+    BeforeValidator(_expand_preset),
 ]

@@ -22,9 +22,11 @@ CONTRAST_KNOTS = (0, 0.25, 0.5, 0.75, 1, 1.25, 1.5, 2, 3)
 # dominates and SNR goes as the field to the 7/4; above it the body's does, and SNR is linear.
 _ANCHOR_SENSITIVITY, _ANCHOR_T = 2.0, 0.3
 
-Size = Annotated[float, Field(ge=0, le=100)]
-Share = Annotated[float, Field(ge=-3, le=3)]
-Widths = tuple[Size, Size]  # a Gaussian's SD in mm, within the slice and across slices
+_NonNegative = Annotated[float, Field(ge=0, le=100)]
+_ShadingWeight = Annotated[float, Field(ge=-3, le=3)]
+Widths = tuple[
+    _NonNegative, _NonNegative
+]  # a Gaussian's SD in mm, within the slice and across slices
 _PRESETS = resources.files("scantrial.protocol") / "scanners"
 
 
@@ -35,17 +37,19 @@ class Empirical(Settings):
     SD within the brain. Then the image is cut off at `resolution_mm`, and `grain` is added.
     """
 
-    first_noise: Size = 0
+    first_noise: _NonNegative = 0
     first_mm: Widths = (0, 0)
-    second_noise: Size = 0
+    second_noise: _NonNegative = 0
     second_mm: Widths = (0, 0)
     relative_to: Literal["level", "sd"] = "level"
     resolution_mm: tuple[Millimetres, Millimetres] | None = None
-    grain: Size = 0
+    grain: _NonNegative = 0
     brain_only: bool = False
 
 
 class Tissue(Settings):
+    """A tissue's proton density and relaxation times, in place of those that the field implies."""
+
     name: str
     density: float = Field(ge=0, le=10)
     t1_ms: float = Field(gt=0)
@@ -53,7 +57,21 @@ class Tissue(Settings):
 
 
 class Scanner(Settings):
-    """What it leaves out stays as in the source scans. docs/scanners.md explains each key."""
+    """A scanner to simulate: its gradients, noise, field, resolution and contrast.
+
+    What it leaves out stays as in the source scans. docs/scanners.md explains every key.
+
+    Args:
+        preset: the name of a preset or of a scanner's file. The other keys override its values.
+        gradient_mt_m, slew_t_m_s: the gradient limits.
+        snr: the signal-to-noise ratio of tissue in a full Cartesian scan with one average.
+        field_t: the field strength, which sets the default noise and the relaxation times.
+        voxel_mm: the spacing of rows, columns and slices.
+
+    Example:
+        >>> Scanner(preset="64mT", snr=12).resolved().field_t
+        0.064
+    """
 
     preset: str | None = None
     name: str | None = None
@@ -69,16 +87,16 @@ class Scanner(Settings):
     voxel_mm: tuple[Millimetres, Millimetres, Millimetres] | None = None
     slice_edge: float = Field(0, ge=0, le=2)
     blur_mm: Widths = (0, 0)
-    contrast: tuple[Size, ...] = ()
+    contrast: tuple[_NonNegative, ...] = ()
     contrast_from: str | None = None
-    shading: tuple[Share, Share, Share] = (0, 0, 0)
+    shading: tuple[_ShadingWeight, _ShadingWeight, _ShadingWeight] = (0, 0, 0)
     tissues: tuple[Tissue, ...] = ()
     empirical: Empirical | None = None
     sequence: PulseSequence | None = None
     seen: tuple[str, ...] = ()
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_keys(self) -> Self:
         if self.version > VERSION:
             raise ValueError("it was written by a newer scantrial. Upgrade scantrial.")
         if len(self.contrast) not in (0, len(CONTRAST_KNOTS)):
@@ -105,12 +123,18 @@ class Scanner(Settings):
 
     @property
     def relaxation(self) -> dict[str, Relaxation]:
-        """By tissue. Empty if neither a field nor any tissue is stated."""
-        own = {t.name.lower(): Relaxation(t.density, t.t1_ms, t.t2_ms) for t in self.tissues}
-        return (relaxation_at(self.field_t) if self.field_t else {}) | own
+        """Each tissue's relaxation. It is empty if neither a field nor any tissue is stated."""
+        at_field = relaxation_at(self.field_t) if self.field_t else {}
+        return at_field | {
+            tissue.name.lower(): Relaxation(tissue.density, tissue.t1_ms, tissue.t2_ms)
+            for tissue in self.tissues
+        }
 
     def full_scan_snr(self, voxel_mm3: float, sampling_s: float) -> float | None:
-        """Of tissue, with one average, where the whole scan samples a voxel for this long."""
+        """Return the SNR of tissue with one average: sensitivity x volume x sqrt(sampling time).
+
+        A stated `snr` takes its place. The result is None if the scanner adds no thermal noise.
+        """
         sensitivity = self.sensitivity
         if self.field_t and not sensitivity:
             ratio = self.field_t / _ANCHOR_T
@@ -118,52 +142,63 @@ class Scanner(Settings):
         return self.snr or (sensitivity and sensitivity * voxel_mm3 * sampling_s**0.5)
 
     def resolved(self, folder: Path = Path(), over: "Scanner | None" = None) -> "Scanner":
-        """These keys over those of its preset or file, or else over another scanner's."""
+        """Return the scanner with what it leaves out filled in from its preset or file.
+
+        Args:
+            folder: what the name of a file is relative to.
+            over: the scanner to fill it in from, if it names no preset.
+        """
         base = _load(self.preset, folder) if self.preset else over or Scanner()
-        own = self.model_dump(exclude_unset=True, exclude_none=True, exclude={"preset"})
-        table = base.model_dump(exclude_unset=True) | own
+        overrides = self.model_dump(exclude_unset=True, exclude_none=True, exclude={"preset"})
+        table = base.model_dump(exclude_unset=True) | overrides
         if self.sequence and base.sequence:
             table["sequence"] = base.sequence.under(self.sequence)
         if self.empirical and base.empirical:
-            table["empirical"] = base.empirical.model_dump() | own["empirical"]
-        if "contrast" in own and "contrast_from" not in own:
+            table["empirical"] = base.empirical.model_dump() | overrides["empirical"]
+        if "contrast" in overrides and "contrast_from" not in overrides:
             table["contrast_from"] = None
         return validated(Scanner, table, "scanner")
 
     def write(self, path: Path) -> None:
-        """As a TOML file, which a study or `simulate` can name."""
+        """Write the scanner as a TOML file, which a study or `simulate` can name."""
         table = {"version": self.version} | self.model_dump(exclude_defaults=True)
         write_text(path, tomli_w.dumps(table))
 
 
-def presets() -> list[str]:
+def preset_names() -> list[str]:
     return sorted(path.name.removesuffix(".toml") for path in _PRESETS.iterdir())
 
 
 def is_preset(name: str) -> bool:
     """Whether a scanner's name is that of a preset, in any spelling, and not that of a file."""
-    return name.replace(" ", "").casefold() in map(str.casefold, presets())
+    return _find_preset(name) is not None
+
+
+def _find_preset(name: str) -> Path | None:
+    for preset in preset_names():
+        if preset.casefold() == name.replace(" ", "").casefold():
+            return Path(str(_PRESETS / f"{preset}.toml"))
+    return None
 
 
 def _load(name: str, folder: Path) -> Scanner:
-    known = {preset.casefold(): preset for preset in presets()}
-    path = folder / expanded(name)
-    if preset := known.get(name.replace(" ", "").casefold()):
-        path = Path(str(_PRESETS / f"{preset}.toml"))
-    elif not path.is_file():
-        raise InputError(f"there is no scanner preset or file '{name}'. {suggest(name, presets())}")
+    path = _find_preset(name) or folder / expanded(name)
+    if not path.is_file():
+        hint = suggest(name, preset_names())
+        raise InputError(f"there is no scanner preset or file '{name}'. {hint}")
     if not (table := read_toml(path)):
         raise InputError(f"{path} is empty. State at least one key, such as snr = 10.")
     scanner = validated(Scanner, {"name": path.stem} | table, path)
     if scanner.preset is None:
         return scanner
     if not is_preset(scanner.preset):
-        raise InputError(f"{path}: preset: a file can build on one of {', '.join(presets())}.")
+        names = ", ".join(preset_names())
+        raise InputError(f"{path}: preset: a file can build on one of {names}.")
     return scanner.resolved()
 
 
-def _from_name(given: Any) -> Any:
-    return {"preset": given} if isinstance(given, str) else given
+def _from_name(value: Any) -> Any:
+    return {"preset": value} if isinstance(value, str) else value
 
 
 NamedScanner = Annotated[Scanner, BeforeValidator(_from_name)]

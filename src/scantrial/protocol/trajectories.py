@@ -1,4 +1,7 @@
-"""Trajectories to use or to start from, and how one is stored."""
+"""Non-Cartesian trajectories: designing spokes and spirals, reading the user's, and storing one.
+
+Coordinates are (samples, shots, 2) in cycles/FOV, down and across the image.
+"""
 
 import base64
 import math
@@ -8,6 +11,7 @@ from typing import Self
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 from pydantic import BaseModel, model_validator
 
 from scantrial.base.errors import InputError, about
@@ -15,15 +19,19 @@ from scantrial.base.tables import read_table
 from scantrial.protocol.gradients import Coordinates, Floats, Readout
 
 GOLDEN_ANGLE = math.pi * (math.sqrt(5) - 1) / 2
-MOST_SAMPLES = 2**21
+MIN_SHOT_SAMPLES, MAX_TRAJECTORY_SAMPLES = 16, 2**21
+_MAX_SPIRAL_LOAD = 0.98  # of the gradient and slew limits
+_BISECTION_STEPS = 10
+_MIN_REACH_CYCLES = 3.2  # Coordinates that end at pi or less are in other units than cycles/FOV.
 
 
 class Trajectory(BaseModel, frozen=True):
-    """A trajectory in a model's JSON.
+    """A trajectory as a model's JSON holds it.
 
     Attributes:
-        data: little-endian float32 (samples, shots, 2) in cycles/FOV, in base 64.
-        echo: the sample at TE: where the shots came nearest to the centre before any learning.
+        echo: the sample at TE, which is where the shots came nearest to the centre of k-space
+            before any learning.
+        data: the coordinates as little-endian float32, in base 64.
     """
 
     samples: int
@@ -33,8 +41,7 @@ class Trajectory(BaseModel, frozen=True):
 
     @classmethod
     def of(cls, coordinates: Coordinates, echo: int | None = None) -> Self:
-        if echo is None:
-            echo = int(np.linalg.norm(coordinates, axis=2).mean(axis=1).argmin())
+        echo = central_sample(coordinates) if echo is None else echo
         data = base64.b64encode(coordinates.astype("<f4").tobytes()).decode()
         return cls(samples=len(coordinates), shots=coordinates.shape[1], echo=echo, data=data)
 
@@ -44,80 +51,100 @@ class Trajectory(BaseModel, frozen=True):
         return values.reshape(self.samples, self.shots, 2).astype(float)
 
     @model_validator(mode="after")
-    def _whole(self) -> Self:
+    def _check_finite(self) -> Self:
         if not np.isfinite(self.coordinates).all():
             raise ValueError("the coordinates are not all finite")
         return self
 
 
-def checked_size(samples: int, shots: int) -> int:
-    """`samples`, if a trajectory may have so many in each shot."""
-    if samples < 16 or samples * shots > MOST_SAMPLES:
+def central_sample(coordinates: Coordinates) -> int:
+    """Return the sample at which the shots are, on average, nearest to the centre of k-space."""
+    return int(np.linalg.norm(coordinates, axis=2).mean(axis=1).argmin())
+
+
+def check_size(samples: int, shots: int) -> None:
+    """Refuse a trajectory with too few samples in a shot, or too many in all."""
+    if samples < MIN_SHOT_SAMPLES or samples * shots > MAX_TRAJECTORY_SAMPLES:
         raise InputError(
-            f"it has {shots} shots of {samples} samples. Give 16 samples or more in each, and at "
-            f"most {MOST_SAMPLES:,} in all."
+            f"it has {shots} shots of {samples} samples. Give {MIN_SHOT_SAMPLES} samples or more "
+            f"in each, and at most {MAX_TRAJECTORY_SAMPLES:,} in all."
         )
-    return samples
-
-
-def _pairs(path: np.ndarray) -> Coordinates:
-    return np.stack([path.real, path.imag], axis=-1)
 
 
 def spokes(angles: Floats, samples: int) -> Coordinates:
-    """Diameters of the unit circle. Sample `samples // 2` of each is at the centre."""
+    """Return diameters of the unit circle, at angles in radians, with `samples // 2` at zero."""
     radius = (np.arange(samples) - samples // 2) / (samples / 2)
-    return _pairs(np.outer(radius, np.exp(1j * angles)))
+    return _as_coordinates(np.outer(radius, np.exp(1j * angles)))
 
 
 def spiral(
-    samples: int, shots: int, edge: Floats, density: float, readout: Readout, dense: bool = False
+    samples: int,
+    shots: int,
+    edge: Floats,
+    density: float,
+    readout: Readout,
+    keeps_spacing: bool = False,
 ) -> Coordinates:
-    """Arms towards `edge`, their radius growing as the angle to the power `density`.
+    """Return spiral arms, k = edge u^density exp(2 pi i turns u), as u runs from 0 to 1.
 
-    They have the turns that Nyquist asks for at the rim. If those cannot be played, they reach the
-    edge with fewer; or if `dense`, they keep their spacing and stop short.
+    They have the turns that Nyquist asks for at the rim, or else the most that are feasible.
+
+    Args:
+        edge: (2,) how far the arms reach, in cycles/FOV.
+        keeps_spacing: whether arms with fewer turns stop short of the edge, in place of leaving
+            gaps between them.
     """
-    time, needed = np.linspace(0, 1, samples), density * edge.max() / shots
+    check_size(samples, shots)
+    time, nyquist_turns = np.linspace(0, 1, samples), density * edge.max() / shots
+    # One arm loads the gradients as all others do, unless the pixels are oblong.
+    arms_to_check = 1 if np.ptp(edge / readout.fov_mm) == 0 else min(shots, 8)
 
-    def arms(turns: float, pace: Floats, count: int) -> Coordinates:
-        angles = 2 * math.pi * (turns * pace[:, None] + np.arange(count) / shots)
-        reach = edge * (turns / needed if dense else 1)
-        return _pairs(pace[:, None] ** density * np.exp(1j * angles)) * reach
+    def arms(turns: float, progress: Floats, count: int) -> Coordinates:
+        angles = 2 * math.pi * (turns * progress[:, None] + np.arange(count) / shots)
+        reach = edge * (turns / nyquist_turns if keeps_spacing else 1)
+        return _as_coordinates(progress[:, None] ** density * np.exp(1j * angles)) * reach
 
-    # Held by slew, the angle grows as time to the 2/3; held by gradient, to the 1/2. An offset
-    # softens the start. One arm tells the load of all, unless pixels are oblong.
-    tried = 1 if np.ptp(edge / readout.fov_mm) == 0 else shots
-    best, best_pace = 0.0, time
+    def is_feasible(turns: float, progress: Floats) -> bool:
+        return bool(readout.load(arms(turns, progress, arms_to_check)).max() < _MAX_SPIRAL_LOAD)
+
+    # The angle grows as time^(2/3) where the slew limits it, and as time^(1/2) where the gradient
+    # does. An offset softens the start.
+    best_turns, best_progress = 0.0, time
     for power, offset in product((0.5, 2 / 3, 1), (0.003, 0.03, 0.3)):
-        pace = (time + offset) ** power - offset**power
-        pace /= pace[-1]
-        low, high = best, needed
-        for turns in (high, *[None] * 10):
-            middle = turns or (low + high) / 2
-            playable = readout.load(arms(middle, pace, min(tried, 8))).max() < 0.98
-            low, high = (middle, high) if playable else (low, middle)
-        if low > best:
-            best, best_pace = low, pace
-    return arms(best, best_pace, shots)
+        progress = (time + offset) ** power - offset**power
+        progress /= progress[-1]
+        if is_feasible(nyquist_turns, progress):
+            return arms(nyquist_turns, progress, shots)
+        low, high = best_turns, nyquist_turns
+        for _ in range(_BISECTION_STEPS):
+            middle = (low + high) / 2
+            low, high = (middle, high) if is_feasible(middle, progress) else (low, middle)
+        if low > best_turns:
+            best_turns, best_progress = low, progress
+    return arms(best_turns, best_progress, shots)
 
 
 def coordinates_table(coordinates: Coordinates) -> pd.DataFrame:
-    """A row for each sample, as `read_coordinates` takes it."""
-    shot, sample = np.indices(coordinates.shape[1::-1]).reshape(2, -1)
-    kx, ky = coordinates.transpose(2, 1, 0).reshape(2, -1).astype(np.float32)
+    """Return a row for each sample, as `read_coordinates` takes it."""
+    samples, shots, _ = coordinates.shape
+    shot, sample = np.indices((shots, samples)).reshape(2, -1)
+    kx, ky = coordinates[sample, shot].T.astype(np.float32)
     return pd.DataFrame({"shot": shot, "sample": sample, "kx": kx, "ky": ky})
 
 
 def read_coordinates(path: Path, edge: Floats) -> Coordinates:
-    """From a `.npy` of (shots, samples, 2), or a table of `shot`, `kx` and `ky`, in cycles/FOV."""
-    by_shot = _array(path) if path.suffix.lower() == ".npy" else _table(path)
+    """Read a `.npy` of (shots, samples, 2), or a table of `shot`, `kx` and `ky`, in cycles/FOV.
+
+    Args:
+        edge: (2,) where the scans' k-space ends.
+    """
+    by_shot = _read_array(path) if path.suffix.lower() == ".npy" else _read_table(path)
     with about(path):
-        checked_size(by_shot.shape[1], len(by_shot))
+        check_size(by_shot.shape[1], len(by_shot))
         if not np.isfinite(by_shot).all():
             raise InputError("some coordinates are missing or not finite. Fill them in.")
         reach = np.abs(by_shot).max(axis=(0, 1))
-        if (reach > edge + 0.5).any() or reach.max() < 3.2:  # pi would be radians per pixel
+        if (reach > edge + 0.5).any() or reach.max() < _MIN_REACH_CYCLES:
             raise InputError(
                 f"it reaches {reach[0]:.4g} and {reach[1]:.4g}, and the scans' k-space ends at "
                 f"{edge[0]:g} and {edge[1]:g}. Give coordinates in cycles/FOV, within that."
@@ -125,34 +152,38 @@ def read_coordinates(path: Path, edge: Floats) -> Coordinates:
     return by_shot.swapaxes(0, 1)
 
 
-def _array(path: Path) -> Floats:
+def _as_coordinates(points: NDArray[np.complex128]) -> Coordinates:
+    return np.stack([points.real, points.imag], axis=-1)
+
+
+def _read_array(path: Path) -> Floats:
     try:
         array = np.load(path, mmap_mode="r", allow_pickle=False)
     except (OSError, ValueError, EOFError):
         raise InputError(f"{path} is missing, or is not a NumPy array. Check it.") from None
     if array.ndim != 3 or array.shape[2] != 2 or array.dtype.kind not in "fiu":
         raise InputError(f"{path} has the shape {array.shape}. Save real (shots, samples, 2).")
-    with about(path):
-        checked_size(array.shape[1], len(array))
+    with about(path):  # This comes before a huge file is read into memory.
+        check_size(array.shape[1], len(array))
     array = np.array(array, float)
-    if (
-        len(array) > 2
-        and np.abs(np.diff(array, axis=1)).mean() > 4 * np.abs(np.diff(array, axis=0)).mean()
-    ):
-        raise InputError(f"{path} seems to be (samples, shots, 2). Swap its first two axes.")
+    if len(array) > 2:
+        shot_step, sample_step = (np.abs(np.diff(array, axis=axis)).mean() for axis in (0, 1))
+        if sample_step > 4 * shot_step:
+            raise InputError(f"{path} seems to be (samples, shots, 2). Swap its first two axes.")
     return array
 
 
-def _table(path: Path) -> Floats:
+def _read_table(path: Path) -> Floats:
     table = read_table(path, {"shot": ["shot"], "kx": ["kx"], "ky": ["ky"]})
-    given = [column for column in ("shot", "sample", "kx", "ky") if column in table]
-    rows = pd.DataFrame({column: table.numbers(column) for column in given}, table.cells.index)
-    for column in given:
+    index_columns = ["shot", "sample"] if "sample" in table else ["shot"]
+    columns = [*index_columns, "kx", "ky"]
+    rows = pd.DataFrame({column: table.numbers(column) for column in columns}, table.cells.index)
+    for column in columns:
         table.refuse(column, rows[column].isna(), "Fill it in.")
     if "sample" in rows:
-        table.refuse("sample", rows.duplicated(["shot", "sample"]), "Give each sample once.")
-    rows = rows.sort_values(given[:-2], kind="stable")
-    lengths = rows["shot"].value_counts()
-    if lengths.nunique() != 1:
+        table.refuse("sample", rows.duplicated(index_columns), "Give each sample once.")
+    rows = rows.sort_values(index_columns, kind="stable")
+    shot_lengths = rows["shot"].value_counts()
+    if shot_lengths.nunique() != 1:
         raise InputError(f"{path} has shots of different lengths. Give each the same samples.")
-    return rows[["kx", "ky"]].to_numpy(float).reshape(len(lengths), -1, 2)
+    return rows[["kx", "ky"]].to_numpy(float).reshape(len(shot_lengths), -1, 2)

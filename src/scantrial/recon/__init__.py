@@ -19,8 +19,8 @@ PRESETS: dict[str, Any] = {
 }
 
 
-def _with_preset(given: Any) -> Any:
-    table = with_kind(given)
+def _expand_preset(value: Any) -> Any:
+    table = with_kind(value)
     return PRESETS.get(str(table.get("kind")), {}) | table if isinstance(table, dict) else table
 
 
@@ -32,5 +32,5 @@ ReconstructionSettings = Annotated[
     | InterpolationSettings
     | TransformerSettings,
     Field(discriminator="kind"),
-    BeforeValidator(_with_preset),
+    BeforeValidator(_expand_preset),
 ]

@@ -15,7 +15,7 @@ from scantrial.recon.maps import measured_maps
 
 
 class Reconstruction(nn.Module):
-    """Makes images (batch, rows, columns) of one contrast and frame. A subclass supplies `solve`."""
+    """Makes images (batch, rows, columns) of one contrast and frame. Subclasses supply `solve`."""
 
     def solve(self, encoding: Encoding, samples: Tensor) -> Tensor:
         raise NotImplementedError

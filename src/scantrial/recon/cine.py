@@ -16,11 +16,11 @@ from scantrial.recon.base import CineReconstruction, MethodSettings, Reconstruct
 
 @dataclass(frozen=True)
 class CineLines:
-    """Hybrid space: image along the readout, and k-space across it. A still has one frame.
+    """One contrast's frames in hybrid space: image along the readout, and k-space across it.
 
     Attributes:
         values: complex (batch, frames, coils, rows, lines), zero where nothing was measured.
-        taken: (frames, lines) which were measured.
+        taken: (frames, lines) whether each was measured.
         scale: (batch, 1, 1, 1, 1) what `values` were divided by, for images of about unit power.
     """
 
@@ -34,7 +34,11 @@ class CineLines:
 
     @classmethod
     def of(cls, frames: Sequence[Measurement], scale: Tensor | None = None) -> Self:
-        """Put the Cartesian measurements of one contrast's frames on their grid."""
+        """Put the Cartesian measurements of one contrast's frames on their grid.
+
+        Args:
+            scale: that of other lines, to be in the same units as they are.
+        """
         (batch, coils), (rows, width) = frames[0].samples.shape[:2], frames[0].shape
         values = frames[0].samples.new_zeros(batch, len(frames), coils, rows, width)
         taken = torch.zeros(len(frames), width, dtype=torch.bool, device=values.device)
@@ -42,39 +46,40 @@ class CineLines:
             assert frame.lines is not None
             values[:, index, :, :, frame.lines + width // 2] = to_image(frame.samples, (-2,))
             taken[index, frame.lines + width // 2] = True
-        if scale is None:  # in double precision, because squares of raw values may not fit
+        if scale is None:  # The squares of raw values may not fit in float32.
             norms = torch.view_as_real(values).flatten(1).norm(dim=1, dtype=torch.float64)
             scale = (norms / (len(frames) * rows * width) ** 0.5).float().view(-1, 1, 1, 1, 1)
         return cls(values / scale.where(scale > 0, 1), taken, scale)
 
     @cached_property
-    def from_neighbours(self) -> Tensor:
-        """Each line as the nearest other frames that have it predict it. A heartbeat is a loop."""
+    def interpolated(self) -> Tensor:
+        """Each line, interpolated from the nearest other frames that have it. Time is periodic."""
         frames = len(self.taken)
         if frames == 1:
             return torch.zeros_like(self.values)
-        now = torch.arange(frames, device=self.taken.device)[:, None]
-        steps = now.T[:, 1:]
-        ends = []
-        for sign in (-1, 1):
+        frame = torch.arange(frames, device=self.taken.device)[:, None]
+        distances = torch.arange(1, frames, device=self.taken.device)
+
+        def find_nearest(direction: int) -> tuple[Tensor, Tensor]:
             # If no other frame has the line, this lands on one that holds zero there.
-            gap = 1 + self.taken[(now + sign * steps) % frames].byte().argmax(dim=1)
-            index = ((now + sign * gap) % frames)[None, :, None, None].expand_as(self.values)
-            ends.append((gap[:, None, None], self.values.gather(1, index)))
-        (back, before), (on, after) = ends
-        return before + (after - before) * (back / (back + on))
+            gap = 1 + self.taken[(frame + direction * distances) % frames].byte().argmax(dim=1)
+            index = ((frame + direction * gap) % frames)[None, :, None, None]
+            return gap[:, None, None], self.values.gather(1, index.expand_as(self.values))
+
+        (gap_before, before), (gap_after, after) = find_nearest(-1), find_nearest(1)
+        return before + (after - before) * (gap_before / (gap_before + gap_after))
 
     @property
     def mean(self) -> Tensor:
         """(batch, 1, coils, rows, lines) each line's mean over the frames that have it."""
         return self.values.sum(dim=1, keepdim=True) / self.taken.sum(dim=0).clamp_min(1)
 
-    def restored(self, estimate: Tensor) -> Tensor:
-        """An estimate of `values`, with the measured lines put back."""
-        return self.values + estimate * ~self.taken[:, None, None]
+    def enforce_consistency(self, estimate: Tensor) -> Tensor:
+        """Return an estimate of `values`, with the measured lines put back."""
+        return torch.where(self.taken[:, None, None], self.values, estimate)
 
 
-def images_of(hybrid: Tensor) -> Tensor:
+def hybrid_to_images(hybrid: Tensor) -> Tensor:
     return to_image(hybrid, (-1,))
 
 
@@ -92,9 +97,11 @@ class InterpolationSettings(MethodSettings):
 
 
 class Interpolation(CineReconstruction):
+    """Fills in each missing line linearly, from the nearest frames that have it."""
+
     def images(self, measurement: Measurement) -> Tensor:
         contrasts = []
         for lines in CineLines.of_contrasts(measurement):
-            coil_images = images_of(lines.restored(lines.from_neighbours))
+            coil_images = hybrid_to_images(lines.enforce_consistency(lines.interpolated))
             contrasts.append(root_sum_of_squares(coil_images) * lines.scale[:, 0])
         return torch.stack(contrasts, dim=1)

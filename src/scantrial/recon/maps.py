@@ -8,11 +8,11 @@ from scantrial.data.measurement import Measurement
 from scantrial.physics.espirit import calibration_region, espirit
 from scantrial.recon.jsense import jsense
 
-_LEAST_FOR_ESPIRIT = 16  # a side; with less, its kernels have too few patches to learn from
+_MIN_ESPIRIT_SIZE = 16  # samples a side: a smaller centre has too few patches for its kernels
 
 
 def check_centre(points: Tensor) -> None:
-    """Refuse `points` (..., 2) in cycles/FOV from which coils cannot be told from aliasing."""
+    """Refuse `points` (..., 2), in cycles/FOV, that are too sparse at the centre for coil maps."""
     near = points.flatten(0, -2).float()
     near = near[near.abs().amax(dim=1) < 2]
     neighbours = near.new_tensor([[0, 0], [1, 0], [-1, 0], [0, 1], [0, -1]])
@@ -23,28 +23,32 @@ def check_centre(points: Tensor) -> None:
         )
 
 
-def grid_points(rows: int, lines: Tensor) -> Tensor:
-    """(rows, lines, 2) the coordinates of whole lines."""
+def _line_coordinates(rows: int, lines: Tensor) -> Tensor:
+    """Return the coordinates (rows, lines, 2) of whole lines, in cycles/FOV."""
     along = torch.arange(rows, device=lines.device) - rows // 2
     return torch.stack(torch.meshgrid(along, lines, indexing="ij"), dim=2).float()
 
 
 def grid_maps(kspace: Tensor, crop: float) -> Tensor:
-    """Maps in the shape of zero-filled `kspace` (coils, rows, columns). `crop` is ESPIRiT's."""
+    """Return maps in the shape of zero-filled `kspace` (coils, rows, columns).
+
+    Args:
+        crop: ESPIRiT's maps are zero where its eigenvalue is below this.
+    """
     coils, rows, columns = kspace.shape
     if coils == 1 or not kspace.any():
         return torch.ones_like(kspace) / coils**0.5
-    if min(calibration_region(kspace).shape[1:]) >= _LEAST_FOR_ESPIRIT:
+    if min(calibration_region(kspace).shape[1:]) >= _MIN_ESPIRIT_SIZE:
         return espirit(kspace, crop=crop)
-    sampled = kspace.any(dim=0)
-    points = grid_points(rows, torch.arange(columns) - columns // 2)[sampled]
+    is_sampled = kspace.any(dim=0)
+    points = _line_coordinates(rows, torch.arange(columns) - columns // 2)[is_sampled]
     check_centre(points)
-    return jsense(kspace[None, :, sampled], points, (rows, columns))[0]
+    return jsense(kspace[None, :, is_sampled], points, (rows, columns))[0]
 
 
 @torch.no_grad()
 def measured_maps(measurement: Measurement) -> Tensor:
-    """(batch, coils, rows, columns) over the whole field of view, so that no tissue is cut off."""
+    """Return maps (batch, coils, rows, columns). They are not cropped, so no tissue is cut off."""
     samples, shape = measurement.samples, measurement.shape
     if samples.shape[1] == 1:
         return samples.new_ones(len(samples), 1, *shape)
@@ -53,4 +57,4 @@ def measured_maps(measurement: Measurement) -> Tensor:
     assert measurement.lines is not None
     kspace = torch.zeros(*samples.shape[:2], *shape, dtype=samples.dtype)
     kspace[..., measurement.lines.cpu() + shape[1] // 2] = samples.cpu()
-    return torch.stack([grid_maps(own, crop=0) for own in kspace]).to(samples.device)
+    return torch.stack([grid_maps(one_slice, crop=0) for one_slice in kspace]).to(samples.device)

@@ -1,4 +1,7 @@
-"""MoDL (Aggarwal, Mani and Jacob): one denoising network and a CG solve, taking turns."""
+"""MoDL (Aggarwal, Mani and Jacob): one denoising network D and a CG solve, taking turns.
+
+Each unroll is z = x + D(x), and then x = (A^H A + lambda)^-1 (A^H y + lambda z).
+"""
 
 import math
 from typing import Literal
@@ -14,7 +17,7 @@ from scantrial.recon.solvers import image_level
 
 
 class ModlSettings(NetworkMethod):
-    """`iterations` are those of each CG solve."""
+    """`iterations` are those of each CG solve. `channels` and `layers` are the denoiser's."""
 
     kind: Literal["modl"]
     unrolls: int = Field(4, ge=1, le=30)
@@ -31,23 +34,30 @@ class Modl(Reconstruction):
         super().__init__()
         self.unrolls, self.iterations = settings.unrolls, settings.iterations
         width = settings.channels
-        first = [nn.Conv2d(n, width, 3, padding=1) for n in [2] + [width] * (settings.layers - 2)]
-        for layer in first:
-            nn.init.kaiming_normal_(layer.weight)
+        layers: list[nn.Module] = []
+        for in_channels in [2] + [width] * (settings.layers - 2):
+            layers += [nn.Conv2d(in_channels, width, 3, padding=1), nn.ReLU(inplace=True)]
+        for convolution in layers[::2]:
+            nn.init.kaiming_normal_(convolution.get_parameter("weight"))
         last = nn.Conv2d(width, 2, 3, padding=1, bias=False)
         nn.init.zeros_(last.weight)  # so that it starts as an iterated CG-SENSE
-        self.denoiser = nn.Sequential(*(part for c in first for part in (c, nn.ReLU(True))), last)
-        # A tenth of the logarithm, so that the network's learning rate suits it too.
+        self.denoiser = nn.Sequential(*layers, last)
+        # This is log(lambda) / 10, so that the network's learning rate suits it too.
         self.coupling = nn.Parameter(torch.tensor(math.log(0.1) / 10))
 
     def solve(self, encoding: Encoding, samples: Tensor) -> Tensor:
-        back = encoding.adjoint(samples)
-        level = image_level(encoding, back)
-        back, shift = back / level, (10 * self.coupling).exp()
-        image = solve(encoding, back, 2 * self.iterations, shift)
+        adjoint = encoding.adjoint(samples)
+        level = image_level(encoding, adjoint)
+        adjoint, shift = adjoint / level, (10 * self.coupling).exp()
+        image = solve(encoding, adjoint, 2 * self.iterations, shift)
         for _ in range(self.unrolls):
-            change = self.denoiser(torch.view_as_real(image).permute(0, 3, 1, 2))
-            image = image + torch.view_as_complex(change.float().permute(0, 2, 3, 1).contiguous())
-            # This is (A^H A + shift)^-1 (A^H y + shift z), with CG starting from z.
-            image = image + solve(encoding, back - encoding.normal(image), self.iterations, shift)
-        return image * (level * back.flatten(1).any(dim=1).view(-1, 1, 1))  # empty stays empty
+            correction = self.denoiser(torch.view_as_real(image).permute(0, 3, 1, 2))
+            image = image + torch.view_as_complex(
+                correction.float().permute(0, 2, 3, 1).contiguous()
+            )
+            # CG starts from z, and so solves only for the difference from it.
+            image = image + solve(
+                encoding, adjoint - encoding.normal(image), self.iterations, shift
+            )
+        has_signal = adjoint.flatten(1).any(dim=1).view(-1, 1, 1)
+        return image * level.where(has_signal, 0)

@@ -1,4 +1,4 @@
-"""The solvers, as a study names them."""
+"""CG-SENSE, QPLS and L1-wavelet, as reconstructions that a study can name."""
 
 from collections.abc import Callable
 from typing import Literal
@@ -34,5 +34,5 @@ class _Solver(Reconstruction):
         self.settings = settings
 
     def solve(self, encoding: Encoding, samples: Tensor) -> Tensor:
-        given = self.settings.model_dump(exclude={"kind"}, exclude_none=True)
-        return SOLVERS[self.settings.kind](encoding, samples, **given)
+        options = self.settings.model_dump(exclude={"kind"}, exclude_none=True)
+        return SOLVERS[self.settings.kind](encoding, samples, **options)

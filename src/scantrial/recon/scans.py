@@ -18,7 +18,7 @@ Maps = NDArray[np.complex64]  # (slices, coils, *matrix)
 
 
 def coil_maps(scan: Scan) -> Maps:
-    """Maps from the first contrast with its frames pooled, or from the scan's reference lines."""
+    """Return maps from the first contrast's pooled frames, or from the scan's reference lines."""
     return np.stack([_slice_maps(scan, index).numpy() for index in range(scan.slices)])
 
 
@@ -30,37 +30,38 @@ def _slice_maps(scan: Scan, index: int) -> Tensor:
         points = torch.from_numpy(scan.trajectory[index, 0].copy()).flatten(0, -2)
         check_centre(points)
         return jsense(frames.transpose(0, 1).flatten(1)[None], points, scan.matrix)[0]
-    sources = [frames.sum(dim=0) / frames.any(dim=1).sum(dim=0).clamp_min(1)]
+    times_sampled = frames.any(dim=1).sum(dim=0)
+    sources = [frames.sum(dim=0) / times_sampled.clamp_min(1)]
     if scan.calibration is not None:
         sources.append(torch.from_numpy(scan.calibration[index].copy()))
-    return grid_maps(max(sources, key=lambda kspace: calibration_region(kspace).numel()), crop=0.8)
+    with_largest_centre = max(sources, key=lambda kspace: calibration_region(kspace).numel())
+    return grid_maps(with_largest_centre, crop=0.8)
 
 
 def combined_by_maps(scan: Scan, maps: Maps) -> NDArray[np.float32]:
-    """The magnitude (slices, contrasts, frames, rows, columns) of the matched coil combination."""
-    images = [
-        (scan.coil_images(index) * scan.cropped(torch.from_numpy(own)).conj()).sum(dim=-3).abs()
-        for index, own in enumerate(maps)
-    ]
+    """Return |sum of conj(map) x coil image|, as (slices, contrasts, frames, rows, columns)."""
+    images = []
+    for index, slice_maps in enumerate(torch.from_numpy(maps)):
+        images.append((scan.coil_images(index) * scan.cropped(slice_maps).conj()).sum(dim=-3).abs())
     return torch.stack(images).numpy()
 
 
 @torch.no_grad()
 def by_network(scan: Scan, network: Reconstruction, device: torch.device) -> NDArray[np.float32]:
-    """As `solved`, for a network that finds its own maps in whole lines or along a trajectory."""
+    """Return magnitudes as `solved` does, from a network that estimates the coil maps itself."""
     images = np.empty((*scan.kspace.shape[:3], *scan.image_shape), np.float32)
-    held = {volume: scan.lines_in(*volume) for volume in np.ndindex(images.shape[1:3])}
+    lines_by_image = {image: scan.lines_in(*image) for image in np.ndindex(images.shape[1:3])}
     for plane in np.ndindex(images.shape[:3]):
         samples = torch.tensor(scan.kspace[plane][None]).to(device)
         if scan.trajectory is not None:
             trajectory = torch.tensor(scan.trajectory[plane]).to(device)
-            measured = Measurement(samples, scan.matrix, trajectory=trajectory)
-        elif len(held[plane[1:]]):
-            lines = torch.from_numpy(held[plane[1:]]).to(device)
-            measured = Measurement(samples[..., lines + scan.matrix[1] // 2], scan.matrix, lines)
+            measurement = Measurement(samples, scan.matrix, trajectory=trajectory)
+        elif len(lines_by_image[plane[1:]]):
+            lines = torch.from_numpy(lines_by_image[plane[1:]]).to(device)
+            measurement = Measurement(samples[..., lines + scan.matrix[1] // 2], scan.matrix, lines)
         else:
             raise InputError("it holds no whole lines, which VarNet needs. Use cg-sense.")
-        images[plane] = scan.cropped(network(measured)[0]).cpu().numpy()
+        images[plane] = scan.cropped(network(measurement)[0]).cpu().numpy()
     return images
 
 
@@ -68,7 +69,7 @@ def by_network(scan: Scan, network: Reconstruction, device: torch.device) -> NDA
 def solved(
     scan: Scan, maps: Maps, method: Reconstruction, device: torch.device
 ) -> NDArray[np.float32]:
-    """The magnitude (slices, contrasts, frames, rows, columns) that `method` gives."""
+    """Return the magnitudes (slices, contrasts, frames, rows, columns) that `method` gives."""
     images = np.empty((*scan.kspace.shape[:3], *scan.image_shape), np.float32)
     for plane in np.ndindex(images.shape[:3]):
         image = method.solve(*encoded(scan, maps, plane, device))[0]
@@ -79,10 +80,10 @@ def solved(
 def encoded(
     scan: Scan, maps: Maps, plane: tuple[int, ...], device: torch.device
 ) -> tuple[Encoding, Tensor]:
-    """The operator of one slice, contrast and frame, and its samples as a batch of one."""
+    """Return the operator and the samples of one (slice, contrast, frame), as a batch of one."""
     samples = torch.from_numpy(scan.kspace[plane].copy()).to(device)
-    own = torch.from_numpy(maps[plane[0], None]).to(device)
+    slice_maps = torch.from_numpy(maps[plane[0], None]).to(device)
     if scan.trajectory is None:
-        return Encoding.of(own, mask=samples.any(dim=0)), samples[None]
-    path = torch.from_numpy(scan.trajectory[plane].copy()).to(device)
-    return Encoding.of(own, trajectory=path), samples[None]
+        return Encoding.of(slice_maps, mask=samples.any(dim=0)), samples[None]
+    trajectory = torch.from_numpy(scan.trajectory[plane].copy()).to(device)
+    return Encoding.of(slice_maps, trajectory=trajectory), samples[None]

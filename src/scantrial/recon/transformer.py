@@ -19,12 +19,13 @@ from scantrial.networks.transformer import Decoder, Encoder
 from scantrial.physics.coils import root_sum_of_squares
 from scantrial.physics.fourier import to_image, to_kspace
 from scantrial.recon.base import NetworkMethod, SelfSupervised
-from scantrial.recon.cine import CineLines, hybrid_of, images_of
+from scantrial.recon.cine import CineLines, hybrid_of, hybrid_to_images
 
 KMAE = {"width": 128, "layers": 4, "heads": 4, "decoder_layers": 2, "cascades": 0, "strip": None}
 PAPER = KMAE | {"width": 512, "layers": 8, "heads": 8, "decoder_layers": 8}
 VIEWS = 10  # the channels in which a U-Net gets a frame
-_MAP_CYCLES, _FRAME_STEPS = 4.0, 32
+_MAP_WINDOW_SD = 4.0  # in cycles/FOV
+_POSITIONS_PER_HEARTBEAT = 32  # for the positional encoding, however many frames there are
 
 
 class TransformerSize(Settings):
@@ -34,7 +35,7 @@ class TransformerSize(Settings):
     decoder_layers: int = Field(1, ge=1, le=48)
 
     @model_validator(mode="after")
-    def _divisible(self) -> Self:
+    def _check_heads(self) -> Self:
         if self.width % self.heads:
             raise ValueError("give a width that is a multiple of heads.")
         return self
@@ -50,6 +51,7 @@ class TransformerForm(TransformerSize):
 
     @property
     def hybrid(self) -> bool:
+        """Whether the tokens lie in hybrid space. Those of the published form lie in k-space."""
         return self.kind == "kspace-transformer"
 
 
@@ -62,9 +64,14 @@ class TransformerSettings(TransformerForm, NetworkMethod):
         return KSpaceTransformer(self)
 
 
-class Filled(NamedTuple):
-    """`images` and their last `change` are complex (batch, frames, coils, rows, columns), in the
-    units of `lines`."""
+class FilledCine(NamedTuple):
+    """One contrast's cine with its missing lines filled in, in the units of `lines`.
+
+    Attributes:
+        images: complex (batch, frames, coils, rows, columns).
+        change: what the last data consistency step changed in them.
+        memory: the last U-Net's hidden features.
+    """
 
     lines: CineLines
     images: Tensor
@@ -80,9 +87,9 @@ class KSpaceTransformer(SelfSupervised):
         assert form.strip is not None
         self.hybrid, self.strip, features = form.hybrid, form.strip, 2 * form.strip
         self.optimiser = "adamw" if form.kind == "kmae-paper" else "muon"
-        given = 2 * features if self.hybrid else features
-        self.encoder = Encoder(given, form.width, form.layers, form.heads)
-        hints = given * self.hybrid
+        in_features = 2 * features if self.hybrid else features
+        self.encoder = Encoder(in_features, form.width, form.layers, form.heads)
+        hints = in_features if self.hybrid else 0
         self.decoder = Decoder(features, form.width, form.decoder_layers, form.heads, hints)
         self.cascades = nn.ModuleList(
             LightUNet(VIEWS, 2, channels=form.channels, levels=2) for _ in range(form.cascades)
@@ -92,25 +99,29 @@ class KSpaceTransformer(SelfSupervised):
                 nn.init.zeros_(parameter)
 
     def encode(self, lines: CineLines) -> Tensor:
-        """(batch x coils x strips, 1 + measured lines, width). Nothing else is ever embedded."""
-        tokens = self._tokens(lines, lines.values, lines.taken)
-        return self.encoder(tokens, _places(lines.taken))
+        """Return (batch x coils x strips, 1 + measured lines, width), from those lines alone."""
+        tokens = self._tokenise(lines, lines.values, lines.taken)
+        return self.encoder(tokens, _positions(lines.taken))
 
-    def fill(self, lines: CineLines, encoded: Tensor | None = None) -> Filled:
-        """Every frame's coil images. Their measured lines are exactly those of `lines`."""
-        guess = lines.from_neighbours if self.hybrid else torch.zeros_like(lines.values)
-        change = images_of((lines.values - guess) * lines.taken[:, None, None])
+    def fill(self, lines: CineLines, encoded: Tensor | None = None) -> FilledCine:
+        """Return every frame's coil images, whose measured lines are exactly those of `lines`.
+
+        Args:
+            encoded: the result of `encode`, if the caller has it already.
+        """
+        guess = lines.interpolated if self.hybrid else torch.zeros_like(lines.values)
+        change = hybrid_to_images((lines.values - guess).where(lines.taken[:, None, None], 0))
         if not lines.taken.all():
-            guess = guess + self._missing(lines, guess, encoded)
-        images, memory = images_of(lines.restored(guess)), None
+            guess = guess + self._decode_missing(lines, guess, encoded)
+        images, memory = hybrid_to_images(lines.enforce_consistency(guess)), None
         for cascade in self.cascades:
             maps = coil_maps(images)
             outputs, memory, _ = cascade(views(images, change, maps), memory)
             step = torch.complex(*outputs.unbind(1)).unflatten(0, images.shape[:2])
             refined = images + step[:, :, None] * maps
-            images = images_of(lines.restored(hybrid_of(refined)))
+            images = hybrid_to_images(lines.enforce_consistency(hybrid_of(refined)))
             change = images - refined
-        return Filled(lines, images, change, memory)
+        return FilledCine(lines, images, change, memory)
 
     def images(self, measurement: Measurement) -> Tensor:
         filled = map(self.fill, CineLines.of_contrasts(measurement))
@@ -120,48 +131,52 @@ class KSpaceTransformer(SelfSupervised):
     def self_supervised_loss(self, measurement: Measurement, full: Measurement) -> Tensor:
         return self.error(list(map(self.fill, CineLines.of_contrasts(measurement))), full)
 
-    def error(self, contrasts: list[Filled], full: Measurement) -> Tensor:
+    def error(self, contrasts: list[FilledCine], full: Measurement) -> Tensor:
         """Return the mean absolute error: in the image, or for the paper's form in k-space."""
         errors = []
         for contrast, filled in enumerate(contrasts):
-            true = CineLines.of(full.split(contrast), filled.lines.scale).values
-            residual = (filled.images - images_of(true)) * (filled.lines.scale > 0)
+            reference = CineLines.of(full.split(contrast), filled.lines.scale).values
+            residual = (filled.images - hybrid_to_images(reference)).where(
+                filled.lines.scale > 0, 0
+            )
             parts = torch.view_as_real(residual if self.hybrid else to_kspace(residual))
-            errors.append(parts.abs().mean() * true.shape[2] ** 0.5)
+            errors.append(parts.abs().mean() * reference.shape[2] ** 0.5)
         return torch.stack(errors).mean()
 
-    def _missing(self, lines: CineLines, guess: Tensor, encoded: Tensor | None) -> Tensor:
-        """What the decoder adds to the guess."""
-        wanted = ~lines.taken
+    def _decode_missing(self, lines: CineLines, guess: Tensor, encoded: Tensor | None) -> Tensor:
+        """Return what the decoder adds to the guess, which is zero on the measured lines."""
+        is_missing = ~lines.taken
         tokens = self.decoder(
             self.encode(lines) if encoded is None else encoded,
-            _places(lines.taken),
-            _places(wanted),
-            self._tokens(lines, guess, wanted) if self.hybrid else None,
+            _positions(lines.taken),
+            _positions(is_missing),
+            self._tokenise(lines, guess, is_missing) if self.hybrid else None,
         )
         batch, frames, coils, rows, width = guess.shape
-        strips = torch.view_as_complex(tokens.unflatten(2, (-1, 2))).unflatten(
-            0, (batch, coils, -1)
+        strips = torch.view_as_complex(tokens.unflatten(2, (-1, 2)))
+        strips = strips.unflatten(0, (batch, coils, -1))
+        decoded = strips.permute(3, 0, 1, 2, 4).flatten(3)[..., :rows]
+        grid = decoded.new_zeros(frames, width, batch, coils, rows).index_put(
+            (is_missing,), decoded
         )
-        found = strips.permute(3, 0, 1, 2, 4).flatten(3)[..., :rows]
-        grid = found.new_zeros(frames, width, batch, coils, rows).index_put((wanted,), found)
-        grid = grid.permute(2, 0, 3, 4, 1) * self._unit(lines)
+        grid = grid.permute(2, 0, 3, 4, 1) * self._expected_scale(lines)
         return grid if self.hybrid else to_image(grid, (-2,))
 
-    def _tokens(self, lines: CineLines, values: Tensor, chosen: Tensor) -> Tensor:
-        """(batch x coils x strips, chosen lines, features)."""
+    def _tokenise(self, lines: CineLines, values: Tensor, is_selected: Tensor) -> Tensor:
+        """Return (batch x coils x strips, selected lines, features), for flags (frames, lines)."""
         parts = (
             [values, lines.mean.expand_as(values)] if self.hybrid else [to_kspace(values, (-2,))]
         )
-        unit = self._unit(lines)
+        unit = self._expected_scale(lines)
         inverse = unit.conj() / (unit.abs().square() + 1e-12)
-        picked = torch.stack([(own * inverse).permute(1, 4, 0, 2, 3)[chosen] for own in parts], -1)
+        by_line = [(part * inverse).permute(1, 4, 0, 2, 3) for part in parts]
+        picked = torch.stack([part[is_selected] for part in by_line], dim=-1)
         real = torch.view_as_real(picked).flatten(4)  # (lines, batch, coils, rows, numbers)
         real = functional.pad(real, (0, 0, 0, -real.shape[3] % self.strip))
         return real.reshape(len(real), -1, self.strip * real.shape[4]).transpose(0, 1)
 
-    def _unit(self, lines: CineLines) -> Tensor:
-        """The size of each coil's lines, and in hybrid space their phase and decay from DC."""
+    def _expected_scale(self, lines: CineLines) -> Tensor:
+        """Return each coil's RMS. In hybrid space it has DC's phase, and falls as 1 / (1 + |k|)."""
         mean, width = lines.mean, lines.taken.shape[1]
         size = mean.abs().square().mean(dim=(3, 4), keepdim=True).sqrt()
         if not self.hybrid:
@@ -171,25 +186,31 @@ class KSpaceTransformer(SelfSupervised):
         return size * phase * (0.7 * width**0.5 / (1 + offsets.abs()))
 
 
-def _places(chosen: Tensor) -> Tensor:
-    """(count, 2) each line's offset from DC, and its place in the heartbeat."""
-    frame, line = chosen.nonzero().T
-    return torch.stack([line - chosen.shape[1] // 2, frame * _FRAME_STEPS / len(chosen)], dim=1)
+def _positions(is_selected: Tensor) -> Tensor:
+    """Return (count, 2): each selected line's offset from DC, and its time in the heartbeat."""
+    frame, line = is_selected.nonzero().T
+    return torch.stack(
+        [line - is_selected.shape[1] // 2, frame * _POSITIONS_PER_HEARTBEAT / len(is_selected)],
+        dim=1,
+    )
 
 
 def coil_maps(images: Tensor) -> Tensor:
-    """(batch, 1, coils, rows, columns) from the frames' blurred mean: for one coil, its phase."""
+    """Return maps (batch, 1, coils, rows, columns) from the frames' blurred mean."""
     rows, columns = (torch.arange(n, device=images.device) - n // 2 for n in images.shape[3:])
-    window = torch.exp(-(rows[:, None] ** 2 + columns**2) / (2 * _MAP_CYCLES**2))
+    window = torch.exp(-(rows[:, None] ** 2 + columns**2) / (2 * _MAP_WINDOW_SD**2))
     smooth = to_image(to_kspace(images.detach().mean(dim=1, keepdim=True)) * window)
     return smooth / (root_sum_of_squares(smooth)[:, :, None] + 1e-4)
 
 
 def views(images: Tensor, change: Tensor, maps: Tensor) -> Tensor:
-    """(batch x frames, `VIEWS`, rows, columns): a frame and what the data last changed in it, the
-    same of the frames beside it, and the mean of all frames."""
-    own = torch.stack([(part * maps.conj()).sum(dim=2) for part in (images, change)], dim=-1)
-    beside = (own.roll(1, 1) + own.roll(-1, 1)) / 2
-    mean = own[..., :1].mean(dim=1, keepdim=True).expand_as(own[..., :1])
-    channels = torch.view_as_real(torch.cat([own, beside, mean], dim=-1))
+    """Return a U-Net's input (batch x frames, `VIEWS`, rows, columns).
+
+    Its five complex images are a frame and its `change`, the mean of each over the two adjacent
+    frames, and the mean of all frames.
+    """
+    combined = torch.stack([(part * maps.conj()).sum(dim=2) for part in (images, change)], dim=-1)
+    adjacent = (combined.roll(1, 1) + combined.roll(-1, 1)) / 2
+    mean = combined[..., :1].mean(dim=1, keepdim=True).expand_as(combined[..., :1])
+    channels = torch.view_as_real(torch.cat([combined, adjacent, mean], dim=-1))
     return channels.flatten(-2).flatten(0, 1).permute(0, 3, 1, 2)

@@ -1,4 +1,4 @@
-"""No solving at all: the root sum of squares of the zero-filled coil images."""
+"""The root sum of squares of the zero-filled coil images."""
 
 from dataclasses import replace
 from typing import Literal
@@ -21,7 +21,7 @@ class RssSettings(MethodSettings):
 
 class ZeroFilled(Reconstruction):
     def forward(self, measurement: Measurement) -> Tensor:
-        # Scaled for the while, because the squares of raw values may not fit in float32.
+        # The samples are scaled, as the squares of raw values may not fit in float32.
         peak = measurement.samples.detach().abs().amax(dim=(1, 2, 3), keepdim=True).clamp_min(1e-30)
         scaled = replace(measurement, samples=measurement.samples / peak)
         return peak[:, 0] * root_sum_of_squares(scaled.coil_images())

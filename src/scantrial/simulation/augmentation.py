@@ -128,6 +128,6 @@ def _warp_images(
     else:
         images = magnitudes = resample(images.abs())
     gain = (magnitudes + 1e-3) ** (np.exp(rng.normal(0, _LOG_GAMMA_SD)) - 1)
-    gain *= magnitudes.norm() / (magnitudes * gain).norm().clamp_min(1e-30)  # This keeps the SNR.
+    gain = gain * (magnitudes.norm() / (magnitudes * gain).norm().clamp_min(1e-30))  # the same SNR
     phase = to_device(smooth_phase(images.shape[2], images.shape[3], rng), images.device)
     return images * (gain * peak) * torch.complex(phase.cos(), phase.sin())

@@ -39,7 +39,9 @@ def simulate(
             is being learned.
     """
     device = source.kspace.device
-    if trajectory is None and protocol.trajectory:
+    if trajectory is not None:  # The timing, the concomitant fields and the noise follow it too.
+        protocol = protocol.with_trajectory(trajectory.detach().cpu().numpy())
+    elif protocol.trajectory:
         trajectory = torch.from_numpy(protocol.trajectory.coordinates)
     with full_precision(device):
         kspace, lines = source.kspace, source.lines

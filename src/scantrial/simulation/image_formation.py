@@ -1,6 +1,6 @@
-"""A scan's magnitude images, remade with another scanner's contrast, slices and resolution.
+"""The steps of low-field simulation: another scanner's slices, contrast, blur and image noise.
 
-Images here are (slices, rows, columns), in units of the tissue level.
+Images here are magnitudes (slices, rows, columns), in units of the tissue level.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -31,18 +31,25 @@ _BRAIN_RADIUS_MM = 80
 
 
 def typical_geometry(scans: Iterable[Scan]) -> dict[str, object]:
-    """The median field of view, slice count and spacing, as keys of a sequence."""
-    rows = [(scan.voxel_mm, scan.matrix, scan.slices) for scan in scans]
-    known = [row for row in rows if row[0]] or rows
-    sizes = np.array([np.multiply(mm or NOMINAL_VOXEL_MM, (*n, 1)) for mm, n, _ in known])
-    down, across, thick = (min(max(round(median_low(s), 3), 0.01), 2000) for s in sizes.T.tolist())
-    slices = min(median_low(row[2] for row in rows), 4096)
-    return {"fov_mm": (down, across), "slice_mm": thick, "slices": slices}
+    """Return the median field of view, slice count and spacing, as keys of a sequence."""
+    geometries = [(scan.voxel_mm, scan.matrix, scan.slices) for scan in scans]
+    sizes_mm = [np.multiply(voxel, (*matrix, 1)) for voxel, matrix, _ in geometries if voxel] or [
+        np.multiply(NOMINAL_VOXEL_MM, (*matrix, 1)) for _, matrix, _ in geometries
+    ]
+    medians_mm = [round(median_low(sizes), 3) for sizes in np.transpose(sizes_mm).tolist()]
+    down, across, spacing = np.clip(medians_mm, 0.01, 2000).tolist()  # what a sequence accepts
+    slices = min(median_low(count for _, _, count in geometries), 4096)
+    return {"fov_mm": (down, across), "slice_mm": spacing, "slices": slices}
 
 
 @dataclass(frozen=True)
 class Stack:
-    """A scanner's slices within a source's: their centres, in source slices, and their spacing."""
+    """Where a scanner's slices lie within a source scan's.
+
+    Attributes:
+        centres: (slices,) in units of source slices.
+        source_count, source_mm: the number of source slices, and their spacing.
+    """
 
     centres: NDArray[np.float64]
     spacing_mm: float
@@ -53,7 +60,8 @@ class Stack:
     def of(cls, scanner: Scanner, count: int, source_mm: float) -> "Stack":
         ratio = scanner.voxel_mm[2] / source_mm if scanner.voxel_mm else 1
         centres = slice_centres(count, ratio)
-        return cls(centres, source_mm * (ratio if ratio > 1.05 else 1), count, source_mm)
+        is_thicker = ratio > 1.05
+        return cls(centres, source_mm * ratio if is_thicker else source_mm, count, source_mm)
 
     @property
     def covering(self) -> NDArray[np.int64]:
@@ -66,133 +74,153 @@ class Stack:
         return (self.centres - (self.source_count - 1) / 2)[self.covering] * self.source_mm
 
     def profile(self, edge: float) -> NDArray[np.float64]:
-        """(slices, source slices). A source that is as thick already has a profile of its own."""
+        """Return the weights (slices, source slices). `edge` is as a scanner's `slice_edge`."""
         width = self.spacing_mm / self.source_mm
-        return slice_profile(self.source_count, self.centres, width, edge * width * (width > 1))
+        # Source slices that are as thick as the scanner's have a profile already.
+        edge_sd = edge * width if width > 1 else 0
+        return slice_profile(self.source_count, self.centres, width, edge_sd)
 
 
 def regridded(images: Tensor, stack: Stack, shape: tuple[int, int], edge: float = 0) -> Tensor:
-    """On the scanner's slices and matrix."""
-    rows, columns = (
-        sinc_matrix(old, new) for old, new in zip(images.shape[1:], shape, strict=True)
-    )
+    """Return the images on the scanner's slices and matrix."""
+    rows, columns = map(sinc_matrix, images.shape[1:], shape)
     return apply_along_axes(images, stack.profile(edge), rows, columns)
 
 
 def blurred(images: Tensor, widths_mm: Widths, voxel_mm: Voxel) -> Tensor:
+    """Smooth by a Gaussian, whose SDs are given within the slice and across slices."""
     if not any(widths_mm):
         return images
-    sds = (widths_mm[1] / voxel_mm[2], widths_mm[0] / voxel_mm[0], widths_mm[0] / voxel_mm[1])
+    in_plane_mm, across_mm = widths_mm
+    sds = (across_mm / voxel_mm[2], in_plane_mm / voxel_mm[0], in_plane_mm / voxel_mm[1])
     return apply_along_axes(images, *map(gaussian_matrix, images.shape, sds))
 
 
-def cut_off(images: Tensor, resolution_mm: tuple[float, float] | None, voxel_mm: Voxel) -> Tensor:
-    """As if acquired with pixels of this size, and interpolated to its own."""
-    if resolution_mm is None:
-        return images
-    axes = zip(images.shape[1:], voxel_mm[:2], resolution_mm, strict=True)
-    cuts = [sinc_matrix(n, n, max(n * mm / coarse, 1)) for n, mm, coarse in axes]
-    return apply_along_axes(images, np.eye(len(images)), *cuts)
-
-
 def ramps(images: Tensor) -> list[Tensor]:
-    """How far each intensity has risen through each span of the knots. The last has no end."""
-    spans = zip(CONTRAST_KNOTS, [*np.diff(CONTRAST_KNOTS[:-1]), np.inf], strict=False)
-    return [(images - knot).clamp_(0, span) for knot, span in spans]
+    """Return how far each intensity rises through each span of the knots. The last has no end."""
+    spans = [*np.diff(CONTRAST_KNOTS[:-1]), np.inf]
+    starts = CONTRAST_KNOTS[:-1]
+    return [(images - start).clamp_(0, span) for start, span in zip(starts, spans, strict=True)]
 
 
-def shading_terms(images: Tensor, inside: Tensor, voxel_mm: Voxel) -> list[Tensor]:
-    """Tissue within the brain times down, down^2 and across^2, less their means.
+def shading_terms(images: Tensor, brain: Tensor, voxel_mm: Voxel) -> list[Tensor]:
+    """Return the tissue within the brain times down, down^2 and across^2, less their means.
 
     The coordinates run from the brain's centre, in units of about its radius.
+
+    Args:
+        brain: the fraction of each voxel that is brain.
     """
-    weights = inside.sum(dim=0) / inside.sum().clamp_min(1e-9)
-    down, across = (
-        torch.arange(n) * (mm / _BRAIN_RADIUS_MM)
-        for n, mm in zip(weights.shape, voxel_mm, strict=False)
-    )
-    down, across = (place - (weights * place).sum() for place in (down[:, None], across))
-    tissue = inside * images.clamp(0, 1)
-    terms = (term.clamp(-1.5, 1.5) for term in (down, down**2, across**2))
-    return [tissue * (term - (weights * term).sum()) for term in terms]
+    weights = brain.sum(dim=0) / brain.sum().clamp_min(1e-9)
+
+    def subtract_mean(term: Tensor) -> Tensor:
+        return term - (weights * term).sum()
+
+    rows, columns = weights.shape
+    down = subtract_mean(torch.arange(rows)[:, None] * (voxel_mm[0] / _BRAIN_RADIUS_MM))
+    across = subtract_mean(torch.arange(columns) * (voxel_mm[1] / _BRAIN_RADIUS_MM))
+    tissue = brain * images.clamp(0, 1)
+    return [tissue * subtract_mean(term.clamp(-1.5, 1.5)) for term in (down, down**2, across**2)]
 
 
-def with_contrast(images: Tensor, scanner: Scanner, inside: Tensor, voxel_mm: Voxel) -> Tensor:
-    """Intensities mapped through the scanner's curve, and shaded. Outside the brain the curve may
-    darken but not brighten, since air and bone are as dark as fluid and must stay so."""
+def with_contrast(images: Tensor, scanner: Scanner, brain: Tensor, voxel_mm: Voxel) -> Tensor:
+    """Map intensities through the scanner's piecewise linear curve, and add its shading.
+
+    Outside the brain the curve may darken but not brighten, since air and bone are as dark as
+    fluid and must stay so.
+    """
     curve = scanner.contrast or CONTRAST_KNOTS
     mapped = torch.full_like(images, curve[0])
     for ramp, slope in zip(ramps(images), np.diff(curve) / np.diff(CONTRAST_KNOTS), strict=True):
         mapped.add_(ramp, alpha=slope)
-    mapped = torch.lerp(torch.minimum(mapped, images.abs()), mapped, inside)
+    mapped = torch.lerp(torch.minimum(mapped, images.abs()), mapped, brain)
     if any(scanner.shading):
-        for term, size in zip(
-            shading_terms(images, inside, voxel_mm), scanner.shading, strict=True
-        ):
-            mapped.add_(term, alpha=size)
+        terms = shading_terms(images, brain, voxel_mm)
+        for term, weight in zip(terms, scanner.shading, strict=True):
+            mapped.add_(term, alpha=weight)
     return mapped
 
 
-def from_tissues(
+def synthesise_contrast(
     images: Tensor,
-    shares: Mapping[str, Tensor],
+    fractions: Mapping[str, Tensor],
     relaxation: Mapping[str, Relaxation],
-    signal: Callable[[Relaxation], float],
+    signal_of: Callable[[Relaxation], float],
 ) -> Tensor:
-    """The sum of each tissue's share times its signal. A tissue whose relaxation is not known, such
-    as a lesion, keeps the brightness beside white matter that it has in `images`."""
-    design = torch.stack(list(shares.values())).flatten(1).double()
-    gram, right = (design @ design.T).numpy(), (design @ images.flatten().double()).numpy()
-    before = dict(zip(shares, np.linalg.lstsq(gram, right, rcond=None)[0], strict=True))
-    anchor = reference_tissue(shares, relaxation)
-    unknown = signal(relaxation[anchor]) / (before[anchor] or 1)
-    result = torch.zeros_like(images)
-    for name, share in shares.items():
-        own = signal(relaxation[name]) if name in relaxation else unknown * before[name]
-        result.add_(share, alpha=own)
-    return result.abs()
+    """Return |sum over tissues of each one's fraction of the voxel times its signal|.
+
+    A tissue whose relaxation is not known, such as a lesion, keeps the brightness beside white
+    matter that it has in `images`, by least squares.
+    """
+    design = torch.stack(list(fractions.values())).flatten(1).double()
+    gram, rhs = (design @ design.T).numpy(), (design @ images.flatten().double()).numpy()
+    brightness = dict(zip(fractions, np.linalg.lstsq(gram, rhs, rcond=None)[0], strict=True))
+    reference = reference_tissue(fractions, relaxation)
+    gain = signal_of(relaxation[reference]) / (brightness[reference] or 1)
+    total = torch.zeros_like(images)
+    for name, fraction in fractions.items():
+        signal = signal_of(relaxation[name]) if name in relaxation else gain * brightness[name]
+        total.add_(fraction, alpha=signal)
+    return total.abs()
 
 
 def reference_tissue(names: Mapping[str, object], relaxation: Mapping[str, Relaxation]) -> str:
-    """White matter, or else the first of these tissues whose relaxation is known; "" if none is."""
-    return next((n for n in ("white", *names) if n in names and n in relaxation), "")
+    """Return white matter, or else the first tissue whose relaxation is known, or else ""."""
+    return next((name for name in ("white", *names) if name in names and name in relaxation), "")
 
 
 def noise_fields(shape: torch.Size, seed: int) -> Tensor:
-    """The unit Gaussian fields that `with_noise` uses."""
+    """Return (4, *shape) unit noise: before the blur, real and imaginary after it, and grain."""
     return torch.randn(4, *shape, generator=torch.Generator().manual_seed(seed % 2**63))
-
-
-def with_noise(
-    images: Tensor, blur_mm: Widths, noise: Empirical, voxel_mm: Voxel, fields: Tensor, unit: float
-) -> Tensor:
-    """Noise, blur, noise, cut-off and grain. The amounts are multiples of `unit`."""
-    if noise.first_noise:
-        images = images.add(
-            blurred(fields[0], noise.first_mm, voxel_mm), alpha=unit * noise.first_noise
-        )
-    real, imaginary = (
-        blurred(field, noise.second_mm, voxel_mm) * (unit * noise.second_noise)
-        for field in fields[1:3]
-    )
-    real += blurred(images, blur_mm, voxel_mm)
-    real, imaginary = (cut_off(part, noise.resolution_mm, voxel_mm) for part in (real, imaginary))
-    # As in any magnitude image, the noise in air has a mean. Brain-only images have no air.
-    images = real if noise.brain_only else torch.hypot(real, imaginary)
-    return images.add_(fields[3], alpha=unit * noise.grain).abs_()
 
 
 def empirical_images(
     images: Tensor, scanner: Scanner, voxel_mm: Voxel, fields: Tensor, brain: Tensor | None = None
 ) -> Tensor:
-    """`with_noise` as this scanner states it. The brain is found if it is needed and not given."""
+    """Return the images with an empirical scanner's blur and noise.
+
+    Args:
+        fields: from `noise_fields`.
+        brain: a boolean mask. If it is needed and left out, it is estimated.
+    """
     noise = scanner.empirical
     assert noise is not None
-    if not noise.brain_only and noise.relative_to == "level":
-        return with_noise(images, scanner.blur_mm, noise, voxel_mm, fields, 1)
-    if brain is None:
-        brain = torch.from_numpy(brain_fraction(images.numpy(), voxel_mm) > 0.5)
-    spread = float(images[brain].std()) if brain.sum() > 1 else 0
-    kept = brain if noise.brain_only else 1
-    unit = spread if noise.relative_to == "sd" else 1
-    return with_noise(images * kept, scanner.blur_mm, noise, voxel_mm, fields, unit) * kept
+    unit = 1.0
+    if noise.brain_only or noise.relative_to == "sd":
+        if brain is None:
+            brain = torch.from_numpy(brain_fraction(images.numpy(), voxel_mm) > 0.5)
+        if noise.relative_to == "sd":
+            unit = float(images[brain].std()) if brain.sum() > 1 else 0
+        if noise.brain_only:
+            images = images.where(brain, 0)
+            return _degrade(images, scanner.blur_mm, noise, voxel_mm, fields, unit).where(brain, 0)
+    return _degrade(images, scanner.blur_mm, noise, voxel_mm, fields, unit)
+
+
+def _degrade(
+    images: Tensor, blur_mm: Widths, noise: Empirical, voxel_mm: Voxel, fields: Tensor, unit: float
+) -> Tensor:
+    """Apply noise, blur, noise, cut-off and grain in turn. The SDs are multiples of `unit`."""
+    if noise.first_noise:
+        first_noise = blurred(fields[0], noise.first_mm, voxel_mm)
+        images = images.add(first_noise, alpha=unit * noise.first_noise)
+    real, imaginary = (
+        blurred(field, noise.second_mm, voxel_mm) * (unit * noise.second_noise)
+        for field in fields[1:3]
+    )
+    real += blurred(images, blur_mm, voxel_mm)
+    if resolution_mm := noise.resolution_mm:
+        real, imaginary = (_low_pass(part, resolution_mm, voxel_mm) for part in (real, imaginary))
+    # As in any magnitude image, the noise in air has a mean. Brain-only images have no air.
+    images = real if noise.brain_only else torch.hypot(real, imaginary)
+    return images.add_(fields[3], alpha=unit * noise.grain).abs_()
+
+
+def _low_pass(images: Tensor, resolution_mm: tuple[float, float], voxel_mm: Voxel) -> Tensor:
+    """Return the images as if acquired with pixels of this size, and interpolated to `voxel_mm`."""
+    axes = zip(images.shape[1:], voxel_mm[:2], resolution_mm, strict=True)
+    filters = [
+        sinc_matrix(length, length, max(length * pixel_mm / acquired_mm, 1))
+        for length, pixel_mm, acquired_mm in axes
+    ]
+    return apply_along_axes(images, np.eye(len(images)), *filters)

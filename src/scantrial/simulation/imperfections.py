@@ -35,7 +35,7 @@ class ImperfectionDraw(NamedTuple):
     delay_s: Tensor
 
     def field_hz(self, shape: tuple[int, int]) -> Tensor:
-        """Return (images, rows, columns), which peaks where a head lies and nowhere exceeds that."""
+        """Return (images, rows, columns), whose peak is reached where a head lies."""
         coarse = smooth_fields(self.field_weights, 32, 32)
         position = (torch.arange(32) + 0.5) / 16 - 1
         peak = coarse[:, torch.hypot(position[:, None], position) < 0.8].abs().amax(dim=1)
@@ -53,9 +53,8 @@ def draw_imperfections(
     else:
         seeds = [info.noise.seed if info.noise else 0 for info in source.slices]
         factors = np.array([_test_factors(seed, stated.move_in_testing) for seed in seeds])
-        delays = np.array(
-            [1.0, -1]
-        )  # Delays that were alike on both axes would only turn a spiral.
+        # Delays that were alike on both axes would only rotate a spiral.
+        delays = np.array([1.0, -1])
     values = torch.from_numpy(factors.repeat(images_per_slice, axis=0)).float()
     order = torch.arange(_FIELD_TERMS)
     field_weights = values[:, 5:].view(-1, _FIELD_TERMS, _FIELD_TERMS)

@@ -1,4 +1,4 @@
-"""Outlined lesions in magnitude images (slices, rows, columns): their brightness, and fading it."""
+"""Segmented lesions in magnitude images: how bright they are, and making them fainter."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -20,7 +20,7 @@ from scantrial.protocol.protocol import Protocol
 from scantrial.simulation.image_formation import NOMINAL_VOXEL_MM
 
 _RIM_PIXELS = 1.0
-_USUAL_BRIGHTNESS, _USUAL_RADII_MM = 1.5, (5, 20)  # of the sham lesions of a scan with none
+_SHAM_BRIGHTNESS, _SHAM_RADII_MM = 1.5, (5, 20)  # of the sham lesions of a scan that has none
 
 
 class Fading(NamedTuple):
@@ -32,72 +32,92 @@ class Fading(NamedTuple):
 
 @dataclass(frozen=True)
 class SegmentedVolume:
-    """`outlines` has labels above 0, and -1 where nobody looked."""
+    """One contrast and frame of a scan, with its lesions.
+
+    Attributes:
+        images: (slices, rows, columns) magnitudes.
+        labels: the same shape. Lesions are above 0, and pixels that nobody looked at are -1.
+    """
 
     images: Images
-    outlines: NDArray[np.int16]
+    labels: NDArray[np.int16]
     voxel_mm: tuple[float, ...]
+
+    def relative_intensities(self) -> NDArray[np.float64]:
+        """Return (slices,) the lesions' mean over healthy tissue's, or NaN where there is none."""
+        return self._slice_means(self.labels > 0) / self._healthy_means
+
+    def homogeneity(self) -> float:
+        """Return the mean within the lesions over their SD."""
+        values = self.images[self.labels > 0].astype(float)
+        return float(values.mean() / max(values.std(), 1e-9 * values.mean(), 1e-300))
+
+    def fade(self, contrast: float, sham: bool) -> Images:
+        """Return the images with each label of each slice scaled by c + (1 - c) healthy / lesion.
+
+        Args:
+            contrast: the fraction c of its contrast that a lesion keeps. At 0, its mean is that of
+                the slice's healthy tissue.
+            sham: fading also scales a lesion's texture and leaves a rim, which a reader could
+                learn. With this, each clear slice gets those traces without a lesion, in the shape
+                of one of the patient's lesions or else of an ellipse.
+        """
+        faded, has_tissue = self.images.copy(), np.isfinite(self._healthy_means)
+        gains = []
+        for index in np.flatnonzero((self.labels > 0).any(axis=(1, 2)) & has_tissue).tolist():
+            gains.append(self._lesion_gain(index, contrast))
+            faded[index] *= ndimage.gaussian_filter(gains[-1], _RIM_PIXELS)
+        if sham:
+            is_clear = (self.labels == 0).all(axis=(1, 2)) & has_tissue
+            for number, index in enumerate(np.flatnonzero(is_clear).tolist()):
+                gain = gains[number % len(gains)] if gains else self._ellipse_gain(index, contrast)
+                faded[index] = self._sham_edit(index, gain)
+        return faded
 
     @cached_property
     def _tissue(self) -> Region:
-        """Within the brain, since the scalp's fat would raise the mean; else anywhere."""
+        """The tissue within the brain, if a slice has any, as the scalp's fat would raise means."""
         tissue = self.images > foreground_level(self.images)
         brain = tissue & (brain_fraction(self.images, self.voxel_mm) > 0.5)
-        return np.where(
-            (brain & (self.outlines <= 0)).any(axis=(1, 2), keepdims=True), brain, tissue
-        )
-
-    def _means(self, region: Region) -> NDArray[np.float64]:
-        with np.errstate(invalid="ignore"):
-            return (self.images * region).sum(axis=(1, 2), dtype=float) / region.sum(axis=(1, 2))
+        has_healthy_brain = (brain & (self.labels <= 0)).any(axis=(1, 2), keepdims=True)
+        return np.where(has_healthy_brain, brain, tissue)
 
     @cached_property
-    def _healthy(self) -> NDArray[np.float64]:
-        return self._means(self._tissue & (self.outlines <= 0))
+    def _healthy_means(self) -> NDArray[np.float64]:
+        return self._slice_means(self._tissue & (self.labels <= 0))
 
-    def relative_intensities(self) -> NDArray[np.float64]:
-        """(slices,) the lesions' mean over that of healthy tissue. NaN where there is no lesion."""
-        return self._means(self.outlines > 0) / self._healthy
+    def _slice_means(self, region: Region) -> NDArray[np.float64]:
+        with np.errstate(invalid="ignore"):
+            return self.images.sum(axis=(1, 2), dtype=float, where=region) / region.sum(axis=(1, 2))
 
-    def homogeneity(self) -> float:
-        """The mean within the lesions over their SD."""
-        values = self.images[self.outlines > 0].astype(float)
-        return float(values.mean() / max(values.std(), 1e-9 * values.mean(), 1e-300))
+    def _lesion_gain(self, index: int, contrast: float) -> Images:
+        """Return the factor (rows, columns) that fades one slice's lesions."""
+        image, labels, healthy = self.images[index], self.labels[index], self._healthy_means[index]
+        gain = np.ones_like(image)
+        for label in np.unique(labels[labels > 0]):
+            if mean := image[labels == label].mean():
+                gain[labels == label] = contrast + (1 - contrast) * healthy / mean
+        return gain
 
-    def faded(self, contrast: float, sham: bool) -> Images:
-        """Each label of each slice with this share of its contrast: at 0, its mean is the tissue's.
+    def _ellipse_gain(self, index: int, contrast: float) -> Images:
+        """Return the factor that would fade a typical lesion, somewhere in this slice's tissue."""
+        pixels = np.argwhere(self._tissue[index])
+        rng = np.random.default_rng([index, len(pixels)])
+        centre = pixels[rng.integers(len(pixels))]
+        grid = np.moveaxis(np.indices(self.images.shape[1:]), 0, -1)
+        offsets_mm = (grid - centre) * self.voxel_mm[:2]
+        is_inside = np.linalg.norm(offsets_mm / rng.uniform(*_SHAM_RADII_MM, 2), axis=2) < 1
+        gain = contrast + (1 - contrast) / _SHAM_BRIGHTNESS
+        return np.where(is_inside, gain, 1).astype(np.float32)
 
-        Fading also scales a lesion's texture and leaves a rim, which a reader could learn. With
-        `sham`, each clear slice gets those traces without the lesion: an outline is raised by just
-        what fading then takes away. It is one of the patient's own, or else an ellipse.
-        """
-        result, usable, gains = self.images.copy(), np.isfinite(self._healthy), []
-        for index in np.flatnonzero((self.outlines > 0).any(axis=(1, 2)) & usable).tolist():
-            labels, gain = self.outlines[index], np.ones_like(result[index])
-            for label in np.unique(labels[labels > 0]):
-                if mean := result[index][labels == label].mean():
-                    gain[labels == label] = contrast + (1 - contrast) * self._healthy[index] / mean
-            gains.append(gain)
-            result[index] *= ndimage.gaussian_filter(gain, _RIM_PIXELS)
-        clear = (self.outlines == 0).all(axis=(1, 2)) & usable & sham
-        for number, index in enumerate(np.flatnonzero(clear).tolist()):
-            gain = gains[number % len(gains)] if gains else self._ellipse(index, contrast)
-            gain = np.where(ndimage.binary_erosion(self._tissue[index], iterations=2), gain, 1)
-            if (inside := gain != 1).any():
-                raised = result[index] + result[index][inside].mean() * (1 / gain - 1)
-                result[index] = np.maximum(raised * ndimage.gaussian_filter(gain, _RIM_PIXELS), 0)
-        return result
-
-    def _ellipse(self, index: int, contrast: float) -> Images:
-        """The gain that would fade a usual lesion, somewhere in this slice's tissue."""
-        places = np.argwhere(self._tissue[index])
-        rng = np.random.default_rng([index, len(places)])
-        offsets = np.indices(self.images.shape[1:]).T - places[rng.integers(len(places))]
-        radius = np.linalg.norm(
-            offsets * self.voxel_mm[:2] / rng.uniform(*_USUAL_RADII_MM, 2), axis=2
-        )
-        gain = contrast + (1 - contrast) / _USUAL_BRIGHTNESS
-        return np.where(radius.T < 1, gain, 1).astype(np.float32)
+    def _sham_edit(self, index: int, gain: Images) -> Images:
+        """Return a clear slice, brightened by just as much as `gain` then fades it."""
+        image = self.images[index]
+        gain = np.where(ndimage.binary_erosion(self._tissue[index], iterations=2), gain, 1)
+        if (gain == 1).all():
+            return image
+        brightened = image + image[gain != 1].mean() * (1 / gain - 1)
+        return np.maximum(brightened * ndimage.gaussian_filter(gain, _RIM_PIXELS), 0)
 
 
 def segmented_volume(
@@ -106,8 +126,11 @@ def segmented_volume(
     """Return one contrast and frame. A frame that nobody drew takes the lesions of all others."""
     labels = segmentation[:, min(frame, segmentation.shape[1] - 1)]
     labels = np.where(labels < 0, segmentation.max(axis=1), labels)
-    voxel_mm = scan.voxel_mm or NOMINAL_VOXEL_MM
-    return SegmentedVolume(scan.image()[:, contrast, frame], labels, voxel_mm)
+    # Only this image is transformed, or fading a cine would take the square of its frames.
+    one_image = replace(scan, kspace=scan.kspace[:, contrast, frame, None, None])
+    if scan.trajectory is not None:
+        one_image = replace(one_image, trajectory=scan.trajectory[:, contrast, frame, None, None])
+    return SegmentedVolume(one_image.image()[:, 0, 0], labels, scan.voxel_mm or NOMINAL_VOXEL_MM)
 
 
 def fade_lesions(
@@ -118,7 +141,7 @@ def fade_lesions(
     contrasts, frames = locate_images(protocol, scan)
     for contrast, frame in product(contrasts, set(frames)):
         volume = segmented_volume(scan, segmentation, contrast, frame)
-        faded = volume.faded(*fading)
+        faded = volume.fade(*fading)
         gains = np.divide(faded, volume.images, np.ones_like(faded), where=volume.images > 0)
         for planes, gain in zip(torch.from_numpy(kspace[:, contrast, frame]), gains, strict=True):
             images = to_image(planes)

@@ -82,7 +82,7 @@ def _image_volume(
     has_final_contrast: bool,
     seed: int | None,
 ) -> Tensor:
-    """Return the scanner's magnitudes (its slices, *matrix) of a source's (slices, rows, columns)."""
+    """Return the scanner's magnitudes (its slices, *matrix) from the source's volume."""
     scanner = protocol.scanner
     images = image_formation.regridded(volume, stack, protocol.matrix, scanner.slice_edge)
     if not volume.max() > 0:
@@ -122,6 +122,6 @@ def _contrast_from_relaxation(
     unit = abs(
         tissue_signal(stated if stated and stated.tr_ms and stated.te_ms else played, anchor)
     )
-    return image_formation.from_tissues(
+    return image_formation.synthesise_contrast(
         volume, tissues, relaxation, lambda tissue: tissue_signal(played, tissue) / (unit or 1)
     )

@@ -102,7 +102,7 @@ def _convert(scan: Scan, protocol: Protocol, seed: int | None) -> Scan:
     if protocol.scanner.remakes_images:
         with full_precision(torch.device("cpu")):  # A scan may first be needed during training.
             return simulate_low_field(scan, protocol, seed)
-    return protocol.coils.mixed(scan) if protocol.coils and protocol.coils.mixes else scan
+    return protocol.coils.mix(scan) if protocol.coils and protocol.coils.mixes else scan
 
 
 def _locate(scan: Scan, protocol: Protocol, is_converted: bool = False) -> PreparedScan:

@@ -24,7 +24,7 @@ from scantrial.physics.off_resonance import (
     fit_time_segments,
     phase_factors,
 )
-from scantrial.protocol.gradients import Coordinates, Floats
+from scantrial.protocol.gradients import Floats
 from scantrial.protocol.imperfections import TRAINING_REACH
 from scantrial.protocol.protocol import Protocol
 from scantrial.simulation.imperfections import ImperfectionDraw
@@ -58,11 +58,9 @@ def imperfect_samples(
     """
     device, is_cartesian = images.device, positions.ndim == 1
     shape = images.shape[2], images.shape[3]
-    if positions.requires_grad:
-        plan = _time_segments(protocol, positions.detach().cpu().numpy(), shape, approximate)
-    else:  # Every line is read with the same gradient, so one plan serves all masks.
-        one_line = protocol.with_masks([np.zeros(1, int)]) if is_cartesian else protocol
-        plan = _cached_time_segments(one_line, shape, approximate)
+    # Every line is read with the same gradient, so one plan serves all masks.
+    planned = protocol.with_masks([np.zeros(1, int)]) if is_cartesian else protocol
+    plan = _time_segments(planned, shape, approximate)
     phase_maps = to_device(plan.images[None], device)  # (batch, segments, rows, columns)
     gains = phase_factors(np.multiply.outer((heights_mm / 1000) ** 2, plan.cycles_per_m2))
     if draw:
@@ -119,15 +117,8 @@ def _t2_star_decay(protocol: Protocol, r2_star_hz: Tensor, sample_count: int) ->
 
 
 @lru_cache(maxsize=16)
-def _cached_time_segments(
-    protocol: Protocol, shape: tuple[int, int], approximate: bool
-) -> TimeSegments:
-    return _time_segments(protocol, protocol.coordinates(), shape, approximate)
-
-
-def _time_segments(
-    protocol: Protocol, coordinates: Coordinates, shape: tuple[int, int], approximate: bool
-) -> TimeSegments:
+def _time_segments(protocol: Protocol, shape: tuple[int, int], approximate: bool) -> TimeSegments:
+    coordinates = protocol.coordinates()
     readout, stated = protocol.readout, protocol.imperfections
     time_s, fov_m = _time_from_echo_s(protocol, len(coordinates)), np.divide(readout.fov_mm, 1000)
     if protocol.sequence.family == "gradient-echo":  # Nothing has refocused the magnet's phase.

@@ -1,4 +1,4 @@
-"""What only a long training on a GPU earns back: compiled blocks, and timed convolutions."""
+"""torch.compile and cuDNN's benchmark mode, whose start-up only a long GPU training repays."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,21 +16,20 @@ BLOCKS = (resnet.ResidualBlock, transformer.TransformerBlock)
 
 @contextmanager
 def tuned_kernels(network: nn.Module, steps: int) -> Iterator[None]:
-    """For a training of so many steps. Batch norms that processes share are not compiled."""
+    """Speed up a training of this many steps, if it is long enough to gain."""
     with ExitStack() as stack:
         if best_device().type == "cuda" and steps >= MIN_STEPS:
-            stack.callback(
-                setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark
-            )
-            torch.backends.cudnn.benchmark = True
-            if world_size() == 1:
+            cudnn = torch.backends.cudnn
+            stack.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
+            cudnn.benchmark = True
+            if world_size() == 1:  # Batch norms that processes share are not compiled.
                 stack.enter_context(compiled(network))
         yield
 
 
 @contextmanager
 def compiled(network: nn.Module, backend: str = "inductor") -> Iterator[None]:
-    """Only the repeated blocks: they are real-valued, and their shapes stay as masks change."""
+    """Compile the repeated blocks, which are real-valued and keep their shapes as masks change."""
     from torch._dynamo import config
 
     with ExitStack() as stack:

@@ -11,19 +11,19 @@ from torch import Tensor, nn
 from scantrial.device import has_bfloat16
 from scantrial.networks.transformer import TransformerBlock
 
-RATE = 3.75  # times AdamW's, which trains the other parameters
+RATE = 3.75  # Muon's learning rate over that of AdamW, which trains the other parameters
 _MOMENTUM = 0.95
 
 
 def hidden_weights(network: nn.Module) -> list[Tensor]:
-    """Those of 3 x 3 convolutions and transformer blocks: not the first layer's or the last's."""
-    found: list[Tensor] = []
+    """Return the weights that Muon trains: those of 3 x 3 convolutions and transformer blocks."""
+    weights: list[Tensor] = []
     for module in network.modules():
         if isinstance(module, TransformerBlock):
-            found += [own for own in module.parameters() if own.ndim == 2]
+            weights += [parameter for parameter in module.parameters() if parameter.ndim == 2]
         elif isinstance(module, nn.Conv2d) and module.kernel_size == (3, 3):
-            found.append(module.weight)
-    return found
+            weights.append(module.weight)
+    return weights
 
 
 class Muon(torch.optim.Optimizer):
@@ -33,11 +33,11 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> None:  # type: ignore[override]
         (group,) = self.param_groups
-        alike: dict[torch.Size, list[Tensor]] = {}
+        by_shape: dict[torch.Size, list[Tensor]] = {}
         for weight in group["params"]:
             if weight.grad is not None:
-                alike.setdefault(weight.shape, []).append(weight)
-        for weights in alike.values():  # those of one shape share each product
+                by_shape.setdefault(weight.shape, []).append(weight)
+        for weights in by_shape.values():  # Weights of one shape are batched.
             steps = orthogonal(torch.stack([self._direction(weight) for weight in weights]))
             rate = group["lr"] * max(steps.shape[1] / steps.shape[2], 1) ** 0.5
             for weight, step in zip(weights, steps, strict=True):
@@ -45,7 +45,7 @@ class Muon(torch.optim.Optimizer):
                 rows.sub_(step.reshape(rows.shape), alpha=rate)
 
     def _direction(self, weight: Tensor) -> Tensor:
-        """Nesterov's, as a matrix."""
+        """Update the momentum, and return the Nesterov direction as (outputs, inputs)."""
         assert weight.grad is not None
         if not self.state[weight]:
             self.state[weight]["momentum"] = torch.zeros_like(weight)
@@ -54,14 +54,17 @@ class Muon(torch.optim.Optimizer):
 
 
 def orthogonal(matrices: Tensor) -> Tensor:
-    """(count, rows, columns) with their singular values near 1, by five Newton-Schulz steps."""
+    """Return (count, rows, columns) matrices with their singular values moved near to 1.
+
+    It takes five Newton-Schulz steps, X <- a X + (b G + c G^2) X with G = X X^T.
+    """
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonal(matrices.mT).mT
-    found = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)
-    found = found.bfloat16() if has_bfloat16() else found
+    a, b, c = 3.4445, -4.775, 2.0315
+    matrices = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)
+    matrices = matrices.bfloat16() if has_bfloat16() else matrices
     for _ in range(5):
-        gram = found @ found.mT
-        found = found.baddbmm(
-            gram.baddbmm(gram, gram, beta=-4.775, alpha=2.0315), found, beta=3.4445
-        )
-    return found
+        gram = matrices @ matrices.mT
+        polynomial = gram.baddbmm(gram, gram, beta=b, alpha=c)
+        matrices = matrices.baddbmm(polynomial, matrices, beta=a)
+    return matrices

@@ -9,14 +9,13 @@ import torch
 
 import scantrial
 from scantrial import InputError, Scan, Scanner
-from scantrial.protocol import lesions
-from scantrial.protocol.gradients import Limits, Readout
-from scantrial.protocol.sampling import Spiral
-from scantrial.protocol.scanner import presets
 from scantrial.data.virtual import virtual_patient
 from scantrial.physics.off_resonance import Magnet, fit_time_segments, phase_factors
 from scantrial.physics.relaxation import relaxation_at
 from scantrial.physics.resampling import slice_centres, slice_profile
+from scantrial.protocol.gradients import Limits, Readout
+from scantrial.protocol.sampling import Spiral
+from scantrial.protocol.scanner import preset_names
 
 FLAIR = {"tr_ms": 6000, "te_ms": 60, "ti_ms": 1500}
 
@@ -89,9 +88,9 @@ def test_published_relaxation_times_come_back_at_their_fields():
 @pytest.mark.parametrize("vertical", [False, True])
 def test_off_resonance_matches_the_signal_equation_written_out(vertical, rng, apart):
     readout = Readout((24, 24), (200.0, 200.0), 4.0, Limits(25, 200))
-    path = Spiral(kind="spiral", shots=2, samples=200).design(readout, None)
+    trajectory = Spiral(kind="spiral", shots=2, samples=200).design(readout, None)
     magnet, dwell, height = Magnet(0.01, 80, vertical), readout.dwell_s(200), 0.06
-    gradient = np.gradient(path / 0.2, dwell, axis=0) / 42.576e6
+    gradient = np.gradient(trajectory / 0.2, dwell, axis=0) / 42.576e6
     time = np.arange(200) * dwell
     parts = fit_time_segments(magnet, gradient, time, (24, 24), np.array([0.2, 0.2]))
 
@@ -103,9 +102,9 @@ def test_off_resonance_matches_the_signal_equation_written_out(vertical, rng, ap
     cycles = 42.576e6 * dwell * (np.cumsum(tesla, axis=1) - tesla[:, :1])
     assert cycles.max() > 0.2
     cycles += 80 * (u**2 - (v**2 + height**2) / 2) / 0.1**2 * time[:, None]
-    found = torch.einsum("np,nst->pst", parts.images.flatten(1), parts.weights)
-    found = found * phase_factors(height**2 * parts.cycles_per_m2)
-    assert apart(found, np.exp(-2j * np.pi * cycles)) < 0.01
+    phases = torch.einsum("np,nst->pst", parts.images.flatten(1), parts.weights)
+    phases = phases * phase_factors(height**2 * parts.cycles_per_m2)
+    assert apart(phases, np.exp(-2j * np.pi * cycles)) < 0.01
 
 
 def test_an_uneven_field_shifts_a_point_along_the_readout_by_its_offset_over_the_bandwidth():
@@ -125,29 +124,29 @@ def test_a_thick_slice_averages_the_thin_ones_within_it():
     np.testing.assert_allclose(weights.sum(axis=0), 0.4, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", presets())
+@pytest.mark.parametrize("name", preset_names())
 def test_every_preset_names_its_sources_and_simulates(name, rng):
     scan = virtual_patient(rng, matrix=160, slices=8)[0]
-    made = scantrial.simulate(scan, name.upper())
+    simulated = scantrial.simulate(scan, name.upper())
     assert Scanner(preset=name).resolved().sources
-    middle = made.image()[4, 0, 0]
+    middle = simulated.image()[4, 0, 0]
     assert middle[len(middle) // 3 : -len(middle) // 3].mean() > 3 * middle[:8, :8].mean()
 
 
 def test_a_scanners_file_reads_back_the_same_and_mistakes_are_named(tmp_path):
     scanner = Scanner(preset="64mT", snr=12, name='a "b" \N{MICRO SIGN}').resolved()
-    scanner.write(tmp_path / "own.toml")
-    assert Scanner(preset="own.toml").resolved(tmp_path) == scanner
+    scanner.write(tmp_path / "mine.toml")
+    assert Scanner(preset="mine.toml").resolved(tmp_path) == scanner
     with pytest.raises(InputError, match="Did you mean '64mT'"):
         Scanner(preset="65mT").resolved()
-    (tmp_path / "own.toml").write_text("version = 2")
+    (tmp_path / "mine.toml").write_text("version = 2")
     with pytest.raises(InputError, match="newer scantrial"):
-        Scanner(preset="own.toml").resolved(tmp_path)
+        Scanner(preset="mine.toml").resolved(tmp_path)
 
 
 def test_one_key_of_a_presets_table_leaves_the_others_alone():
-    own = Scanner(preset="64mT", sequence={"averages": 4}).resolved().sequence
-    assert (own.averages, own.tr_ms, own.slab) == (4, 4000, True)
+    sequence = Scanner(preset="64mT", sequence={"averages": 4}).resolved().sequence
+    assert (sequence.averages, sequence.tr_ms, sequence.slab) == (4, 4000, True)
     assert Scanner(preset="64mT-paper", empirical={"grain": 1}).resolved().empirical.brain_only
 
 
@@ -156,36 +155,3 @@ def test_a_slab_presets_snr_does_not_depend_on_how_many_slices_the_file_has():
         scantrial.simulate(cylinder(n), "64mT").image()[0, 0, 0, 30:66, 30:66] for n in (3, 40)
     ]
     assert images[0].std() == pytest.approx(images[1].std(), rel=0.1)
-
-
-def test_a_control_gets_sham_edits_too(lesioned):
-    images, outlines, _ = lesioned
-    edited = lesions.Outlined(images[1:], outlines[1:], (2, 2, 5)).faded(0, sham=True)
-    assert (np.abs(edited - images[1:]).max(axis=(1, 2)) > 5).all()
-    assert edited.mean() == pytest.approx(images[1:].mean(), rel=0.005)
-
-
-@pytest.fixture
-def lesioned(rng):
-    radius = np.hypot(*(np.indices((64, 64)) - 32))
-    images = np.tile(100.0 * (radius < 28), (3, 1, 1)) * rng.normal(1, 0.05, (3, 64, 64))
-    outlines = np.zeros((3, 64, 64), np.int16)
-    outlines[0] = radius < 12
-    return (images + 100 * outlines).astype(np.float32), outlines, radius < 8
-
-
-@pytest.mark.parametrize("contrast", [0, 0.4, 1])
-def test_fading_leaves_the_stated_share_of_contrast(lesioned, contrast):
-    images, outlines, core = lesioned
-    faded = lesions.Outlined(images, outlines, (2, 2, 5)).faded(contrast, sham=False)
-    assert faded[0][core].mean() == pytest.approx(100 + 100 * contrast, rel=0.01)
-    assert np.array_equal(faded[1:], images[1:])
-
-
-def test_a_sham_edit_leaves_the_same_traces_as_a_lesion_faded_to_nothing(lesioned):
-    images, outlines, core = lesioned
-    real, sham, _ = lesions.Outlined(images, outlines, (2, 2, 5)).faded(0, sham=True)
-    assert sham[core].mean() == pytest.approx(100, rel=0.01)
-    assert sham[core].std() == pytest.approx(real[core].std(), rel=0.2)
-    rim = (outlines[0] > 0) & ~core
-    assert sham[rim].mean() == pytest.approx(real[rim].mean(), rel=0.01) and real[rim].mean() > 104

@@ -5,9 +5,9 @@ from pydantic import TypeAdapter
 
 from scantrial import InputError
 from scantrial.protocol.gradients import Limits, Readout
-from scantrial.training.splines import Rotations, Splines
 from scantrial.protocol.sampling import Sampling, Spiral
 from scantrial.protocol.trajectories import coordinates_table
+from scantrial.training.splines import Rotations, Splines
 
 PAPER = Readout((320, 320), (220.0, 220.0), 5.0, Limits(50, 150))
 WEAK = Readout((128, 100), (220.0, 180.0), 5.0, Limits(25, 22))
@@ -59,10 +59,12 @@ def test_any_learned_shape_is_brought_strictly_within_the_limits(readout, roughn
     with torch.no_grad():
         splines.values += torch.from_numpy(rng.normal(0, roughness, splines.values.shape))
     before = splines().detach()
-    path = splines.playable()
-    assert (np.abs(path) <= readout.edge).all() and readout.load(path).max() <= 1
-    assert (np.divide(peaks(path, readout), readout.limits) < 1.005).all()
-    assert np.abs(path - before.numpy()).mean() < 1.1 * roughness  # it bends; it does not shrink
+    trajectory = splines.playable()
+    assert (np.abs(trajectory) <= readout.edge).all() and readout.load(trajectory).max() <= 1
+    assert (np.divide(peaks(trajectory, readout), readout.limits) < 1.005).all()
+    assert (
+        np.abs(trajectory - before.numpy()).mean() < 1.1 * roughness
+    )  # it bends; it does not shrink
 
 
 def test_the_penalty_is_zero_within_the_limits_and_grows_past_them():
@@ -70,7 +72,7 @@ def test_the_penalty_is_zero_within_the_limits_and_grows_past_them():
     needed = peaks(start, PAPER)[0]
     for limit, expected in ((1.1 * needed, 0), (needed / 2, 1)):
         readout = Readout(PAPER.matrix, PAPER.fov_mm, 5.0, Limits(limit, 150))
-        excess = Splines(start, readout).excess(torch.from_numpy(start), share=1)
+        excess = Splines(start, readout).excess(torch.from_numpy(start), fraction=1)
         assert float(excess) == pytest.approx(expected, abs=1e-6)
 
 
@@ -88,13 +90,13 @@ def test_a_path_too_fast_for_the_scanner_is_refused_with_what_it_needs():
 
 
 def test_coordinates_read_the_same_from_an_array_and_a_shuffled_table(tmp_path):
-    path = designed(WEAK, kind="spiral", shots=3)
-    np.save(tmp_path / "k.npy", path.swapaxes(0, 1))
-    table = coordinates_table(path).sample(frac=1, random_state=0).rename(columns=str.upper)
+    trajectory = designed(WEAK, kind="spiral", shots=3)
+    np.save(tmp_path / "k.npy", trajectory.swapaxes(0, 1))
+    table = coordinates_table(trajectory).sample(frac=1, random_state=0).rename(columns=str.upper)
     table.to_csv(tmp_path / "k.csv", sep=";", index=False, float_format="%.6f")
     for name in ("k.npy", "k.csv"):
         np.testing.assert_allclose(
-            designed(WEAK, tmp_path, kind="coordinates", file=name), path, atol=1e-5
+            designed(WEAK, tmp_path, kind="coordinates", file=name), trajectory, atol=1e-5
         )
 
 

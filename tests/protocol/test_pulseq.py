@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from scantrial import InputError
-from scantrial.training.splines import Splines
-from scantrial.protocol.protocol import Acquisition
+from scantrial.protocol.protocol import Protocol
 from scantrial.protocol.pulseq import verify, write_pulseq
 from scantrial.protocol.sampling import Radial, Spiral
+from scantrial.training.splines import Splines
 
 FOV_M = np.array([0.24, 0.2])
 SEQUENCES = {
@@ -21,27 +21,31 @@ SEQUENCES = {
 }
 
 
-def acquisition(sampling, sequence, limits=(30, 60)):
-    grid = Acquisition(
+def protocol_of(sampling, sequence, limits=(30, 60)):
+    protocol = Protocol(
         matrix=(128, 96),
         available=(-48, 47),
-        lines=(-48, -20, -1, 0, 31),
+        lines=[[(-48, -20, -1, 0, 31)]],
         scanner=dict(zip(("gradient_mt_m", "slew_t_m_s"), limits, strict=True)),
         sequence={"fov_mm": tuple(1e3 * FOV_M), "slices": 3, "slice_mm": 4} | sequence,
     )
     if sampling == "spiral":
-        return grid.with_trajectory(Spiral(kind="spiral", shots=4).design(grid.readout, None))
+        return protocol.with_trajectory(
+            Spiral(kind="spiral", shots=4).design(protocol.readout, None)
+        )
     if sampling == "learned":
-        grid = grid.with_trajectory(Radial(kind="radial", shots=4).design(grid.readout, None))
-        splines = Splines(grid.coordinates, grid.readout)
+        protocol = protocol.with_trajectory(
+            Radial(kind="radial", shots=4).design(protocol.readout, None)
+        )
+        splines = Splines(protocol.coordinates(), protocol.readout)
         with torch.no_grad():
             splines.values += torch.from_numpy(np.random.default_rng(0).normal(0, 15, (40, 8)))
-        return grid.with_trajectory(splines.playable())
-    return grid
+        return protocol.with_trajectory(splines.playable())
+    return protocol
 
 
-def written(path, scan):
-    write_pulseq(path, scan.schedule(), list(range(scan.readouts)), 0)
+def written(path, protocol):
+    write_pulseq(path, protocol.schedule(), list(range(protocol.readouts)), 0)
     sequence = pp.Sequence()
     sequence.read(str(path))
     return sequence
@@ -52,21 +56,21 @@ def written(path, scan):
 def test_the_file_plays_the_sampling_within_the_limits_in_the_reported_time(
     sampling, name, tmp_path
 ):
-    scan = acquisition(sampling, SEQUENCES[name])
-    sequence, meant = written(tmp_path / "a.seq", scan), scan.coordinates
+    protocol = protocol_of(sampling, SEQUENCES[name])
+    sequence, expected = written(tmp_path / "a.seq", protocol), protocol.coordinates()
     assert sequence.check_timing()[0]
-    assert sequence.duration()[0] == pytest.approx(scan.cost().scan_time_s, abs=1e-6)
+    assert sequence.duration()[0] == pytest.approx(protocol.timing().scan_time_s, abs=1e-6)
 
     labels = sequence.evaluate_labels(evolution="adc")
-    played = sequence.calculate_kspace()[0].reshape(3, -1, len(meant)).T
-    assert np.abs(played[..., :2] * FOV_M - meant[:, labels["LIN"]]).max() < 0.01
+    played = sequence.calculate_kspace()[0].reshape(3, -1, len(expected)).T
+    assert np.abs(played[..., :2] * FOV_M - expected[:, labels["LIN"]]).max() < 0.01
     assert np.abs(played[..., 2]).max() * 0.004 < 0.01  # the slice is rephased
     counted = set(zip(labels["LIN"], labels["SLC"], labels["AVG"], strict=True))
-    assert len(counted) == played.shape[1] == scan.readouts * 3 * scan.sequence.averages
+    assert len(counted) == played.shape[1] == protocol.readouts * 3 * protocol.sequence.averages
 
     corners = sequence.waveforms()
-    times = np.unique(np.concatenate([own[0] for own in corners]).round(9))
-    tesla = np.array([np.interp(times, *own, left=0, right=0) for own in corners]) / 42.576e6
+    times = np.unique(np.concatenate([axis[0] for axis in corners]).round(9))
+    tesla = np.array([np.interp(times, *axis, left=0, right=0) for axis in corners]) / 42.576e6
     assert np.linalg.norm(tesla, axis=0).max() <= 30e-3
     assert np.linalg.norm(np.diff(tesla) / np.diff(times), axis=0).max() <= 60
 
@@ -74,8 +78,8 @@ def test_the_file_plays_the_sampling_within_the_limits_in_the_reported_time(
 @pytest.mark.parametrize("name", ["gradient echo", "spin echo", "echo train", "flair"])
 def test_te_ti_tr_and_slice_positions_are_as_stated(name, tmp_path):
     stated = SEQUENCES[name]
-    scan = acquisition("lines", stated)
-    sequence = written(tmp_path / "a.seq", scan)
+    protocol = protocol_of("lines", stated)
+    sequence = written(tmp_path / "a.seq", protocol)
     pulses, now, echoes = [], 0, []
     for index in sequence.block_events:
         block = sequence.get_block(index)
@@ -91,8 +95,8 @@ def test_te_ti_tr_and_slice_positions_are_as_stated(name, tmp_path):
     assert {height for _, height, _ in pulses} == {-4, 0, 4}
     for height in (-4, 0, 4):
         excited, inverted = (
-            np.array([time for use, own, time in pulses if (use, own) == (wanted, height)])
-            for wanted in ("excitation", "inversion")
+            np.array([time for use, at, time in pulses if (use, at) == (pulse, height)])
+            for pulse in ("excitation", "inversion")
         )
         np.testing.assert_allclose(np.diff(excited), stated["tr_ms"], atol=1e-3)
         if "ti_ms" in stated:
@@ -102,47 +106,55 @@ def test_te_ti_tr_and_slice_positions_are_as_stated(name, tmp_path):
 @pytest.mark.parametrize("sampling", ["lines", "spiral"])
 def test_a_slab_plays_each_shot_at_each_partition(sampling, tmp_path):
     stated = {"slab": True, "slices": 4, "echo_train": 7, "te_ms": 60, "tr_ms": 900}
-    scan = acquisition(sampling, stated)
-    sequence = written(tmp_path / "a.seq", scan)
+    protocol = protocol_of(sampling, stated)
+    sequence = written(tmp_path / "a.seq", protocol)
     labels = sequence.evaluate_labels(evolution="adc")
-    played = sequence.calculate_kspace()[0].reshape(3, -1, len(scan.coordinates)).T
-    assert np.abs(played[..., :2] * FOV_M - scan.coordinates[:, labels["LIN"]]).max() < 0.01
+    played = sequence.calculate_kspace()[0].reshape(3, -1, len(protocol.coordinates())).T
+    assert np.abs(played[..., :2] * FOV_M - protocol.coordinates()[:, labels["LIN"]]).max() < 0.01
     assert np.abs(played[..., 2] * 0.016 - (labels["PAR"] - 2)).max() < 0.01
-    assert len(set(zip(labels["LIN"], labels["PAR"], strict=True))) == 4 * scan.readouts
+    assert len(set(zip(labels["LIN"], labels["PAR"], strict=True))) == 4 * protocol.readouts
     # Lines share trains, and each shot of a trajectory has its own.
-    trains = 3 if sampling == "lines" else scan.readouts
-    assert sequence.duration()[0] == pytest.approx(trains * 0.9) == scan.cost().scan_time_s
+    trains = 3 if sampling == "lines" else protocol.readouts
+    assert sequence.duration()[0] == pytest.approx(trains * 0.9) == protocol.timing().scan_time_s
 
 
 def test_every_shot_of_a_trajectory_crosses_the_centre_at_te(tmp_path):
-    scan = acquisition("spiral", {"kind": "spin-echo", "echo_train": 8, "te_ms": 60})
-    _, _, excited, _, sampled = written(tmp_path / "a.seq", scan).calculate_kspace()
-    starts = sampled[:: len(scan.coordinates)]
+    protocol = protocol_of("spiral", {"kind": "spin-echo", "echo_train": 8, "te_ms": 60})
+    _, _, excited, _, sampled = written(tmp_path / "a.seq", protocol).calculate_kspace()
+    starts = sampled[:: len(protocol.coordinates())]
     np.testing.assert_allclose(starts - np.array(excited), 0.06, atol=1e-4)
 
 
 def test_scan_time_counts_whole_echo_trains_and_every_pass():
     stated = {"tr_ms": 9000, "echo_train": 4, "averages": 2}
-    cost = acquisition("lines", stated).cost()
+    cost = protocol_of("lines", stated).timing()
     assert (cost.scan_time_s, cost.readout_ms, cost.fraction) == (36, 50, 5 / 96)
-    many = acquisition("lines", stated | {"slices": 200}).cost()
+    many = protocol_of("lines", stated | {"slices": 200}).timing()
     assert (many.passes, many.scan_time_s) == (2, 72)
 
 
 @pytest.mark.parametrize("te_ms", [None, 50, 100])
 def test_echo_time_varies_smoothly_through_the_centre_of_k_space(te_ms):
     stated = {"echo_train": 8, "tr_ms": 600, "slices": 1, "te_ms": te_ms}
-    schedule = acquisition("lines", stated).full.schedule()
-    starts = {e.what: e.start % schedule.tr for e in schedule.events() if isinstance(e.what, int)}
+    schedule = protocol_of("lines", stated).fully_sampled().schedule()
+    starts = {e.block: e.start % schedule.tr for e in schedule.events() if isinstance(e.block, int)}
     echoes = np.unique([starts[shot] for shot in range(96)], return_inverse=True)[1]
     assert np.abs(np.diff(echoes[42:55])).max() <= 1
     assert (echoes[48] == 0) == (te_ms is None)
 
 
+@pytest.mark.parametrize("stated", [*SEQUENCES.values(), {"slab": True, "echo_train": 4}])
+def test_timing_one_line_gives_the_timing_of_all(stated):
+    for protocol in (protocol_of("lines", stated), protocol_of("lines", stated).fully_sampled()):
+        schedule = protocol.schedule()
+        assert schedule.shot_length == len(schedule.waveforms.hz_m)
+        assert schedule.adc_start == schedule.waveforms.adc_start
+
+
 def test_learning_changes_no_timing():
-    learned = acquisition("learned", {})
+    learned = protocol_of("learned", {})
     start = Radial(kind="radial", shots=4).design(learned.readout, None)
-    assert learned.with_trajectory(start).cost() == learned.cost()
+    assert learned.with_trajectory(start).timing() == learned.timing()
 
 
 @pytest.mark.parametrize(
@@ -156,14 +168,16 @@ def test_learning_changes_no_timing():
 )
 def test_a_sequence_that_cannot_be_played_is_refused(stated, message):
     with pytest.raises(InputError, match=message):
-        acquisition("lines", stated).cost()
+        protocol_of("lines", stated).timing()
 
 
 def test_verification_notices_another_trajectory_and_weaker_gradients(tmp_path):
-    scan = acquisition("learned", {})
-    written(tmp_path / "a.seq", scan)
+    protocol = protocol_of("learned", {})
+    written(tmp_path / "a.seq", protocol)
     with pytest.raises(InputError, match="strays"):
-        verify(tmp_path / "a.seq", scan.with_trajectory(0.99 * scan.coordinates).schedule())
-    written(tmp_path / "b.seq", acquisition("lines", {}))
+        verify(
+            tmp_path / "a.seq", protocol.with_trajectory(0.99 * protocol.coordinates()).schedule()
+        )
+    written(tmp_path / "b.seq", protocol_of("lines", {}))
     with pytest.raises(InputError, match="exceeds the gradient limits"):
-        verify(tmp_path / "b.seq", acquisition("lines", {}, limits=(30, 40)).schedule())
+        verify(tmp_path / "b.seq", protocol_of("lines", {}, limits=(30, 40)).schedule())

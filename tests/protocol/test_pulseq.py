@@ -1,5 +1,7 @@
 """The exported file, as pypulseq alone reads it."""
 
+from functools import cache
+
 import numpy as np
 import pypulseq as pp
 import pytest
@@ -21,6 +23,14 @@ SEQUENCES = {
 }
 
 
+@cache
+def roughened_spokes(readout):
+    splines = Splines(Radial(kind="radial", shots=4).design(readout, None), readout)
+    with torch.no_grad():
+        splines.values += torch.from_numpy(np.random.default_rng(0).normal(0, 15, (40, 8)))
+    return splines.playable()
+
+
 def protocol_of(sampling, sequence, limits=(30, 60)):
     protocol = Protocol(
         matrix=(128, 96),
@@ -37,10 +47,7 @@ def protocol_of(sampling, sequence, limits=(30, 60)):
         protocol = protocol.with_trajectory(
             Radial(kind="radial", shots=4).design(protocol.readout, None)
         )
-        splines = Splines(protocol.coordinates(), protocol.readout)
-        with torch.no_grad():
-            splines.values += torch.from_numpy(np.random.default_rng(0).normal(0, 15, (40, 8)))
-        return protocol.with_trajectory(splines.playable())
+        return protocol.with_trajectory(roughened_spokes(protocol.readout))
     return protocol
 
 

@@ -39,14 +39,14 @@ def test_golden_angle_spokes_are_111_25_degrees_apart():
     np.testing.assert_allclose(np.angle(ends[1:] / ends[:-1], deg=True), 111.246, atol=1e-3)
 
 
-def test_a_spiral_that_can_be_played_in_full_has_nyquists_pitch():
+def test_a_spiral_that_is_feasible_in_full_has_nyquists_pitch():
     arms = designed(PAPER, kind="spiral", shots=8, extent=0.25) @ [1, 1j]
     assert np.abs(arms[-1]) == pytest.approx(40)
     assert np.ptp(np.unwrap(np.angle(arms[1:, 0]))) / (2 * np.pi) == pytest.approx(5, rel=0.01)
 
 
 @pytest.mark.parametrize("readout", [PAPER, WEAK])
-def test_a_spiral_that_cannot_uses_the_gradients_up_to_their_limits(readout):
+def test_a_spiral_that_is_not_uses_the_gradients_up_to_their_limits(readout):
     arms = designed(readout, kind="spiral", shots=2)
     assert 0.9 < max(np.divide(peaks(arms, readout), readout.limits)) <= 1
     assert np.abs(Splines(arms, readout)().detach().numpy() - arms).max() < 0.25
@@ -76,7 +76,7 @@ def test_the_penalty_is_zero_within_the_limits_and_grows_past_them():
         assert float(excess) == pytest.approx(expected, abs=1e-6)
 
 
-def test_learning_angles_only_turns_each_shot():
+def test_learning_angles_only_rotates_each_shot():
     start = designed(PAPER, kind="radial", shots=2)
     rotations = Rotations(start, PAPER)
     with torch.no_grad():
@@ -84,7 +84,7 @@ def test_learning_angles_only_turns_each_shot():
     np.testing.assert_allclose(rotations().detach(), start[:, [1, 1]], atol=1e-4)
 
 
-def test_a_path_too_fast_for_the_scanner_is_refused_with_what_it_needs():
+def test_a_trajectory_too_fast_for_the_scanner_is_refused_with_what_it_needs():
     with pytest.raises(InputError, match=r"needs [\d.]+ mT/m .* gives 25 and 22"):
         WEAK.waveforms(designed(PAPER, kind="spiral", shots=1) * 1.5, cartesian=False)
 

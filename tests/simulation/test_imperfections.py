@@ -66,7 +66,7 @@ def test_samples_match_the_signal_equation_written_out(kind, spiral, apart, meas
     assert apart(measure(scan, perfect).select(0, 0).samples[0, 0], expected) > 0.05
 
 
-def test_a_head_is_turned_about_the_centre_and_then_shifted(apart):
+def test_a_head_is_rotated_about_the_centre_and_then_shifted(apart):
     image = torch.from_numpy(blob(40, 0)).to(torch.complex64)[None, None]
     moved = move_rigidly(image, torch.tensor([[7.0, -11]]), torch.tensor([0.5]), FOV)
     assert apart(moved[0, 0], blob(40 * np.cos(0.5) + 7, 40 * np.sin(0.5) - 11)) < 1e-3
@@ -103,7 +103,7 @@ def test_a_dense_spiral_grids_to_the_image_on_any_grid(apart, measure):
     assert measured.coil_images(2).abs().max() == pytest.approx(scan.image().max(), rel=0.1)
 
 
-def test_a_quick_path_gets_the_noise_of_its_short_dwell(rng, measure):
+def test_a_quick_trajectory_gets_the_noise_of_its_short_dwell(rng, measure):
     scan, protocol = scanning(spiral=True)
     protocol = protocol.model_copy(update={"scanner": Scanner(snr=2)})
     first, second = measure(scan, protocol, [0, 0], rng).select(0, 0).samples

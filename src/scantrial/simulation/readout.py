@@ -39,7 +39,10 @@ def ideal_samples(images: Tensor, positions: Tensor) -> Tensor:
     """
     if positions.ndim == 1:
         return image_to_lines(images, positions)
-    return Encoding.of(images, trajectory=positions).forward(torch.ones_like(images[:, 0]))
+    # The operator passes no gradient to its maps, so each coil's image goes in as a slice.
+    by_coil = images.flatten(0, 1)
+    samples = Encoding.of(torch.ones_like(by_coil[:, None]), trajectory=positions).forward(by_coil)
+    return samples[:, 0].unflatten(0, images.shape[:2])
 
 
 def imperfect_samples(

@@ -264,7 +264,8 @@ class Schedule:
 
     def _time_recovery(self) -> int:
         """Return the time from an inversion's start to its train's. TI runs centre to centre."""
-        inversion, excitation = map(self._selective_pulse, ("inversion", "excitation"))
+        inversion = self._selective_pulse("inversion")
+        excitation = self._selective_pulse("excitation")
         centre_offset = (inversion.length - excitation.length) // 2
         return self._stated_or_shortest("ti_ms", self._slot - centre_offset) + centre_offset
 

@@ -209,15 +209,16 @@ def _degrade(
         for field in fields[1:3]
     )
     real += blurred(images, blur_mm, voxel_mm)
-    if resolution_mm := noise.resolution_mm:
-        real, imaginary = (_low_pass(part, resolution_mm, voxel_mm) for part in (real, imaginary))
+    real, imaginary = (cut_off(part, noise.resolution_mm, voxel_mm) for part in (real, imaginary))
     # As in any magnitude image, the noise in air has a mean. Brain-only images have no air.
     images = real if noise.brain_only else torch.hypot(real, imaginary)
     return images.add_(fields[3], alpha=unit * noise.grain).abs_()
 
 
-def _low_pass(images: Tensor, resolution_mm: tuple[float, float], voxel_mm: Voxel) -> Tensor:
+def cut_off(images: Tensor, resolution_mm: tuple[float, float] | None, voxel_mm: Voxel) -> Tensor:
     """Return the images as if acquired with pixels of this size, and interpolated to `voxel_mm`."""
+    if resolution_mm is None:
+        return images
     axes = zip(images.shape[1:], voxel_mm[:2], resolution_mm, strict=True)
     filters = [
         sinc_matrix(length, length, max(length * pixel_mm / acquired_mm, 1))

@@ -5,9 +5,9 @@ from pydantic import TypeAdapter
 
 from scantrial import InputError
 from scantrial.protocol.gradients import Limits, Readout
-from scantrial.training.splines import Rotations, Splines
 from scantrial.protocol.sampling import Sampling, Spiral
 from scantrial.protocol.trajectories import coordinates_table
+from scantrial.training.splines import Rotations, Splines
 
 PAPER = Readout((320, 320), (220.0, 220.0), 5.0, Limits(50, 150))
 WEAK = Readout((128, 100), (220.0, 180.0), 5.0, Limits(25, 22))
@@ -39,14 +39,14 @@ def test_golden_angle_spokes_are_111_25_degrees_apart():
     np.testing.assert_allclose(np.angle(ends[1:] / ends[:-1], deg=True), 111.246, atol=1e-3)
 
 
-def test_a_spiral_that_can_be_played_in_full_has_nyquists_pitch():
+def test_a_spiral_that_is_feasible_in_full_has_nyquists_pitch():
     arms = designed(PAPER, kind="spiral", shots=8, extent=0.25) @ [1, 1j]
     assert np.abs(arms[-1]) == pytest.approx(40)
     assert np.ptp(np.unwrap(np.angle(arms[1:, 0]))) / (2 * np.pi) == pytest.approx(5, rel=0.01)
 
 
 @pytest.mark.parametrize("readout", [PAPER, WEAK])
-def test_a_spiral_that_cannot_uses_the_gradients_up_to_their_limits(readout):
+def test_a_spiral_that_is_not_uses_the_gradients_up_to_their_limits(readout):
     arms = designed(readout, kind="spiral", shots=2)
     assert 0.9 < max(np.divide(peaks(arms, readout), readout.limits)) <= 1
     assert np.abs(Splines(arms, readout)().detach().numpy() - arms).max() < 0.25
@@ -59,10 +59,12 @@ def test_any_learned_shape_is_brought_strictly_within_the_limits(readout, roughn
     with torch.no_grad():
         splines.values += torch.from_numpy(rng.normal(0, roughness, splines.values.shape))
     before = splines().detach()
-    path = splines.playable()
-    assert (np.abs(path) <= readout.edge).all() and readout.load(path).max() <= 1
-    assert (np.divide(peaks(path, readout), readout.limits) < 1.005).all()
-    assert np.abs(path - before.numpy()).mean() < 1.1 * roughness  # it bends; it does not shrink
+    trajectory = splines.playable()
+    assert (np.abs(trajectory) <= readout.edge).all() and readout.load(trajectory).max() <= 1
+    assert (np.divide(peaks(trajectory, readout), readout.limits) < 1.005).all()
+    assert (
+        np.abs(trajectory - before.numpy()).mean() < 1.1 * roughness
+    )  # it bends; it does not shrink
 
 
 def test_the_penalty_is_zero_within_the_limits_and_grows_past_them():
@@ -70,11 +72,11 @@ def test_the_penalty_is_zero_within_the_limits_and_grows_past_them():
     needed = peaks(start, PAPER)[0]
     for limit, expected in ((1.1 * needed, 0), (needed / 2, 1)):
         readout = Readout(PAPER.matrix, PAPER.fov_mm, 5.0, Limits(limit, 150))
-        excess = Splines(start, readout).excess(torch.from_numpy(start), share=1)
+        excess = Splines(start, readout).excess(torch.from_numpy(start), fraction=1)
         assert float(excess) == pytest.approx(expected, abs=1e-6)
 
 
-def test_learning_angles_only_turns_each_shot():
+def test_learning_angles_only_rotates_each_shot():
     start = designed(PAPER, kind="radial", shots=2)
     rotations = Rotations(start, PAPER)
     with torch.no_grad():
@@ -82,19 +84,19 @@ def test_learning_angles_only_turns_each_shot():
     np.testing.assert_allclose(rotations().detach(), start[:, [1, 1]], atol=1e-4)
 
 
-def test_a_path_too_fast_for_the_scanner_is_refused_with_what_it_needs():
+def test_a_trajectory_too_fast_for_the_scanner_is_refused_with_what_it_needs():
     with pytest.raises(InputError, match=r"needs [\d.]+ mT/m .* gives 25 and 22"):
         WEAK.waveforms(designed(PAPER, kind="spiral", shots=1) * 1.5, cartesian=False)
 
 
 def test_coordinates_read_the_same_from_an_array_and_a_shuffled_table(tmp_path):
-    path = designed(WEAK, kind="spiral", shots=3)
-    np.save(tmp_path / "k.npy", path.swapaxes(0, 1))
-    table = coordinates_table(path).sample(frac=1, random_state=0).rename(columns=str.upper)
+    trajectory = designed(WEAK, kind="spiral", shots=3)
+    np.save(tmp_path / "k.npy", trajectory.swapaxes(0, 1))
+    table = coordinates_table(trajectory).sample(frac=1, random_state=0).rename(columns=str.upper)
     table.to_csv(tmp_path / "k.csv", sep=";", index=False, float_format="%.6f")
     for name in ("k.npy", "k.csv"):
         np.testing.assert_allclose(
-            designed(WEAK, tmp_path, kind="coordinates", file=name), path, atol=1e-5
+            designed(WEAK, tmp_path, kind="coordinates", file=name), trajectory, atol=1e-5
         )
 
 

@@ -6,12 +6,16 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+from typer.testing import CliRunner
 
 import scantrial
+from scantrial.cli import app
 from scantrial.data.formats.writing import write_nifti
-from scantrial.serving.findings import findings_of
+from scantrial.serving.findings import summarise_rows
 from scantrial.serving.sending import send
 from scantrial.serving.server import Server
+from scantrial.simulation.forward import measure_slices
+from scantrial.simulation.preparation import prepare
 
 LINES = range(12, 36)
 
@@ -30,7 +34,7 @@ def assert_same(result, expected):
         assert found[column].tolist() == expected[column].tolist()
 
 
-def assert_declined(answer, cause):
+def assert_abstains(answer, cause):
     result = answer.result
     assert result.status == "cannot assess" and result.rescan and cause in result.reason
     assert [(own.call, own.score) for own in result.findings] == [("cannot assess", None)]
@@ -56,8 +60,8 @@ def test_findings_equal_those_of_predict(models, serving, patient, tmp_path, arm
 
 def test_an_empty_slice_is_not_filled_with_a_simulated_scanners_noise(models, serving, patient):
     model, scan = scantrial.Model.load(models / "lines"), patient()
-    noisy = model.card.acquisition.model_copy(update={"scanner": scantrial.Scanner(snr=20)})
-    model.card.acquisition = noisy
+    noisy = model.card.protocol.model_copy(update={"scanner": scantrial.Scanner(snr=20)})
+    model.card.protocol = noisy
     scan.kspace[0] = 0
     with serving(model) as server:
         calls = [row["call"] for row in send(scan, port=server.port, model=model).result.rows]
@@ -109,7 +113,7 @@ def test_images_are_turned_and_read_as_a_file_of_them_is(models, port, wire, pat
 )
 def test_a_healthy_scan_of_another_protocol_is_never_negative(port, wire, patient, change, cause):
     messages = wire.scan(patient(101, 0), **{"lines": LINES} | change)
-    assert_declined(wire.play(port, messages), cause)
+    assert_abstains(wire.play(port, messages), cause)
 
 
 def test_a_geometry_that_is_a_little_off_is_read_and_noted(port, wire, patient):
@@ -126,7 +130,7 @@ def test_a_scan_with_parts_missing_or_spoilt_is_never_negative(port, wire, patie
     coarse = replace(scan, kspace=scan.kspace[..., 8:40, :], affine=scan.affine * [1.5, 1, 1, 1])
     apart = [wire.readout(scan.kspace[5, 0, 0, :, :, n], n, 5, 300) for n in LINES]
     assert wire.play(port, messages).result.findings[0].call == "negative"
-    assert_declined(wire.play(port, messages, close=False), "ended before the scan did")
+    assert_abstains(wire.play(port, messages, close=False), "ended before the scan did")
     for spoilt, cause in [
         (messages[:-1], "lack readouts"),
         (messages[:-24] + apart, "even, parallel stack"),
@@ -137,13 +141,14 @@ def test_a_scan_with_parts_missing_or_spoilt_is_never_negative(port, wire, patie
         (wire.scan(coarse, LINES), "32 along the readout"),
         (wire.scan(replace(scan, kspace=0 * scan.kspace), LINES), ""),
     ]:
-        assert_declined(wire.play(port, spoilt), cause)
+        assert_abstains(wire.play(port, spoilt), cause)
 
 
 def test_a_trajectory_must_be_the_models_in_whatever_units(models, serving, wire, patient):
     model, scan = scantrial.Model.load(models / "spokes"), patient(101, 0)
-    acquisition, thick = model.card.acquisition, scan.voxel_mm[2]
-    samples = acquisition.measure([(scan, index) for index in range(6)]).samples.numpy()
+    protocol, thick = model.card.protocol, scan.voxel_mm[2]
+    measurement, _ = measure_slices(prepare(scan, protocol).slices(), protocol)
+    samples = measurement.samples[:, 0, 0].numpy()  # (slices, coils, readout, shots)
 
     def along(path):
         return wire.scan(scan, []) + [
@@ -152,13 +157,13 @@ def test_a_trajectory_must_be_the_models_in_whatever_units(models, serving, wire
         ]
 
     with serving(model) as server:
-        per_metre = acquisition.coordinates / (acquisition.sequence.fov_mm[0] / 1000)
+        per_metre = protocol.coordinates() / (protocol.sequence.fov_mm[0] / 1000)
         assert_same(wire.play(server.port, along(per_metre)).result, model.predict(scan))
-        for other in (along(acquisition.coordinates[..., ::-1]), wire.scan(scan)):
-            assert_declined(wire.play(server.port, other), "not acquired along the 24 shots")
+        for other in (along(protocol.coordinates()[..., ::-1]), wire.scan(scan)):
+            assert_abstains(wire.play(server.port, other), "not acquired along the 24 shots")
 
 
-def test_a_cines_phases_give_its_numbers_classes_and_outlines(serving, wire, tmp_path):
+def test_a_cines_phases_give_its_numbers_classes_and_segmentation(serving, wire, tmp_path):
     size = {"matrix": 32, "slices": 2, "frames": 4}
     cohort = scantrial.virtual_hearts(tmp_path / "hearts", patients=20, **size)
     study = scantrial.Study(
@@ -171,7 +176,7 @@ def test_a_cines_phases_give_its_numbers_classes_and_outlines(serving, wire, tmp
     run = scantrial.run(study, cohort, tmp_path / "run")
     model = scantrial.Model.load(run.folder / "models" / "short")
     scan = cohort.scan(0)
-    rows, outlines = model.answer(scan)
+    rows, segmentation = model.answer(scan)
     with serving(model) as server:
         sent = send(scan, port=server.port, model=model).result
         answer = wire.play(server.port, wire.scan(scan))
@@ -184,8 +189,10 @@ def test_a_cines_phases_give_its_numbers_classes_and_outlines(serving, wire, tmp
         f"group: {rows['call'][1]}",
         f"left_ventricle: {rows['volume_ml'].max():.1f} ml",
     ]
-    returned = np.reshape([own.pixels.T for own in answer.series[4]], outlines.shape)
-    assert outlines.any() and np.array_equal(returned, outlines) and len(answer.series[3]) == 8
+    returned = np.reshape([own.pixels.T for own in answer.series[4]], segmentation.shape)
+    assert (
+        segmentation.any() and np.array_equal(returned, segmentation) and len(answer.series[3]) == 8
+    )
     assert answer.series[4][0].meta["ScantrialLabels"] == ["left_ventricle: 3"]
     assert "it has 3 frames" in short.result.reason and 4 not in short.series
     assert {own.answer for own in short.result.findings} == {"cannot assess"}
@@ -197,8 +204,26 @@ def test_slices_are_summed_up_and_clear_no_patient_without_a_threshold_for_one()
         {"slice": n, "target": "lesion", "score": 0.25, "threshold": 0.5, "call": call}
         for n, call in enumerate(calls)
     ] + [{"slice": None, "target": "age", "score": 41.237, "call": None}]
-    assert [(own.answer, own.detail) for own in findings_of(rows)] == [
+    assert [(own.answer, own.detail) for own in summarise_rows(rows)] == [
         ("positive in 3 of 5 slices", "positive in slices 1-2, 4; cannot assess in slice 0"),
         ("41.24", ""),
     ]
-    assert list(map(str, findings_of(rows, 3))) == ["lesion: negative", "age: 41.24"]
+    assert list(map(str, summarise_rows(rows, 3))) == ["lesion: negative", "age: 41.24"]
+
+
+def test_the_predict_command_gives_each_cause_of_an_abstention(models, patient, tmp_path):
+    scan = patient(101, 0)
+    short = replace(scan, kspace=scan.kspace[2:4])
+    scans = {"whole": scan, "short": short, "also-short": short}
+    scans["empty"] = replace(scan, kspace=0 * scan.kspace)
+    for name, content in scans.items():
+        write_nifti(tmp_path / f"{name}.nii", content.image(), content)
+    arguments = ["predict", models / "lines", *tmp_path.glob("*.nii"), "--out", tmp_path / "a.csv"]
+    printed = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stderr
+
+    notes = pd.read_csv(tmp_path / "a.csv").groupby("patient")["note"].first()
+    assert "too short" in notes["short"] and "empty" in notes["empty"] and pd.isna(notes["whole"])
+    assert [line for line in printed.splitlines() if line.startswith("Not fully")] == [
+        f"Not fully assessed (2 scans): {notes['short']}",
+        f"Not fully assessed (1 scan): {notes['empty']}",
+    ]

@@ -13,21 +13,26 @@ from scantrial.quality.model import RULER, SHIPPED, QualityBaseline, QualityMode
 from scantrial.quality.ruler import Ruler
 from scantrial.quality.scoring import score_quality
 from scantrial.report.quality import Reason
-from scantrial.serving.gate import FAILURES, assess_for_model
+from scantrial.serving.gate import RESCAN_ADVICE, assess_for_model
 from scantrial.serving.sending import send
 
 LINES = range(12, 36)
 
 
-def noisy(scan, share):
+def noisy(scan, noise_fraction):
     draws = np.random.default_rng(0).standard_normal((*scan.kspace.shape, 2), np.float32)
-    return replace(scan, kspace=scan.kspace + share * scan.image().max() * draws.view("c8")[..., 0])
+    return replace(
+        scan, kspace=scan.kspace + noise_fraction * scan.image().max() * draws.view("c8")[..., 0]
+    )
 
 
 def test_alone_its_verdict_is_that_of_quality_score(serving, patient, tmp_path):
     with serving() as server:
-        for share, headline in [(0, "Quality: pass"), (0.12, "Rescan: cannot assess")]:
-            scan, path = noisy(patient(matrix=96), share), tmp_path / f"{share}.nii"
+        for noise_fraction, headline in [(0, "Quality: pass"), (0.12, "Rescan: cannot assess")]:
+            scan, path = (
+                noisy(patient(matrix=96), noise_fraction),
+                tmp_path / f"{noise_fraction}.nii",
+            )
             write_nifti(path, scan.image(), scan)
             result, (scored,) = send(path, port=server.port).result, score_quality(path).scans
             assert (result.headline, result.quality.verdict) == (headline, scored.verdict)
@@ -61,7 +66,7 @@ def test_a_short_scan_is_judged_against_its_like_and_if_it_fails_is_never_negati
 
 
 def test_every_reason_to_fail_has_advice():
-    assert set(FAILURES) == set(get_args(Reason))
+    assert set(RESCAN_ADVICE) == set(get_args(Reason))
 
 
 def test_the_operator_is_told_which_artefact_stopped_the_scan(models, serving, wire, patient):
@@ -86,6 +91,6 @@ def test_a_record_with_no_artefact_limits_judges_ghosts_of_a_full_scan_only(mode
     short = card.model_copy(update={"quality": record})
     assessment, notes = assess_for_model(gate, short, aliased)
     assert assessment.artefacts == {} and "were not judged" in notes[0]
-    full = short.model_copy(update={"acquisition": card.acquisition.full})
+    full = short.model_copy(update={"protocol": card.protocol.fully_sampled()})
     assessment, notes = assess_for_model(gate, full, aliased)
     assert (assessment.reason, notes) == ("fold-over", [])

@@ -17,7 +17,7 @@ import pytest
 
 from benchmarks.fastmri_files import fft2
 from scantrial import InputError, read_scan
-from scantrial.serving.facts import scrubbed
+from scantrial.serving.privacy import remove_identifiers
 from scantrial.serving.sending import send
 
 
@@ -209,7 +209,8 @@ def test_a_kill_mid_scan_loses_no_result_and_no_identifier_is_kept(
 
 
 def test_a_name_keeps_all_but_the_patients_details():
-    assert scrubbed("t2_flair_Li tse 23.07.61 3mm\x1b", ["LI^Ann"]) == "t2_flair_… tse … 3mm"
+    name = remove_identifiers("t2_flair_Li tse 23.07.61 3mm\x1b", ["LI^Ann"])
+    assert name == "t2_flair_… tse … 3mm"
 
 
 def test_a_newer_or_damaged_database_is_refused(serving, tmp_path):

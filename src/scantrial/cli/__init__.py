@@ -1,4 +1,7 @@
-"""The command line: parse, call the public API, show."""
+"""The command line. Each command parses its arguments, calls the public API and prints the result.
+
+Nothing heavy is imported at the top of these modules, so that `--help` does not wait for torch.
+"""
 
 import atexit
 import gc
@@ -11,17 +14,18 @@ import typer
 from typer import Option
 
 import scantrial
-from scantrial.cli import models, quality, rating, runs, scanners, scans, serving
+from scantrial.cli import comparison, models, quality, rating, runs, scanners, scans, serving
 
-_COMMANDS: dict[str, list[Callable[..., None]]] = {
-    "Trials": [runs.demo, runs.run, runs.status, runs.compare],
+_COMMANDS_BY_PANEL: dict[str, list[Callable[..., None]]] = {
+    "Trials": [runs.demo, runs.run, runs.status, comparison.compare],
     "Scans and cohorts": [scans.import_, scans.inspect, scans.recon, scans.virtual, scans.hearts],
     "Other scanners": [scanners.simulate],
-    "To the scanner": [models.predict, models.export, serving.serve, serving.send],
+    "Using a model": [models.predict, models.export, serving.serve, serving.send],
 }
+_CTRL_C_EXIT_CODE = 130
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for panel, commands in _COMMANDS.items():
+for panel, commands in _COMMANDS_BY_PANEL.items():
     for command in commands:
         app.command(command.__name__.rstrip("_"), rich_help_panel=panel)(command)
 app.add_typer(scanners.app, name="scanner", rich_help_panel="Other scanners")
@@ -29,33 +33,34 @@ app.add_typer(quality.app, name="quality", rich_help_panel="Judging images")
 app.add_typer(rating.app, name="rate", rich_help_panel="Judging images")
 
 
-def _version(asked: bool) -> None:
-    if asked:
+def _print_version(is_requested: bool) -> None:
+    if is_requested:
         print(scantrial.__version__)
         raise typer.Exit
 
 
 @app.callback()
-def _scantrial(
+def _parse_global_options(
     version: Annotated[
-        bool, Option("--version", callback=_version, is_eager=True, help="Print the version.")
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
     """How short and how cheap can this MRI scan be and still find the disease?"""
 
 
 def main() -> None:
-    """Run the command line. A user's mistake ends in a message, never a traceback."""
+    """Run the command line. A user's mistake ends in a message, never in a traceback."""
     # Huge pages spare large tensors most of their page faults. Torch reads this when imported.
     if sys.platform == "linux":
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    # Searching all of torch's objects for garbage, as they load and at exit, is a fifth of a start.
+    # Full garbage collections of torch's objects, at import and at exit, take a fifth of the
+    # start-up time. The first line makes them rare, and the second skips the one at exit.
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
     atexit.register(gc.freeze)
     try:
         app(prog_name="scantrial")
     except SystemExit as stop:
-        if stop.code == 130:  # Ctrl-C
+        if stop.code == _CTRL_C_EXIT_CODE:
             print("Stopped. The same command resumes a run or an import.", file=sys.stderr)
         raise
     except scantrial.InputError as error:

@@ -1,32 +1,46 @@
-"""The commands that use a run's models."""
+"""`scantrial predict` and `export`, which use a run's models."""
 
+import sys
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 import scantrial
-from scantrial.cli import show
-from scantrial.cli.options import Force, Json, reads_files
+from scantrial.base.errors import listing
+from scantrial.cli.options import Force, Json, add_read_options
+from scantrial.cli.terminal import format_value, print_json, print_table
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_MAX_PRINTED_NOTES = 10
 
 
-@reads_files
+@add_read_options
 def predict(
     model: Annotated[Path, Argument(help="A model's folder: RUN/models/ARM.")],
     inputs: Annotated[list[Path], Argument(help="Scan files or cohorts.")],
     out: Annotated[Path, Option(help="The CSV file to write.")],
-    masks: Annotated[Path | None, Option(help="Write outlines to this folder, as NIfTI.")] = None,
+    masks: Annotated[
+        Path | None, Option(help="Write the segmentations to this folder, as NIfTI.")
+    ] = None,
     as_acquired: Annotated[
-        bool, Option("--as-acquired", help="Simulate nothing, and require all the model's samples.")
+        bool,
+        Option(
+            "--as-acquired",
+            help="Simulate nothing. Each scan must hold all the samples that the model reads.",
+        ),
     ] = False,
     slices: Annotated[
-        bool, Option("--slices", help="For a finding in patients, score each slice too.")
+        bool, Option("--slices", help="For a patient-level target, score each slice too.")
     ] = False,
     force: Force = False,
     **options: Any,
 ) -> None:
-    """Apply a model to scans. Needs no labels."""
+    """Apply a model to scans, which need no labels."""
     table = scantrial.predict(
         model,
         *inputs,
@@ -38,16 +52,56 @@ def predict(
         progress=True,
         **options,
     )
-    show.predictions(table, out)
+    # A multiclass target has a row for each class, and is counted once.
+    cases = _drop_repeats(table, ["patient", "scan", "slice", "target"])
+    calls = ", ".join(f"{count} {call}" for call, count in cases["call"].value_counts().items())
+    print(f"Wrote {out}: {calls or f'{len(table)} rows'}.")
+    if "note" in table:
+        _print_abstentions(table)
     if "reason" in table:
+        for reason in table["reason"].dropna().unique():
+            print(f"Not assessed: {reason}", file=sys.stderr)
         raise typer.Exit(1)
 
 
 def export(
-    model: Annotated[Path, Argument(help="RUN/models/ARM, or RUN for its frontier's winner.")],
-    out: Annotated[Path, Option(help="A Pulseq .seq, or a .csv of lines or coordinates.")],
+    model: Annotated[
+        Path, Argument(help="RUN/models/ARM, or RUN for the shortest scan that passed.")
+    ],
+    out: Annotated[
+        Path, Option(help="The file to write: a Pulseq .seq, or a .csv of lines or coordinates.")
+    ],
     force: Force = False,
     json: Json = False,
 ) -> None:
-    """Write a model's scan for the scanner, and verify it."""
-    show.exported(scantrial.export(model, out, force=force), out, json)
+    """Write a model's protocol for the scanner, and verify it."""
+    exported = scantrial.export(model, out, force=force)
+    if json:
+        print_json(exported)
+        return
+    print(f"Wrote {out}: {exported.shots} readouts a slice.")
+    if exported.sequence and exported.verified:
+        _print_section("Sequence", exported.sequence)
+        _print_section("Verified on reading it back", exported.verified)
+        print(f"\n{exported.caution}")
+
+
+def _print_section(title: str, values: Mapping[str, object]) -> None:
+    print(f"\n{title}:")
+    print_table([(f"  {name}", format_value(value)) for name, value in values.items()])
+
+
+def _print_abstentions(table: "pd.DataFrame") -> None:
+    """Print each cause of abstention with its number of scans, the commonest first."""
+    scans = _drop_repeats(table.dropna(subset="note"), ["patient", "scan"])
+    lines = [
+        f"Not fully assessed ({count} {'scan' if count == 1 else 'scans'}): {note}"
+        for note, count in scans["note"].value_counts().items()
+    ]
+    print(listing(lines, _MAX_PRINTED_NOTES, "\n"), file=sys.stderr)
+    print("The table's note column gives the cause for each scan.", file=sys.stderr)
+
+
+def _drop_repeats(table: "pd.DataFrame", key_columns: list[str]) -> "pd.DataFrame":
+    """Keep one row for each key. The table need not have all of the columns."""
+    return table.drop_duplicates(table.columns.intersection(key_columns))

@@ -2,31 +2,35 @@
 
 from collections.abc import Callable
 from inspect import Parameter, signature
-from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-Json = Annotated[bool, Option("--json", help="Print only JSON.")]
-Force = Annotated[bool, Option("--force", help="Replace what is already there.")]
-RunFolder = Annotated[Path, Option(help="The run's folder. The same command resumes it.")]
-CohortFolder = Annotated[Path, Option(help="The cohort's folder. The same command resumes it.")]
-UNITS = "cycles/fov, cycles/pixel, rad/m, ..."
-_READ_OPTIONS = {
-    "axes": "An array's axes, as slice,coil,readout,phase.",
-    "domain": "kspace or image.",
-    "part": "A .mat variable, or a DICOM series number.",
-    "trajectory_units": UNITS,
+Json = Annotated[bool, Option("--json", help="Print the result as JSON, and nothing else.")]
+Force = Annotated[bool, Option("--force", help="Replace the output if it already exists.")]
+PageHost = Annotated[
+    str, Option(help="The address to serve the page on. Anyone who can reach it can answer.")
+]
+PagePort = Annotated[int, Option(help="The page's port. 0 takes any free one.")]
+
+TRAJECTORY_UNITS_HELP = "The units of a trajectory, such as cycles/fov, cycles/pixel or rad/m."
+_READ_OPTION_HELP = {
+    "axes": "An array's axes in order, such as slice,coil,readout,phase.",
+    "domain": "What an array holds: kspace or image.",
+    "part": "The variable of a .mat file, or the series number in a DICOM folder.",
+    "trajectory_units": TRAJECTORY_UNITS_HELP,
 }
 
 
-def reads_files(command: Callable[..., None]) -> Callable[..., None]:
-    """Spell out a command's `**options` as `ReadOptions`, for typer to offer."""
+def add_read_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Replace `**options` in a command's signature by the keys of `ReadOptions`, for typer."""
     *parameters, _ = signature(command).parameters.values()
-    for name, words in _READ_OPTIONS.items():
-        option = Option(help=words, rich_help_panel="Only where a file is ambiguous")
-        kind = Annotated[str | None, option]
-        parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=kind))
+    for name, help_text in _READ_OPTION_HELP.items():
+        option = Option(help=help_text, rich_help_panel="Needed only if a file is ambiguous")
+        annotation = Annotated[str | None, option]
+        parameters.append(
+            Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+        )
     command.__signature__ = signature(command).replace(parameters=parameters)  # type: ignore[attr-defined]
-    command.__annotations__ = {own.name: own.annotation for own in parameters}
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return command

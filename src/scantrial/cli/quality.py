@@ -9,9 +9,8 @@ import typer
 from typer import Argument, Option
 
 import scantrial
-from scantrial.cli import show
-from scantrial.cli.options import Force, Json, reads_files
-from scantrial.cli.rating import Host, Port, serving
+from scantrial.cli.options import Force, Json, PageHost, PagePort, add_read_options
+from scantrial.cli.terminal import print_json, print_page_address, print_table, stop_on_ctrl_c
 
 if TYPE_CHECKING:
     from scantrial.report.quality import QualityReport
@@ -27,23 +26,23 @@ ModelFolder = Annotated[
 RulerFolder = Annotated[
     Path | None, Option(help="A ruler from `quality ruler`, in place of the model's own.")
 ]
-Seed = Annotated[int, Option(help="Decides the slices and the noise.")]
+Seed = Annotated[int, Option(help="The random seed of the slices and the noise.")]
 
 
 @app.command()
-@reads_files
+@add_read_options
 def score(
-    paths: Annotated[list[Path], Argument(help="Scans' files, folders or cohorts.")],
+    paths: Annotated[list[Path], Argument(help="Scan files, folders of them, or cohorts.")],
     model: ModelFolder = None,
     ruler: RulerFolder = None,
     out: Annotated[
-        Path | None, Option(help="A sortable .html page, or a .png of one scan's plots.")
+        Path | None, Option(help="Write a sortable .html page, or a .png of one scan's plots.")
     ] = None,
     force: Force = False,
     json: Json = False,
     **options: Any,
 ) -> None:
-    """Give each scan and slice pass, moderate or fail, with the reason."""
+    """Judge each scan and slice as pass, moderate or fail, and give the reason."""
     report = scantrial.score_quality(
         paths, model=model, ruler=ruler, out=out, force=force, progress=True, **options
     )
@@ -65,19 +64,21 @@ def score(
 @app.command()
 def label(
     cohort: CohortFolder,
-    out: Annotated[Path, Option(help="The labels' folder. Run the same command again to resume.")],
+    out: Annotated[
+        Path, Option(help="The folder to write the labels to. The same command resumes.")
+    ],
     sets: Annotated[int, Option(help="How many slices to show.")] = 100,
     ruler: Annotated[
         Path | None,
         Option(help="Ask raters to match single images to this ruler, to test a model."),
     ] = None,
     seed: Seed = 0,
-    force: Annotated[bool, Option("--force", help="Allow a folder with other files.")] = False,
-    host: Host = "127.0.0.1",
-    port: Port = 8765,
+    force: Annotated[bool, Option("--force", help="Allow --out to hold other files.")] = False,
+    host: PageHost = "127.0.0.1",
+    port: PagePort = 8765,
 ) -> None:
     """Serve a page that shows five versions of a slice, and asks for the least acceptable."""
-    with serving() as ready:
+    with stop_on_ctrl_c():
         scantrial.label_quality(
             cohort,
             out,
@@ -87,7 +88,7 @@ def label(
             force=force,
             host=host,
             port=port,
-            ready=ready,
+            ready=print_page_address,
         )
 
 
@@ -124,10 +125,10 @@ def train(
 
 
 @app.command()
-@reads_files
+@add_read_options
 def ruler(
     path: Annotated[Path, Argument(help="A clean scan of the kind to be judged.")],
-    out: Annotated[Path, Option(help="The ruler's folder.")],
+    out: Annotated[Path, Option(help="The folder to write the ruler to.")],
     slice_index: Annotated[
         int | None, Option("--slice", help="The slice to use, from 0. By default, the middle one.")
     ] = None,
@@ -140,7 +141,7 @@ def ruler(
         path, out, slice_index=slice_index, pass_level=pass_level, force=force, **options
     )
     snrs_db = [f"{snr_db:.1f}" for snr_db in new_ruler.snr_db]
-    show.columns([("level", *range(len(snrs_db))), ("SNR, dB", *snrs_db)])
+    print_table([("level", *range(len(snrs_db))), ("SNR, dB", *snrs_db)])
     print(f"\nWrote {out}. The least acceptable level is {new_ruler.pass_level}.")
     print(f"To pick it by eye: scantrial quality mark {out}")
 
@@ -151,15 +152,15 @@ def mark(
     level: Annotated[
         int | None, Option(help="Set this level, 1 to 7, without serving a page.")
     ] = None,
-    host: Host = "127.0.0.1",
-    port: Port = 8765,
+    host: PageHost = "127.0.0.1",
+    port: PagePort = 8765,
 ) -> None:
     """Serve a page on which to pick a ruler's least acceptable level."""
     if level is None:
         from scantrial.rating.quality import pick_pass_level
 
-        with serving() as ready:
-            pick_pass_level(ruler, host=host, port=port, ready=ready)
+        with stop_on_ctrl_c():
+            pick_pass_level(ruler, host=host, port=port, ready=print_page_address)
     else:
         from scantrial.quality.ruler import set_pass_level
 
@@ -172,7 +173,7 @@ def agreement(
     labels: Annotated[Path, Option(help="A folder from `quality label`.")],
     model: ModelFolder = None,
     ruler: RulerFolder = None,
-    out: Annotated[Path | None, Option(help="A .html page, with confusion matrices.")] = None,
+    out: Annotated[Path | None, Option(help="Write a .html page with confusion matrices.")] = None,
     force: Force = False,
     json: Json = False,
 ) -> None:
@@ -181,13 +182,13 @@ def agreement(
         cohort, labels, model=model, ruler=ruler, out=out, force=force
     )
     if json:
-        print(result.model_dump_json(indent=1))
+        print_json(result)
         return
     rows = [
         (pair.first, pair.second, pair.cases, f"{pair.accuracy:.1%}", f"{pair.class_error:.2f}")
         for pair in result.comparisons
     ]
-    show.columns([("judge", "against", "cases", "pass or fail agrees", "class error"), *rows])
+    print_table([("judge", "against", "cases", "pass or fail agrees", "class error"), *rows])
     closing_line = f"Wrote {out}." if out else "For confusion matrices, add --out agreement.html."
     print("", *result.notes, closing_line, sep="\n")
 
@@ -199,7 +200,7 @@ def _print_verdicts(report: "QualityReport") -> None:
         failing = sum(quality.verdict == "fail" for quality in scan.slices)
         figures = [f"{scan.score:.1f}", f"{scan.motion:.2f}", f"{failing} of {len(scan.slices)}"]
         rows.append([scan.file, scan.verdict, scan.reason or "-", *figures])
-    show.columns(rows)
+    print_table(rows)
     for scan in report.scans:
         if scan.artefacts:
             print(f"{scan.file}: {scan.describe_artefacts()}.")

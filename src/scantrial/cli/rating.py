@@ -1,7 +1,5 @@
-"""`scantrial rate`: a blinded reader study."""
+"""The `scantrial rate` commands, which run a blinded reader study."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,37 +7,59 @@ import typer
 from typer import Argument, Option
 
 import scantrial
-from scantrial.cli import show
-from scantrial.cli.options import Json, reads_files
+from scantrial.cli.options import Json, PageHost, PagePort, add_read_options
+from scantrial.cli.terminal import (
+    print_json,
+    print_notes,
+    print_page_address,
+    print_table,
+    stop_on_ctrl_c,
+)
 
 if TYPE_CHECKING:
     from scantrial.rating.reader_study.analysis import Analysis
 
-app = typer.Typer(no_args_is_help=True, help="Have people rate slices, blind to the arm.")
+app = typer.Typer(
+    no_args_is_help=True, help="Run a reader study, in which people rate slices blind to the arm."
+)
 
-Folder = Annotated[Path, Argument(help="A folder made by `rate prepare`.")]
-Host = Annotated[str, Option(help="The address that raters type. Anyone who reaches it can rate.")]
-Port = Annotated[int, Option(help="0 takes any free port.")]
+StudyFolder = Annotated[Path, Argument(help="A reader study's folder, from `rate prepare`.")]
 
 
 @app.command()
-@reads_files
+@add_read_options
 def prepare(
-    out: Annotated[Path, Option(help="The study's folder.")],
-    table: Annotated[Path | None, Argument(help="A CSV of patient, arm and image.")] = None,
-    run: Annotated[Path | None, Option(help="A finished run, whose arms to show.")] = None,
-    cohort: Annotated[Path | None, Option(help="The scans that the run's arms make.")] = None,
-    arm: Annotated[list[str] | None, Option(help="Only this arm of the run. Repeatable.")] = None,
-    patients: Annotated[int | None, Option(help="Draw this many patients, not all.")] = None,
-    slices: Annotated[int, Option(help="Slices of each patient in each arm.")] = 3,
-    seed: Annotated[int, Option(help="Decides the patients, slices and orders.")] = 0,
-    finding: Annotated[str, Option(help="Do you see ... in this image?")] = "white matter lesions",
-    force: Annotated[bool, Option("--force", help="Replace an unanswered study.")] = False,
+    out: Annotated[Path, Option(help="The folder to write the reader study to.")],
+    table: Annotated[
+        Path | None, Argument(help="A CSV file with the columns patient, arm and image.")
+    ] = None,
+    run: Annotated[
+        Path | None, Option(help="A finished run, whose arms' images are to be rated.")
+    ] = None,
+    cohort: Annotated[
+        Path | None, Option(help="The cohort from which the run's arms make their images.")
+    ] = None,
+    arm: Annotated[
+        list[str] | None, Option(help="Show only this arm of the run. May be repeated.")
+    ] = None,
+    patients: Annotated[
+        int | None, Option(help="Draw this many patients. By default, all are used.")
+    ] = None,
+    slices: Annotated[int, Option(help="How many slices of each patient to show in each arm.")] = 3,
+    seed: Annotated[
+        int, Option(help="The random seed of the patients, the slices and their order.")
+    ] = 0,
+    finding: Annotated[
+        str, Option(help="What raters are asked about: 'Do you see ... in this image?'")
+    ] = "white matter lesions",
+    force: Annotated[
+        bool, Option("--force", help="Replace a reader study that has no answers yet.")
+    ] = False,
     json: Json = False,
     **options: Any,
 ) -> None:
     """Draw paired, blinded slices from a table of scans, a run's arms, or both."""
-    made = scantrial.prepare_rating(
+    prepared = scantrial.prepare_rating(
         table,
         out=out,
         run=run,
@@ -54,36 +74,25 @@ def prepare(
         **options,
     )
     if json:
-        print(made.model_dump_json(indent=1))
+        print_json(prepared)
         return
-    show.columns([("arm", "pictures"), *made.arms.items()])
-    _notes(made.notes)
-    print(f"\nWrote {made.pictures} pictures to {out}. Show them with: scantrial rate serve {out}")
+    print_table([("arm", "pictures"), *prepared.arms.items()])
+    print_notes(prepared.notes)
+    print(
+        f"\nWrote {prepared.pictures} pictures to {out}. Show them with: scantrial rate serve {out}"
+    )
 
 
 @app.command()
-def serve(folder: Folder, host: Host = "127.0.0.1", port: Port = 8765) -> None:
-    """Serve the rating page. Each answer is saved at once."""
-    with serving() as ready:
-        scantrial.serve_rating(folder, host=host, port=port, ready=ready)
-
-
-@contextmanager
-def serving() -> Iterator[Callable[[str], None]]:
-    """Gives what announces a page's address, and takes the Ctrl-C that stops its server."""
-
-    def ready(address: str) -> None:
-        print(f"Open {address} in a browser. Ctrl-C stops; no answer is lost.", flush=True)
-
-    try:
-        yield ready
-    except KeyboardInterrupt:
-        print("Stopped. The same command carries on.")
+def serve(folder: StudyFolder, host: PageHost = "127.0.0.1", port: PagePort = 8765) -> None:
+    """Serve the page on which people rate the slices. Each answer is saved at once."""
+    with stop_on_ctrl_c():
+        scantrial.serve_rating(folder, host=host, port=port, ready=print_page_address)
 
 
 @app.command()
 def analyse(
-    folder: Folder,
+    folder: StudyFolder,
     force: Annotated[bool, Option("--force", help="Replace an earlier analysis.")] = False,
     json: Json = False,
 ) -> None:
@@ -92,38 +101,41 @@ def analyse(
 
     analysis = scantrial.analyse_rating(folder, force=force)
     if json:
-        print(analysis.model_dump_json(indent=1))
+        print_json(analysis)
         return
-    _results(analysis)
+    print(analysis.status, end="\n\n")
+    print_table(_tabulate_arms(analysis))
+    if analysis.tests:
+        print()
+        print_table(_tabulate_tests(analysis))
+    print_notes(analysis.notes)
     print(f"\nReport: {folder / REPORT}\nAnswers: {folder / ANSWERS}")
 
 
-def _results(analysis: "Analysis") -> None:
+def _tabulate_arms(analysis: "Analysis") -> list[list[str]]:
     from scantrial.rating.reader_study.key import CONFIDENCE, LESION, QUALITY
 
-    print(analysis.status, end="\n\n")
     rows = [["arm", "lesion seen", "confidence (SD)", "quality (SD); 1 is best"]]
-    for arm, own in analysis.arms.items():
-        scales = (own[CONFIDENCE], own[QUALITY])
-        means = [f"{_number(s.mean, '.2f')} ({_number(s.sd, '.2f')})" for s in scales]
-        rows.append([arm, _number(own[LESION].mean, ".1%"), *means])
-    show.columns(rows)
+    for arm, summaries in analysis.arms.items():
+        scales = [
+            f"{_format_number(summary.mean, '.2f')} ({_format_number(summary.sd, '.2f')})"
+            for summary in (summaries[CONFIDENCE], summaries[QUALITY])
+        ]
+        rows.append([arm, _format_number(summaries[LESION].mean, ".1%"), *scales])
+    return rows
+
+
+def _tabulate_tests(analysis: "Analysis") -> list[list[str]]:
+    from scantrial.rating.reader_study.key import LESION
+
     rows = [["question", "arm", "against", "patients", "difference", "p", "p, corrected"]]
     for test in analysis.tests:
-        difference = _number(test.difference, "+.1%" if test.question == LESION else "+.2f")
-        p_values = [_number(p, ".3g") for p in (test.p_value, test.p_adjusted)]
         question = test.question.replace("_", " ")
+        difference = _format_number(test.difference, "+.1%" if test.question == LESION else "+.2f")
+        p_values = [_format_number(p_value, ".3g") for p_value in (test.p_value, test.p_adjusted)]
         rows.append([question, test.arm, test.against, str(test.patients), difference, *p_values])
-    if analysis.tests:
-        print()
-        show.columns(rows)
-    _notes(analysis.notes)
+    return rows
 
 
-def _number(value: float | None, form: str) -> str:
-    return "-" if value is None else format(value, form)
-
-
-def _notes(notes: list[str]) -> None:
-    for note in notes:
-        print(f"\nNote: {note}")
+def _format_number(value: float | None, spec: str) -> str:
+    return "-" if value is None else format(value, spec)

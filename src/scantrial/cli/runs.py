@@ -1,4 +1,4 @@
-"""The commands for trials: running, following and comparing."""
+"""`scantrial demo`, `run` and `status`, which run a trial and follow its progress."""
 
 from __future__ import annotations
 
@@ -8,160 +8,155 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 import scantrial
-from scantrial.cli import show
-from scantrial.cli.options import Force, Json, RunFolder
+from scantrial.cli.comparison import print_comparison
+from scantrial.cli.options import Force, Json
+from scantrial.cli.terminal import print_json, print_table
 
 if TYPE_CHECKING:
     from scantrial.trial.dry_run import DryRun
+    from scantrial.trial.run import Run
+    from scantrial.trial.status import Status
 
-_WHERE = "Where it runs"
+RunOutput = Annotated[
+    Path, Option(help="The folder to write the run to. The same command resumes a stopped run.")
+]
+
+
+def _resource_option(*names: str, help_text: str) -> object:
+    return Option(*names, help=help_text, rich_help_panel="Where it runs")
 
 
 def demo(
-    out: RunFolder = Path("runs/demo"),
-    heart: Annotated[bool, Option("--heart", help="Measure and outline beating hearts.")] = False,
+    out: RunOutput = Path("runs/demo"),
+    heart: Annotated[
+        bool, Option("--heart", help="Measure and segment cardiac cines, in place of brain scans.")
+    ] = False,
     force: Force = False,
     json: Json = False,
 ) -> None:
     """Run a whole trial on built-in virtual patients, offline."""
-    show.run(scantrial.demo(out, heart=heart, force=force, progress=True), json)
+    _print_run(scantrial.demo(out, heart=heart, force=force, progress=True), json)
 
 
 def run(
     study: Annotated[Path, Argument(help="The study's TOML file.")],
-    cohort: Annotated[Path, Option(help="A folder made by `import`.")],
-    out: RunFolder,
+    cohort: Annotated[Path, Option(help="A cohort's folder, from `scantrial import`.")],
+    out: RunOutput,
     dry_run: Annotated[
-        bool, Option("--dry-run", help="Only check, and estimate time, memory and disk.")
+        bool, Option("--dry-run", help="Only check the study, and estimate time, memory and disk.")
     ] = False,
     force: Force = False,
     json: Json = False,
     jobs: Annotated[
         int | None,
-        Option(help="Fits at once. By default, one for each GPU or core.", rich_help_panel=_WHERE),
+        _resource_option(help_text="How many fits run at once. By default, one per GPU or core."),
     ] = None,
-    threads: Annotated[int, Option(help="Threads for each fit.", rich_help_panel=_WHERE)] = 1,
+    threads: Annotated[int, _resource_option(help_text="How many threads each fit uses.")] = 1,
     devices: Annotated[
-        int, Option(help="GPUs or processes that share each fit.", rich_help_panel=_WHERE)
+        int, _resource_option(help_text="How many GPUs or processes each fit is distributed over.")
     ] = 1,
     slurm: Annotated[
-        bool, Option("--slurm", help="Run the fits as Slurm jobs.", rich_help_panel=_WHERE)
+        bool, _resource_option("--slurm", help_text="Run the fits as Slurm jobs.")
     ] = False,
     sbatch: Annotated[
         list[str] | None,
-        Option(
-            help="An option of sbatch, as in gpus=1. Implies --slurm. May be repeated.",
-            rich_help_panel=_WHERE,
+        _resource_option(
+            help_text="An option for sbatch, such as gpus=1. Implies --slurm. May be repeated."
         ),
     ] = None,
 ) -> None:
     """Run or resume a study, and write its report."""
-    cluster = {key: value for key, _, value in (own.partition("=") for own in sbatch or [])}
-    where: dict[str, Any] = {"jobs": jobs, "threads": threads, "devices": devices}
-    where |= {"slurm": cluster or slurm, "force": force}
+    sbatch_pairs = [assignment.partition("=") for assignment in sbatch or []]
+    sbatch_options = {name: value for name, _, value in sbatch_pairs}
+    options: dict[str, Any] = {
+        "jobs": jobs,
+        "threads": threads,
+        "devices": devices,
+        "slurm": sbatch_options or slurm,
+        "force": force,
+    }
     if dry_run:
-        _show_estimate(scantrial.dry_run(study, cohort, out, **where), json)
+        estimate = scantrial.dry_run(study, cohort, out, **options)
+        if json:
+            print_json(estimate)
+        else:
+            _print_estimate(estimate)
         return
     try:
-        show.run(scantrial.run(study, cohort, out, progress=True, **where), json)
+        _print_run(scantrial.run(study, cohort, out, progress=True, **options), json)
     except scantrial.ArmsFailed as error:
-        show.run(error.run, json)
+        _print_run(error.run, json)  # The other arms still have results.
         raise
 
 
 def status(run: Annotated[Path, Argument(help="The run's folder.")], json: Json = False) -> None:
     """Show how far a run has come."""
+    run_status = scantrial.status(run)
+    if json:
+        print_json(run_status)
+    else:
+        _print_status(run_status, run)
+
+
+def _print_run(finished_run: Run, json: bool) -> None:
+    if json:
+        print_json(finished_run.results)
+        return
+    print_comparison(finished_run.results)
+    print(f"\n{finished_run.results.answer}\n\nReport: {finished_run.report}")
+
+
+def _print_status(run_status: Status, folder: Path) -> None:
     from scantrial.base.progress import duration
 
-    found = scantrial.status(run)
-    if json:
-        print(found.model_dump_json(indent=1))
-        return
-    rows = [
-        [
-            name,
-            arm.state,
-            f"{arm.fits_done} of {arm.fits} fits" if arm.fits else "",
-            _percent(arm.share_done),
-        ]
-        for name, arm in found.arms.items()
-    ]
-    show.columns(rows)
-    said = (
-        line for arm in found.arms.values() for line in ([arm.error] if arm.error else arm.doing)
-    )
-    if lines := list(dict.fromkeys(said)):
-        print("", *lines, sep="\n")
-    left = f", about {duration(found.seconds_left)} left" if found.seconds_left else ""
-    summary = {
-        "running": f"Running: {_percent(found.share_done)} done{left}.",
-        "stopped": f"Stopped at {_percent(found.share_done)}. The same command resumes it.",
-        "failed": "Some arms failed. Put the cause right, and the same command resumes it.",
-        "finished": f"Finished. Report: {run / 'report.html'}",
+    rows, activities = [], []
+    for name, arm in run_status.arms.items():
+        fits = f"{arm.fits_done} of {arm.fits} fits" if arm.fits else ""
+        rows.append([name, arm.state, fits, _format_percent(arm.share_done)])
+        activities += [arm.error] if arm.error else arm.doing
+    if rows:
+        print_table(rows)
+        print()
+    if activities:
+        print(*dict.fromkeys(activities), sep="\n", end="\n\n")  # Arms may share a step.
+
+    percent = _format_percent(run_status.share_done)
+    seconds_left = run_status.seconds_left
+    time_left = f", about {duration(seconds_left)} left" if seconds_left else ""
+    summaries = {
+        "running": f"Running: {percent} done{time_left}.",
+        "stopped": f"Stopped at {percent}. The same command resumes it.",
+        "failed": "Some arms failed. Fix the cause, and the same command resumes the run.",
+        "finished": f"Finished. Report: {folder / 'report.html'}",
     }
-    print("\n" * bool(rows) + summary[found.state])
+    print(summaries[run_status.state])
 
 
-def compare(
-    predictions: Annotated[Path, Argument(help="A CSV of arm, patient, truth and score.")],
-    reference: Annotated[str, Option(help="The arm to compare the others with.")],
-    margin: Annotated[float, Option(help="The loss of AUROC that would not matter.")] = 0.02,
-    small_lesion_mm2: Annotated[float, Option(help="Lesions under this are small.")] = 400,
-    prevalence: Annotated[float | None, Option(help="Give PPV and NPV at this.")] = None,
-    margin_db: Annotated[float, Option(help="The loss of PSNR that would not matter.")] = 1,
-    margin_of: Annotated[
-        list[str] | None,
-        Option(help="TARGET=MARGIN for a number, a class or an outline. May be repeated."),
-    ] = None,
-    in_order: Annotated[
-        list[str] | None,
-        Option(
-            help="Arms to test in a fixed order, longest first, with commas. May be repeated. "
-            "A run's table holds its own order."
-        ),
-    ] = None,
-    json: Json = False,
-) -> None:
-    """Compute the statistics alone, on anyone's predictions."""
-    try:
-        pairs = (own.rpartition("=") for own in margin_of or [])
-        margins = {target.strip(): float(value) for target, _, value in pairs}
-    except ValueError:
-        raise scantrial.InputError("Write --margin-of as in lv_ef_percent=2.5.") from None
-    comparison = scantrial.compare(
-        predictions,
-        reference=reference,
-        margin=margin,
-        small_lesion_mm2=small_lesion_mm2,
-        prevalence=prevalence,
-        margin_db=margin_db,
-        margins=margins,
-        in_order={own: [arm.strip() for arm in own.split(",")] for own in in_order or []},
-    )
-    show.comparison(comparison, json)
-
-
-def _percent(share: float) -> str:
-    return f"{int(100 * share + 1e-6)}%"
-
-
-def _show_estimate(estimate: DryRun, json: bool) -> None:
+def _print_estimate(estimate: DryRun) -> None:
     from scantrial.base.progress import duration
 
-    if json:
-        print(estimate.model_dump_json(indent=1))
-        return
     print(f"The study is valid: {estimate.fits} fits on {estimate.patients} patients.")
-    show.columns([(arm, duration(seconds)) for arm, seconds in estimate.seconds_by_arm.items()])
-    at_once = f", with {estimate.jobs} jobs at once" if estimate.jobs > 1 else ""
-    print(f"About {duration(estimate.seconds)} to go on this {estimate.device.upper()}{at_once}.")
-    each = f", or {_size(estimate.job_memory_gb)} for each job" if estimate.jobs > 1 else ""
+    print_table([(arm, duration(seconds)) for arm, seconds in estimate.seconds_by_arm.items()])
+
+    time = f"About {duration(estimate.seconds)} to go on this {estimate.device.upper()}"
+    memory = f"Memory: {_format_size(estimate.memory_gb)}"
+    if estimate.jobs > 1:
+        time += f", with {estimate.jobs} jobs at once"
+        memory += f", or {_format_size(estimate.job_memory_gb)} for each job"
     if estimate.job_gpu_memory_gb:
-        each += f", and {_size(estimate.job_gpu_memory_gb)} on each job's GPU"
-    print(f"Memory: {_size(estimate.memory_gb)}{each}.")
-    short = " That is not enough." * (estimate.disk_gb > estimate.free_disk_gb)
-    print(f"Disk: {_size(estimate.disk_gb)}, with {_size(estimate.free_disk_gb)} free.{short}")
+        memory += f", and {_format_size(estimate.job_gpu_memory_gb)} on each job's GPU"
+    disk = (
+        f"Disk: {_format_size(estimate.disk_gb)}, with {_format_size(estimate.free_disk_gb)} free"
+    )
+    if estimate.disk_gb > estimate.free_disk_gb:
+        disk += ". That is not enough"
+    print(f"{time}.\n{memory}.\n{disk}.")
 
 
-def _size(gb: float) -> str:
-    return f"{gb:,.1f} GB" if gb >= 1 else f"{1000 * gb:.0f} MB"
+def _format_percent(fraction: float) -> str:
+    """Round down, so that only what is finished reads 100%."""
+    return f"{int(100 * fraction + 1e-6)}%"
+
+
+def _format_size(size_gb: float) -> str:
+    return f"{size_gb:,.1f} GB" if size_gb >= 1 else f"{1000 * size_gb:.0f} MB"

@@ -1,4 +1,4 @@
-"""`scantrial simulate` and `scantrial scanner`."""
+"""`scantrial simulate` and `scanner fit`, which simulate another scanner."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,27 +7,34 @@ import typer
 from typer import Argument, Option
 
 import scantrial
-from scantrial.cli import show
-from scantrial.cli.options import Force, Json, reads_files
+from scantrial.cli.options import Force, Json, add_read_options
+from scantrial.cli.terminal import print_json, print_table
 
-app = typer.Typer(no_args_is_help=True, help="Make a scanner's file.")
+app = typer.Typer(
+    no_args_is_help=True, help="Describe a real scanner, so that it can be simulated."
+)
 
 
-@reads_files
+@add_read_options
 def simulate(
     source: Annotated[Path, Argument(help="A scan's file, a DICOM folder or a cohort.")],
     scanner: Annotated[
-        str, Option(help="64mT, 0.3T, 0.55T, 1.5T, 3T, 64mT-paper, or a scanner's file.")
+        str,
+        Option(help="A preset (64mT, 0.3T, 0.55T, 1.5T, 3T or 64mT-paper), or a scanner's file."),
     ],
-    out: Annotated[Path, Option(help="A .nii.gz, .npy or .png; for a cohort, a folder.")],
-    mask: Annotated[Path | None, Option(help="Outlines to carry along, beside --out.")] = None,
-    seed: Annotated[int, Option(help="Another seed gives other noise.")] = 0,
+    out: Annotated[
+        Path, Option(help="The .nii.gz, .npy or .png file to write, or a folder for a cohort.")
+    ],
+    mask: Annotated[
+        Path | None, Option(help="A segmentation to resample too. It is written beside --out.")
+    ] = None,
+    seed: Annotated[int, Option(help="The random seed of the noise.")] = 0,
     noise: Annotated[bool, Option(help="Add the scanner's noise.")] = True,
     force: Force = False,
     **options: Any,
 ) -> None:
-    """Show a scan or a cohort as another scanner would have."""
-    made = scantrial.simulate(
+    """Simulate how a scan or a cohort would look on another scanner."""
+    simulated = scantrial.simulate(
         source,
         scanner,
         out,
@@ -38,20 +45,44 @@ def simulate(
         progress=True,
         **options,
     )
-    voxel_mm = made.voxel_mm if isinstance(made, scantrial.Scan) else None
-    size = f", with voxels of {' x '.join(f'{mm:.2f}' for mm in voxel_mm)} mm" if voxel_mm else ""
-    print(f"Wrote {out}{size}.")
+    if isinstance(simulated, scantrial.Scan) and simulated.voxel_mm:
+        voxel = " x ".join(f"{size_mm:.2f}" for size_mm in simulated.voxel_mm)
+        print(f"Wrote {out}, with voxels of {voxel} mm.")
+    else:
+        print(f"Wrote {out}.")
 
 
-@app.command("fit")
-def fit_scanner(
-    pairs: Annotated[Path, Argument(help="A CSV of patient, high_field and low_field.")],
-    out: Annotated[Path, Option(help="The .toml to write. A page of checks goes beside it.")],
-    kind: Annotated[str, Option(help="empirical, physical or paper.")] = "empirical",
+@app.command()
+def fit(
+    pairs: Annotated[
+        Path, Argument(help="A CSV file with the columns patient, high_field and low_field.")
+    ],
+    out: Annotated[
+        Path, Option(help="The .toml file to write. A page of checks is written beside it.")
+    ],
+    kind: Annotated[
+        str, Option(help="The kind of simulation to fit: empirical, physical or paper.")
+    ] = "empirical",
     base: Annotated[str | None, Option(help="A preset to take gradients and timing from.")] = None,
     force: Force = False,
     json: Json = False,
 ) -> None:
     """Fit a scanner to scans of the same patients at high and low field."""
-    found = scantrial.fit_scanner(pairs, out, kind=kind, base=base, force=force, progress=True)
-    show.scanner_fit(found, out, json)
+    fitted = scantrial.fit_scanner(pairs, out, kind=kind, base=base, force=force, progress=True)
+    if json:
+        print_json(fitted)
+        return
+    agreement = fitted.agreement
+    entropies = (agreement.entropy_high, agreement.entropy_simulated, agreement.entropy_real)
+    distances_db = (agreement.spectrum_db_high, agreement.spectrum_db_simulated, 0)
+    correlations = (f"{agreement.correlation_of_blur:.3f} blurred", f"{agreement.correlation:.3f}")
+    print("With each patient left out:" if fitted.left_out else "On the one patient fitted:")
+    print_table(
+        [
+            ["", "high field", "simulated", "real"],
+            ["gradient entropy, bits", *(f"{entropy:.2f}" for entropy in entropies)],
+            ["spectrum's distance, dB", *(f"{distance:.1f}" for distance in distances_db)],
+            ["correlation", *correlations, ""],
+        ]
+    )
+    print(f"\nWrote {out}. Check the registration in {fitted.page}.")

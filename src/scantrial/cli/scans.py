@@ -1,25 +1,36 @@
-"""The commands for scans and cohorts."""
+"""The commands that build cohorts, and that inspect and reconstruct scans."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 import scantrial
-from scantrial.cli import show
-from scantrial.cli.options import CohortFolder, Force, Json, reads_files
+from scantrial.cli.options import Force, Json, add_read_options
+from scantrial.cli.terminal import format_value, print_json, print_notes, print_table
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+CohortOutput = Annotated[
+    Path, Option(help="The folder to write the cohort to. The same command resumes if stopped.")
+]
+PatientCount = Annotated[int, Option(min=1, max=100_000, help="How many patients to make.")]
+Matrix = Annotated[int, Option(min=16, max=512, help="The pixels along each side of a slice.")]
+Seed = Annotated[int, Option(min=0, help="The random seed. The same seed gives the same cohort.")]
 
 
-@reads_files
+@add_read_options
 def import_(
     source: Annotated[Path, Argument(help="A CSV manifest, or a folder of scans.")],
-    out: CohortFolder,
+    out: CohortOutput,
     labels: Annotated[
-        list[Path] | None, Option(help="A table of labels: your own, fastMRI+ or PI-RADS.")
+        list[Path] | None,
+        Option(help="A table of labels: your own, fastMRI+ or PI-RADS. May be repeated."),
     ] = None,
     keep_column: Annotated[
         list[str] | None,
-        Option(help="Store this column although it is not plainly a target. Repeatable."),
+        Option(help="Store this column although it is not clearly a target. May be repeated."),
     ] = None,
     force: Force = False,
     json: Json = False,
@@ -35,38 +46,50 @@ def import_(
         progress=True,
         **options,
     )
-    show.contents(scantrial.inspect(out), json)
+    _print_contents(scantrial.inspect(out), json)
 
 
-@reads_files
+@add_read_options
 def inspect(
     path: Annotated[Path, Argument(help="A scan's file, a DICOM folder or a cohort.")],
-    picture: Annotated[Path | None, Option(help="Draw image and k-space to this PNG.")] = None,
+    picture: Annotated[
+        Path | None, Option(help="Draw the image and its k-space to this PNG file.")
+    ] = None,
     force: Force = False,
     json: Json = False,
     **options: Any,
 ) -> None:
-    """Say what is in a file or a cohort."""
-    show.contents(scantrial.inspect(path, picture=picture, force=force, **options), json)
+    """Describe what is in a scan's file or a cohort."""
+    _print_contents(scantrial.inspect(path, picture=picture, force=force, **options), json)
 
 
-@reads_files
+@add_read_options
 def recon(
     path: Annotated[Path, Argument(help="A scan's file, or a DICOM folder.")],
     out: Annotated[Path, Option(help="The image to write: .npy, .nii.gz or .png.")],
     method: Annotated[
-        str, Option(help="rss, espirit, single-coil, cg-sense, qpls, l1-wavelet, or a model.")
+        str,
+        Option(help="rss, espirit, single-coil, cg-sense, qpls, l1-wavelet, or a model's folder."),
     ] = "rss",
     regularisation: Annotated[
-        str | None, Option(help="A solver's weight (0.01), or auto: chosen by the quality score.")
+        str | None,
+        Option(
+            help="A solver's regularisation weight, such as 0.01, or auto to choose it by the "
+            "quality score."
+        ),
     ] = None,
-    iterations: Annotated[int | None, Option(help="A solver's steps.")] = None,
+    iterations: Annotated[int | None, Option(help="How many iterations a solver takes.")] = None,
     as_acquired: Annotated[
-        bool, Option("--as-acquired", help="Skip a model's own acquisition.")
+        bool,
+        Option(
+            "--as-acquired", help="Give a model the scan as it is, without simulating its protocol."
+        ),
     ] = False,
-    maps: Annotated[Path | None, Option(help="Write the coil maps to this .npy.")] = None,
-    whiten: Annotated[bool, Option("--whiten", help="Whiten by the noise scan.")] = False,
-    compress: Annotated[int | None, Option(help="Keep this many virtual coils.")] = None,
+    maps: Annotated[Path | None, Option(help="Write the coil maps to this .npy file.")] = None,
+    whiten: Annotated[
+        bool, Option("--whiten", help="Decorrelate the coils' noise, using the file's noise scan.")
+    ] = False,
+    compress: Annotated[int | None, Option(help="Compress to this many virtual coils.")] = None,
     force: Force = False,
     **options: Any,
 ) -> None:
@@ -89,20 +112,24 @@ def recon(
 
 
 def virtual(
-    out: CohortFolder,
-    patients: Annotated[int, Option(min=1, max=100_000)] = 60,
-    healthy_share: Annotated[float, Option(min=0, max=1)] = 0.25,
-    matrix: Annotated[int, Option(min=16, max=512)] = 96,
-    slices: Annotated[int, Option(min=2, max=256)] = 12,
-    diameter_mm: Annotated[tuple[float, float], Option(min=0.5, help="Least and most.")] = (6, 40),
+    out: CohortOutput,
+    patients: PatientCount = 60,
+    healthy_share: Annotated[
+        float, Option(min=0, max=1, help="The fraction of patients with no lesion.")
+    ] = 0.25,
+    matrix: Matrix = 96,
+    slices: Annotated[int, Option(min=2, max=256, help="How many slices each scan has.")] = 12,
+    diameter_mm: Annotated[
+        tuple[float, float], Option(min=0.5, help="The smallest and the largest lesion diameter.")
+    ] = (6, 40),
     shapes: Annotated[
-        Path | None, Option(help="A folder of lesion masks to take shapes from.")
+        Path | None, Option(help="A folder of lesion masks to take the lesions' shapes from.")
     ] = None,
-    seed: Annotated[int, Option(min=0)] = 0,
+    seed: Seed = 0,
     force: Force = False,
     json: Json = False,
 ) -> None:
-    """Build a cohort of virtual patients."""
+    """Build a cohort of virtual brain scans with lesions."""
     scantrial.virtual_cohort(
         out,
         patients=patients,
@@ -115,20 +142,52 @@ def virtual(
         force=force,
         progress=True,
     )
-    show.contents(scantrial.inspect(out), json)
+    _print_contents(scantrial.inspect(out), json)
 
 
 def hearts(
-    out: CohortFolder,
-    patients: Annotated[int, Option(min=1, max=100_000)] = 60,
-    matrix: Annotated[int, Option(min=16, max=512)] = 64,
-    slices: Annotated[int, Option(min=1, max=32)] = 3,
-    frames: Annotated[int, Option(min=2, max=64)] = 8,
-    seed: Annotated[int, Option(min=0)] = 0,
+    out: CohortOutput,
+    patients: PatientCount = 60,
+    matrix: Matrix = 64,
+    slices: Annotated[int, Option(min=1, max=32, help="How many slices each scan has.")] = 3,
+    frames: Annotated[int, Option(min=2, max=64, help="How many frames each cine has.")] = 8,
+    seed: Seed = 0,
     force: Force = False,
     json: Json = False,
 ) -> None:
-    """Build a cohort of virtual beating hearts."""
+    """Build a cohort of virtual cardiac cines."""
     size = {"patients": patients, "matrix": matrix, "slices": slices, "frames": frames}
     scantrial.virtual_hearts(out, **size, seed=seed, force=force, progress=True)
-    show.contents(scantrial.inspect(out), json)
+    _print_contents(scantrial.inspect(out), json)
+
+
+def _print_contents(contents: "BaseModel", json: bool) -> None:
+    """Print what `scantrial.inspect` says of a scan or a cohort."""
+    if json:
+        print_json(contents)
+        return
+    fields = contents.model_dump()
+    targets = fields.pop("targets", {})
+    skipped = fields.pop("skipped", [])
+    conflicts = fields.pop("conflicts", [])
+    notes = fields.pop("notes", [])
+    print_table(
+        [
+            (name.replace("_", " "), format_value(value))
+            for name, value in fields.items()
+            if value is not None
+        ]
+    )
+    if targets:
+        rows = [[name, *map(format_value, target.values())] for name, target in targets.items()]
+        print()
+        print_table([["target", "kind", "level", "known", "positive"], *rows])
+    if skipped:
+        print(f"\nSkipped {len(skipped)}:")
+        for entry in skipped:
+            print(f"  {entry['source']}: {entry['reason']}")
+    if conflicts:
+        print("\nDifferent patients share files. No study will run until that is corrected:")
+        for conflict in conflicts:
+            print(f"  {conflict}")
+    print_notes(notes)

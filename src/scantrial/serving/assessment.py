@@ -1,125 +1,172 @@
-"""From a scan that has arrived to its result: completeness, match, quality, then findings."""
+"""Turns a received scan into its result: completeness, match to the model, quality, findings."""
 
 import hashlib
 import json
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from safetensors.torch import save
 
 from scantrial.base.errors import InputError
 from scantrial.base.files import digest
 from scantrial.data.formats.pictures import Pictures
 from scantrial.data.scan import Scan
+from scantrial.data.targets import Segmentation
 from scantrial.models.model import Model
 from scantrial.quality.model import QualityModel
 from scantrial.report.quality import Assessment
 from scantrial.serving import completeness, gate
-from scantrial.serving.findings import Finding, findings_of
-from scantrial.serving.intake import Arrival, Intake, unquoted
-from scantrial.serving.limits import Limits
-from scantrial.serving.logs import log_fault
+from scantrial.serving.assembly import ReceivedScan, ScanAssembler, SliceCallback
+from scantrial.serving.findings import Finding, summarise_rows
+from scantrial.serving.limits import ServerLimits
+from scantrial.serving.privacy import log_unexpected_error, redact_parser_errors
 from scantrial.serving.result import Result
 from scantrial.simulation.grids import to_protocol_pixels
 
+_VERSION_LENGTH = 12  # hexadecimal digits of a digest
 
-class Read(NamedTuple):
-    """The images that a model read, its outlines on them, and what each of their labels marks."""
+
+class ModelImages(NamedTuple):
+    """The images that a model read, and its segmentation of them.
+
+    Attributes:
+        segmentation: (slices, frames, rows, columns) labels, if the model segments.
+        legend: the labels of each segmented target, such as "left_ventricle: 3".
+    """
 
     pictures: Pictures
-    outlines: NDArray[Any] | None = None
-    labels: Sequence[str] = ()
+    segmentation: Segmentation | None = None
+    legend: Sequence[str] = ()
 
 
 class Assessor:
-    """One quality gate and one model, or none, for every client."""
+    """Assesses every client's scans, with one quality model and at most one served model.
+
+    Args:
+        trajectory_units: those of a trajectory whose header names none.
+    """
 
     def __init__(
-        self, model: Model | None, judge: QualityModel, limits: Limits, units: str | None = None
+        self,
+        model: Model | None,
+        quality_model: QualityModel,
+        limits: ServerLimits,
+        trajectory_units: str | None = None,
     ) -> None:
-        self.model, self.limits, self.units = model, limits, units
-        self.name = self.version = None
-        self._gate, self._reach = judge, 1.0
-        self._gate_version = digest(judge.edition, judge.ruler.scores, judge.ruler.pass_level)[:12]
-        if model:
-            card = model.card.model_dump_json(exclude={"weights_sha256"})
-            content = card.encode() + save(model.weights)
-            self.name, self.version = model.card.arm, hashlib.sha256(content).hexdigest()[:12]
-            # How far the sampling goes, as a fraction of the way to k-space's edge.
-            edge = np.divide(model.card.protocol.matrix, 2)
-            self._reach = float((np.abs(model.card.protocol.coordinates()) / edge).max())
+        self.limits = limits
+        self.trajectory_units = trajectory_units
+        self.model_name = model.card.arm if model else None
+        self.model_version = _digest_model(model) if model else None
+        self._model = model
+        self._reach = _sampling_reach(model) if model else 1.0
+        self._quality_model = quality_model
+        ruler = quality_model.ruler
+        quality_digest = digest(quality_model.edition, ruler.scores, ruler.pass_level)
+        self._quality_version = quality_digest[:_VERSION_LENGTH]
 
-    def intake(self, made: Callable[[Pictures, int], object] = lambda *_: None) -> Intake:
-        return Intake(self.limits, self.units, self._reach, made)
+    def start_assembly(self, on_slice: SliceCallback | None = None) -> ScanAssembler:
+        return ScanAssembler(self.limits, self.trajectory_units, self._reach, on_slice)
 
-    def begun(self, **fields: object) -> Result:
-        """The result of a scan that is still arriving."""
-        findings = (
-            [Finding(target=name) for name in self.model.card.target_names] if self.model else []
+    def start_result(self, source: Literal["stream", "folder"], protocol_name: str = "") -> Result:
+        """Return the result of a scan that is still arriving."""
+        target_names = self._model.card.target_names if self._model else []
+        return Result(
+            source=source,
+            protocol=protocol_name,
+            model=self.model_name,
+            model_version=self.model_version,
+            quality_version=self._quality_version,
+            findings=[Finding(target=name) for name in target_names],
         )
-        versions = {"model_version": self.version, "quality_version": self._gate_version}
-        return Result.model_validate({"model": self.name, "findings": findings} | versions | fields)
 
-    def assess(self, begun: Result, arrival: Arrival) -> tuple[Result, Read | None]:
-        """The result, and what a model read, if it came to that. Never raises."""
-        pictures = arrival.pictures
-        facts = {"protocol": arrival.facts.protocol, "slices": pictures and len(pictures.images)}
-        result = begun.model_copy(update=facts | {"status": "assessed", "notes": []})
+    def assess(self, pending: Result, received: ReceivedScan) -> tuple[Result, ModelImages | None]:
+        """Complete a result from `start_result`. Any error gives "cannot assess", and none escapes.
+
+        Returns:
+            The result, and the model's images if the scan got as far as being read.
+        """
+        result = pending.model_copy(update={"status": "assessed", "notes": []})
+        result.protocol = received.header.protocol_name
+        result.slices = len(received.pictures.images) if received.pictures else None
         try:
-            if arrival.problem or pictures is None or arrival.scan is None:
-                raise InputError(arrival.problem or "it holds nothing.")
-            if self.model is None:
-                completeness.check_lines(pictures.acquired, arrival.facts)
-                _record(result, gate.assess_without_model(self._gate, pictures.images))
+            if received.problem or received.pictures is None or received.load_scan is None:
+                raise InputError(received.problem or "The scan is empty.")
+            if self._model is None:
+                completeness.check_lines(received.pictures.acquired, received.header)
+                quality = gate.assess_without_model(self._quality_model, received.pictures.images)
+                _apply_quality(result, quality)
                 return result, None
-            with unquoted("its data"):
-                scan = arrival.scan()
-            header, card = arrival.facts.settings, self.model.card
-            checked = self.model.check(scan, as_acquired=True, header=header)
-            if arrival.scattered:
-                raise InputError("its slices are not an even, parallel stack. Plan them as one.")
-            if checked.mismatch:
-                raise InputError(checked.mismatch)
-            result.notes += checked.notes
-            images = self.model.image(checked.scan, as_acquired=True)
-            images = images.reshape(len(images), 1, -1, *images.shape[-2:])
-            pictures = Pictures.of(scan, checked.reorientation.restore_images(images))
-            volume = to_protocol_pixels(
-                torch.from_numpy(images[:, 0, 0]), card.protocol, checked.scan
-            )
-            volume_in_order = checked.reorientation.restore_order(volume.numpy()).copy()
-            _record(result, *gate.assess_for_model(self._gate, card, volume_in_order))
-            return result, _read(self.model, scan, pictures, result)
+            with redact_parser_errors("The scan's data"):
+                scan = received.load_scan()
+            return result, self._assess_with_model(result, self._model, scan, received)
         except InputError as error:
-            return result.declined(str(error)), None
+            return result.abstain(str(error)), None
         except Exception as error:
-            log_fault(error)
-            return result.declined("The server failed on this scan. Its log says where."), None
+            log_unexpected_error(error)
+            return result.abstain("The server failed on this scan. Its log says where."), None
+
+    def _assess_with_model(
+        self, result: Result, model: Model, scan: Scan, received: ReceivedScan
+    ) -> ModelImages:
+        """Fill in the result's notes, quality and findings. Raise if the scan fails a check."""
+        checked = model.check(scan, as_acquired=True, header=received.header.settings)
+        if received.is_irregular_stack:
+            raise InputError("The slices are not an even, parallel stack. Plan them as one.")
+        if checked.mismatch:
+            raise InputError(checked.mismatch)
+        result.notes += checked.notes
+
+        images = model.image(checked.scan, as_acquired=True)
+        # The shape becomes (slices, one contrast, frames, rows, columns).
+        images = images.reshape(len(images), 1, -1, *images.shape[-2:])
+        pictures = Pictures.of(scan, checked.reorientation.restore_images(images))
+
+        first_frame = torch.from_numpy(images[:, 0, 0])
+        volume = to_protocol_pixels(first_frame, model.card.protocol, checked.scan).numpy()
+        volume = checked.reorientation.restore_order(volume).copy()
+        quality, quality_notes = gate.assess_for_model(self._quality_model, model.card, volume)
+        result.notes += quality_notes
+        _apply_quality(result, quality)
+
+        if model.card.reader is None:
+            return ModelImages(pictures)
+        segmentation = _apply_reader(result, model, scan)
+        regions = model.card.segmentation.regions if model.card.segmentation else []
+        legend = [f"{region.name}: {', '.join(map(str, region.label))}" for region in regions]
+        return ModelImages(pictures, segmentation, legend)
 
 
-def _record(result: Result, quality: Assessment, notes: Sequence[str] = ()) -> None:
-    """Give the result its quality, and raise if that fails."""
+def _apply_quality(result: Result, quality: Assessment) -> None:
+    """Record the quality verdict in the result, and raise if it is "fail"."""
     result.quality = quality
-    result.notes += notes
     if quality.verdict == "fail":
-        raise InputError(gate.FAILURES[quality.reason or "noise"])
+        raise InputError(gate.RESCAN_ADVICE[quality.reason or "noise"])
 
 
-def _read(model: Model, scan: Scan, pictures: Pictures, result: Result) -> Read:
-    """Give the result its findings, and raise if the model does not know such a scan."""
-    if model.card.reader is None:
-        return Read(pictures)
-    table, outlines = model.answer(scan, as_acquired=True)
+def _apply_reader(result: Result, model: Model, scan: Scan) -> Segmentation | None:
+    """Record the findings in the result and return the segmentation, or raise to abstain."""
+    table, segmentation = model.answer(scan, as_acquired=True)
     rows = json.loads(table.to_json(orient="records", double_precision=15))
-    if doubt := rows[0].get("note"):
+    if abstention_note := rows[0].get("note"):
+        # As in `predict`, a scan that cannot clear the patient may still show a positive finding.
         if not any("positive" in (row["call"], row.get("patient_call")) for row in rows):
-            raise InputError(doubt)
-        # As from `predict`, such a scan may still raise a finding.
-        result.status, result.reason = "cannot assess", doubt
-    result.rows, result.findings = rows, findings_of(rows)
-    regions = model.card.segmentation.regions if model.card.segmentation else []
-    labels = [f"{region.name}: {', '.join(map(str, region.label))}" for region in regions]
-    return Read(pictures, outlines, labels)
+            raise InputError(abstention_note)
+        result.status = "cannot assess"
+        result.reason = abstention_note
+    result.rows = rows
+    result.findings = summarise_rows(rows)
+    return segmentation
+
+
+def _digest_model(model: Model) -> str:
+    card_json = model.card.model_dump_json(exclude={"weights_sha256"})
+    return hashlib.sha256(card_json.encode() + save(model.weights)).hexdigest()[:_VERSION_LENGTH]
+
+
+def _sampling_reach(model: Model) -> float:
+    """Return how far the model's sampling goes, as a fraction of the way to k-space's edge."""
+    protocol = model.card.protocol
+    edge = np.divide(protocol.matrix, 2)
+    return float((np.abs(protocol.coordinates()) / edge).max())

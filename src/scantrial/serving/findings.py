@@ -1,20 +1,24 @@
-"""A model's rows, summed up for an operator: risks, classes, numbers and outlines alike."""
+"""Sums up a model's rows of predictions in words, for the operator."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from itertools import groupby
 from typing import Any
 
 from pydantic import BaseModel
 
 from scantrial.models.targets.base import CANNOT_ASSESS
 
-Row = dict[str, Any]  # one of `Model.predict`'s, with None for an empty cell
+Row = dict[str, Any]  # a row of `Model.predict`, with None for an empty cell
 
 
 class Finding(BaseModel):
-    """One target, for the whole scan. `answer` and `detail` are in words.
+    """What a model says of one target.
 
-    `score` is the risk, the likeliest class's probability, the number, or an outline's volume.
+    Attributes:
+        answer, detail: in words.
+        call: as in `Model.predict`. A number or a segmentation has none.
+        score: a binary target's risk, the likeliest class's probability, a regression target's
+            value, or a segmentation's volume in ml.
     """
 
     target: str
@@ -27,24 +31,41 @@ class Finding(BaseModel):
         return f"{self.target}: {self.answer}"
 
 
-def findings_of(rows: Sequence[Row], index: int | None = None) -> list[Finding]:
-    """One for each target. Given a slice's `index`, a finding in slices is that slice's."""
+def summarise_rows(rows: Sequence[Row], slice_index: int | None = None) -> list[Finding]:
+    """Return one finding for each target.
+
+    Args:
+        slice_index: report a slice-level target in this slice, and not over the whole scan.
+    """
     findings = []
     for target in dict.fromkeys(row["target"] for row in rows):
-        own = [row for row in rows if row["target"] == target]
-        chosen = [row for row in own if row.get("slice") in (None, index)]
-        findings.append(_of_one(chosen) if chosen else _of_slices(own))
+        target_rows = [row for row in rows if row["target"] == target]
+        case_rows = [row for row in target_rows if row.get("slice") in (None, slice_index)]
+        findings.append(_summarise_case(case_rows) if case_rows else _summarise_slices(target_rows))
     return findings
 
 
-def _of_one(rows: list[Row]) -> Finding:
-    row = next((own for own in rows if own.get("class") == own.get("call")), rows[0])
+def describe_slices(indices: Sequence[int]) -> str:
+    """Return ascending slice indices in words, such as "slices 2-5, 9"."""
+    runs: list[list[int]] = []
+    for index in indices:
+        if runs and index == runs[-1][-1] + 1:
+            runs[-1].append(index)
+        else:
+            runs.append([index])
+    spans = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"slices {spans}" if len(indices) > 1 else f"slice {spans}"
+
+
+def _summarise_case(rows: list[Row]) -> Finding:
+    """Sum up one target in one patient or slice. A multiclass target has a row for each class."""
+    row = next((row for row in rows if row.get("class") == row.get("call")), rows[0])
     target, call, score = row["target"], row.get("call"), row.get("score")
     if call == CANNOT_ASSESS:
         return Finding(target=target, answer=call, call=call)
-    if (volume := row.get("volume_ml")) is not None:
+    if (volume_ml := row.get("volume_ml")) is not None:
         return Finding(
-            target=target, answer=f"{volume:.1f} ml", detail="at its largest", score=volume
+            target=target, answer=f"{volume_ml:.1f} ml", detail="at its largest", score=volume_ml
         )
     if call is None:
         return Finding(target=target, answer=f"{score:.4g}", score=score)
@@ -54,29 +75,23 @@ def _of_one(rows: list[Row]) -> Finding:
     return Finding(target=target, answer=call, detail=detail, call=call, score=score)
 
 
-def _of_slices(rows: list[Row]) -> Finding:
-    places: dict[str, set[int]] = {}
+def _summarise_slices(rows: list[Row]) -> Finding:
+    """Sum up a slice-level target over the whole scan."""
+    slices_by_call: dict[str, set[int]] = defaultdict(set)
     for row in rows:
-        if row.get("call"):
-            places.setdefault(row["call"], set()).add(row["slice"])
+        if row.get("call") and row["call"] != "negative":
+            slices_by_call[row["call"]].add(row["slice"])
+    calls = sorted(slices_by_call, key=lambda call: call == CANNOT_ASSESS)  # which comes last
     detail = "; ".join(
-        f"{call} in {slices_named(sorted(own))}"
-        for call, own in sorted(places.items(), key=lambda pair: pair[0] == CANNOT_ASSESS)
-        if call != "negative"
+        f"{call} in {describe_slices(sorted(slices_by_call[call]))}" for call in calls
     )
-    target, count = rows[0]["target"], len({row["slice"] for row in rows})
+    target = rows[0]["target"]
     if call := rows[0].get("patient_call"):
         score = None if call == CANNOT_ASSESS else rows[0].get("patient_score")
         return Finding(target=target, answer=call, detail=detail, call=call, score=score)
+    if rows[0].get("threshold") is None:
+        return Finding(target=target, answer="see each slice", detail=detail)
     # A cohort with no healthy patients gives no threshold for a patient, so nobody is cleared.
-    answer = f"positive in {len(places.get('positive', ()))} of {count} slices"
-    is_risk = rows[0].get("threshold") is not None
-    return Finding(target=target, answer=answer if is_risk else "see each slice", detail=detail)
-
-
-def slices_named(numbers: Sequence[int]) -> str:
-    """Such as "slices 2-5, 9"."""
-    groups = groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
-    spans = [[number for _, number in run] for _, run in groups]
-    listed = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in spans)
-    return f"slices {listed}" if len(numbers) > 1 else f"slice {listed}"
+    slice_count = len({row["slice"] for row in rows})
+    answer = f"positive in {len(slices_by_call['positive'])} of {slice_count} slices"
+    return Finding(target=target, answer=answer, detail=detail)

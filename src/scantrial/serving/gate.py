@@ -12,7 +12,7 @@ from scantrial.quality.verdicts import ArtefactLimits, judge
 from scantrial.report.quality import Assessment
 
 # What the operator is told, for each reason that a scan can fail.
-FAILURES = {
+RESCAN_ADVICE = {
     "noise": "The images are too noisy. Check the coil, and scan again.",
     "motion": "The patient seems to have moved. Scan again.",
     "no anatomy": "The images show no anatomy. Check the coil and the planning, and scan again.",
@@ -45,37 +45,36 @@ _NO_ARTEFACT_LIMITS_NOTE = (
 _NO_MOTION_LOGIT = -20.0
 
 
-def assess_without_model(gate: QualityModel, images: Images) -> Assessment:
+def assess_without_model(quality_model: QualityModel, images: Images) -> Assessment:
     """Judge a scan on a server that has no model, as `scantrial quality score` judges a file.
 
     Args:
-        gate: the quality model.
         images: (slices, contrasts, frames, rows, columns) magnitudes.
     """
     is_one_volume = images.shape[1:3] == (1, 1)
-    return gate.assess(images[:, 0, 0] if is_one_volume else Scan.from_image(images))
+    return quality_model.assess(images[:, 0, 0] if is_one_volume else Scan.from_image(images))
 
 
 def assess_for_model(
-    gate: QualityModel, card: ModelCard, volume: NDArray[np.float32]
+    quality_model: QualityModel, card: ModelCard, volume: NDArray[np.float32]
 ) -> tuple[Assessment, list[str]]:
     """Judge a scan that a model is about to read, against the model's baseline if it has one.
 
     Args:
-        gate: the quality model.
-        card: the served model's card, which holds its acquisition and its baseline.
+        card: the served model's card, which holds its protocol and its baseline.
         volume: (slices, rows, columns) the model's own image of the scan's first frame. That is
             what its baseline was fitted to.
 
     Returns:
         The assessment, and notes for the operator on what could not be judged.
     """
-    expected = card.quality if card.quality_edition == gate.edition else None
+    baseline = card.quality if card.quality_edition == quality_model.edition else None
     is_full_scan = card.protocol == card.protocol.fully_sampled()
-    metrics, notes = gate.measure(volume), []
-    if expected is None and is_full_scan:
+    metrics = quality_model.measure(volume)
+    notes = []
+    if baseline is None and is_full_scan:
         notes.append(_NO_BASELINE_NOTE.format("they were judged by the ruler"))
-    elif expected is None:
+    elif baseline is None:
         # A short scan's aliasing and ringing would be taken for motion.
         no_motion = torch.full_like(metrics.motion_logits, _NO_MOTION_LOGIT)
         metrics = metrics._replace(motion_logits=no_motion)
@@ -83,11 +82,11 @@ def assess_for_model(
             _NO_BASELINE_NOTE.format("noise was judged by the ruler, and motion not at all")
         )
 
-    if expected and expected.ghost_limit is not None:
-        artefact_limits = ArtefactLimits.from_baseline(expected)
+    if baseline and baseline.ghost_limit is not None:
+        artefact_limits = ArtefactLimits.from_baseline(baseline)
     elif is_full_scan:
         artefact_limits = ArtefactLimits()
     else:
         artefact_limits = ArtefactLimits(zipper=None, ghost=None, wrap_around=None)
         notes.append(_NO_ARTEFACT_LIMITS_NOTE)
-    return judge(metrics, gate.ruler, expected, artefact_limits), notes
+    return judge(metrics, quality_model.ruler, baseline, artefact_limits), notes

@@ -1,4 +1,4 @@
-"""Keeping idle connections from using up the operator's page."""
+"""Keeps idle connections from using up the operator's page."""
 
 import asyncio
 
@@ -7,7 +7,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 MAX_CONNECTIONS = 128
 
 
-def bounded_http(idle_s: float) -> type[asyncio.Protocol]:
+def make_bounded_http(idle_s: float) -> type[asyncio.Protocol]:
     """Return an HTTP protocol for uvicorn that always has room for a new connection.
 
     uvicorn's own limit refuses the newcomer, and its timeout starts only after a first answer, so

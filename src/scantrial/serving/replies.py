@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from enum import IntEnum
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,100 +10,125 @@ from numpy.typing import NDArray
 from scantrial.data.formats import mrd
 from scantrial.data.formats.mrd_images import image_of
 from scantrial.data.formats.pictures import Pictures
-from scantrial.serving.assessment import Read
-from scantrial.serving.findings import findings_of
+from scantrial.serving.assessment import ModelImages
+from scantrial.serving.findings import summarise_rows
 from scantrial.serving.result import Result
-from scantrial.serving.summary import SIDE, WHITE, summary
+from scantrial.serving.summary_image import SIDE_PIXELS, WHITE, draw_summary
 
-IMAGES, CORRECTED, FINDINGS, OUTLINES, SUMMARY = 1, 2, 3, 4, 100  # the series
-RESULT = "ScantrialResult"
-_NAMES = {
-    IMAGES: "images",
-    CORRECTED: "corrected",
-    FINDINGS: "findings",
-    OUTLINES: "outlines",
-    SUMMARY: "summary",
-}
-_COPIED = ("measurement_uid", "patient_table_position", "acquisition_time_stamp")
+RESULT_ATTRIBUTE = "ScantrialResult"
+_COPIED_FIELDS = ("measurement_uid", "patient_table_position", "acquisition_time_stamp")
 
 
-class Replies:
-    """Numbers each series' images. `head` is the client's first, which ties them to its scan."""
+class ReplySeries(IntEnum):
+    """The image series that the server sends. The scanner shows their names, in lower case."""
+
+    IMAGES = 1
+    CORRECTED = 2
+    FINDINGS = 3
+    OUTLINES = 4
+    SUMMARY = 100
+
+
+class ReplyWriter:
+    """Sends one session's replies, and numbers the images of each series.
+
+    Attributes:
+        client_head: the MRD header of the client's first readout or image. Some of its fields are
+            copied into each reply, to tie that to the scan.
+    """
 
     def __init__(self, send: Callable[[bytes], object]) -> None:
-        self.head: NDArray[np.void] | None = None
+        self.client_head: NDArray[np.void] | None = None
         self._send = send
-        self._counts: Counter[int] = Counter()
+        self._image_counts: Counter[ReplySeries] = Counter()
 
-    def images(
+    def send_slices(
         self,
         pictures: Pictures,
-        first: int,
-        series: int = IMAGES,
-        more: Callable[[int], mrd.Attributes] = lambda _: {},
+        first_slice: int,
+        series: ReplySeries = ReplySeries.IMAGES,
+        describe_slice: Callable[[int], mrd.Attributes] = lambda index: {},
     ) -> None:
-        """Slices are numbered from `first`, and each has `more` attributes."""
-        for index, planes in enumerate(pictures.images):
-            own, number = more(index), (first + index) % 2**16
-            for contrast, frame in np.ndindex(planes.shape[:2]):
-                attributes, fields = self._labels(series)
-                fields |= {"slice": number, "contrast": contrast, "phase": frame}
-                image = image_of(
-                    planes[contrast, frame], pictures, index, {**attributes, **own}, **fields
-                )
+        """Send each contrast and frame of some slices.
+
+        Args:
+            first_slice: the slice counter of the first.
+            describe_slice: gives further attributes, for a slice's index in `pictures`.
+        """
+        for index, images in enumerate(pictures.images):
+            attributes = {**_series_attributes(series), **describe_slice(index)}
+            slice_counter = (first_slice + index) % 2**16
+            for contrast, frame in np.ndindex(images.shape[:2]):
+                fields = self._next_fields(series)
+                fields |= {"slice": slice_counter, "contrast": contrast, "phase": frame}
+                image = image_of(images[contrast, frame], pictures, index, attributes, **fields)
                 self._send(bytes(image))
 
-    def whole(self, pictures: Pictures) -> None:
-        """If slices that were sent turned out not to be finished, this is a series of its own."""
-        self.images(pictures, 0, CORRECTED if self._counts[IMAGES] else IMAGES)
+    def send_all_slices(self, pictures: Pictures) -> None:
+        """Send a whole scan: as a corrected series, if some slices have already been sent."""
+        is_correction = self._image_counts[ReplySeries.IMAGES] > 0
+        series = ReplySeries.CORRECTED if is_correction else ReplySeries.IMAGES
+        self.send_slices(pictures, 0, series)
 
-    def findings(self, result: Result, read: Read) -> None:
-        """The images that a model read, each with what it found there, and its outlines."""
+    def send_findings(self, result: Result, model_images: ModelImages) -> None:
+        """Send the images that the model read, each with its findings, and the segmentation."""
 
-        def found(index: int) -> mrd.Attributes:
-            words = [str(own) for own in findings_of(result.rows, index)]
-            return {"ImageComments": words, "ScantrialFindings": words} if words else {}
+        def describe_findings(index: int) -> mrd.Attributes:
+            lines = [str(finding) for finding in summarise_rows(result.rows, index)]
+            return {"ImageComments": lines, "ScantrialFindings": lines} if lines else {}
 
-        self.images(read.pictures, 0, FINDINGS, found)
-        if read.outlines is not None:
-            labels = max(int(read.outlines.max()), 1) + 1
-            window = {"WindowCenter": str(labels // 2), "WindowWidth": str(labels)}
-            outlines = read.pictures._replace(images=read.outlines[:, None])
-            self.images(outlines, 0, OUTLINES, lambda _: window | {"ScantrialLabels": read.labels})
+        pictures, segmentation, legend = model_images
+        self.send_slices(pictures, 0, ReplySeries.FINDINGS, describe_findings)
+        if segmentation is not None:
+            label_count = max(int(segmentation.max()), 1) + 1
+            attributes = {**_window_attributes(label_count), "ScantrialLabels": legend}
+            label_maps = pictures._replace(images=segmentation[:, None])  # type: ignore[arg-type]
+            self.send_slices(label_maps, 0, ReplySeries.OUTLINES, lambda index: attributes)
 
-    def summary(self, result: Result) -> None:
-        attributes, fields = self._labels(SUMMARY)
-        attributes |= {
+    def send_summary(self, result: Result) -> None:
+        """Send the summary image, and the headline as text for the scanner's log."""
+        attributes = {
+            **_series_attributes(ReplySeries.SUMMARY),
             "DataRole": "Image",
             "ImageComments": result.headline,
             "ImageRowDir": ["1", "0", "0"],
             "ImageColumnDir": ["0", "1", "0"],
-            "WindowCenter": str((WHITE + 1) // 2),
-            "WindowWidth": str(WHITE + 1),
+            **_window_attributes(WHITE + 1),
             "ScantrialStatus": result.status,
             "ScantrialQuality": result.quality.verdict if result.quality else "not judged",
-            "ScantrialFindings": [str(own) for own in result.findings] or "",
+            "ScantrialFindings": [str(finding) for finding in result.findings] or "",
             "ScantrialReason": result.reason or "",
-            RESULT: result.model_dump_json(ensure_ascii=True),
+            RESULT_ATTRIBUTE: result.model_dump_json(ensure_ascii=True),
         }
+        fields = self._next_fields(ReplySeries.SUMMARY)
         fields |= dict(zip(mrd.DIRECTIONS, np.eye(3), strict=True))
-        picture = mrd.Image.of(summary(result), attributes, field_of_view=(SIDE, SIDE, 1), **fields)
-        self._send(bytes(picture))
-        self.text(
-            "WARNING" if result.rescan else "INFO", f"{result.headline}. {result.reason or ''}"
-        )
+        fields["field_of_view"] = (SIDE_PIXELS, SIDE_PIXELS, 1)
+        self._send(bytes(mrd.Image.of(draw_summary(result), attributes, **fields)))
+        level = "WARNING" if result.rescan else "INFO"
+        self.send_text(level, f"{result.headline}. {result.reason or ''}")
 
-    def text(self, level: str, words: str) -> None:
-        self._send(bytes(mrd.Text(mrd.TEXT, f"{level} {words.strip()}".encode())))
+    def send_text(self, level: str, text: str) -> None:
+        self._send(bytes(mrd.Text(mrd.TEXT, f"{level} {text.strip()}".encode())))
 
-    def _labels(self, series: int) -> tuple[dict[str, str | list[str]], dict[str, object]]:
-        self._counts[series] += 1
-        fields = {} if self.head is None else {name: self.head[name] for name in _COPIED}
-        return (
-            # Siemens' FIRE may turn an image round, unless told to keep it as it lies.
-            {
-                "SeriesDescriptionAdditional": f"scantrial_{_NAMES[series]}",
-                "Keep_image_geometry": "1",
-            },
-            {"image_series_index": series, "image_index": self._counts[series], **fields},
-        )
+    def _next_fields(self, series: ReplySeries) -> dict[str, object]:
+        """Return the MRD header fields of the next image in a series."""
+        self._image_counts[series] += 1
+        fields: dict[str, object] = {
+            "image_series_index": series.value,
+            "image_index": self._image_counts[series],
+        }
+        if self.client_head is not None:
+            fields |= {name: self.client_head[name] for name in _COPIED_FIELDS}
+        return fields
+
+
+def _series_attributes(series: ReplySeries) -> mrd.Attributes:
+    return {
+        "SeriesDescriptionAdditional": f"scantrial_{series.name.lower()}",
+        "Keep_image_geometry": "1",  # Otherwise Siemens' FIRE may rotate or flip the image.
+    }
+
+
+def _window_attributes(level_count: int) -> mrd.Attributes:
+    """Return the display window that spans this many grey levels, from 0."""
+    return {"WindowCenter": str(level_count // 2), "WindowWidth": str(level_count)}

@@ -1,28 +1,32 @@
 """What the server concludes about a scan. Nothing here identifies the patient."""
 
+import logging
 from datetime import UTC, datetime
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import BaseModel, Field, computed_field
 
 from scantrial.data.formats.mrd import printable
 from scantrial.models.targets.base import CANNOT_ASSESS
 from scantrial.report.quality import Assessment
-from scantrial.serving.findings import Finding, Row, findings_of, slices_named
+from scantrial.serving.findings import Finding, Row, describe_slices, summarise_rows
 
-_LONGEST_REASON = 400
+_MAX_REASON_LENGTH = 400
+_log = logging.getLogger(__name__)
 
 
 class Result(BaseModel):
-    """One scan's answer, as it is stored and sent.
+    """The server's answer to one scan, as it is stored and sent.
 
     Attributes:
-        status: "receiving" until the scan ends. With "cannot assess", `reason` says why.
+        protocol: the protocol's name in the scan's header.
         model, model_version: the arm's name, and a digest of its settings and weights.
-        quality_version: the same for the quality model and its pass mark.
-        quality: None if the scan was refused before that.
-        rows: as `Model.predict` gives them.
-        notes: what could not be checked.
+        quality_version: a digest of the quality model and its pass mark.
+        status: "receiving" until the scan ends. With "cannot assess", `reason` says why.
+        slices: how many the scan has.
+        quality: the gate's verdict, or None if the scan was refused before the gate saw it.
+        rows: those of `Model.predict`.
+        notes: what could not be checked, and what differs a little from the model's protocol.
     """
 
     id: int | None = None
@@ -49,32 +53,46 @@ class Result(BaseModel):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def quality_finding(self) -> Finding:
-        """The verdict, worded as a finding is."""
-        if (quality := self.quality) is None:
+        """The quality verdict, worded like a finding."""
+        quality = self.quality
+        if quality is None:
             return Finding(target="Quality", answer="not judged")
-        detail = (
-            f"score {quality.score:.1f}, pass mark {quality.pass_mark:.1f}"
-            if quality.slices
-            else ""
-        )
-        if failed := [own.slice for own in quality.slices if own.verdict == "fail"]:
-            detail += f"; fails in {slices_named(failed)}"
+        detail = ""
+        if quality.slices:
+            detail = f"score {quality.score:.1f}, pass mark {quality.pass_mark:.1f}"
+        if failing := [scores.slice for scores in quality.slices if scores.verdict == "fail"]:
+            detail += f"; fails in {describe_slices(failing)}"
         answer = f"{quality.verdict} ({quality.reason})" if quality.reason else quality.verdict
         return Finding(target="Quality", answer=answer, detail=detail)
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def headline(self) -> str:
-        if self.status != "assessed":
-            return "Receiving" if self.status == "receiving" else "Rescan: cannot assess"
-        passed = self.quality is not None and self.quality.verdict == "pass"
-        said = self.findings if self.findings and passed else [*self.findings, self.quality_finding]
-        return "; ".join(map(str, said))
+        """The result in one line. A quality verdict of "pass" is shown only if nothing else is."""
+        if self.status == "receiving":
+            return "Receiving"
+        if self.rescan:
+            return "Rescan: cannot assess"
+        findings = list(self.findings)
+        if not findings or self.quality is None or self.quality.verdict != "pass":
+            findings.append(self.quality_finding)
+        return "; ".join(map(str, findings))
 
-    def declined(self, reason: str) -> "Result":
-        """With no finding at all: a score from such a scan would be read as one."""
-        rows = [{"target": own.target, "call": CANNOT_ASSESS} for own in self.findings]
-        reason = printable(reason[:_LONGEST_REASON])  # it may quote a client's words
-        worded = "The scan was refused: " + reason if reason[0].islower() else reason
-        update = {"status": CANNOT_ASSESS, "reason": worded, "findings": findings_of(rows)}
-        return self.model_copy(update=update | {"rows": rows})
+    def abstain(self, reason: str) -> Self:
+        """Return a copy with "cannot assess" for every target, and no score to be misread."""
+        rows = [{"target": finding.target, "call": CANNOT_ASSESS} for finding in self.findings]
+        reason = printable(reason[:_MAX_REASON_LENGTH])  # It may quote a client's words.
+        if reason[:1].islower():  # The file readers' messages are written to follow a file's name.
+            reason = f"The scan was refused: {reason}"
+        return self.model_copy(
+            update={
+                "status": CANNOT_ASSESS,
+                "reason": reason,
+                "findings": summarise_rows(rows),
+                "rows": rows,
+            }
+        )
+
+
+def log_result(result: Result) -> None:
+    _log.info("Scan %s: %s. %s", result.id, result.headline, result.reason or "")

@@ -1,57 +1,66 @@
-"""One MRD session, from its config to the server's close."""
+"""One MRD session, from the client's config message to the server's close message."""
 
 import socket
 
 from scantrial.base.errors import InputError
 from scantrial.data.formats import mrd
+from scantrial.serving.assembly import ReceivedScan
 from scantrial.serving.assessment import Assessor
-from scantrial.serving.channel import Channel
-from scantrial.serving.intake import Arrival
-from scantrial.serving.logs import log_result
-from scantrial.serving.replies import Replies
-from scantrial.serving.store import Store
+from scantrial.serving.connection import ClientConnection
+from scantrial.serving.replies import ReplyWriter
+from scantrial.serving.result import log_result
+from scantrial.serving.store import ResultStore
 
-IMAGES_ONLY = b"images"  # the one config that changes anything. A config never names code to run
+# This is the only config that changes anything. A config never names code to run.
+_IMAGES_ONLY = mrd.Text(mrd.CONFIG_NAME, b"images")
 
 
-def converse(connection: socket.socket, assessor: Assessor, store: Store) -> None:
-    """Whatever the client does, the session ends with the server's close."""
-    channel, heard_all = Channel(connection, assessor.limits), False
+def run_session(client: socket.socket, assessor: Assessor, store: ResultStore) -> None:
+    """Receive one scan and answer it. Whatever the client does, the last reply is a close."""
+    connection = ClientConnection(client, assessor.limits)
+    has_client_closed = False
     try:
-        heard_all = _answer(channel, assessor, store)
+        has_client_closed = _answer_scan(connection, assessor, store)
     finally:
-        channel.send(mrd.CLOSING)
-        channel.finish(heard_all)
+        connection.send(mrd.CLOSING)
+        connection.finish(has_unread_input=not has_client_closed)
 
 
-def _answer(channel: Channel, assessor: Assessor, store: Store) -> bool:
-    """Whether the client got as far as its close."""
-    replies, begun, broken = Replies(channel.send), assessor.begun(), None
-    intake = assessor.intake(replies.images)
+def _answer_scan(connection: ClientConnection, assessor: Assessor, store: ResultStore) -> bool:
+    """Return whether the stream was read as far as the client's close message."""
+    replies = ReplyWriter(connection.send)
+    assembler = assessor.start_assembly(on_slice=replies.send_slices)
+    pending = assessor.start_result("stream")
+    stream_problem = None
     try:
-        for message in mrd.messages(channel, assessor.limits.scan_bytes):
-            intake.add(message)
-            if replies.head is not None:
+        for message in mrd.messages(connection, assessor.limits.scan_bytes):
+            assembler.add(message)
+            if replies.client_head is not None:  # The rest concerns only the start of a scan.
                 continue
-            if isinstance(message, mrd.Text) and message == (mrd.CONFIG_NAME, IMAGES_ONLY):
-                intake.keeps = False
-            replies.head = intake.head
-            if intake.head is not None and intake.keeps:  # so that a crash leaves word of the scan
-                begun = store.save(assessor.begun(protocol=intake.facts.protocol))
+            if isinstance(message, mrd.Text) and message == _IMAGES_ONLY:
+                assembler.keeps_slices = False
+            replies.client_head = assembler.first_head
+            if assembler.first_head is not None and assembler.keeps_slices:
+                # The scan is stored as it starts, so that a crash leaves a record of it.
+                pending = assessor.start_result("stream", assembler.header.protocol_name)
+                pending = store.save(pending)
     except InputError as error:
-        broken = str(error)
-    # A check of the connection or a scanner's adjustment is no scan, and must raise no alarm.
-    is_scan = intake.head is not None or (intake.has_header and not intake.noise)
-    if not (is_scan and intake.keeps):
-        if problem := broken or intake.flush():
-            replies.text("ERROR", f"The session was refused: {problem}")
-        return not broken
-    arrival = Arrival(intake.facts, problem=broken) if broken else intake.finish()
-    if arrival.pictures and not intake.finished:
-        replies.whole(arrival.pictures)
-    result, read = assessor.assess(begun, arrival)
-    log_result(result := store.save(result))
-    if read:
-        replies.findings(result, read)
-    replies.summary(result)
-    return not broken
+        stream_problem = str(error)
+
+    if assembler.has_scan and assembler.keeps_slices:
+        if stream_problem:
+            received = ReceivedScan(assembler.header, problem=stream_problem)
+        else:
+            received = assembler.finish()
+        if received.pictures and not assembler.slice_images:
+            replies.send_all_slices(received.pictures)
+        result, model_images = assessor.assess(pending, received)
+        result = store.save(result)
+        log_result(result)
+        if model_images:
+            replies.send_findings(result, model_images)
+        replies.send_summary(result)
+    elif problem := stream_problem or assembler.flush():
+        # Such a session gets no result, so that it never raises a call to rescan.
+        replies.send_text("ERROR", f"The session was refused: {problem}")
+    return not stream_problem

@@ -1,4 +1,4 @@
-"""Results in SQLite. Each is on disk before its client hears of it."""
+"""The server's results, in SQLite. Each is on disk before its client hears of it."""
 
 import logging
 import sqlite3
@@ -10,7 +10,8 @@ from typing import Any
 from scantrial.base.errors import InputError
 from scantrial.serving.result import Result
 
-FILE, VERSION = "results.sqlite", 1
+_FILE = "results.sqlite"
+_SCHEMA_VERSION = 1
 _SCHEMA = f"""
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = FULL;
@@ -19,25 +20,33 @@ CREATE TABLE IF NOT EXISTS scans (
     status TEXT NOT NULL, result TEXT NOT NULL
 );
 CREATE TABLE IF NOT EXISTS watched (stamp TEXT PRIMARY KEY) WITHOUT ROWID;
-PRAGMA user_version = {VERSION};
+PRAGMA user_version = {_SCHEMA_VERSION};
 """
 _INTERRUPTED = "The server stopped before the scan was finished. Send it again."
 _log = logging.getLogger(__name__)
 
 
-class Store:
-    """`failing` says whether the last write failed."""
+class ResultStore:
+    """A folder's database of results, which threads may share.
+
+    Opening it turns any scan that a crash cut off into "cannot assess".
+
+    Attributes:
+        is_failing: whether the last write failed.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self.failing = False
-        self._lock, path = threading.Lock(), folder / FILE
+        path = folder / _FILE
+        self.is_failing = False
+        self._lock = threading.Lock()
         self._database = sqlite3.connect(path, check_same_thread=False)
         try:
-            if self._query("PRAGMA user_version")[0][0] > VERSION:
+            [(version,)] = self._query("PRAGMA user_version")
+            if version > _SCHEMA_VERSION:
                 raise InputError(f"{path} was written by a newer scantrial. Upgrade scantrial.")
             self._database.executescript(_SCHEMA)
-            for result in self._results("WHERE status = 'receiving'"):
-                self.save(result.declined(_INTERRUPTED))
+            for result in self._select_results("WHERE status = 'receiving'"):
+                self.save(result.abstain(_INTERRUPTED))
         except Exception as error:
             self.close()
             if isinstance(error, InputError):
@@ -46,41 +55,50 @@ class Store:
                 f"{path} is damaged or may not be written. Restore it, or choose another --out."
             ) from error
 
-    def save(self, result: Result, stamps: Iterable[str] = ()) -> Result:
-        """Add or replace a result, and note the watched files that it came from.
+    def save(self, result: Result, fingerprints: Iterable[str] = ()) -> Result:
+        """Add or replace a result, and return it with its `id`.
 
-        If that fails the result is returned all the same, since the operator is waiting for it.
+        If the write fails, the result is still returned, because the operator is waiting for it.
+
+        Args:
+            fingerprints: those of the watched files that the result came from.
         """
-        text = result.model_dump_json(exclude={"id"}, exclude_computed_fields=True)
-        row = (result.id, result.received.isoformat(), result.model_version, result.status, text)
+        result_json = result.model_dump_json(exclude={"id"}, exclude_computed_fields=True)
+        received = result.received.isoformat()
+        row = (result.id, received, result.model_version, result.status, result_json)
         try:
             with self._lock, self._database as database:
-                number = database.execute("REPLACE INTO scans VALUES (?,?,?,?,?)", row).lastrowid
-                database.executemany("REPLACE INTO watched VALUES (?)", zip(stamps))
+                scan_id = database.execute("REPLACE INTO scans VALUES (?,?,?,?,?)", row).lastrowid
+                database.executemany("REPLACE INTO watched VALUES (?)", zip(fingerprints))
         except sqlite3.Error as error:
             _log.error("A result could not be stored (%s). Check the free space.", error)
-            self.failing = True
+            self.is_failing = True
             return result
-        self.failing = False
-        return result.model_copy(update={"id": number})
+        self.is_failing = False
+        return result.model_copy(update={"id": scan_id})
 
-    def recent(self, count: int) -> list[Result]:
-        """The newest first."""
-        return self._results("ORDER BY id DESC LIMIT ?", count)
+    def list_recent(self, count: int) -> list[Result]:
+        """Return the last `count` results, the newest first."""
+        return self._select_results("ORDER BY id DESC LIMIT ?", count)
 
-    def get(self, number: int) -> Result | None:
-        return next(iter(self._results("WHERE id = ?", number)), None)
+    def get(self, scan_id: int) -> Result | None:
+        results = self._select_results("WHERE id = ?", scan_id)
+        return results[0] if results else None
 
-    def has_read(self, stamp: str) -> bool:
-        return bool(self._query("SELECT 1 FROM watched WHERE stamp = ?", stamp))
+    def has_assessed(self, fingerprint: str) -> bool:
+        """Return whether a watched file already has a result."""
+        return bool(self._query("SELECT 1 FROM watched WHERE stamp = ?", fingerprint))
 
     def close(self) -> None:
         with self._lock:
             self._database.close()
 
-    def _results(self, clause: str, *values: object) -> list[Result]:
+    def _select_results(self, clause: str, *values: object) -> list[Result]:
         rows = self._query(f"SELECT id, result FROM scans {clause}", *values)
-        return [Result.model_validate_json(text).model_copy(update={"id": n}) for n, text in rows]
+        return [
+            Result.model_validate_json(result_json).model_copy(update={"id": scan_id})
+            for scan_id, result_json in rows
+        ]
 
     def _query(self, statement: str, *values: object) -> list[Any]:
         with self._lock:

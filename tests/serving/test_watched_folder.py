@@ -12,9 +12,9 @@ from pydicom.uid import ExplicitVRLittleEndian, MRImageStorage
 import scantrial
 from scantrial.quality.model import QualityModel
 from scantrial.serving.assessment import Assessor
-from scantrial.serving.limits import Limits
-from scantrial.serving.store import Store
-from scantrial.serving.watching import Watcher
+from scantrial.serving.limits import ServerLimits
+from scantrial.serving.store import ResultStore
+from scantrial.serving.watched_folder import FolderWatcher
 
 
 def write_dicom(folder, scan, slices, series="1.2.826.99173", **more):
@@ -39,16 +39,16 @@ def write_dicom(folder, scan, slices, series="1.2.826.99173", **more):
 def watching(tmp_path):
     """A watcher of tmp_path / "in", and a function that gives its results by a time."""
     (tmp_path / "in").mkdir()
-    with closing(Store(tmp_path)) as store:
+    with closing(ResultStore(tmp_path)) as store:
 
         def start(model=None):
-            watcher = Watcher(
-                tmp_path / "in", Assessor(model, QualityModel.load(), Limits()), store
+            watcher = FolderWatcher(
+                tmp_path / "in", Assessor(model, QualityModel.load(), ServerLimits()), store
             )
-            return lambda *times: [watcher.look(now) for now in times] and store.recent(9)
+            return lambda *times: [watcher.poll(now) for now in times] and store.list_recent(9)
 
         yield start
-        assert "quillfeather" not in str(store.recent(9)).lower()
+        assert "quillfeather" not in str(store.list_recent(9)).lower()
 
 
 def test_a_series_is_read_once_it_stops_growing_and_only_once(watching, models, patient, tmp_path):
@@ -96,14 +96,14 @@ def test_a_raw_file_whose_copy_pauses_is_waited_for(watching, tool, tmp_path):
         (tmp_path / "in" / name).write_bytes(whole)
     assert by(0, 5, 10) == []
     (tmp_path / "in" / "Quillfeather.h5").write_bytes(whole)
-    assert [own.slices for own in by(11, 16)] == [1]
+    assert [result.slices for result in by(11, 16)] == [1]
     unreadable, _ = by(100)
     assert "cannot be read" in unreadable.reason
 
 
 def test_the_server_watches_while_it_serves(serving, patient, tmp_path, monkeypatch):
     logged = threading.Event()
-    monkeypatch.setattr("scantrial.serving.watching.log_result", lambda _: logged.set())
+    monkeypatch.setattr("scantrial.serving.watched_folder.log_result", lambda _: logged.set())
     write_dicom(tmp_path / "in", patient(), range(6))
     with serving(watch=tmp_path / "in", settle_s=0.05) as server:
         assert logged.wait(120) and server.results()[0].slices == 6

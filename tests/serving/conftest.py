@@ -112,7 +112,10 @@ class Wire:
         x, y = struct.unpack_from("<2H", head, 16)
         return SimpleNamespace(
             pixels=np.frombuffer(stream.read(x * y * dtype.itemsize), dtype).reshape(y, x),
-            meta={own.findtext("name"): [v.text for v in own.iter("value")] for own in root},
+            meta={
+                element.findtext("name"): [v.text for v in element.iter("value")]
+                for element in root
+            },
             series=struct.unpack_from("<H", head, 128)[0],
             uid=struct.unpack_from("<I", head, 12)[0],
             extent=struct.unpack_from("<3f", head, 22),
@@ -123,12 +126,12 @@ class Wire:
     def answer(cls, stream):
         replies = list(iter(lambda: cls.next(stream), None))
         series = {}
-        for own in replies:
-            if not isinstance(own, str):
-                series.setdefault(own.series, []).append(own)
+        for reply in replies:
+            if not isinstance(reply, str):
+                series.setdefault(reply.series, []).append(reply)
         summary = series.get(100, [None])[0]
         result = summary and Result.model_validate_json(summary.meta["ScantrialResult"][0])
-        words = " ".join(own for own in replies if isinstance(own, str))
+        words = " ".join(reply for reply in replies if isinstance(reply, str))
         return SimpleNamespace(series=series, summary=summary, result=result, words=words)
 
     @classmethod

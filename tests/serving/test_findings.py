@@ -27,19 +27,21 @@ def port(models, tmp_path_factory):
 
 
 def assert_same(result, expected):
-    found = pd.DataFrame(result.rows)
+    rows = pd.DataFrame(result.rows)
     assert result.status == "assessed", result.reason
-    np.testing.assert_allclose(found["score"], expected["score"], atol=1e-5)
+    np.testing.assert_allclose(rows["score"], expected["score"], atol=1e-5)
     for column in ("slice", "target", "call", "patient_call"):
-        assert found[column].tolist() == expected[column].tolist()
+        assert rows[column].tolist() == expected[column].tolist()
 
 
 def assert_abstains(answer, cause):
     result = answer.result
     assert result.status == "cannot assess" and result.rescan and cause in result.reason
-    assert [(own.call, own.score) for own in result.findings] == [("cannot assess", None)]
-    said = [own.meta for series in answer.series.values() for own in series]
-    assert "negative" not in json.dumps(said) + answer.words
+    assert [(finding.call, finding.score) for finding in result.findings] == [
+        ("cannot assess", None)
+    ]
+    attributes = [image.meta for series in answer.series.values() for image in series]
+    assert "negative" not in json.dumps(attributes) + answer.words
 
 
 @pytest.mark.parametrize("arm", ["lines", "spokes", "3T"])
@@ -76,9 +78,9 @@ def test_interleaved_lines_with_a_noise_scan_equal_the_file(models, port, wire, 
     answer = wire.play(port, [*messages[:2], wire.text(5, "{}"), noise, *by_line])
     expected = model.predict(scan, as_acquired=True)
     assert_same(answer.result, expected)
-    said = [own.meta["ScantrialFindings"] for own in answer.series[3]]
-    assert said == [[f"lesion: {call}"] for call in expected["call"]]
-    read = np.array([own.pixels.T for own in answer.series[3]])
+    attributes = [image.meta["ScantrialFindings"] for image in answer.series[3]]
+    assert attributes == [[f"lesion: {call}"] for call in expected["call"]]
+    read = np.array([image.pixels.T for image in answer.series[3]])
     np.testing.assert_allclose(read, model.image(scan), atol=1e-4 * read.max())
     assert answer.summary.meta["ScantrialFindings"] == ["lesion: positive"]
     assert answer.result.notes == [] and len(answer.result.model_version) == 12
@@ -189,13 +191,13 @@ def test_a_cines_phases_give_its_numbers_classes_and_segmentation(serving, wire,
         f"group: {rows['call'][1]}",
         f"left_ventricle: {rows['volume_ml'].max():.1f} ml",
     ]
-    returned = np.reshape([own.pixels.T for own in answer.series[4]], segmentation.shape)
+    returned = np.reshape([image.pixels.T for image in answer.series[4]], segmentation.shape)
     assert (
         segmentation.any() and np.array_equal(returned, segmentation) and len(answer.series[3]) == 8
     )
     assert answer.series[4][0].meta["ScantrialLabels"] == ["left_ventricle: 3"]
     assert "it has 3 frames" in short.result.reason and 4 not in short.series
-    assert {own.answer for own in short.result.findings} == {"cannot assess"}
+    assert {finding.answer for finding in short.result.findings} == {"cannot assess"}
 
 
 def test_slices_are_summed_up_and_clear_no_patient_without_a_threshold_for_one():
@@ -204,7 +206,7 @@ def test_slices_are_summed_up_and_clear_no_patient_without_a_threshold_for_one()
         {"slice": n, "target": "lesion", "score": 0.25, "threshold": 0.5, "call": call}
         for n, call in enumerate(calls)
     ] + [{"slice": None, "target": "age", "score": 41.237, "call": None}]
-    assert [(own.answer, own.detail) for own in summarise_rows(rows)] == [
+    assert [(finding.answer, finding.detail) for finding in summarise_rows(rows)] == [
         ("positive in 3 of 5 slices", "positive in slices 1-2, 4; cannot assess in slice 0"),
         ("41.24", ""),
     ]

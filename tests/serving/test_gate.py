@@ -36,7 +36,7 @@ def test_alone_its_verdict_is_that_of_quality_score(serving, patient, tmp_path):
             write_nifti(path, scan.image(), scan)
             result, (scored,) = send(path, port=server.port).result, score_quality(path).scans
             assert (result.headline, result.quality.verdict) == (headline, scored.verdict)
-            ours, theirs = ([own.score for own in q.slices] for q in (result.quality, scored))
+            ours, theirs = ([scores.score for scores in q.slices] for q in (result.quality, scored))
             np.testing.assert_allclose(ours, theirs, atol=0.01)
     assert result.rescan and "too noisy" in result.reason
 
@@ -45,8 +45,8 @@ def test_a_sites_own_ruler_moves_the_pass_mark(serving, wire, patient, tmp_path)
     folder = shutil.copytree(SHIPPED / RULER, tmp_path / "ruler")
     Ruler.read(folder).model_copy(update={"pass_level": 6}).write(folder)
     with serving(ruler=folder) as server:
-        found = wire.play(server.port, wire.scan(patient())).result.quality
-    assert found.pass_mark > QualityModel.load().assess(patient()).pass_mark + 3
+        quality = wire.play(server.port, wire.scan(patient())).result.quality
+    assert quality.pass_mark > QualityModel.load().assess(patient()).pass_mark + 3
 
 
 def test_a_short_scan_is_judged_against_its_like_and_if_it_fails_is_never_negative(

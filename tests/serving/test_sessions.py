@@ -22,7 +22,7 @@ from scantrial.serving.sending import send
 
 
 def pixels(series):
-    return np.array([own.pixels.T for own in series])
+    return np.array([image.pixels.T for image in series])
 
 
 @pytest.mark.parametrize("options", ["-m 64", "-m 33 -c 3 -C -r 2"])
@@ -159,7 +159,9 @@ def test_only_listed_clients_get_in_and_the_page_then_needs_its_token(serving, w
         assert wire.play(server.port, wire.scan(patient()), source="127.0.0.2").result.id == 1
         page, token = server.page.split("?")
         for path in ("", "scans", "scans/1", "scans/1/slices.svg"):
-            codes = [web.get(f"{page}{path}?{own}").status_code for own in ("", "token=é", token)]
+            codes = [
+                web.get(f"{page}{path}?{query}").status_code for query in ("", "token=é", token)
+            ]
             assert codes == [401, 401, 200]
         assert web.get(f"{page}health").json()["status"] == "ok"
         assert web.get(server.page, headers={"Host": "other.example"}).status_code == 400
@@ -197,10 +199,10 @@ def test_a_kill_mid_scan_loses_no_result_and_no_identifier_is_kept(
             shown = web.get(f"{page}scans").content
             process.kill()
             log = process.stdout.read()
-    kept = b"".join(path.read_bytes() for path in (tmp_path / "out").glob("*.sqlite*"))
-    assert b"FLAIR for" in shown and b"FLAIR for" in kept and "Scan 1: " in log
+    stored = b"".join(path.read_bytes() for path in (tmp_path / "out").glob("*.sqlite*"))
+    assert b"FLAIR for" in shown and b"FLAIR for" in stored and "Scan 1: " in log
     for private in ("quillfeather", "zed ", "xk4471", "19610723", "1961-07", "826.99173"):
-        assert private.encode() not in (kept + shown + log.encode()).lower()
+        assert private.encode() not in (stored + shown + log.encode()).lower()
     with serving() as server:
         interrupted, _, first = server.results()
         with pytest.raises(InputError, match="Another scantrial process"), serving():
@@ -230,8 +232,10 @@ def test_four_clients_each_get_their_own_answer_and_leave_nothing_behind(serving
 
     def rounds(count):
         with ThreadPoolExecutor(4) as pool:
-            answers = pool.map(lambda own: wire.play(server.port, own).result, sessions * count)
-            assert [own.slices for own in answers] == [1, 2, 3, 4] * count
+            answers = pool.map(
+                lambda messages: wire.play(server.port, messages).result, sessions * count
+            )
+            assert [result.slices for result in answers] == [1, 2, 3, 4] * count
 
     with serving() as server:
         rounds(1)
@@ -240,10 +244,12 @@ def test_four_clients_each_get_their_own_answer_and_leave_nothing_behind(serving
         rounds(5)
     gc.collect()
     arrays = [
-        own for own in tracemalloc.take_snapshot().traces if own.domain == np.lib.tracemalloc_domain
+        trace
+        for trace in tracemalloc.take_snapshot().traces
+        if trace.domain == np.lib.tracemalloc_domain
     ]
     tracemalloc.stop()
-    assert sum(own.size for own in arrays) < 100_000 and threading.active_count() <= threads
+    assert sum(trace.size for trace in arrays) < 100_000 and threading.active_count() <= threads
 
 
 def test_send_plays_any_scan_and_says_what_came_of_it(
@@ -255,7 +261,9 @@ def test_send_plays_any_scan_and_says_what_came_of_it(
     with serving() as server:
         for images in (False, True):
             *slices, _ = send(path, port=server.port, images=images, **options).images
-            assert_close([own.pixels[0, 0].T for own in slices], read_scan(path, **options).image())
+            assert_close(
+                [image.pixels[0, 0].T for image in slices], read_scan(path, **options).image()
+            )
         arguments = ["--port", server.port, "--axes", options["axes"], "--out", tmp_path / "s.png"]
         assert "pass mark" in cli("send", path, *arguments).stdout
         with pytest.raises(InputError, match="--force"):

@@ -8,7 +8,7 @@ from sklearn.calibration import calibration_curve
 from sklearn.metrics import brier_score_loss, roc_auc_score
 
 from scantrial import compare
-from scantrial.stats.calibration import Scaling, calibration, fit_scaling
+from scantrial.stats.calibration import Scaling, fit_scaling, measure_calibration
 
 
 def calibrated(rng, patients, slices=25):
@@ -32,7 +32,7 @@ def pooled(rng, spoil):
             raw[rows] = Scaling().risk(spoil(logits[rows], fold))
             scaled[rows] = fit_scaling(spoil(seen, fold), *labels).risk(spoil(logits[rows], fold))
         results.append(
-            [(roc_auc_score(truth, r), calibration(truth, r, patient).error) for r in (raw, scaled)]
+            [(roc_auc_score(truth, r), measure_calibration(truth, r, patient).error) for r in (raw, scaled)]
         )
     return np.mean(results, axis=0)
 
@@ -49,8 +49,8 @@ def test_folds_that_are_off_in_different_ways_are_brought_together(rng):
 
 def test_many_patients_give_the_true_scaling(rng):
     logits, truth, patient = calibrated(rng, 2000, 5)
-    found = fit_scaling((logits - 1) / 0.5, truth, patient)
-    assert (found.slope, found.offset) == pytest.approx((0.5, 1), rel=0.12)
+    scaling = fit_scaling((logits - 1) / 0.5, truth, patient)
+    assert (scaling.slope, scaling.offset) == pytest.approx((0.5, 1), rel=0.12)
 
 
 @pytest.mark.parametrize("logits", [[-1, -0.5, 0.5, 1], [9, 5, -5, -9], [0] * 4, [np.inf] * 4])
@@ -66,17 +66,17 @@ def test_one_class_changes_nothing(truth):
 def test_bins_and_brier_agree_with_scikit_learn(rng):
     logits, truth, patient = calibrated(rng, 40)
     risk = special.expit(2 * logits)
-    found = calibration(truth, risk, patient)
+    once = measure_calibration(truth, risk, patient)
     observed, mean = calibration_curve(truth, risk, n_bins=10)
     np.testing.assert_allclose(
-        [(b.observed.value, b.risk) for b in found.bins], np.c_[observed, mean]
+        [(b.observed.value, b.risk) for b in once.bins], np.c_[observed, mean]
     )
-    assert found.brier == pytest.approx(brier_score_loss(truth, risk))
-    counts = [b.count for b in found.bins]
-    assert found.error == pytest.approx(np.average(abs(observed - mean), weights=counts))
-    twice = calibration(truth, np.array([risk, risk]), patient)
-    assert twice.error_ci == pytest.approx(found.error_ci)
-    assert twice.bins[0].observed.ci == pytest.approx(found.bins[0].observed.ci)
+    assert once.brier == pytest.approx(brier_score_loss(truth, risk))
+    counts = [b.count for b in once.bins]
+    assert once.error == pytest.approx(np.average(abs(observed - mean), weights=counts))
+    twice = measure_calibration(truth, np.array([risk, risk]), patient)
+    assert twice.error_ci == pytest.approx(once.error_ci)
+    assert twice.bins[0].observed.ci == pytest.approx(once.bins[0].observed.ci)
 
 
 @pytest.mark.parametrize("offset", [0, 1])
@@ -86,7 +86,7 @@ def test_the_interval_covers_the_true_error_even_if_that_is_zero(rng, offset):
     covered = []
     for _ in range(100):
         logits, truth, patient = calibrated(rng, 60)
-        low, high = calibration(truth, special.expit(logits + offset), patient).error_ci
+        low, high = measure_calibration(truth, special.expit(logits + offset), patient).error_ci
         covered.append(low <= true <= high)
     assert np.mean(covered) >= 0.92
 
@@ -96,5 +96,5 @@ def test_only_scores_that_are_probabilities_get_a_calibration(rng):
     rows = pd.DataFrame({"patient": patient, "truth": truth * 1})
     arms = {"logits": logits, "risks": special.expit(logits), "calls": 1.0 * (logits > 0)}
     table = pd.concat([rows.assign(arm=a, score=s) for a, s in arms.items()], ignore_index=True)
-    found = {a: o["target"].calibration for a, o in compare(table, reference="risks").arms.items()}
-    assert found["logits"] is None and found["risks"].error < 0.1 and len(found["calls"].bins) == 2
+    by_arm = {a: o["target"].calibration for a, o in compare(table, reference="risks").arms.items()}
+    assert by_arm["logits"] is None and by_arm["risks"].error < 0.1 and len(by_arm["calls"].bins) == 2

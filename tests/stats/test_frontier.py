@@ -106,13 +106,13 @@ def predictions(rng):
 
 def test_compare_gives_the_frontier_and_older_results_load_without_one(predictions):
     order = {"3T": ("half", "quarter", "eighth")}
-    found = compare(predictions, reference="full", margin=0.04, in_order=order)
-    verdicts = [arm["target"].verdict for arm in found.findings.values()]
+    comparison = compare(predictions, reference="full", margin=0.04, in_order=order)
+    verdicts = [arm["target"].verdict for arm in comparison.findings.values()]
     assert verdicts == [None, "non-inferior", "inferior", "inconclusive"]
-    assert found.frontiers["3T"].shortest == "half"
-    assert 30 <= found.frontiers["3T"].prospective_patients < 150
-    assert Comparison.model_validate_json(found.model_dump_json()) == found
-    assert Comparison.model_validate(found.model_dump(exclude={"frontiers"})).frontiers == {}
+    assert comparison.frontiers["3T"].shortest == "half"
+    assert 30 <= comparison.frontiers["3T"].prospective_patients < 150
+    assert Comparison.model_validate_json(comparison.model_dump_json()) == comparison
+    assert Comparison.model_validate(comparison.model_dump(exclude={"frontiers"})).frontiers == {}
 
 
 @pytest.mark.parametrize(

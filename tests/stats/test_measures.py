@@ -21,16 +21,16 @@ def test_errors_of_a_number_are_a_paired_t_test_on_patients(rng):
     truth, patient = rng.normal(55, 12, 60), np.repeat(range(30), 2)
     case = {"patient": patient, "slice": [0, 1] * 30, "truth": truth}
     errors = {"full": rng.normal(0, 3, 60), "short": rng.normal(1, 4, 60)}
-    rows = table(**{arm: case | {"score": truth + own} for arm, own in errors.items()})
-    found = compare(rows, reference="full", margins={"t": 2}).arms["short"]["t"]
-    full, short = (np.abs(own).reshape(30, 2).mean(axis=1) for own in errors.values())
+    rows = table(**{arm: case | {"score": truth + error} for arm, error in errors.items()})
+    outcome = compare(rows, reference="full", margins={"t": 2}).arms["short"]["t"]
+    full, short = (np.abs(error).reshape(30, 2).mean(axis=1) for error in errors.values())
     test = stats.ttest_rel(short, full)
-    assert (found.mae, found.p_value) == pytest.approx((short.mean(), test.pvalue))
-    assert found.difference_ci == pytest.approx(tuple(test.confidence_interval()))
+    assert (outcome.mae, outcome.p_value) == pytest.approx((short.mean(), test.pvalue))
+    assert outcome.difference_ci == pytest.approx(tuple(test.confidence_interval()))
     at_margin = stats.ttest_1samp(short - full, 2, alternative="less")
-    assert found.non_inferiority_p == pytest.approx(at_margin.pvalue)
+    assert outcome.non_inferiority_p == pytest.approx(at_margin.pvalue)
     reach = np.array([-1.96, 1.96]) * errors["short"].std(ddof=1)
-    assert found.limits_of_agreement == pytest.approx(errors["short"].mean() + reach, abs=1e-3)
+    assert outcome.limits_of_agreement == pytest.approx(errors["short"].mean() + reach, abs=1e-3)
 
 
 @pytest.mark.parametrize(("loss", "verdict"), [(0, "non-inferior"), (0.05, "inferior")])
@@ -39,8 +39,8 @@ def test_dice_is_judged_against_its_margin(loss, verdict, rng):
     case = {"patient": range(150), "truth": np.nan, "score": np.nan}
     worse = dice - rng.normal(loss, 0.01, 150)
     rows = table(full=case | {"dice": dice}, short=case | {"dice": worse})
-    found = compare(rows, reference="full").arms["short"]["t"]
-    assert (found.dice, found.verdict) == (pytest.approx(worse.mean()), verdict)
+    outcome = compare(rows, reference="full").arms["short"]["t"]
+    assert (outcome.dice, outcome.verdict) == (pytest.approx(worse.mean()), verdict)
 
 
 def classes(true, called):
@@ -54,9 +54,9 @@ def test_a_class_has_an_accuracy_and_a_confusion_matrix(rng):
     true, guess = rng.choice(list("abc"), (2, 50))
     called = np.where(rng.random(50) < 0.6, true, guess)
     rows = table(full=classes(true, true), short=classes(true, called))
-    found = compare(rows, reference="full").arms["short"]["t"]
-    assert found.accuracy == pytest.approx((true == called).mean())
-    assert found.confusion == confusion_matrix(true, called).tolist()
+    outcome = compare(rows, reference="full").arms["short"]["t"]
+    assert outcome.accuracy == pytest.approx((true == called).mean())
+    assert outcome.confusion == confusion_matrix(true, called).tolist()
 
 
 @pytest.mark.parametrize(("patients", "verdict"), [(20, "inconclusive"), (120, "non-inferior")])
@@ -84,10 +84,10 @@ def test_arms_with_other_patients_are_refused(rng):
 
 def test_ejection_fraction_is_found_among_the_volumes_and_holds_for_new_patients(rng):
     volumes = rng.uniform(40, 200, (60, 2, 3))
-    sizes = np.array([sizes_of(own) for own in volumes])
+    sizes = np.array([sizes_of(patient) for patient in volumes])
     ejection = 100 * (1 - volumes[:, :, 2].min(axis=1) / volumes[:, :, 2].max(axis=1))
     known = sizes[:40], ejection[:40] + rng.normal(0, 1, 40)
     number, low = FromVolumes.of_number(*known), FromVolumes.of_cut(*known, 30, above=False)
-    np.testing.assert_allclose([number(own)[0] for own in sizes[40:]], ejection[40:], atol=1.5)
+    np.testing.assert_allclose([number(features)[0] for features in sizes[40:]], ejection[40:], atol=1.5)
     clear = np.abs(ejection - 30) > 2
-    assert [low(own)[0] > 0 for own in sizes[clear]] == (ejection[clear] < 30).tolist()
+    assert [low(features)[0] > 0 for features in sizes[clear]] == (ejection[clear] < 30).tolist()

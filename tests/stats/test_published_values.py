@@ -35,8 +35,8 @@ def outcome(table, arm, reference, **options):
     ],
 )
 def test_delong(asah, arm, auc, variance, interval):
-    found = outcome(asah, arm, arm)
-    assert (found.auc, found.auc_se**2, *found.auc_ci) == close((auc, variance, *interval))
+    arm_outcome = outcome(asah, arm, arm)
+    assert (arm_outcome.auc, arm_outcome.auc_se**2, *arm_outcome.auc_ci) == close((auc, variance, *interval))
 
 
 @pytest.mark.parametrize(
@@ -48,17 +48,17 @@ def test_delong(asah, arm, auc, variance, interval):
     ],
 )
 def test_paired_delong(asah, arm, reference, z, p, interval):
-    found = outcome(asah, arm, reference)
-    assert found.difference / found.difference_se == close(z)
-    assert (found.p_value, *found.difference_ci) == close((p, *interval))
+    arm_outcome = outcome(asah, arm, reference)
+    assert arm_outcome.difference / arm_outcome.difference_se == close(z)
+    assert (arm_outcome.p_value, *arm_outcome.difference_ci) == close((p, *interval))
 
 
 def test_unpaired_delong(asah):
     apart = asah.assign(patient=asah["arm"] + asah["patient"].astype(str))
-    found = outcome(apart, "s100b", "wfns")
-    assert not found.paired
-    assert found.difference / found.difference_se == close(-1.43490640927)
-    assert found.p_value == close(0.152825378809)
+    arm_outcome = outcome(apart, "s100b", "wfns")
+    assert not arm_outcome.paired
+    assert arm_outcome.difference / arm_outcome.difference_se == close(-1.43490640927)
+    assert arm_outcome.p_value == close(0.152825378809)
 
 
 @pytest.mark.parametrize(
@@ -66,9 +66,9 @@ def test_unpaired_delong(asah):
     [("ndka", 0.0858593203017, 0.024241060808), ("wfns", 0.0417885847865, 0.844346794284)],
 )
 def test_non_inferiority(asah, reference, se, p):
-    found = outcome(asah, "s100b", reference, margin=0.05)
-    assert (found.difference_se, found.non_inferiority_p) == close((se, p))
-    assert found.non_inferior == (reference == "ndka")
+    arm_outcome = outcome(asah, "s100b", reference, margin=0.05)
+    assert (arm_outcome.difference_se, arm_outcome.non_inferiority_p) == close((se, p))
+    assert arm_outcome.non_inferior == (reference == "ndka")
 
 
 def test_paired_sample_size(asah):
@@ -95,9 +95,9 @@ def test_clustered_by_slide_and_by_region(shared):
         )
         for arm in ("micro", "scanA")
     ]
-    found = outcome(pd.concat(arms, ignore_index=True), "scanA", "micro")
-    assert (found.auc, found.auc_se) == close((0.79270937604, 0.04715832665))
-    assert (found.difference_se, found.p_value) == close((0.04774394328, 0.00281122622))
+    arm_outcome = outcome(pd.concat(arms, ignore_index=True), "scanA", "micro")
+    assert (arm_outcome.auc, arm_outcome.auc_se) == close((0.79270937604, 0.04715832665))
+    assert (arm_outcome.difference_se, arm_outcome.p_value) == close((0.04774394328, 0.00281122622))
 
 
 def test_hanley_and_mcneil(shared):

@@ -74,8 +74,8 @@ def test_near_an_auroc_of_one_the_error_rates_are_as_documented(rng):
 def test_many_arms_at_the_margin_seldom_give_any_false_claim(rng):
     claims = []
     for _ in range(300):
-        found = compare(table(*clustered(rng, 0.85, *[0.8] * 6)), reference="arm0", margin=0.05)
-        outcomes = [arm["target"] for name, arm in found.arms.items() if name != "arm0"]
+        comparison = compare(table(*clustered(rng, 0.85, *[0.8] * 6)), reference="arm0", margin=0.05)
+        outcomes = [arm["target"] for name, arm in comparison.arms.items() if name != "arm0"]
         uncorrected = min(outcome.non_inferiority_p for outcome in outcomes) < 0.025
         claims.append([any(outcome.non_inferior for outcome in outcomes), uncorrected])
     corrected, uncorrected = np.mean(claims, axis=0)
@@ -85,16 +85,16 @@ def test_many_arms_at_the_margin_seldom_give_any_false_claim(rng):
 
 def test_the_three_verdicts(rng):
     predictions = table(*clustered(rng, 0.85, 0.87, 0.8, 0.6, patients=200))
-    found = compare(predictions, reference="ARM0", margin=0.05)
-    verdicts = [arm["target"].verdict for arm in found.arms.values()]
+    comparison = compare(predictions, reference="ARM0", margin=0.05)
+    verdicts = [arm["target"].verdict for arm in comparison.arms.values()]
     assert verdicts == [None, "non-inferior", "inconclusive", "inferior"]
 
 
 def test_a_few_perfect_patients_prove_nothing():
     def verdict(patients):
         truth = np.arange(patients) % 2 == 1
-        found = compare(table(np.arange(patients), truth, [truth * 1.0] * 2), reference="arm0")
-        return found.arms["arm1"]["target"].verdict
+        comparison = compare(table(np.arange(patients), truth, [truth * 1.0] * 2), reference="arm0")
+        return comparison.arms["arm1"]["target"].verdict
 
     assert (verdict(10), verdict(400)) == ("inconclusive", "non-inferior")
 
@@ -120,8 +120,8 @@ def test_small_lesions_are_set_against_all_negatives(rng):
     area = np.where(truth, rng.uniform(0, 1000, len(truth)), np.nan)
     rows = table(patient, truth, scores).assign(lesion_area_mm2=area)
     small = compare(rows, reference="arm0").arms["arm0"]["target"].small_lesions
-    kept = ~(area >= 400)
-    assert small.auc == pytest.approx(roc_auc_score(truth[kept], scores[0][kept]))
+    is_included = ~(area >= 400)
+    assert small.auc == pytest.approx(roc_auc_score(truth[is_included], scores[0][is_included]))
 
 
 @pytest.mark.parametrize(
@@ -174,5 +174,5 @@ def test_f1_and_the_curve_agree_with_scikit_learn(rng):
 def test_the_floor_finds_where_lesions_lie(rng):
     position = rng.random(5000)
     truth = 1.0 * (rng.random(5000) < np.where(abs(position - 0.5) < 0.2, 0.8, 0.1))
-    found = score_by_position(position, truth, np.array([0.05, 0.5, 0.95]))
-    assert found == pytest.approx([0.1, 0.8, 0.1], abs=0.05)
+    scores = score_by_position(position, truth, np.array([0.05, 0.5, 0.95]))
+    assert scores == pytest.approx([0.1, 0.8, 0.1], abs=0.05)

@@ -5,7 +5,7 @@ from pydantic import BaseModel
 
 from scantrial.base.errors import InputError
 from scantrial.stats.bootstrap import bootstrap
-from scantrial.stats.calibration import Calibration, calibration
+from scantrial.stats.calibration import Calibration, measure_calibration
 from scantrial.stats.detection import Detection, detection
 from scantrial.stats.estimate import Interval
 from scantrial.stats.non_inferiority import subtract_areas
@@ -92,7 +92,7 @@ def describe_readings(
             positives.call.mean(axis=0), positives.area_mm2, positives.intensity, positives.patient
         )
     if arm.score.min() >= 0 and arm.score.max() <= 1:
-        outcome.calibration = calibration(arm.truth, arm.score, arm.patient)
+        outcome.calibration = measure_calibration(arm.truth, arm.score, arm.patient)
     return outcome
 
 

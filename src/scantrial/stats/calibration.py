@@ -1,4 +1,4 @@
-"""Turn a reader's logits into risks, and measure how far risks can be taken at their word."""
+"""Turn a reader's logits into risks, and measure how well risks match the labels."""
 
 import numpy as np
 import scipy  # which loads each of its parts on first use
@@ -6,16 +6,17 @@ from numpy.typing import ArrayLike, NDArray
 from pydantic import BaseModel, Field
 from scipy import special
 
+from scantrial.stats.bootstrap import draw_patient_counts
 from scantrial.stats.estimate import Interval
 from scantrial.stats.operating_point import Rate, clustered_rate
 
 Floats = NDArray[np.float64]
 
-BINS = 10
+_BINS = 10
 _PRIOR_SD = (0.5, 1.0)  # of the slope's logarithm and of the offset, about the identity
-_ALIKE = 0.2  # the correlation assumed within a patient: ten patients are too few to measure it
-_BY_CHANCE = 2.0  # the deviance that two free parameters gain on calibrated logits
-_LOGIT_LIMIT = 30.0
+_CORRELATION_WITHIN_PATIENT = 0.2  # assumed, since ten patients are too few to measure it
+_CHANCE_DEVIANCE = 2.0  # what two free parameters gain on logits that are calibrated already
+_MAX_LOGIT = 30.0
 _REPLICATES = 1000
 
 
@@ -26,12 +27,18 @@ class Scaling(BaseModel):
     offset: float = Field(default=0.0, allow_inf_nan=False)
 
     def risk(self, logits: ArrayLike) -> Floats:
-        """Probabilities, in the shape of `logits`."""
+        """Return probabilities, in the shape of `logits`."""
         return np.asarray(special.expit(self.slope * np.asarray(logits, float) + self.offset))
 
 
-class Bin(BaseModel):
-    """The rows whose risk falls in one tenth of the range. `count` is summed over repeats."""
+class RiskBin(BaseModel):
+    """The rows whose risk falls in one tenth of the range.
+
+    Attributes:
+        risk: their mean risk.
+        observed: the fraction of them that is positive.
+        count: how many they are, summed over repeats.
+    """
 
     risk: float
     observed: Rate
@@ -39,7 +46,7 @@ class Bin(BaseModel):
 
 
 class Calibration(BaseModel):
-    """How well risks match the share of rows that are positive.
+    """How well risks match the fraction of rows that are positive.
 
     Attributes:
         error: the expected calibration error, the mean over rows of their bin's gap.
@@ -50,81 +57,102 @@ class Calibration(BaseModel):
     error: float
     error_ci: Interval
     brier: float
-    bins: list[Bin]
+    bins: list[RiskBin]
 
 
 def fit_scaling(logits: ArrayLike, truth: ArrayLike, patient: ArrayLike) -> Scaling:
-    """Platt's scaling from validation rows (rows,), shrunk towards the identity.
+    """Fit Platt's scaling to validation rows, and shrink it towards the identity.
 
-    Each fold of a trial has its own scaling, so noise in it reorders the pooled scores. Hence a
-    patient's rows count for few, and the fit is kept only as far as it gains more than chance
-    would. Rows whose truth is NaN are left out; with only one class left, nothing is changed.
+    Each fold of a trial has another scaling, so noise in it reorders the pooled scores. Hence a
+    patient's rows count for few, and the fit holds only as far as it gains more than chance would.
+
+    Args:
+        logits: (rows,) the reader's log odds.
+        truth: (rows,) 0 or 1. Rows with NaN are left out. One class alone gives the identity.
+        patient: (rows,) whose each row is.
 
     >>> fit_scaling([-3, -2, 2, 3], [0, 0, 1, 1], ["a", "b", "c", "d"])
     Scaling(slope=1.0, offset=0.0)
     """
-    x, y, who = np.asarray(logits, float), np.asarray(truth, float), np.asarray(patient)
-    if x.ndim != 1 or not x.shape == y.shape == who.shape:
-        raise ValueError("logits, truth and patient need one value for each row")
-    known = ~np.isnan(x) & ~np.isnan(y)
-    x, y = x[known].clip(-_LOGIT_LIMIT, _LOGIT_LIMIT), y[known]
-    if len(np.unique(y)) < 2:
+    log_odds, labels = np.asarray(logits, float), np.asarray(truth, float)
+    patients = np.asarray(patient)
+    if log_odds.ndim != 1 or not log_odds.shape == labels.shape == patients.shape:
+        raise ValueError("logits, truth and patient need one value for each row.")
+    is_known = ~np.isnan(log_odds) & ~np.isnan(labels)
+    log_odds, labels = log_odds[is_known].clip(-_MAX_LOGIT, _MAX_LOGIT), labels[is_known]
+    if len(np.unique(labels)) < 2:
         return Scaling()
-    _, code, rows = np.unique(who[known], return_inverse=True, return_counts=True)
-    weight = 1 / (1 + (rows[code] - 1) * _ALIKE)  # Kish's design effect
-    precision = np.array(_PRIOR_SD) ** -2.0
+    _, codes, row_counts = np.unique(patients[is_known], return_inverse=True, return_counts=True)
+    design_effect = 1 + (row_counts[codes] - 1) * _CORRELATION_WITHIN_PATIENT  # Kish's
+    weights, prior_precision = 1 / design_effect, np.array(_PRIOR_SD) ** -2.0
 
-    def loss(point: Floats) -> tuple[float, Floats]:
-        scaled = np.exp(point[0]) * x
-        z = scaled + point[1]
-        residual = weight * (special.expit(z) - y)
-        value = weight @ (np.logaddexp(0, z) - y * z) + precision @ point**2 / 2
-        return float(value), np.array([residual @ scaled, residual.sum()]) + precision * point
+    def loss_and_gradient(parameters: Floats) -> tuple[float, Floats]:
+        log_slope, offset = parameters
+        scaled = np.exp(log_slope) * log_odds
+        calibrated = scaled + offset
+        cross_entropy = np.logaddexp(0, calibrated) - labels * calibrated
+        loss = weights @ cross_entropy + prior_precision @ parameters**2 / 2
+        residuals = weights * (special.expit(calibrated) - labels)
+        gradient = np.array([residuals @ scaled, residuals.sum()]) + prior_precision * parameters
+        return float(loss), gradient
 
-    identity = np.zeros(2)
-    bounds = [(-5, 5), (-_LOGIT_LIMIT, _LOGIT_LIMIT)]
-    best = scipy.optimize.minimize(loss, identity, jac=True, method="L-BFGS-B", bounds=bounds)
-    gain = 2 * (loss(identity)[0] - best.fun)
-    if gain <= _BY_CHANCE:
+    identity, bounds = np.zeros(2), [(-5, 5), (-_MAX_LOGIT, _MAX_LOGIT)]
+    best = scipy.optimize.minimize(
+        loss_and_gradient, identity, jac=True, method="L-BFGS-B", bounds=bounds
+    )
+    deviance_gain = 2 * (loss_and_gradient(identity)[0] - best.fun)
+    if deviance_gain <= _CHANCE_DEVIANCE:
         return Scaling()
-    log_slope, offset = best.x * (1 - _BY_CHANCE / gain)  # as James and Stein shrink
+    log_slope, offset = best.x * (1 - _CHANCE_DEVIANCE / deviance_gain)  # James and Stein's
     return Scaling(slope=float(np.exp(log_slope)), offset=float(offset))
 
 
-def calibration(truth: NDArray[np.bool_], risk: Floats, patient: NDArray[np.int64]) -> Calibration:
-    """Of `risk` (repeats, rows) or (rows,), with the repeats pooled; `patient` counts from 0."""
+def measure_calibration(
+    truth: NDArray[np.bool_], risk: Floats, patient: NDArray[np.int64]
+) -> Calibration:
+    """Return the calibration error, the Brier score and the reliability curve.
+
+    Args:
+        truth: (rows,) whether each row is positive.
+        risk: (rows,) or (repeats, rows). Repeats are pooled.
+        patient: (rows,) codes that count from 0.
+    """
     risk = np.atleast_2d(risk)
-    patients = int(patient.max()) + 1
-    cell = (patient * BINS + np.minimum(risk * BINS, BINS - 1).astype(int)).ravel()
+    repeats, patients = len(risk), int(patient.max()) + 1
+    cells = (patient * _BINS + np.minimum(risk * _BINS, _BINS - 1).astype(int)).ravel()
 
-    def by_cell(values: ArrayLike) -> Floats:
+    def sum_by_patient_and_bin(values: ArrayLike) -> Floats:
         weights = np.broadcast_to(values, risk.shape).ravel()
-        return np.bincount(cell, weights, patients * BINS).astype(float).reshape(patients, BINS)
+        return np.bincount(cells, weights, patients * _BINS).astype(float).reshape(patients, _BINS)
 
-    counts, hits, risks = by_cell(1), by_cell(truth), by_cell(risk)
-    bins = [
-        Bin(risk=risks[:, b].sum() / counts[:, b].sum(), observed=rate, count=counts[:, b].sum())
-        for b in range(BINS)
+    counts, positives, risk_sums = map(sum_by_patient_and_bin, (1, truth, risk))
+    bins = []
+    for index in range(_BINS):
         # A repeat is no new row, so it must not narrow the interval.
-        if (rate := clustered_rate(hits[:, b] / len(risk), counts[:, b] / len(risk)))
-    ]
-    error, interval = _error(hits - risks, counts.sum(axis=1))
+        if observed := clustered_rate(positives[:, index] / repeats, counts[:, index] / repeats):
+            count = counts[:, index].sum()
+            mean_risk = risk_sums[:, index].sum() / count
+            bins.append(RiskBin(risk=mean_risk, observed=observed, count=count))
+    error, error_ci = _calibration_error(positives - risk_sums, counts.sum(axis=1))
     brier = float(np.mean((risk - truth) ** 2))
-    return Calibration(error=error, error_ci=interval, brier=brier, bins=bins)
+    return Calibration(error=error, error_ci=error_ci, brier=brier, bins=bins)
 
 
-def _error(excess: Floats, rows: Floats) -> tuple[float, Interval]:
-    """From positives less risks (patients, bins), and rows (patients,).
+def _calibration_error(excess_positives: Floats, row_counts: Floats) -> tuple[float, Interval]:
+    """Return the expected calibration error and its interval.
 
     Noise adds to every absolute gap, so a percentile interval would never reach a true error of
-    zero. By the triangle inequality the estimate is too high by at most the noise's own absolute
-    sum, which gives the lower bound. It is too low by at most the noise along the gaps' signs.
+    zero. By the triangle inequality the estimate is too high by at most the noise's absolute sum,
+    which gives the lower bound. It is too low by at most the noise along the gaps' signs.
+
+    Args:
+        excess_positives: (patients, bins) the positives beyond those that the risks predict.
+        row_counts: (patients,).
     """
-    gaps = excess.sum(axis=0) / rows.sum()
+    gaps = excess_positives.sum(axis=0) / row_counts.sum()
     error = float(np.abs(gaps).sum())
-    draws = np.random.default_rng(0).integers(len(rows), size=(_REPLICATES, len(rows)))
-    counts = np.array([np.bincount(drawn, minlength=len(rows)) for drawn in draws])
-    noise = counts @ excess / (counts @ rows)[:, None] - gaps
-    over = np.quantile(np.abs(noise).sum(axis=1), 0.975)
-    under = np.quantile(noise @ np.sign(gaps), 0.975)
-    return error, (max(error - float(over), 0), min(error + max(float(under), 0), 1))
+    counts = draw_patient_counts(np.random.default_rng(0), _REPLICATES, len(row_counts))
+    noise = counts @ excess_positives / (counts @ row_counts)[:, None] - gaps
+    overestimate = float(np.quantile(np.abs(noise).sum(axis=1), 0.975))
+    underestimate = float(np.quantile(noise @ np.sign(gaps), 0.975))
+    return error, (max(error - overestimate, 0), min(error + max(underestimate, 0), 1))

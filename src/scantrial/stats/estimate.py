@@ -13,11 +13,11 @@ Z95 = float(special.ndtri(0.975))
 
 @dataclass(frozen=True)
 class Estimate:
-    """A value that is normal, or Student's t with `df` degrees of freedom, about the truth.
+    """A value whose error is normal, or Student's t with `df` degrees of freedom.
 
     A sample that shows no spread (every patient read perfectly, say) has a standard error of zero,
     which would prove anything. It proves only that exceptions are rare enough to be missed among
-    `patients`, so the exact binomial bound on that takes over.
+    `patients`, so the exact binomial bound on their rate takes over.
     """
 
     value: float
@@ -25,50 +25,55 @@ class Estimate:
     patients: int
     df: float = math.inf
 
-    def interval(self, lowest: float = -1, highest: float = 1) -> Interval:
-        """The 95% interval, kept inside the possible range."""
-        half = self.se * float(special.stdtrit(self.df, 0.975))
-        if self.no_spread:
-            half = 1 - 0.025 ** (1 / self.patients)
-        return max(self.value - half, lowest), min(self.value + half, highest)
-
-    def p_above(self, null: float) -> float:
-        """One-sided p-value for the claim that the true value is above `null`."""
-        return self._tail(self.value - null)
-
-    def p_below(self, null: float) -> float:
-        """One-sided p-value for the claim that the true value is below `null`."""
-        return self._tail(null - self.value)
-
-    def p_differs(self, null: float = 0) -> float:
-        """Two-sided p-value."""
-        return min(2 * self._tail(abs(self.value - null)), 1)
-
     @property
     def no_spread(self) -> bool:
         """Whether the exact bound takes over from the standard error."""
         return self.se < 1e-12
 
-    def _tail(self, distance: float) -> float:
+    def interval(self, lowest: float = -1, highest: float = 1) -> Interval:
+        """Return the 95% interval, cut to the range of possible values."""
+        if self.no_spread:
+            half_width = 1 - 0.025 ** (1 / self.patients)
+        else:
+            half_width = self.se * float(special.stdtrit(self.df, 0.975))
+        return max(self.value - half_width, lowest), min(self.value + half_width, highest)
+
+    def p_above(self, null: float) -> float:
+        """Return the one-sided p-value for the claim that the true value is above `null`."""
+        return self._tail_probability(self.value - null)
+
+    def p_below(self, null: float) -> float:
+        """Return the one-sided p-value for the claim that the true value is below `null`."""
+        return self._tail_probability(null - self.value)
+
+    def p_differs(self, null: float = 0) -> float:
+        """Return the two-sided p-value for the claim that the true value is not `null`."""
+        return min(2 * self._tail_probability(abs(self.value - null)), 1)
+
+    def _tail_probability(self, distance: float) -> float:
         if self.no_spread:
             return (1 - min(max(distance, 0), 1)) ** self.patients
         return float(special.stdtr(self.df, -distance / self.se))
 
 
 def add_variances(*parts: tuple[float, float]) -> tuple[float, float]:
-    """Standard error and Satterthwaite's degrees of freedom for independent (variance, df)."""
+    """Return the standard error of a sum, and its degrees of freedom by Satterthwaite's formula.
+
+    Args:
+        parts: the variance and the degrees of freedom of each independent term.
+    """
     total = sum(variance for variance, _ in parts)
-    spread = sum(variance**2 / df for variance, df in parts)
-    return math.sqrt(total), total**2 / spread if spread else math.inf
+    denominator = sum(variance**2 / df for variance, df in parts)
+    return math.sqrt(total), total**2 / denominator if denominator else math.inf
 
 
 def patient_mean(table: ArrayLike) -> Estimate:
-    """Of (patients, repeats): Student's t over patients, with the seeds' variance added."""
+    """Return the mean of (patients, repeats), with the variance of both in its error."""
     values = np.asarray(table, float)
     parts = [
-        (float(values.mean(axis=1 - axis).var(ddof=1)) / count, count - 1.0)
-        for axis, count in enumerate(values.shape)
-        if count > 1
+        (float(means.var(ddof=1)) / len(means), len(means) - 1.0)
+        for means in (values.mean(axis=1), values.mean(axis=0))
+        if len(means) > 1
     ]
     se, df = add_variances(*parts)
     # Identical values give no spread, and that is exact: it is no accident of a small sample.

@@ -81,7 +81,7 @@ def margin_test(arm: RocArea, reference: RocArea, margin: float, paired: bool = 
     null_auc, best_auc = reference_auc.value - margin, max(auc.value, reference_auc.value)
     # Independent cases with many errors in both arms: DeLong's approximation holds as it is.
     is_normal = (
-        not (arm.clustered or reference.clustered)
+        not (arm.is_clustered or reference.is_clustered)
         and best_auc < _MAX_NORMAL_AUC
         and difference.patients * (1 - best_auc) >= _MIN_NORMAL_ERRORS
     )

@@ -5,29 +5,34 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from scantrial.stats.estimate import Interval
+from scantrial.stats.operating_point import threshold_below
 
 WINDOW_MM = 15.0
-_TRIALS = 1000
+_RANDOM_TRIALS = 1000
 _EVEN_ODDS = 0.5
 
 Floats = NDArray[np.float64]
 
 
 def window_mean(scores: Floats, spacing_mm: float, window_mm: float = WINDOW_MM) -> float:
-    """The highest mean of slice scores over neighbours that span about `window_mm`."""
+    """Return the highest mean of (slices,) scores over neighbours that span about `window_mm`."""
     width = min(max(round(window_mm / spacing_mm), 1), len(scores))
     return float(np.convolve(scores, np.ones(width) / width, "valid").max())
 
 
 def patient_threshold(truth: NDArray[np.bool_], scores: Floats) -> float:
-    """Midway between the two scores that best part the classes (Youden's index). With no healthy
-    patient to learn from, a half or the lowest score, whichever is less."""
-    levels = np.unique(scores)
-    if truth.all() or not truth.any() or len(levels) < 2:
-        return float(scores[truth].min(initial=0.5))
-    cuts = (levels[1:] + levels[:-1]) / 2
-    calls = scores >= cuts[:, None]
-    return float(cuts[(calls[:, truth].mean(axis=1) - calls[:, ~truth].mean(axis=1)).argmax()])
+    """Return the threshold with the best Youden index, midway between two of (scans,) scores.
+
+    With only one class or one score to learn from, it is the lowest positive score, or 0.5 if
+    that is less.
+    """
+    distinct = np.unique(scores)
+    if truth.all() or not truth.any() or len(distinct) < 2:
+        return float(scores[truth].min(initial=_EVEN_ODDS))
+    thresholds = (distinct[1:] + distinct[:-1]) / 2
+    calls = scores >= thresholds[:, None]
+    youden_index = calls[:, truth].mean(axis=1) - calls[:, ~truth].mean(axis=1)
+    return float(thresholds[youden_index.argmax()])
 
 
 def clearing_threshold(healthy_scores: Floats) -> float:
@@ -64,8 +69,7 @@ def agreeing_thresholds(
     if highest < slice_threshold:
         if patient_score < positive_from:
             return slice_threshold, positive_from
-        # Halfway to the next risk down, so that rounding cannot lose the likeliest slice.
-        return (highest + float(risks[risks < highest].max(initial=0))) / 2, positive_from
+        return threshold_below(highest, risks), positive_from
     if patient_score >= positive_from:
         return slice_threshold, positive_from
     if patient_score < clear_below and highest < _EVEN_ODDS:
@@ -83,11 +87,15 @@ class Chance(BaseModel):
 
 
 def chance(truth: NDArray[np.bool_], seed: int) -> Chance:
+    """Simulate the AUROC of random scores for (rows,) labels, and their F1 at a threshold of 0.5."""
     rng, positives = np.random.default_rng(seed), int(truth.sum())
     negatives = len(truth) - positives
-    ranks = [rng.choice(len(truth), positives, replace=False).sum() for _ in range(_TRIALS)]
-    areas = (np.array(ranks) - positives * (positives - 1) / 2) / (positives * negatives)
-    hits, alarms = (rng.binomial(count, 0.5, _TRIALS) for count in (positives, negatives))
-    f1 = 2 * hits / (hits + alarms + positives)
-    ranges = [tuple(np.quantile(values, [0.025, 0.975])) for values in (areas, f1)]
-    return Chance(auc=areas.mean(), auc_range=ranges[0], f1=f1.mean(), f1_range=ranges[1])
+    rank_sums = np.array(
+        [rng.choice(len(truth), positives, replace=False).sum() for _ in range(_RANDOM_TRIALS)]
+    )
+    areas = (rank_sums - positives * (positives - 1) / 2) / (positives * negatives)  # Mann-Whitney
+    true_positives = rng.binomial(positives, 0.5, _RANDOM_TRIALS)
+    false_positives = rng.binomial(negatives, 0.5, _RANDOM_TRIALS)
+    f1 = 2 * true_positives / (true_positives + false_positives + positives)
+    auc_range, f1_range = (tuple(np.quantile(values, [0.025, 0.975])) for values in (areas, f1))
+    return Chance(auc=areas.mean(), auc_range=auc_range, f1=f1.mean(), f1_range=f1_range)

@@ -1,7 +1,7 @@
-"""Area under the ROC curve when a patient gives many slices.
+"""The area under the ROC curve (AUROC) and its error, when a patient gives many slices.
 
 The variance is DeLong's (1988), extended to clusters by Obuchowski (Biometrics 1997). With one row
-for each patient the two are the same. Ties count a half.
+for each patient the two are the same. A tie counts as half a win.
 """
 
 import math
@@ -18,17 +18,25 @@ Floats = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class RocArea:
-    """An AUROC, or a paired difference of two, with each patient's share of its error."""
+    """An AUROC, or a paired difference of two, with each patient's contribution to its error.
 
-    repeats: Floats  # (repeats,) the area under each training seed
-    from_positives: Floats  # (patients with a positive,)
-    from_negatives: Floats  # (patients with a negative,)
-    has_positive: NDArray[np.bool_]  # (patients,)
+    Attributes:
+        repeats: (repeats,) the area under each training seed.
+        from_positives: (patients with a positive,) the contribution of each one's positive rows.
+        from_negatives: (patients with a negative,) the same for negative rows.
+        has_positive, has_negative: (patients,) who has a row of that class.
+        is_clustered: whether any patient has several rows.
+    """
+
+    repeats: Floats
+    from_positives: Floats
+    from_negatives: Floats
+    has_positive: NDArray[np.bool_]
     has_negative: NDArray[np.bool_]
-    clustered: bool  # whether any patient has several rows
+    is_clustered: bool
 
     def __sub__(self, other: "RocArea") -> "RocArea":
-        """The difference from an area measured on the same rows."""
+        """Return the difference from an area that was measured on the same rows."""
         return replace(
             self,
             repeats=self.repeats - other.repeats,
@@ -37,16 +45,14 @@ class RocArea:
         )
 
     def estimate(self) -> Estimate:
-        """The mean over seeds; its error counts both patients and seeds."""
+        """Return the mean over seeds, with an error that counts both patients and seeds."""
         positive, negative = self.from_positives, self.from_negatives
-        both = (
-            positive[self.has_negative[self.has_positive]]
-            @ (negative[self.has_positive[self.has_negative]])
-        )
+        has_both = self.has_positive & self.has_negative
+        covariance = positive[has_both[self.has_positive]] @ negative[has_both[self.has_negative]]
         variance = (
-            _bessel(len(positive)) * (positive @ positive)
-            + _bessel(len(negative)) * (negative @ negative)
-            + _bessel(len(self.has_positive)) * 2 * both
+            _bessel_correction(len(positive)) * (positive @ positive)
+            + _bessel_correction(len(negative)) * (negative @ negative)
+            + _bessel_correction(len(has_both)) * 2 * covariance
         )
         parts = [(max(float(variance), 0), math.inf)]
         if (seeds := len(self.repeats)) > 1:
@@ -55,79 +61,99 @@ class RocArea:
         return Estimate(float(self.repeats.mean()), se, min(len(positive), len(negative)), df)
 
     def interval(self) -> Interval:
-        """The 95% interval of an area (not of a difference).
+        """Return the 95% interval of an area. It does not apply to a difference.
 
         With one row a patient it is DeLong's, as other software prints it. Many slices a patient
         make the area's error skewed near 1, where only an interval on the logit scale covers.
         """
         auc = self.estimate()
-        if not self.clustered or auc.se < 1e-12:
+        if not self.is_clustered or auc.no_spread:
             return auc.interval(0, 1)
-        se = auc.se / (auc.value * (1 - auc.value))
-        logit = replace(auc, value=special.logit(auc.value), se=se)
+        logit_se = auc.se / (auc.value * (1 - auc.value))
+        logit = replace(auc, value=special.logit(auc.value), se=logit_se)
         low, high = special.expit(logit.interval(-math.inf, math.inf))
         return float(low), float(high)
 
 
-def _bessel(count: int) -> float:
+def _bessel_correction(count: int) -> float:
     return count / (count - 1)
 
 
 def estimable(truth: NDArray[np.bool_], patient: NDArray[np.int64]) -> bool:
-    """Whether a variance exists: two patients with a positive, and two with a negative."""
+    """Whether the variance exists, which takes two patients with each class."""
     return all(len(np.unique(patient[rows])) >= 2 for rows in (truth, ~truth))
 
 
 def roc_area(truth: ArrayLike, score: ArrayLike, patient: ArrayLike | None = None) -> RocArea:
-    """AUROC of `score` (rows,) or (repeats, rows). Without `patient`, each row is one."""
-    positive = np.asarray(truth, dtype=bool)
+    """Return the AUROC, with each patient's contribution to its error.
+
+    Args:
+        truth: (rows,) whether each row is positive.
+        score: (rows,) or (repeats, rows).
+        patient: (rows,) whose each row is. By default, each row is another patient's.
+    """
+    is_positive = np.asarray(truth, dtype=bool)
     scores = np.atleast_2d(np.asarray(score, dtype=float))
-    code = np.arange(len(positive))
+    codes = np.arange(len(is_positive))
     if patient is not None:
-        code = np.unique(np.asarray(patient), return_inverse=True)[1]
-    if not estimable(positive, code):
-        raise ValueError("AUROC's error needs two patients with a positive and two with a negative")
-    beats = np.array([_placements(row[positive], row[~positive]) for row in scores])
-    beaten = 1 - np.array([_placements(row[~positive], row[positive]) for row in scores])
-    areas = beats.mean(axis=1)
+        codes = np.unique(np.asarray(patient), return_inverse=True)[1]
+    if not estimable(is_positive, codes):
+        raise ValueError(
+            "An AUROC's error needs two patients with a positive and two with a negative."
+        )
+    # DeLong's placement values: the fraction of the other class that each row is ranked right with.
+    positives, negatives = scores[:, is_positive], scores[:, ~is_positive]
+    of_positives = np.array(list(map(_fraction_outscored, positives, negatives)))
+    of_negatives = 1 - np.array(list(map(_fraction_outscored, negatives, positives)))
+    areas, patients = of_positives.mean(axis=1), codes.max() + 1
 
-    def by_patient(placements: Floats, rows: NDArray[np.bool_]) -> tuple[Floats, NDArray[np.bool_]]:
-        present = np.bincount(code[rows], minlength=code.max() + 1) > 0
-        errors = (placements.mean(axis=0) - areas.mean()) / rows.sum()
-        return np.bincount(code[rows], errors, len(present))[present].astype(float), present
+    def sum_by_patient(placements: Floats, rows: NDArray[np.bool_]) -> Floats:
+        residuals = (placements.mean(axis=0) - areas.mean()) / rows.sum()
+        return np.bincount(codes[rows], residuals, patients).astype(float)
 
-    from_positives, has_positive = by_patient(beats, positive)
-    from_negatives, has_negative = by_patient(beaten, ~positive)
-    clustered = len(has_positive) < len(positive)
-    return RocArea(areas, from_positives, from_negatives, has_positive, has_negative, clustered)
+    has_positive = np.bincount(codes[is_positive], minlength=patients) > 0
+    has_negative = np.bincount(codes[~is_positive], minlength=patients) > 0
+    return RocArea(
+        repeats=areas,
+        from_positives=sum_by_patient(of_positives, is_positive)[has_positive],
+        from_negatives=sum_by_patient(of_negatives, ~is_positive)[has_negative],
+        has_positive=has_positive,
+        has_negative=has_negative,
+        is_clustered=bool(patients < len(codes)),
+    )
 
 
-def _placements(scores: Floats, others: Floats) -> Floats:
-    """The share of `others` that each score beats."""
+def _fraction_outscored(scores: Floats, others: Floats) -> Floats:
+    """Return for each score the fraction of `others` that lie below it."""
     ordered = np.sort(others)
     ranks = np.searchsorted(ordered, scores, "left") + np.searchsorted(ordered, scores, "right")
     return ranks / (2 * len(others))
 
 
 def unpaired_difference(first: RocArea, second: RocArea) -> Estimate:
-    """The difference between areas from different patients, by Welch's test."""
-    one, two = first.estimate(), second.estimate()
+    """Return the difference between areas from different patients, for Welch's test."""
+    first_auc, second_auc = first.estimate(), second.estimate()
     se, df = add_variances(
-        (one.se**2, min(len(first.has_positive) - 1, one.df)),
-        (two.se**2, min(len(second.has_positive) - 1, two.df)),
+        (first_auc.se**2, min(len(first.has_positive) - 1, first_auc.df)),
+        (second_auc.se**2, min(len(second.has_positive) - 1, second_auc.df)),
     )
-    return Estimate(one.value - two.value, se, min(one.patients, two.patients), df)
+    patients = min(first_auc.patients, second_auc.patients)
+    return Estimate(first_auc.value - second_auc.value, se, patients, df)
 
 
 def hanley_mcneil_se(auc: float, positives: int, negatives: int) -> float:
-    """The standard error of a published AUROC of independent cases, from its counts alone."""
+    """Return the standard error of a published AUROC of independent cases, from its counts."""
     q1, q2 = auc / (2 - auc), 2 * auc**2 / (1 + auc)
     spread = auc * (1 - auc) + (positives - 1) * (q1 - auc**2) + (negatives - 1) * (q2 - auc**2)
     return math.sqrt(spread / (positives * negatives))
 
 
 def roc_curve(truth: NDArray[np.bool_], score: Floats) -> tuple[Floats, Floats]:
-    """False-positive rate and sensitivity at each distinct threshold, from (0, 0) to (1, 1)."""
-    level = np.unique(-score, return_inverse=True)[1]
-    false, true = (np.append(0, np.bincount(level, rows).cumsum()) for rows in (~truth, truth))
-    return false / false[-1], true / true[-1]
+    """Return the false-positive rate and the sensitivity, from (0, 0) to (1, 1).
+
+    `truth` and `score` are (rows,). Each curve has a point for each distinct score, after the 0.
+    """
+    rank = np.unique(-score, return_inverse=True)[1]
+    false_positives = np.append(0, np.bincount(rank, ~truth).cumsum())
+    true_positives = np.append(0, np.bincount(rank, truth).cumsum())
+    return false_positives / false_positives[-1], true_positives / true_positives[-1]

@@ -1,4 +1,4 @@
-"""A patient's targets from the volumes of their outlined structures, by small linear models."""
+"""Small linear models that give a patient's targets from the volumes of segmented structures."""
 
 from typing import Self
 
@@ -9,81 +9,98 @@ from pydantic import BaseModel
 from scipy import special
 
 Floats = NDArray[np.float64]
-_MOST_TERMS, _WORTH_A_TERM = 4, 0.9
+_MAX_FEATURES, _MIN_PATIENTS_PER_FEATURE = 4, 4
+_MAX_ERROR_RATIO = 0.9  # A further feature must bring the squared error under this fraction.
 _PROBIT_TO_LOGIT = 1.7
 
 
 def sizes_of(volumes_ml: Floats) -> Floats:
-    """(5 x structures,) from (frames, structures): the most and the least of each, their
-    logarithms, and the least over the most, which is 1 minus the ejection fraction."""
-    most, least = volumes_ml.max(axis=0), volumes_ml.min(axis=0)
-    return np.concatenate([most, least, np.log1p(most), np.log1p(least), least / (most + 1e-9)])
+    """Return (5 x structures,) features from (frames, structures) volumes.
+
+    They are each structure's largest and smallest volume, the logarithms of those, and their
+    ratio, which is 1 minus the ejection fraction.
+    """
+    largest, smallest = volumes_ml.max(axis=0), volumes_ml.min(axis=0)
+    ratio = smallest / (largest + 1e-9)
+    return np.concatenate([largest, smallest, np.log1p(largest), np.log1p(smallest), ratio])
 
 
 class FromVolumes(BaseModel):
-    """A row of `weights` for each logit or number, with its offset last.
+    """A linear model of the features that `sizes_of` gives. It is fitted to (patients, features).
 
-    With `positive`, the rows are classes, and those flagged make one binary finding.
+    Attributes:
+        weights: a row for each logit or number, with its intercept last.
+        positive: if present, the rows are classes, and those flagged make up one binary target.
     """
 
     weights: list[list[float]]
     positive: list[bool] | None = None
 
-    def __call__(self, sizes: Floats) -> Floats:
-        values = np.array(self.weights) @ np.append(sizes, 1)
+    def __call__(self, features: Floats) -> Floats:
+        """Return one patient's logits, or their number, from (features,)."""
+        outputs = np.array(self.weights) @ np.append(features, 1)
         if self.positive is None:
-            return values
-        flags = np.array(self.positive)
-        return special.logsumexp(values[flags], keepdims=True) - special.logsumexp(values[~flags])
+            return outputs
+        is_positive = np.array(self.positive)
+        log_positive = special.logsumexp(outputs[is_positive], keepdims=True)
+        return log_positive - special.logsumexp(outputs[~is_positive])
 
     @classmethod
-    def of_number(cls, sizes: Floats, values: Floats) -> Self:
-        """Least squares on those few `sizes` (patients, sizes) that predict left-out patients."""
-        return cls(weights=[_selected(sizes, values)[0].tolist()])
+    def of_number(cls, features: Floats, values: Floats) -> Self:
+        """Fit (patients,) values by least squares, on the few features that predict them."""
+        weights, _ = _fit_by_forward_selection(features, values)
+        return cls(weights=[weights.tolist()])
 
     @classmethod
-    def of_cut(cls, sizes: Floats, values: Floats, cut: float, above: bool) -> Self:
-        """The log odds that the number lies beyond a cut, given the error of its estimate."""
-        weights, error = _selected(sizes, values - cut)
-        slope = _PROBIT_TO_LOGIT / max(error, 1e-3 * values.std(), 1e-12)
+    def of_cut(cls, features: Floats, values: Floats, cut: float, above: bool) -> Self:
+        """Fit the log odds that a value lies above a cut-off, or below it.
+
+        They are the estimate's distance from the cut-off, in units of the estimate's error.
+        """
+        weights, rms_error = _fit_by_forward_selection(features, values - cut)
+        slope = _PROBIT_TO_LOGIT / max(rms_error, 1e-3 * values.std(), 1e-12)
         return cls(weights=[((slope if above else -slope) * weights).tolist()])
 
     @classmethod
-    def of_classes(cls, sizes: Floats, codes: NDArray[np.int64], count: int) -> Self:
-        """Multinomial logistic regression, with a unit normal prior on standardised weights."""
-        mean, sd = sizes.mean(axis=0), sizes.std(axis=0) + 1e-6
-        design, true = (
-            np.column_stack([(sizes - mean) / sd, np.ones(len(sizes))]),
-            np.eye(count)[codes],
-        )
+    def of_classes(cls, features: Floats, labels: NDArray[np.int64], num_classes: int) -> Self:
+        """Fit multinomial logistic regression, with a unit normal prior on standardised weights."""
+        mean, sd = features.mean(axis=0), features.std(axis=0) + 1e-6
+        design, one_hot = _append_intercept((features - mean) / sd), np.eye(num_classes)[labels]
 
-        def loss(flat: Floats) -> tuple[float, Floats]:
-            logs = special.log_softmax(design @ flat.reshape(count, -1).T, axis=1)
-            slope = (np.exp(logs) - true).T @ design
-            return flat @ flat / 2 - (true * logs).sum(), slope.ravel() + flat
+        def loss_and_gradient(flat_weights: Floats) -> tuple[float, Floats]:
+            logits = design @ flat_weights.reshape(num_classes, -1).T
+            log_probabilities = special.log_softmax(logits, axis=1)
+            loss = flat_weights @ flat_weights / 2 - (one_hot * log_probabilities).sum()
+            gradient = (np.exp(log_probabilities) - one_hot).T @ design
+            return loss, gradient.ravel() + flat_weights
 
-        start = np.zeros(count * design.shape[1])
-        weights = scipy.optimize.minimize(loss, start, jac=True, method="L-BFGS-B").x.reshape(
-            count, -1
-        )
-        slopes = weights[:, :-1] / sd
-        return cls(weights=np.column_stack([slopes, weights[:, -1] - slopes @ mean]).tolist())
+        start = np.zeros(num_classes * design.shape[1])
+        best = scipy.optimize.minimize(loss_and_gradient, start, jac=True, method="L-BFGS-B")
+        standardised = best.x.reshape(num_classes, -1)
+        coefficients = standardised[:, :-1] / sd
+        intercepts = standardised[:, -1] - coefficients @ mean
+        return cls(weights=np.column_stack([coefficients, intercepts]).tolist())
 
 
-def _selected(sizes: Floats, values: Floats) -> tuple[Floats, float]:
-    """Weights by forward selection, and their leave-one-out error."""
-    design = np.column_stack([sizes, np.ones(len(sizes))])
+def _append_intercept(features: Floats) -> Floats:
+    return np.column_stack([features, np.ones(len(features))])
 
-    def error(terms: list[int]) -> float:
-        hat = design[:, terms] @ np.linalg.pinv(design[:, terms])
+
+def _fit_by_forward_selection(features: Floats, values: Floats) -> tuple[Floats, float]:
+    """Return (features + 1,) weights, most of them 0, and their leave-one-out RMS error."""
+    design, intercept_column = _append_intercept(features), features.shape[1]
+
+    def leave_one_out_error(columns: list[int]) -> float:
+        hat = design[:, columns] @ np.linalg.pinv(design[:, columns])
         return float(np.mean(((values - hat @ values) / (1 - hat.diagonal() + 1e-9)) ** 2))
 
-    chosen = [sizes.shape[1]]
-    while len(chosen) <= min(_MOST_TERMS, len(values) // 4):
-        wider = min(([*chosen, term] for term in range(sizes.shape[1])), key=error)
-        if error(wider) >= _WORTH_A_TERM * error(chosen):
+    selected = [intercept_column]
+    for _ in range(min(_MAX_FEATURES, len(values) // _MIN_PATIENTS_PER_FEATURE)):
+        candidates = ([*selected, column] for column in range(features.shape[1]))
+        best = min(candidates, key=leave_one_out_error)
+        if leave_one_out_error(best) >= _MAX_ERROR_RATIO * leave_one_out_error(selected):
             break
-        chosen = wider
+        selected = best
     weights = np.zeros(design.shape[1])
-    weights[chosen] = np.linalg.pinv(design[:, chosen]) @ values
-    return weights, error(chosen) ** 0.5
+    weights[selected] = np.linalg.pinv(design[:, selected]) @ values
+    return weights, leave_one_out_error(selected) ** 0.5

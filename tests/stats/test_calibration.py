@@ -32,7 +32,10 @@ def pooled(rng, spoil):
             raw[rows] = Scaling().risk(spoil(logits[rows], fold))
             scaled[rows] = fit_scaling(spoil(seen, fold), *labels).risk(spoil(logits[rows], fold))
         results.append(
-            [(roc_auc_score(truth, r), measure_calibration(truth, r, patient).error) for r in (raw, scaled)]
+            [
+                (roc_auc_score(truth, r), measure_calibration(truth, r, patient).error)
+                for r in (raw, scaled)
+            ]
         )
     return np.mean(results, axis=0)
 
@@ -97,4 +100,6 @@ def test_only_scores_that_are_probabilities_get_a_calibration(rng):
     arms = {"logits": logits, "risks": special.expit(logits), "calls": 1.0 * (logits > 0)}
     table = pd.concat([rows.assign(arm=a, score=s) for a, s in arms.items()], ignore_index=True)
     by_arm = {a: o["target"].calibration for a, o in compare(table, reference="risks").arms.items()}
-    assert by_arm["logits"] is None and by_arm["risks"].error < 0.1 and len(by_arm["calls"].bins) == 2
+    assert (
+        by_arm["logits"] is None and by_arm["risks"].error < 0.1 and len(by_arm["calls"].bins) == 2
+    )

@@ -88,6 +88,8 @@ def test_ejection_fraction_is_found_among_the_volumes_and_holds_for_new_patients
     ejection = 100 * (1 - volumes[:, :, 2].min(axis=1) / volumes[:, :, 2].max(axis=1))
     known = sizes[:40], ejection[:40] + rng.normal(0, 1, 40)
     number, low = FromVolumes.of_number(*known), FromVolumes.of_cut(*known, 30, above=False)
-    np.testing.assert_allclose([number(features)[0] for features in sizes[40:]], ejection[40:], atol=1.5)
+    np.testing.assert_allclose(
+        [number(features)[0] for features in sizes[40:]], ejection[40:], atol=1.5
+    )
     clear = np.abs(ejection - 30) > 2
     assert [low(features)[0] > 0 for features in sizes[clear]] == (ejection[clear] < 30).tolist()

@@ -36,7 +36,9 @@ def outcome(table, arm, reference, **options):
 )
 def test_delong(asah, arm, auc, variance, interval):
     arm_outcome = outcome(asah, arm, arm)
-    assert (arm_outcome.auc, arm_outcome.auc_se**2, *arm_outcome.auc_ci) == close((auc, variance, *interval))
+    assert (arm_outcome.auc, arm_outcome.auc_se**2, *arm_outcome.auc_ci) == close(
+        (auc, variance, *interval)
+    )
 
 
 @pytest.mark.parametrize(

@@ -74,7 +74,9 @@ def test_near_an_auroc_of_one_the_error_rates_are_as_documented(rng):
 def test_many_arms_at_the_margin_seldom_give_any_false_claim(rng):
     claims = []
     for _ in range(300):
-        comparison = compare(table(*clustered(rng, 0.85, *[0.8] * 6)), reference="arm0", margin=0.05)
+        comparison = compare(
+            table(*clustered(rng, 0.85, *[0.8] * 6)), reference="arm0", margin=0.05
+        )
         outcomes = [arm["target"] for name, arm in comparison.arms.items() if name != "arm0"]
         uncorrected = min(outcome.non_inferiority_p for outcome in outcomes) < 0.025
         claims.append([any(outcome.non_inferior for outcome in outcomes), uncorrected])

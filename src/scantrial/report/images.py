@@ -1,4 +1,4 @@
-"""Writing a scan's images in the form that a file's name asks for."""
+"""Writing a scan's images in the format that a file's suffix asks for."""
 
 from pathlib import Path
 
@@ -12,7 +12,7 @@ IMAGE_SUFFIXES = (".npy", ".nii", ".nii.gz", ".png")
 
 
 def write_image(path: Path, image: NDArray[np.float32], scan: Scan) -> None:
-    """From (slices, contrasts, frames, rows, columns)."""
+    """Write (slices, contrasts, frames, rows, columns) magnitudes, with the scan's geometry."""
     if path.suffix.lower() == ".png":
         from scantrial.report.pictures import write_montage  # only this needs matplotlib
 

@@ -1,155 +1,185 @@
-"""What a run cannot tell its reader, worked out from its results."""
+"""What a run cannot show, worked out from its results."""
+
+from collections.abc import Iterator
 
 import numpy as np
 
-from scantrial.report.results import Results
-from scantrial.report.wording import percent
+from scantrial.report.results import ProtocolSummary, Results
+from scantrial.report.wording import format_percent
 from scantrial.stats.measures import OutlineOutcome
 
-FEW_PATIENTS = 20
-
-
-def _about_scanners(results: Results) -> list[str]:
-    """What the simulated scanners could not do, and where their contrast comes from."""
-    found = []
-    for own in results.protocols.values():
-        if own.already_noisier:
-            found.append(
-                f"About {percent(own.already_noisier)} of the scans seem noisier already than an "
-                f"SNR of {own.snr:.3g}, so they got no more noise, and keep their own."
-            )
-        pixel_mm = min(np.divide(own.sequence.fov_mm or (0, 0), own.matrix))
-        if own.scanner.voxel_mm and pixel_mm > 1.1 * min(own.scanner.voxel_mm[:2]):
-            found.append(
-                f"The scans are coarser than {own.scanner.name or 'a scanner'} can image, so it is "
-                f"simulated and timed with their {pixel_mm:.2g} mm pixels."
-            )
-        if own.scanner.remakes_images:
-            source = own.scanner.contrast_from or "the curve that the study states"
-            origin = {
-                "source": "is the source scans' own. If the real one is lower, this flatters it",
-                "curve": f"is one curve of intensity, from {source}. Other lesions may differ",
-                "relaxation": "comes from relaxation times. A tissue without them, such as a "
-                "lesion, keeps its brightness beside white matter: sweep lesion_contrast",
-            }
-            found.append(f"Contrast on {own.scanner.name or 'a scanner'} {origin[own.contrast]}.")
-    if any(arm["lesion_contrast"] < 1 for arm in results.study["arms"].values()):
-        sham = (
-            "Clear slices got sham edits"
-            if results.study["sham_edits"]
-            else "Only lesions were edited"
-        )
-        found.append(
-            f"Fading a lesion leaves its texture and the anatomy that it displaced. {sham}."
-        )
-    return list(dict.fromkeys(found))
+_MIN_PATIENTS = 20  # With fewer, the intervals cannot be trusted.
 
 
 def limits(results: Results) -> list[str]:
-    cohort, study, found = results.cohort, results.study, []
+    """Return the limits of a run, each in a sentence or two."""
+    sentences = [
+        *_describe_simulation(results),
+        *_describe_scanners(results),
+        *_describe_image_quality(results),
+        *_describe_measures(results),
+        *_describe_binary_targets(results),
+        *_describe_training(results),
+        *_describe_cohort(results),
+    ]
+    return list(dict.fromkeys(sentences))
+
+
+def _describe_simulation(results: Results) -> Iterator[str]:
+    cohort, protocols, arms = results.cohort, results.protocols, results.study["arms"]
     if cohort.virtual_scans:
-        found.append("The patients are virtual. These figures say nothing about real disease.")
+        yield "The patients are virtual. These figures say nothing about real disease."
     if cohort.simulated_scans:
-        found.append(
+        yield (
             f"K-space is simulated for {cohort.simulated_scans} of {cohort.scans} scans: it was "
-            "made from images, with smooth random phase. Each line keeps the source's own noise."
+            "made from images, with smooth random phase. Each line keeps the noise of its source."
         )
-    found.append("Short scans are simulated from full ones; none was acquired on a scanner.")
-    if paths := [own for arm, own in results.protocols.items() if arm not in results.masks]:
-        found.append(
-            "Eddy currents and the chemical shift of fat are left out. They harm curved paths "
-            "more than lines, and the exported sequence does not suppress fat."
-            if all(own.imperfections for own in paths)
-            else "Decay during the readout, eddy currents and gradient delays are left out, and so "
-            "is off-resonance unless the scanner states it. They harm curved paths more than "
-            "lines. State them under [imperfections]."
+    yield "Short scans are simulated from full ones; none was acquired on a scanner."
+    non_cartesian = [protocol for arm, protocol in protocols.items() if arm not in results.masks]
+    if any(not protocol.imperfections for protocol in non_cartesian):
+        yield (
+            "Decay during the readout, eddy currents and gradient delays are left out, and so is "
+            "off-resonance unless the scanner states it. They harm non-Cartesian trajectories more "
+            "than Cartesian lines. State decay, delays and off-resonance under [imperfections]."
         )
-    if any(own.sequence.echo_train > 1 for own in results.protocols.values()):
-        found.append(
-            "Decay from echo to echo of a train is left out, which flatters its sharpness."
+    elif non_cartesian:
+        yield (
+            "Eddy currents and the chemical shift of fat are left out. They harm non-Cartesian "
+            "trajectories more than Cartesian lines, and the exported sequence does not "
+            "suppress fat."
         )
-    if reusing := [name for name, arm in study["arms"].items() if arm["start_from"]]:
-        found.append(
-            f"The readers of {', '.join(reusing)} started from another arm's, so counting that "
-            "one's epochs they trained for longer than the table says."
-        )
-    if any(own.frames for own in results.protocols.values()):
-        found.append(
+    if any(protocol.sequence.echo_train > 1 for protocol in protocols.values()):
+        yield "Decay from echo to echo of a train is left out, which flatters its sharpness."
+    if any(protocol.frames for protocol in protocols.values()):
+        yield (
             "A cine's scan time is that of its frames one after another. Gating, breath-holds and "
             "changes from beat to beat are left out."
         )
-    if any(isinstance(own[results.reference], OutlineOutcome) for own in results.measures.values()):
-        found.append(
-            "Dice counts only scans that have the structure, so it ignores false alarms in others."
+    if any(isinstance(arm["contrast"], list) and len(arm["contrast"]) > 1 for arm in arms.values()):
+        yield (
+            "Every contrast is timed as if it had the same sequence. The pictures and the image "
+            "quality are of the first contrast."
         )
-    if any(own[results.reference].patients < FEW_PATIENTS for own in results.measures.values()):
-        found.append(f"Fewer than {FEW_PATIENTS} test patients make the intervals unreliable.")
-    if any(own.contrast for own in results.masks.values()):
-        found.append("Every contrast is timed under the one sequence, and pictured by the first.")
-    found += _about_scanners(results)
-    if results.images:
-        found.append(
-            "Image quality is likeness to the full scan, its noise included. A higher PSNR does "
-            "not show that a lesion is easier to find."
+    fitted_coils = [
+        name
+        for name, arm in arms.items()
+        if arm["coils"] and "simulated" not in arm["coils"]["kind"]
+    ]
+    if fitted_coils:
+        yield (
+            f"The coils of {', '.join(fitted_coils)} are mixes fitted to each full scan. They "
+            "stand for a scanner built with such coils, and could not be computed from the short "
+            "scan."
         )
-        if not any(own.snr or own.scanner.empirical for own in results.protocols.values()):
-            found.append("No noise was added, which flatters short scans. Set scanner.snr.")
-    for target, facts in cohort.targets.items():
-        if facts.level == "slice" and not facts.clear_patients:
-            found.append(
+    if any(arm["lesion_contrast"] < 1 for arm in arms.values()):
+        has_shams = results.study["sham_edits"]
+        edits = "Slices without one got sham edits" if has_shams else "Only lesions were edited"
+        yield f"Fading a lesion leaves its texture and the anatomy that it displaced. {edits}."
+
+
+def _describe_scanners(results: Results) -> Iterator[str]:
+    """Say what the simulated scanners could not do, and where their contrast comes from."""
+    for protocol in results.protocols.values():
+        scanner, name = protocol.scanner, protocol.scanner.name or "the simulated scanner"
+        if protocol.already_noisier:
+            yield (
+                f"About {format_percent(protocol.already_noisier)} of the scans already seem "
+                f"noisier than an SNR of {protocol.snr:.3g}, so no noise was added to them."
+            )
+        pixel_mm = min(np.divide(protocol.sequence.fov_mm or (0, 0), protocol.matrix))
+        if scanner.voxel_mm and pixel_mm > 1.1 * min(scanner.voxel_mm[:2]):
+            yield (
+                f"The scans are coarser than {name} can image, so it is simulated and timed with "
+                f"their {pixel_mm:.2g} mm pixels."
+            )
+        if scanner.remakes_images:
+            yield f"Contrast on {name} {_describe_contrast(protocol)}."
+
+
+def _describe_contrast(protocol: ProtocolSummary) -> str:
+    if protocol.contrast == "source":
+        return "is that of the source scans, which flatters it if its real contrast is lower"
+    if protocol.contrast == "curve":
+        origin = protocol.scanner.contrast_from or "the study"
+        return f"is one curve of intensity, from {origin}. Other lesions may differ"
+    return (
+        "comes from relaxation times. A tissue without them, such as a lesion, keeps its "
+        "brightness relative to white matter, so try several values of lesion_contrast"
+    )
+
+
+def _describe_image_quality(results: Results) -> Iterator[str]:
+    if not results.images:
+        return
+    yield (
+        "Image quality is similarity to the full scan, its noise included. A higher PSNR does not "
+        "show that a lesion is easier to find."
+    )
+    if not any(p.snr or p.scanner.empirical for p in results.protocols.values()):
+        yield "No noise was added, which flatters short scans. Set scanner.snr."
+
+
+def _describe_measures(results: Results) -> Iterator[str]:
+    for outcomes in results.measures.values():
+        if isinstance(outcomes[results.reference], OutlineOutcome):
+            yield (
+                "Dice counts only the scans that have the structure, so it ignores false alarms in "
+                "the others."
+            )
+        if outcomes[results.reference].patients < _MIN_PATIENTS:
+            yield f"Fewer than {_MIN_PATIENTS} test patients make the intervals unreliable."
+
+
+def _describe_binary_targets(results: Results) -> Iterator[str]:
+    scores_slices = any(arm["pooling"] != "volumes" for arm in results.study["arms"].values())
+    for target, facts in results.cohort.targets.items():
+        outcome = results.findings[results.reference][target]
+        class_sizes = [facts.affected_patients, outcome.patients]
+        if facts.level == "patient":
+            class_sizes.append(facts.clear_patients)
+            if scores_slices:
+                yield (
+                    f"Only patients have a label for {target}, so its slices' scores were never "
+                    "checked. They are a guide to where it lies, and are not calibrated."
+                )
+        elif not facts.clear_patients:
+            yield (
                 f"Every test patient has {target} somewhere. The trial measures finding the "
                 "slices, and says nothing of specificity per patient."
             )
-        if (
-            results.findings[results.reference][target].small_lesions
-            and not facts.small_only_patients
-        ):
-            found.append(
+        if outcome.small_lesions and not facts.small_only_patients:
+            yield (
                 f"No test patient has only lesions under {results.small_lesion_mm2:g} mm². The "
                 "small lesions here are small cross-sections in patients with larger ones."
             )
-        if facts.level == "patient" and any(
-            a["pooling"] != "volumes" for a in study["arms"].values()
-        ):
-            found.append(
-                f"{target} is known per patient, so its slices' scores were never checked against "
-                "a label. They are a guide to where it lies, and are not calibrated."
-            )
-        fewest = facts.affected_patients
-        if facts.level == "patient":
-            fewest = min(fewest, facts.clear_patients)
-        if min(fewest, results.findings[results.reference][target].patients) < FEW_PATIENTS:
-            found.append(
-                f"Fewer than {FEW_PATIENTS} test patients have one of the classes of {target}. "
+        if min(class_sizes) < _MIN_PATIENTS:
+            yield (
+                f"Fewer than {_MIN_PATIENTS} test patients have one of the classes of {target}. "
                 "With so few, the intervals are too narrow."
             )
-    if study["repeats"] == 1:
-        found.append(
-            "Each fit was trained once, so the intervals count only the choice of patients. The "
-            "verdicts also allow for an assumed luck of training. Set repeats to measure it."
+
+
+def _describe_training(results: Results) -> Iterator[str]:
+    if results.study["repeats"] == 1:
+        yield (
+            "Each model was trained with one seed, so the intervals count only the choice of "
+            "patients. The verdicts also allow for an assumed variation between seeds. Set repeats "
+            "to measure it."
         )
+
+
+def _describe_cohort(results: Results) -> Iterator[str]:
+    cohort = results.cohort
     if cohort.resampled_scans:
         rows, columns = cohort.matrix
-        found.append(
+        yield (
             f"{cohort.resampled_scans} scans had another matrix, and were cropped or padded in "
             f"k-space to {rows} x {columns}."
         )
     if cohort.unused_scans:
-        found.append(
-            f"{cohort.unused_scans} scans had no known label, or were left out by the study."
-        )
+        yield f"{cohort.unused_scans} scans had no known label, or were left out by the study."
     if cohort.skipped_on_import:
-        found.append(f"The import skipped {cohort.skipped_on_import} items; inspect lists them.")
+        yield f"The import skipped {cohort.skipped_on_import} items; scantrial inspect lists them."
     if "fastmri-prostate" in cohort.formats:
-        found.append(
-            "The prostate scans' lines are GRAPPA estimates, averaged as in the full scan."
-        )
-    mixed = [
-        n for n, a in study["arms"].items() if a["coils"] and "simulated" not in a["coils"]["kind"]
-    ]
-    if mixed:
-        found.append(
-            f"The coils of {', '.join(mixed)} are mixes fitted to each full scan. They stand for a "
-            "scanner built with such coils, and could not be found from the short scan."
-        )
-    return found + cohort.notes
+        yield "The prostate scans' lines are GRAPPA estimates, averaged as in the full scan."
+    yield from cohort.notes

@@ -1,103 +1,134 @@
 """Each arm's acquisition, reconstruction and reader, in a phrase for the table of methods."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from scantrial.report.results import ProtocolSummary, Results
-from scantrial.report.wording import percent
+from scantrial.report.wording import format_percent
 
-Table = dict[str, Any]  # of the study, as the results hold it
+StudyTable = dict[str, Any]  # a part of the study, as `results.json` holds it
 
-
-def methods(results: Results) -> dict[str, list[str]]:
-    """By arm. One with no reader has two phrases."""
-    return {
-        name: [
-            _joined(_acquisition(arm, own, results, name in results.masks)),
-            _reconstruction(arm["reconstruction"], own),
-            *([_joined(_reader(arm, own))] if arm["reader"] else []),
-        ]
-        for name, arm in results.study["arms"].items()
-        for own in [results.protocols[name]]
-    }
+_TIMES = "\N{MULTIPLICATION SIGN}"
+_STARTING_WEIGHTS = {"none": "from scratch", "imagenet": "ImageNet weights"}
 
 
-def _joined(parts: list[object]) -> str:
-    return "; ".join(str(part) for part in parts if part)
+def describe_methods(results: Results) -> dict[str, list[str]]:
+    """Return by arm its acquisition, its reconstruction and, if it has one, its reader."""
+    methods = {}
+    for name, arm in results.study["arms"].items():
+        protocol = results.protocols[name]
+        is_cartesian = name in results.masks
+        sampling = _describe_sampling(arm, protocol, is_cartesian)
+        acquisition = [*sampling, *_describe_scan(arm, protocol, results.cohort.matrix)]
+        reconstruction = _describe_reconstruction(arm["reconstruction"], protocol, is_cartesian)
+        methods[name] = ["; ".join(acquisition), reconstruction]
+        if arm["reader"]:
+            methods[name].append("; ".join(_describe_reader(arm, protocol)))
+    return methods
 
 
-def _acquisition(
-    arm: Table, own: ProtocolSummary, results: Results, of_lines: bool
-) -> list[object]:
-    sampling, learn, coils = arm["sampling"], arm["learn"], arm["coils"]
-    kind = {
-        "searched": f"searched: best of {sampling.get('candidates')} by validation likelihood, "
-        "after training under random masks",
-        "learned": "learned by gradient, with the reader",
-        "loupe": "loupe, learned with a VarNet",
-    }.get(sampling["kind"], sampling["kind"])
-    goal = "the diagnosis"
+def _describe_sampling(
+    arm: StudyTable, protocol: ProtocolSummary, is_cartesian: bool
+) -> Iterator[str]:
+    sampling, learn = arm["sampling"], arm["learn"]
+    route = ", through the reconstruction" if arm["reconstruction"] else ""
+    if not is_cartesian:
+        yield f"{sampling['kind']}, {protocol.samples} samples a shot"
+    elif sampling["kind"] == "searched":
+        yield (
+            f"searched: the best of {sampling['candidates']} masks on validation patients, for a "
+            f"reader trained under random masks{route}"
+        )
+    elif sampling["kind"] == "learned":
+        yield f"lines learned by gradient with the reader{route}"
+    elif sampling["kind"] == "loupe":
+        yield "lines learned by LOUPE with a VarNet"
+    else:
+        yield sampling["kind"]
+    if sampling.get("retrain"):
+        yield "the reader was then retrained on that mask"
     if learn and learn["goal"] == "image":
-        goal = f"{learn['reconstruction']['kind']} in {learn['steps']} steps"
-    single = coils and coils["kind"].endswith("single")
-    return [
-        kind if of_lines else f"{kind}, {own.samples} samples a shot",
-        sampling.get("retrain") and "then retrained",
-        learn and f"{learn['kind']} learned for {goal}",
-        sampling.get("acceleration") and f"R = {sampling['acceleration']:g}",
-        own.frames and f"a cine of {own.frames} frames",
-        isinstance(arm["contrast"], list) and f"contrasts {', '.join(map(str, arm['contrast']))}",
-        coils and ("emulated single coil" if single else f"{coils['count']} {coils['kind']} coils"),
-        own.scanner.name and f"scanner {own.scanner.name}",
-        own.matrix != results.cohort.matrix
-        and "matrix {} \N{MULTIPLICATION SIGN} {}".format(*own.matrix),
-        own.snr and f"full-scan SNR {own.snr:.3g}",
-        arm["lesion_contrast"] < 1 and f"lesion contrast {percent(arm['lesion_contrast'])}",
-    ]
+        reconstruction = learn["reconstruction"]["kind"]
+        yield f"{learn['kind']} learned for {reconstruction} in {learn['steps']} steps"
+    elif learn:
+        yield f"{learn['kind']} learned for the diagnosis{route}"
+    if sampling.get("acceleration"):
+        yield f"R = {sampling['acceleration']:g}"
 
 
-def _reconstruction(method: Table | None, own: ProtocolSummary) -> str:
+def _describe_scan(
+    arm: StudyTable, protocol: ProtocolSummary, cohort_matrix: tuple[int, int]
+) -> Iterator[str]:
+    if protocol.frames:
+        yield f"a cine of {protocol.frames} frames"
+    if isinstance(arm["contrast"], list):
+        yield f"contrasts {', '.join(map(str, arm['contrast']))}"
+    if coils := arm["coils"]:
+        is_single = coils["kind"].endswith("single")
+        yield "emulated single coil" if is_single else f"{coils['count']} {coils['kind']} coils"
+    if protocol.scanner.name:
+        yield f"scanner {protocol.scanner.name}"
+    if protocol.matrix != cohort_matrix:
+        yield f"matrix {protocol.matrix[0]} {_TIMES} {protocol.matrix[1]}"
+    if protocol.snr:
+        yield f"full-scan SNR {protocol.snr:.3g}"
+    if arm["lesion_contrast"] < 1:
+        yield f"lesion contrast {format_percent(arm['lesion_contrast'])}"
+
+
+def _describe_reconstruction(
+    method: StudyTable | None, protocol: ProtocolSummary, is_cartesian: bool
+) -> str:
     if not method:
-        return "zero-filled"
+        return "zero-filled" if is_cartesian else "gridded"
     if method["kind"] == "interpolation":
         return "each line interpolated in time"
     if "regularisation" in method:
-        steps = f"{method['iterations']} iterations, " if method["iterations"] else ""
+        iterations = f"{method['iterations']} iterations, " if method["iterations"] else ""
         tuned = " (tuned)" if method["regularisation"] is None else ""
-        return f"{method['kind']}, {steps}weight {own.regularisation:.2g}{tuned}"
+        return f"{method['kind']}, {iterations}regularisation {protocol.regularisation:.2g}{tuned}"
     if "width" in method:
         size = "{layers} layers of width {width}, {cascades} cascades"
     elif "unrolls" in method:
         size = "{unrolls} unrolls of {layers} layers and {channels} channels"
     else:
         size = "{cascades} cascades of {channels} channels"
-    return f"{method['kind']}, {size.format(**method)}, {method['steps']} steps"
+    return f"{method['kind']}, {size.format(**method)}, trained for {method['steps']} steps"
 
 
-def _reader(arm: Table, own: ProtocolSummary) -> list[object]:
-    reader, training, rates = arm["reader"], arm["training"], arm["train_rates"]
-    weights = {"none": "from scratch", "imagenet": "ImageNet weights"}
-    start = weights.get(reader["weights"], "weights from a file")
-    start = f"starting from {arm['start_from']}" if arm["start_from"] else start
-    optimiser = "Muon" if training.get("optimiser") else "AdamW"
-    pooling = {"volumes": "a patient's targets from the outlines' volumes"}
-    return [
-        f"{reader['kind']}, {_size(reader)}, {start}",
-        own.pretraining_psnr
-        and f"pre-trained for {reader['pretraining']['steps']} steps to "
-        f"{own.pretraining_psnr:.1f} dB",
-        reader.get("frozen") and "encoder frozen",
-        f"{training['epochs']} epochs, batch {training['batch_size']}, {optimiser} "
-        f"{training['learning_rate']}",
-        rates and f"trained at rates from {percent(min(rates))} to {percent(max(rates))}",
-        reader.get("context") and f"{reader['context']} of context on each side",
-        arm["pooling"] and pooling.get(arm["pooling"], f"{arm['pooling']} pooling"),
-    ]
+def _describe_reader(arm: StudyTable, protocol: ProtocolSummary) -> Iterator[str]:
+    reader, training = arm["reader"], arm["training"]
+    if arm["start_from"]:
+        start = f"starting from the reader of {arm['start_from']}"
+    else:
+        start = _STARTING_WEIGHTS.get(reader["weights"], "weights from a file")
+    yield f"{reader['kind']}, {_describe_network(reader)}, {start}"
+    if protocol.pretraining_psnr:
+        steps = reader["pretraining"]["steps"]
+        yield f"pre-trained for {steps} steps, to a PSNR of {protocol.pretraining_psnr:.1f} dB"
+    if reader.get("frozen"):
+        yield "encoder frozen"
+    optimiser = "Muon" if training.get("optimiser") == "muon" else "AdamW"
+    yield (
+        f"{training['epochs']} epochs in batches of {training['batch_size']}, {optimiser} at a "
+        f"learning rate of {training['learning_rate']}"
+    )
+    if rates := arm["train_rates"]:
+        lowest, highest = map(format_percent, sorted(rates))
+        yield f"trained on {lowest} to {highest} of the lines"
+    if reader.get("context"):
+        yield f"neighbouring slices: {reader['context']} on each side"
+    if arm["pooling"] == "volumes":
+        yield "patient-level targets from the segmented volumes"
+    elif arm["pooling"]:
+        yield f"{arm['pooling']} pooling"
 
 
-def _size(reader: Table) -> str:
+def _describe_network(reader: StudyTable) -> str:
     if "backbone" in reader:
-        reduced = f"image reduced {reader['downsample']}\N{MULTIPLICATION SIGN}"
-        return f"{reader['backbone']}, {'native matrix' if reader['downsample'] == 1 else reduced}"
+        factor = reader["downsample"]
+        resolution = "native matrix" if factor == 1 else f"downsampled {factor}{_TIMES}"
+        return f"{reader['backbone']}, {resolution}"
     if "width" in reader:
         cascades = f", {reader['cascades']} cascades" if reader.get("cascades") else ""
         return "{layers} + {decoder_layers} layers of width {width}".format(**reader) + cascades

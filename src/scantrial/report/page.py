@@ -23,14 +23,16 @@ _STYLE = {
 
 @contextmanager
 def plot_style() -> Iterator[None]:
+    """Give the figures that are drawn and saved within this block the pages' style."""
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         yield
 
 
 def embedded(figure: Figure, photographic: bool = False) -> str:
-    """A figure as a data URL."""
+    """Return a figure as a data URL: a PNG if it is `photographic`, and otherwise an SVG."""
     content = io.BytesIO()
-    if engine := figure.get_layout_engine():  # else saving draws it all twice, once to lay it out
+    # Saving a figure that still has its layout engine would draw it twice.
+    if engine := figure.get_layout_engine():
         engine.execute(figure)
         with matplotlib.rc_context({"figure.constrained_layout.use": False}):
             figure.set_layout_engine(None)
@@ -41,8 +43,8 @@ def embedded(figure: Figure, photographic: bool = False) -> str:
     return data_url(content.getvalue(), "png" if photographic else "svg+xml")
 
 
-def data_url(image: bytes, kind: str) -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(image).decode()}"
+def data_url(image: bytes, subtype: str) -> str:
+    return f"data:image/{subtype};base64,{base64.b64encode(image).decode()}"
 
 
 def render(template: str, **context: object) -> str:

@@ -23,14 +23,23 @@ ContrastSource = Literal["source", "curve", "relaxation"]
 
 
 class Masks(BaseModel):
-    """An arm's lines, as offsets from DC: those of its model, and of each fit that was tested."""
+    """The lines of an arm's first contrast and frame, as offsets from the centre of k-space.
+
+    Attributes:
+        available: the first and last line of a full scan.
+        deployed: the saved model's lines.
+        folds: those of each fit that was tested.
+        contrast: None unless the arm has several.
+        frame: None unless the arm is a cine.
+        others: the same for every other contrast and frame, with the frame varying fastest.
+    """
 
     available: tuple[int, int]
     deployed: tuple[int, ...]
     folds: list[tuple[int, ...]]
     contrast: str | None = None
     frame: int | None = None
-    others: list["Masks"] = []  # those of its further contrasts, or of a cine's later frames
+    others: list["Masks"] = []
 
 
 class Stress(BaseModel):
@@ -42,8 +51,12 @@ class Stress(BaseModel):
 
 
 class PatientRanking(BaseModel):
-    """How well scans' pooled scores part affected patients from clear ones. The false positives
-    are those at the study's sensitivity, read off the test patients' own curve."""
+    """How well the scans' pooled scores separate positive patients from negative ones.
+
+    Attributes:
+        false_positives: at the study's sensitivity, read off the test patients' ROC curve.
+        clear_scans: how many test scans are negative.
+    """
 
     auc: float
     auc_ci: Interval
@@ -52,14 +65,25 @@ class PatientRanking(BaseModel):
 
 
 class ProtocolSummary(BaseModel):
-    """How an arm's model scans, the most that its shots ask of the gradients, and its weight."""
+    """How an arm's saved model scans and reconstructs.
+
+    Attributes:
+        fingerprint: changes with the code, or with any file that the arm names.
+        snr: of tissue in a full Cartesian scan, or None if the scanner adds no noise.
+        already_noisier: the fraction of validation scans to which no noise could be added.
+        samples: in each shot.
+        gradient_mt_m, slew_t_m_s: the peaks over all shots.
+        regularisation: the weight of an iterative reconstruction.
+        pretraining_psnr: in dB, of validation scans.
+        quality: the median score of its images, of patients that it did not test.
+    """
 
     sequence: PulseSequence
     scanner: Scanner
     fingerprint: str
     matrix: tuple[int, int]
     snr: float | None
-    already_noisier: float  # the share of validation scans to which no noise could be added
+    already_noisier: float
     contrast: ContrastSource
     samples: int
     gradient_mt_m: float
@@ -67,12 +91,12 @@ class ProtocolSummary(BaseModel):
     regularisation: float | None
     imperfections: Imperfections | None = None
     frames: int | None = None
-    pretraining_psnr: float | None = None  # of validation scans
-    quality: float | None = None  # the median score of its images, of patients that it did not test
+    pretraining_psnr: float | None = None
+    quality: float | None = None
 
 
 class TargetFacts(BaseModel):
-    """Test patients with the finding, without it, and with only small lesions."""
+    """How many test patients are positive, are negative, and have only small lesions."""
 
     level: Level
     affected_patients: int
@@ -100,14 +124,23 @@ class CohortFacts(BaseModel):
 
 
 class Results(Comparison, Document):
-    """The statistics as `compare` gives them, with each arm's cost and how the run was made."""
+    """The statistics as `compare` gives them, with each arm's cost and how the run was made.
+
+    Attributes:
+        failed: the reason for each arm that is missing from the other fields.
+        masks: of the Cartesian arms.
+        patient_calls, patient_ranking: by arm and slice-level target, if patients were called.
+        declined: by arm, the fraction of test scans whose patient could not be cleared.
+        robustness: by arm, target and imperfection.
+        study: with every arm spelled out, and the reference's epochs as they were used.
+    """
 
     KIND: ClassVar[str] = "run"
     FILE: ClassVar[str] = "results.json"
     VERSION: ClassVar[int] = 4  # earlier versions lack only keys with defaults
 
     answer: str = ""
-    failed: dict[str, str] = {}  # noqa: RUF012 (why, for each arm that is missing from the rest)
+    failed: dict[str, str] = {}  # noqa: RUF012
     limits: list[str] = []  # noqa: RUF012 (pydantic copies it)
     cost: dict[str, Cost]
     masks: dict[str, Masks]
@@ -115,7 +148,7 @@ class Results(Comparison, Document):
     chance: dict[str, Chance] = {}  # noqa: RUF012
     patient_calls: dict[str, dict[str, OperatingPoint]] = {}  # noqa: RUF012
     patient_ranking: dict[str, dict[str, PatientRanking]] = {}  # noqa: RUF012
-    declined: dict[str, float] = {}  # noqa: RUF012 (the share of test scans)
+    declined: dict[str, float] = {}  # noqa: RUF012
     robustness: dict[str, dict[str, dict[Factor, list[Stress]]]] = {}  # noqa: RUF012
     cohort: CohortFacts
     seed: int
@@ -135,7 +168,14 @@ class Results(Comparison, Document):
 
 @dataclass(frozen=True)
 class Case:
-    """One test slice as each arm saw it. `aspect` is a pixel's height over its width."""
+    """One test slice of a binary target. The dictionaries are by arm.
+
+    Attributes:
+        outline: (rows, columns) the lesion's mask.
+        aspect: a pixel's height over its width.
+        images: (rows, columns) magnitudes.
+        activations: (first and last stage, rows, columns) Grad-CAM, of the first case alone.
+    """
 
     target: str
     truth: bool
@@ -145,12 +185,17 @@ class Case:
     images: dict[str, NDArray[np.float32]]
     scores: dict[str, float]
     calls: dict[str, bool]
-    activations: dict[str, NDArray[np.float32]]  # (early and late, rows, columns); for one case
+    activations: dict[str, NDArray[np.float32]]
 
 
 @dataclass(frozen=True)
 class ImageCase:
-    """One test slice, and by arm its image and error. White is 1. `shape` is height over width."""
+    """One test slice's (rows, columns) magnitudes, in which 1 is white.
+
+    Attributes:
+        images, errors: by arm.
+        shape: the field of view's height over its width.
+    """
 
     full: NDArray[np.float32]
     images: dict[str, NDArray[np.float32]]
@@ -160,7 +205,13 @@ class ImageCase:
 
 @dataclass(frozen=True)
 class OutlinePanel:
-    """Images and their classes (frames, rows, columns), on the source's grid. White is 1."""
+    """One slice with a segmentation, on the source's grid.
+
+    Attributes:
+        images: (frames, rows, columns), in which 1 is white.
+        classes: (frames, rows, columns) the label map.
+        dice: by target, of the whole scan.
+    """
 
     images: NDArray[np.float32]
     classes: Segmentation
@@ -169,9 +220,12 @@ class OutlinePanel:
 
 @dataclass(frozen=True)
 class OutlineCase:
-    """One test slice: the full scan with the true outlines, and by arm what it saw and drew.
+    """One test slice: the full scan with its labels, and each arm's image and segmentation.
 
-    `still` is a frame that was outlined, and `aspect` a pixel's height over its width.
+    Attributes:
+        title: how the scan ranks by Dice, such as "median".
+        still: a frame that has labels.
+        aspect: a pixel's height over its width.
     """
 
     title: str
@@ -183,7 +237,14 @@ class OutlineCase:
 
 @dataclass(frozen=True)
 class TrajectoryFigure:
-    """A trajectory, what it was learned from, and its waveforms' sizes (times, shots)."""
+    """A trajectory and its waveforms.
+
+    Attributes:
+        arms: those that use it.
+        start: (samples, shots, 2) in cycles/FOV before learning, if it was learned.
+        gradient_mt_m, slew_t_m_s: (times, shots) the lengths of those vectors.
+        point_spread: (rows, columns) magnitudes, with a peak of 1.
+    """
 
     arms: list[str]
     start: Coordinates | None
@@ -198,9 +259,16 @@ class TrajectoryFigure:
 
 @dataclass(frozen=True)
 class Figures:
+    """What the report's figures show, beyond the results and the predictions.
+
+    Attributes:
+        structures: the names of the label maps' classes, from 1 on.
+        slice_scores: the rows of `slices.csv`, for patient-level targets.
+    """
+
     cases: list[Case]
     images: list[ImageCase]
     trajectories: list[TrajectoryFigure]
     outlines: list[OutlineCase]
-    structures: list[str]  # the names of the outlines' classes
-    slice_scores: pd.DataFrame | None = None  # of the findings in patients
+    structures: list[str]
+    slice_scores: pd.DataFrame | None = None

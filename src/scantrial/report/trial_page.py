@@ -1,126 +1,140 @@
-"""A trial's report."""
+"""A trial's report: the figures of each section, filled into the templates."""
 
 from itertools import cycle
 
 import pandas as pd
 
-from scantrial.report import detection, frontier, imaging, measures, overlays, plots, risks
-from scantrial.report.methods import methods
+from scantrial.report.methods import describe_methods
 from scantrial.report.page import embedded, plot_style, render
-from scantrial.report.results import Figures, OutlineCase, Results
-from scantrial.report.wording import percent, seconds
+from scantrial.report.plots import accuracy, cases, forest, frontier, measures, overlays, sampling
+from scantrial.report.reconstruction_table import tabulate_reconstructions
+from scantrial.report.results import Figures, Results
+from scantrial.report.wording import format_percent, format_seconds
 from scantrial.stats.measures import ClassOutcome, NumberOutcome
 from scantrial.stats.predictions import arrange
 
-_MOST_COLUMNS, _IMAGE_COLUMNS = 6, 5
+_MAX_CASE_COLUMNS, _MAX_IMAGE_COLUMNS = 6, 5
+
+Context = dict[str, object]  # the variables of a template
 
 
-def trial_page(results: Results, predictions: pd.DataFrame, exhibits: Figures) -> str:
-    """The whole of `report.html`."""
+def trial_page(results: Results, predictions: pd.DataFrame, figures: Figures) -> str:
+    """Return the whole of `report.html`, given the table of `predictions.csv`."""
     arms = sorted(results.arms, key=lambda arm: arm != results.reference)
     with plot_style():
-        return render(
-            "trial.html",
-            methods=methods(results),
-            results=results,
-            study=results.study,
-            percent=percent,
-            seconds=seconds,
-            masks=embedded(plots.masks(results))
-            if any(results.cost[arm].fraction < 1 for arm in results.masks)
-            else None,
-            paths=[(p.arms, embedded(imaging.path_figure(p), True)) for p in exhibits.trajectories],
-            frontiers={
-                target: embedded(frontier.frontier_figure(results, target))
-                for target in results.cohort.targets
-                if results.frontiers
-            },
-            **(_findings(results, arms, predictions, exhibits) if results.cohort.targets else {}),
-            **(_measures(results, predictions, exhibits) if results.measures else {}),
-            **(_images(results, arms, exhibits) if results.images else {}),
-        )
+        context = _draw_sampling(results, figures)
+        if results.cohort.targets:
+            context |= _draw_binary_targets(results, predictions, figures)
+            context |= _draw_cases(arms, figures)
+        if results.measures:
+            context |= _draw_measures(results, predictions, figures)
+        if results.images:
+            context |= _draw_image_quality(results, arms, figures)
+    return render(
+        "trial.html",
+        results=results,
+        study=results.study,
+        cohort=results.cohort,
+        methods=describe_methods(results),
+        percent=format_percent,
+        seconds=format_seconds,
+        **context,
+    )
 
 
-def _in_rows(arms: list[str], length: int) -> list[list[str]]:
-    return [arms[start : start + length] for start in range(0, len(arms), length)]
-
-
-def _findings(
-    results: Results, arms: list[str], predictions: pd.DataFrame, exhibits: Figures
-) -> dict[str, object]:
-    predictions = predictions[predictions["target"].isin(results.cohort.targets)]
-    readings = arrange(predictions, "The predictions")
-    columns = min(max(len(arms), 4), _MOST_COLUMNS)
-    rows = _in_rows(arms, columns)
-    targets, slices = results.cohort.targets, exhibits.slice_scores
-    scans = predictions if "scan" in predictions else predictions.assign(scan=0)
+def _draw_sampling(results: Results, figures: Figures) -> Context:
+    is_undersampled = any(results.cost[arm].fraction < 1 for arm in results.masks)
     return {
-        "robustness": {
-            target: embedded(frontier.robustness_figure(results, target))
-            for target in targets
-            if any(target in own for own in results.robustness.values())
-        },
-        "reliability": {t: embedded(risks.reliability_figure(results, t)) for t in targets},
-        "slice_scores": {
-            target: embedded(
-                risks.slice_score_figure(results, own, scans[scans["target"] == target]), True
-            )
-            for target, own in ([] if slices is None else slices.groupby("target"))
-        },
-        "forest": embedded(plots.forest(results)) if len(arms) > 1 else None,
-        "curves": {
-            target: embedded(
-                plots.accuracy_and_roc(results, target, {a: readings[a][target] for a in arms})
-            )
-            for target in results.cohort.targets
-        },
-        "sensitivity": {
-            target: embedded(
-                detection.sensitivity_figure(results, {a: readings[a][target] for a in arms})
-            )
-            for target in results.cohort.targets
-            if any(outcomes[target].detection for outcomes in results.findings.values())
-        },
-        "activations": [
-            embedded(detection.activation_rows(exhibits.cases[0], row, columns), True)
-            for row in _in_rows([a for a in arms if a in exhibits.cases[0].activations], columns)
-        ],
-        "cases": [
-            (case, [embedded(plots.case_row(case, row, columns), True) for row in rows])
-            for case in exhibits.cases
+        "masks": embedded(sampling.plot_masks(results)) if is_undersampled else None,
+        "trajectories": [
+            (trajectory.arms, embedded(sampling.plot_trajectory(trajectory), photographic=True))
+            for trajectory in figures.trajectories
         ],
     }
 
 
-def _measures(results: Results, predictions: pd.DataFrame, exhibits: Figures) -> dict[str, object]:
+def _draw_binary_targets(results: Results, predictions: pd.DataFrame, figures: Figures) -> Context:
+    predictions = predictions[predictions["target"].isin(results.cohort.targets)]
+    if "scan" not in predictions:
+        predictions = predictions.assign(scan=0)
+    readings = arrange(predictions, "The predictions")
+    frontiers, roc_curves, reliability, robustness, sensitivity, slice_scores = (
+        {},
+        {},
+        {},
+        {},
+        {},
+        {},
+    )
+    for target in results.cohort.targets:
+        by_arm = {arm: readings[arm][target] for arm in results.arms}
+        roc_curves[target] = embedded(accuracy.plot_cost_and_roc(results, target, by_arm))
+        reliability[target] = embedded(accuracy.plot_reliability(results, target))
+        if results.frontiers:
+            frontiers[target] = embedded(frontier.plot_frontier(results, target))
+        if any(target in by_target for by_target in results.robustness.values()):
+            robustness[target] = embedded(frontier.plot_robustness(results, target))
+        if any(outcomes[target].detection for outcomes in results.findings.values()):
+            sensitivity[target] = embedded(accuracy.plot_sensitivity(results, by_arm))
+    if figures.slice_scores is not None:
+        for target, slices in figures.slice_scores.groupby("target"):
+            scans = predictions[predictions["target"] == target]
+            score_map = accuracy.plot_slice_scores(results, slices, scans)
+            slice_scores[target] = embedded(score_map, photographic=True)
+    compares_arms = len(results.arms) > 1
+    return {
+        "auroc_forest": embedded(forest.plot_auroc_differences(results)) if compares_arms else None,
+        "frontiers": frontiers,
+        "roc_curves": roc_curves,
+        "reliability": reliability,
+        "robustness": robustness,
+        "sensitivity": sensitivity,
+        "slice_scores": slice_scores,
+    }
+
+
+def _draw_cases(arms: list[str], figures: Figures) -> Context:
+    columns, first_case = min(max(len(arms), 4), _MAX_CASE_COLUMNS), figures.cases[0]
+    calls = []
+    for case in figures.cases:
+        rows = (cases.plot_calls(case, row, columns) for row in _split_into_rows(arms, columns))
+        calls.append((case, [embedded(row, photographic=True) for row in rows]))
+    arms_with_maps = [arm for arm in arms if arm in first_case.activations]
+    activations = [
+        embedded(cases.plot_activations(first_case, row, columns), photographic=True)
+        for row in _split_into_rows(arms_with_maps, columns)
+    ]
+    return {"cases": calls, "activations": activations}
+
+
+def _draw_measures(results: Results, predictions: pd.DataFrame, figures: Figures) -> Context:
     agreement = {}
     for target, outcomes in results.measures.items():
         if isinstance(outcomes[results.reference], NumberOutcome):
-            rows = predictions[predictions["target"] == target]
-            agreement[target] = embedded(measures.bland_altman(results, target, rows))
+            agreement[target] = embedded(measures.plot_bland_altman(results, target, predictions))
         elif isinstance(outcomes[results.reference], ClassOutcome):
-            agreement[target] = embedded(measures.confusions(results, target))
-
-    def panels(case: OutlineCase) -> list[object]:
-        named = [("Full scan, true outlines", case.true), *case.arms.items()]
-        return [(name, panel, overlays.overlay(panel, case)) for name, panel in named]
-
+            agreement[target] = embedded(measures.plot_confusion_matrices(results, target))
     return {
-        "overview": embedded(measures.overview(results)),
+        "overview": embedded(measures.plot_overview(results)),
         "agreement": agreement,
-        "structures": list(zip(exhibits.structures, cycle(overlays.COLOURS))),
-        "overlays": [(case, panels(case)) for case in exhibits.outlines],
+        "structures": list(zip(figures.structures, cycle(overlays.STRUCTURE_COLOURS))),
+        "segmentations": [(case.title, overlays.draw_overlays(case)) for case in figures.outlines],
     }
 
 
-def _images(results: Results, arms: list[str], exhibits: Figures) -> dict[str, object]:
-    columns = min(max(len(arms) + 1, 3), _IMAGE_COLUMNS)
-    rows = _in_rows(arms, columns - 1)
+def _draw_image_quality(results: Results, arms: list[str], figures: Figures) -> Context:
+    columns = min(max(len(arms) + 1, 3), _MAX_IMAGE_COLUMNS)
+    rows = _split_into_rows(arms, columns - 1)  # The full scan takes the first column.
+    examples = figures.images[: 2 if len(rows) < 3 else 1]
     return {
-        "image_forest": embedded(plots.forest(results, images=True)) if len(arms) > 1 else None,
-        "transfer": imaging.transfer_table(results),
-        "image_cases": [
-            [embedded(imaging.image_row(case, row, columns), True) for row in rows]
-            for case in exhibits.images[: 2 if len(rows) < 3 else 1]
+        "psnr_forest": embedded(forest.plot_psnr_differences(results)) if len(arms) > 1 else None,
+        "reconstruction_table": tabulate_reconstructions(results),
+        "example_images": [
+            [embedded(cases.plot_reconstructions(case, row, columns), True) for row in rows]
+            for case in examples
         ],
     }
+
+
+def _split_into_rows(arms: list[str], row_length: int) -> list[list[str]]:
+    return [arms[start : start + row_length] for start in range(0, len(arms), row_length)]

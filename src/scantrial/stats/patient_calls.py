@@ -87,7 +87,7 @@ class Chance(BaseModel):
 
 
 def chance(truth: NDArray[np.bool_], seed: int) -> Chance:
-    """Simulate the AUROC of random scores for (rows,) labels, and their F1 at a threshold of 0.5."""
+    """Simulate the AUROC of random scores for (rows,) labels, and their F1 when cut at 0.5."""
     rng, positives = np.random.default_rng(seed), int(truth.sum())
     negatives = len(truth) - positives
     rank_sums = np.array(

@@ -1,3 +1,4 @@
+import html
 import re
 
 import numpy as np
@@ -90,3 +91,9 @@ def test_each_contrast_of_a_cine_has_a_row_with_only_its_frames(finished):
     bars = [bar.get_extents() for strip in axes.collections for bar in strip.get_paths()]
     centres = [bar.get_points().mean(axis=0) for bar in bars]
     np.testing.assert_allclose(centres, [(-3, -0.2), (-1, 0.2), (2, 0.8), (4, 1.2)])
+
+
+def test_the_report_gives_the_reason_for_a_verdict(finished):
+    outcome = finished.results.arms["searched-25"]["lesion"]
+    sentence = f"<strong>searched-25</strong> is {outcome.verdict}. {outcome.reason}"
+    assert (sentence in html.unescape(finished.report.read_text())) == bool(outcome.reason)

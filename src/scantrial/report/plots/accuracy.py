@@ -107,7 +107,7 @@ def _draw_sensitivity(
 def plot_reliability(results: Results, target: str) -> Figure:
     """Plot the fraction of positives against the predicted risk, and the cases at each risk."""
     figure = Figure(figsize=(WIDTH_IN, 3.6))
-    curves, histogram = figure.subplots(1, 2)
+    curves, histogram = figure.subplots(1, 2, sharex=True)
     for arm, colour in arm_colours(results).items():
         calibration = results.findings[arm][target].calibration
         if calibration is None:

@@ -23,7 +23,7 @@ _FACTOR_UNITS: dict[Factor, str] = {
     "off-resonance": "Hz",
     "decay": "T2*, ms",
     "gradient delay": "µs",
-    "head position": "mm, and degrees",
+    "head position": "Shift in mm, above rotation in degrees",
 }
 
 

@@ -125,7 +125,8 @@ def measure_calibration(
         weights = np.broadcast_to(values, risk.shape).ravel()
         return np.bincount(cells, weights, patients * _BINS).astype(float).reshape(patients, _BINS)
 
-    counts, positives, risk_sums = map(sum_by_patient_and_bin, (1, truth, risk))
+    counts = sum_by_patient_and_bin(1)
+    positives, risk_sums = sum_by_patient_and_bin(truth), sum_by_patient_and_bin(risk)
     bins = []
     for index in range(_BINS):
         # A repeat is no new row, so it must not narrow the interval.

@@ -12,16 +12,18 @@ from .models.predict import predict as predict
 from .models.readers.custom import register_network as register_network
 from .protocol.scanner import Scanner as Scanner
 from .quality.agreement import quality_agreement as quality_agreement
+from .quality.make_ruler import make_ruler as make_ruler
 from .quality.model import QualityModel as QualityModel
-from .quality.rulers import make_ruler as make_ruler
 from .quality.scoring import score_quality as score_quality
 from .quality.training import train_quality as train_quality
 from .rating.quality import label_quality as label_quality
 from .rating.reader_study.analysis import analyse_rating as analyse_rating
 from .rating.reader_study.preparation import prepare_rating as prepare_rating
 from .rating.server import serve_rating as serve_rating
-from .scanning.calibration import fit_scanner as fit_scanner
-from .scanning.simulation import simulate as simulate
+from .scanner_fit.fit import fit_scanner as fit_scanner
+from .scans.inspect import inspect as inspect
+from .scans.recon import reconstruct as reconstruct
+from .scans.simulate import simulate as simulate
 from .serving.sending import send as send
 from .serving.server import Server as Server
 from .stats.bootstrap import bootstrap as bootstrap
@@ -34,7 +36,5 @@ from .trial.run import Run as Run
 from .trial.run import run as run
 from .trial.status import status as status
 from .trial.study import Study as Study
-from .viewing.inspection import inspect as inspect
-from .viewing.reconstruction import reconstruct as reconstruct
 
 __version__: str

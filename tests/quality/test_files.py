@@ -7,9 +7,9 @@ import pytest
 from PIL import Image
 
 from scantrial import InputError
+from scantrial.quality.make_ruler import make_ruler
 from scantrial.quality.model import QualityModel
 from scantrial.quality.ruler import set_pass_level
-from scantrial.quality.rulers import make_ruler
 from scantrial.quality.scoring import score_quality
 
 

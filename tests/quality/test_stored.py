@@ -10,7 +10,7 @@ from scantrial import Cohort, InputError
 from scantrial.quality.agreement import quality_agreement
 from scantrial.quality.model import QualityModel
 from scantrial.quality.ruler import Ruler
-from scantrial.quality.sets import Labels
+from scantrial.quality.sets import QualityLabels
 
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -36,7 +36,11 @@ def test_version_1_labels_give_their_agreement():
 
 @pytest.mark.parametrize(
     ("name", "read"),
-    [("ruler", Ruler.read), ("quality-labels", Labels.read), ("quality-model", QualityModel.load)],
+    [
+        ("ruler", Ruler.read),
+        ("quality-labels", QualityLabels.read),
+        ("quality-model", QualityModel.load),
+    ],
 )
 def test_a_newer_version_is_refused(name, read, tmp_path):
     folder = shutil.copytree(STORED / name, tmp_path / name)

@@ -8,7 +8,7 @@ from scantrial import InputError, import_cohort
 from scantrial.quality.agreement import quality_agreement
 from scantrial.quality.calibration import calibrate, find_anchors
 from scantrial.quality.model import QualityModel
-from scantrial.quality.sets import Labels, draw_sets, render_versions
+from scantrial.quality.sets import QualityLabels, draw_sets, render_versions
 from scantrial.quality.training import train_quality
 
 
@@ -16,7 +16,7 @@ def labelled(cohort, folder, **raters):
     cases = draw_sets(cohort, len(next(iter(raters.values()))), seed=0)
     for place, case in enumerate(cases):
         case.labels = {rater: labels[place] for rater, labels in raters.items()}
-    Labels(of="sets", cases=cases).write(folder)
+    QualityLabels(of="sets", cases=cases).write(folder)
     return folder
 
 
@@ -57,7 +57,7 @@ def test_labels_move_the_pass_mark_to_the_raters_limit(heads, tmp_path):
         folder = labelled(heads, tmp_path / f"labels-{label}", a=[label] * 3)
         model = train_quality(heads, tmp_path / str(label), labels=folder, steps=15)
         mark = model.ruler.min_score(model.ruler.pass_level)
-        versions = render_versions(Labels.read(folder).cases, heads)
+        versions = render_versions(QualityLabels.read(folder).cases, heads)
         scores = torch.stack([model.score(own) for own in versions]).mean(dim=0)
         assert scores[label - 2] < mark < scores[label - 1]
     assert model.card.calibrated and "one rater" in model.card.basis

@@ -6,10 +6,10 @@ from playwright.sync_api import expect
 
 from scantrial import InputError, virtual_cohort
 from scantrial.quality.agreement import quality_agreement
+from scantrial.quality.make_ruler import make_ruler
 from scantrial.quality.ruler import Ruler
-from scantrial.quality.rulers import make_ruler
 from scantrial.quality.scoring import score_quality
-from scantrial.quality.sets import Labels
+from scantrial.quality.sets import QualityLabels
 from scantrial.rating.answers import AnswerStore, rater_id
 from scantrial.rating.booklet import Booklet
 from scantrial.rating.quality import collect_labels, prepare_labels
@@ -37,7 +37,7 @@ def test_one_key_labels_a_set_and_agreement_shows_it(page, served, heads, tmp_pa
             expect(page.locator("figcaption")).to_have_text(list("12345"))
             page.keyboard.type(keys)
         expect(page.get_by_text("Finished")).to_be_visible()
-    given = {case.item: case.labels for case in Labels.read(folder).cases}
+    given = {case.item: case.labels for case in QualityLabels.read(folder).cases}
     assert [given[item.id] for item in items] == [{rater: 3}, {rater: 6}]
 
     quality_agreement(heads, folder, out=tmp_path / "agreement.html")

@@ -12,8 +12,8 @@ from scantrial.base.progress import Progress
 from scantrial.data.scan import Scan
 from scantrial.data.virtual import virtual_patient
 from scantrial.quality.heuristics import MEON_WEIGHTS_FILE
+from scantrial.quality.make_ruler import write_ruler
 from scantrial.quality.model import RULER, QualityCard, QualityModel, write_weights
-from scantrial.quality.rulers import write_ruler
 from scantrial.quality.scoring import find_scans
 from scantrial.quality.training import claim_model_folder
 from tools.rebuild_quality import pretraining

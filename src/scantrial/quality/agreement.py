@@ -11,7 +11,7 @@ from scantrial.base.files import PathLike, check_output
 from scantrial.data.cohort import Cohort
 from scantrial.data.identity import was_seen
 from scantrial.quality.model import RULER, QualityModel
-from scantrial.quality.sets import VERSIONS, Labels, QualityCase, render_versions
+from scantrial.quality.sets import VERSIONS, QualityCase, QualityLabels, render_versions
 from scantrial.report.quality import RaterAgreement, RaterComparison
 from scantrial.report.quality_page import write_agreement_page
 
@@ -45,7 +45,7 @@ def quality_agreement(
         >>> accuracies = [comparison.accuracy for comparison in agreement.comparisons]
     """
     check_output(out, force, (".html",))
-    ratings = Labels.read(Path(labels))
+    ratings = QualityLabels.read(Path(labels))
     cohort = cohort if isinstance(cohort, Cohort) else Cohort(cohort)
     raters_ruler = Path(labels) / RULER if ratings.of == "levels" else None
     gate = QualityModel.load(model, ruler or raters_ruler)
@@ -89,7 +89,7 @@ def quality_agreement(
 
 
 def _label_with_model(
-    gate: QualityModel, cases: list[QualityCase], cohort: Cohort, ratings: Labels
+    gate: QualityModel, cases: list[QualityCase], cohort: Cohort, ratings: QualityLabels
 ) -> _Answers:
     """Return the model's answers to the raters' question, for patients that it has not seen."""
     training_patients = {
@@ -110,7 +110,7 @@ def _label_with_model(
 
 
 def _compare(
-    first: str, second: str, answers: NDArray[np.int64], ratings: Labels, pass_level: int
+    first: str, second: str, answers: NDArray[np.int64], ratings: QualityLabels, pass_level: int
 ) -> RaterComparison:
     """Compare two raters' answers (2, cases). In a set, each version passes or fails by itself."""
     if ratings.of == "sets":

@@ -45,7 +45,7 @@ class QualityCase(BaseModel):
     labels: dict[str, int] = {}
 
 
-class Labels(Document):
+class QualityLabels(Document):
     """The cases that raters were shown, and their answers.
 
     Attributes:

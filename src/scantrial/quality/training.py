@@ -19,11 +19,11 @@ from scantrial.data.cohort import Cohort
 from scantrial.networks.gdn import output_to_db
 from scantrial.quality.calibration import DEFAULT_ETA, calibrate, find_pass_mark
 from scantrial.quality.heuristics import HEURISTICS
+from scantrial.quality.make_ruler import LEVEL_STEP_DB, MAX_SNR_DB, write_ruler
 from scantrial.quality.model import RULER, SHIPPED, QualityCard, QualityModel
 from scantrial.quality.patches import TrainingExample, draw_patches, fit_network
 from scantrial.quality.ruler import LEVELS, read_slice
-from scantrial.quality.rulers import LEVEL_STEP_DB, MAX_SNR_DB, write_ruler
-from scantrial.quality.sets import VERSIONS, Labels, QualityCase, draw_sets, render_versions
+from scantrial.quality.sets import VERSIONS, QualityCase, QualityLabels, draw_sets, render_versions
 from scantrial.quality.tissue import NormalisedImages, normalise
 from scantrial.quality.versions import apply_window, draw_noise, draw_window
 from scantrial.training.loop import Training
@@ -140,7 +140,7 @@ def claim_model_folder(out: PathLike, force: bool) -> Iterator[Path]:
 
 
 def _read_labelled_sets(folder: Path) -> list[QualityCase]:
-    labels = Labels.read(folder)
+    labels = QualityLabels.read(folder)
     if labels.of != "sets":
         raise InputError(
             f"{folder} holds levels on a ruler, which can test a model but not train one. To "

@@ -13,7 +13,13 @@ from scantrial.base.files import PathLike, owning
 from scantrial.data.cohort import Cohort
 from scantrial.quality.model import RULER
 from scantrial.quality.ruler import LEVELS, Ruler, read_slice, set_pass_level, write_slice
-from scantrial.quality.sets import NONE_ACCEPTABLE, VERSIONS, Labels, draw_sets, render_versions
+from scantrial.quality.sets import (
+    NONE_ACCEPTABLE,
+    VERSIONS,
+    QualityLabels,
+    draw_sets,
+    render_versions,
+)
 from scantrial.rating.answers import AnswerStore
 from scantrial.rating.booklet import Booklet, Choice, Item, Question, new_token, write_picture
 from scantrial.rating.server import LOOPBACK, serve_rating
@@ -60,12 +66,15 @@ def prepare_labels(
     scans = cohort if isinstance(cohort, Cohort) else Cohort(cohort)
     scale = None if ruler is None else Ruler.read(Path(ruler))
     if (folder / Booklet.FILE).exists():
-        begun, known = Labels.read(folder), {member.scan.fingerprint for member in scans.members}
+        begun, known = (
+            QualityLabels.read(folder),
+            {member.scan.fingerprint for member in scans.members},
+        )
         shown = Ruler.read(folder / RULER).noise if begun.of == "levels" else None
         if shown != (scale and scale.noise) or any(case.scan not in known for case in begun.cases):
             raise InputError(f"{folder} was begun with another cohort or ruler. Give a new folder.")
         return
-    Labels.refuse_foreign(folder)
+    QualityLabels.refuse_foreign(folder)
     place = folder / RULER
     is_resumed = (folder / f".scantrial-{Booklet.KIND}").exists()
     if ruler is not None and place.exists() and not is_resumed and not place.samefile(ruler):
@@ -92,16 +101,16 @@ def prepare_labels(
         for case, images in zip(cases, render_versions(cases, scans), strict=True):
             case.item = new_token()
             items.append(Item(id=case.item, pictures=_pictures(folder, images) + levels))
-        Labels(of="levels" if scale else "sets", cases=cases).write(folder)
+        QualityLabels(of="levels" if scale else "sets", cases=cases).write(folder)
         booklet = Booklet(
             title="Image quality", seed=seed, questions=[question], items=items, captions=captions
         )
         booklet.write(folder)
 
 
-def collect_labels(folder: Path) -> Labels:
+def collect_labels(folder: Path) -> QualityLabels:
     """Bring the labels' file up to date with the raters' answers."""
-    labels, sheets = Labels.read(folder), AnswerStore(folder).sheets()
+    labels, sheets = QualityLabels.read(folder), AnswerStore(folder).sheets()
     for case in labels.cases:
         given = ((sheet.rater, sheet.answers.get(case.item)) for sheet in sheets)
         case.labels = {rater: own[_QUESTION].value for rater, own in given if own}

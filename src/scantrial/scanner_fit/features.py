@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from scipy import ndimage
 from torch import Tensor
 
-from scantrial.scanning.pairs import Pair
+from scantrial.scanner_fit.pairs import Pair
 
 Floats = NDArray[np.float64]
 BANDS = 20  # of spatial frequency, up to the low-field grid's Nyquist

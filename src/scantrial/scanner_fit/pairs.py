@@ -16,7 +16,7 @@ from scantrial.data.scan import Scan
 from scantrial.physics.anatomy import brain_fraction, depth_in_head
 from scantrial.physics.noise import tissue_level
 from scantrial.protocol.scanner import Scanner
-from scantrial.scanning.registration import SLAB_MM, registered
+from scantrial.scanner_fit.registration import SLAB_MM, registered
 from scantrial.simulation.image_formation import Stack, Voxel, blurred, regridded
 
 MOST_PAIRS = 200

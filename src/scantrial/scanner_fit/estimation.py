@@ -13,7 +13,7 @@ from scipy import optimize
 from torch import Tensor
 
 from scantrial.protocol.scanner import CONTRAST_KNOTS, Empirical, Scanner
-from scantrial.scanning.features import Features, Floats
+from scantrial.scanner_fit.features import Features, Floats
 from scantrial.simulation import image_formation
 
 Kind = Literal["empirical", "physical", "paper"]

@@ -27,7 +27,7 @@ from scantrial.protocol.protocol import Protocol, full_protocol, on_scanner, wit
 from scantrial.protocol.scanner import Scanner
 from scantrial.protocol.sequence import PulseSequence
 from scantrial.report.images import IMAGE_SUFFIXES, write_image
-from scantrial.scanning.labels import carried_boxes, carried_outlines, carried_values
+from scantrial.scans.label_resampling import carried_boxes, carried_outlines, carried_values
 from scantrial.simulation.forward import measure_slices
 from scantrial.simulation.image_formation import typical_geometry
 from scantrial.simulation.low_field import scanner_stack

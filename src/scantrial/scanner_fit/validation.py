@@ -7,8 +7,8 @@ from scipy import optimize, stats
 
 from scantrial.protocol.scanner import Scanner
 from scantrial.report.scanner_page import Agreement, PairExhibit, Triple
-from scantrial.scanning.features import Features
-from scantrial.scanning.fitting import simulated
+from scantrial.scanner_fit.estimation import simulated
+from scantrial.scanner_fit.features import Features
 from scantrial.simulation.image_formation import blurred
 
 

@@ -11,10 +11,10 @@ from scantrial.base.files import PathLike, check_output, refuse_replacing_foreig
 from scantrial.base.progress import Progress
 from scantrial.protocol.scanner import Scanner
 from scantrial.report.scanner_page import PAGE_MARK, Agreement, scanner_page
-from scantrial.scanning.features import Features
-from scantrial.scanning.fitting import Kind, fitted
-from scantrial.scanning.pairs import list_pairs, read_pair, refuse_shared_scans
-from scantrial.scanning.validation import agreement, compared
+from scantrial.scanner_fit.estimation import Kind, fitted
+from scantrial.scanner_fit.features import Features
+from scantrial.scanner_fit.pairs import list_pairs, read_pair, refuse_shared_scans
+from scantrial.scanner_fit.validation import agreement, compared
 
 _MOST_FOLDS = 5
 

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save
+from safetensors.torch import load, save
 from torch import Tensor, nn
 
 from scantrial.base.errors import InputError
-from scantrial.base.files import Document, PathLike, replacing
+from scantrial.base.files import Document, PathLike, write_bytes
 from scantrial.data.scan import Scan, check_finite
 from scantrial.models.quality_baseline import QualityBaseline
 from scantrial.networks.gdn import GdnNetwork, output_to_db
@@ -51,6 +51,7 @@ class QualityCard(Document):
         basis: a sentence on what the model learned from, for reports.
         calibrated: whether raters' labels calibrated the scores.
         scans: the fingerprints of the scans that the model was trained on.
+        weights_sha256: the checksum of the weights file. Older models have none.
     """
 
     KIND: ClassVar[str] = "quality-model"
@@ -59,6 +60,7 @@ class QualityCard(Document):
     basis: str
     calibrated: bool
     scans: list[str]
+    weights_sha256: str | None = None
 
 
 class QualityModel:
@@ -92,21 +94,21 @@ class QualityModel:
         # Initialising the networks must not advance the caller's random numbers.
         with torch.random.fork_rng(devices=[]):
             noise_network, motion_network = GdnNetwork(), MotionNetwork()
-        read_weights(path / _WEIGHTS_FILE, _join_networks(noise_network, motion_network))
+        networks = _join_networks(noise_network, motion_network)
+        read_weights(path / _WEIGHTS_FILE, networks, card.weights_sha256)
         model = cls(card, noise_network, motion_network)
         model.use_ruler(path / RULER if ruler is None else Path(ruler))
         return model
 
     def save(self, folder: Path) -> None:
-        """Write the card and the weights. `write_ruler` writes the ruler.
+        """Write the weights, and then the card with their checksum. `write_ruler` writes the ruler.
 
         Args:
             folder: the model's folder.
         """
-        write_weights(
-            folder / _WEIGHTS_FILE, _join_networks(self.noise_network, self.motion_network)
-        )
-        self.card.write(folder)
+        networks = _join_networks(self.noise_network, self.motion_network)
+        checksum = write_weights(folder / _WEIGHTS_FILE, networks)
+        self.card.model_copy(update={"weights_sha256": checksum}).write(folder)
 
     @property
     def fingerprint(self) -> str:
@@ -264,18 +266,25 @@ class QualityModel:
         return QualityMetrics(scores, motion_logits, artefacts)
 
 
-def write_weights(path: Path, network: nn.Module) -> None:
-    """Write a network's weights to a safetensors file."""
-    with replacing(path) as scratch:
-        scratch.write_bytes(_serialise(network))
+def write_weights(path: Path, network: nn.Module) -> str:
+    """Write a network's weights to a safetensors file, and return the file's SHA-256."""
+    content = _serialise(network)
+    write_bytes(path, content)
+    return hashlib.sha256(content).hexdigest()
 
 
-def read_weights(path: Path, network: nn.Module) -> None:
-    """Load the weights in a safetensors file into a network."""
+def read_weights(path: Path, network: nn.Module, sha256: str | None = None) -> None:
+    """Load a safetensors file into a network, once it has passed any checksum."""
+    damaged = InputError(
+        f"{path} is missing, damaged or another model's. Copy or train the model again."
+    )
     try:
-        network.load_state_dict(load_file(path))
+        content = path.read_bytes()
+        if sha256 not in (None, hashlib.sha256(content).hexdigest()):
+            raise damaged
+        network.load_state_dict(load(content))
     except (OSError, SafetensorError, RuntimeError):
-        raise InputError(f"{path} is missing or damaged. Copy or train the model again.") from None
+        raise damaged from None
 
 
 def _select_frames(images: Magnitudes) -> Tensor:

@@ -1,1 +1,5 @@
-"""Fitting a scanner to real pairs of scans, and simulating one on files and cohorts."""
+"""`scantrial scanner fit`: a scanner's parameters, from patients scanned at high and low field.
+
+`pairs` reads and registers the scans, `estimation` fits the parameters to their `features`, and
+`validation` compares the result with patients who were left out. `fit` runs these in turn.
+"""

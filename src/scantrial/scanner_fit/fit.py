@@ -1,6 +1,7 @@
-"""`scanner fit`: from a table of pairs to a scanner's file and a page that checks it."""
+"""Turns a table of paired scans into a scanner's file and a page that checks it."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import get_args
 
@@ -10,20 +11,35 @@ from scantrial.base.errors import InputError, suggest
 from scantrial.base.files import PathLike, check_output, refuse_replacing_foreign, write_text
 from scantrial.base.progress import Progress
 from scantrial.protocol.scanner import Scanner
-from scantrial.report.scanner_page import PAGE_MARK, Agreement, scanner_page
-from scantrial.scanner_fit.estimation import Kind, fitted
-from scantrial.scanner_fit.features import Features
+from scantrial.report.scanner_page import (
+    PAGE_MARK,
+    PairComparison,
+    ScannerAgreement,
+    render_scanner_page,
+)
+from scantrial.scanner_fit.estimation import FitKind, estimate_scanner
+from scantrial.scanner_fit.features import PairFeatures
 from scantrial.scanner_fit.pairs import list_pairs, read_pair, refuse_shared_scans
-from scantrial.scanner_fit.validation import agreement, compared
+from scantrial.scanner_fit.registration import import_simpleitk
+from scantrial.scanner_fit.validation import compare_pair, summarise_agreement
 
-_MOST_FOLDS = 5
+_KINDS: dict[str, FitKind] = {kind: kind for kind in get_args(FitKind)}
+_MAX_FOLDS = 5
+_WORK_PER_FIT = 2  # on the progress bar, where registering a pair counts as 1
+_FIRST_VALIDATION_SEED = 1000  # beyond the seeds of the noise that the fit itself sees
 
 
 class ScannerFit(BaseModel):
-    """`left_out` is false for a single patient, whose agreement is then with its own fit."""
+    """A fitted scanner, and how well its images agree with the real ones.
+
+    Attributes:
+        left_out: whether the agreement is on patients who were left out of the fit. That needs at
+            least two patients.
+        page: the page of checks, if one was written.
+    """
 
     scanner: Scanner
-    agreement: Agreement
+    agreement: ScannerAgreement
     left_out: bool
     page: Path | None
 
@@ -37,18 +53,28 @@ def fit_scanner(
     force: bool = False,
     progress: bool = False,
 ) -> ScannerFit:
-    """Fit a scanner to all the pairs, and check the method with each patient left out in turn.
+    """Fit a scanner to all the pairs, and check the method by cross-validation over patients.
+
+    This needs the extra `scanner-fit`.
 
     Args:
         pairs: a table of `patient`, `high_field`, `low_field`, and perhaps a `mask` of the brain.
-        out: the `.toml` file to write. The page goes beside it, as `.html`.
-        kind: "empirical", "physical", or "paper" for Arnold et al.'s fit, which keeps the contrast.
+        out: the `.toml` file to write. The page of checks goes beside it, as `.html`.
+        kind: "empirical" adds noise to images, and "physical" adds it to k-space. "paper" is
+            Arnold et al.'s fit, which keeps the high-field contrast.
         base: a preset or file whose gradient limits and sequence the scanner takes.
+        force: whether to replace the files of an earlier fit.
+        progress: whether to show a progress bar.
+
+    Example:
+        >>> fit = fit_scanner("pairs.csv", "mine.toml", base="64mT")  # doctest: +SKIP
+        >>> fit.scanner.blur_mm, fit.agreement.correlation  # doctest: +SKIP
     """
-    known: dict[str, Kind] = {name: name for name in get_args(Kind)}
-    if kind.lower() not in known:
-        raise InputError(f"There is no kind of scanner '{kind}'. {suggest(kind, known)}")
-    method, page = known[kind.lower()], None if out is None else Path(out).with_suffix(".html")
+    import_simpleitk()  # A missing extra is reported before any scan is read.
+    fit_kind = _KINDS.get(kind.lower())
+    if fit_kind is None:
+        raise InputError(f"There is no kind of scanner '{kind}'. {suggest(kind, _KINDS)}")
+    page = None if out is None else Path(out).with_suffix(".html")
     check_output(out, force, (".toml",), inputs=[pairs, base])
     check_output(page, force, inputs=[pairs, base])
     if page is not None:
@@ -56,53 +82,82 @@ def fit_scanner(
     hardware = Scanner(preset=base).resolved()
     rows = list_pairs(Path(pairs))
     patients = list(dict.fromkeys(row.patient for row in rows))
-    folds = min(len(patients), _MOST_FOLDS)
-    exhibits = {}
-    with Progress(len(rows) + 2 * (folds + 1), progress).showing() as bar:
+    fold_count = min(len(patients), _MAX_FOLDS)
+    folds = [set(patients[fold::fold_count]) for fold in range(fold_count)]
+
+    with Progress(len(rows) + _WORK_PER_FIT * (fold_count + 1), progress).showing() as bar:
         bar.begin(f"Registering {len(rows)} pairs")
-        measured = []
+        pair_features = []
         for row in rows:
-            measured.append(Features(read_pair(row)))
+            pair_features.append(PairFeatures(read_pair(row)))
             bar.advance()
-        refuse_shared_scans(rows, [features.pair for features in measured])
-        bar.begin("Fitting, with all patients and then with some left out")
-        scanner = fitted(measured, method)
-        for fold in range(folds):
-            bar.advance(2)
-            held = set(patients[fold::folds])
-            others = [own for own in measured if own.pair.patient not in held]
-            blind = fitted(others, method) if others else scanner
-            for number, own in enumerate(measured):
-                if own.pair.patient in held:
-                    exhibits[number] = compared(own, blind, seed=1000 + number)
-    shown = [exhibits[number] for number in range(len(rows))]
-    facts = hardware.model_dump(
-        include={"gradient_mt_m", "slew_t_m_s", "sequence"}, exclude_unset=True
-    )
-    facts |= {"seen": sorted({name for features in measured for name in features.pair.seen})}
-    if scanner.contrast:
-        facts["contrast_from"] = f"{len(rows)} pairs of scans"
-    own_keys = (
-        _as_physical(scanner) if method == "physical" else scanner.model_dump(exclude_unset=True)
-    )
-    found = ScannerFit(
-        scanner=Scanner.model_validate(own_keys | facts),
-        agreement=agreement(shown, [row.patient for row in rows]),
-        left_out=folds > 1,
+        refuse_shared_scans(rows, [features.pair for features in pair_features])
+        bar.begin("Fitting the scanner and cross-validating it")
+        scanner = estimate_scanner(pair_features, fit_kind)
+        bar.advance(_WORK_PER_FIT)
+        comparisons = _cross_validate(pair_features, folds, fit_kind, scanner, bar)
+
+    fit = ScannerFit(
+        scanner=_complete_scanner(scanner, fit_kind, hardware, pair_features),
+        agreement=summarise_agreement(comparisons, [row.patient for row in rows]),
+        left_out=fold_count > 1,
         page=page,
     )
     if out is not None and page is not None:
-        write_text(page, scanner_page(found.scanner, found.agreement, found.left_out, shown))
-        found.scanner.write(Path(out))
-    return found
+        write_text(page, render_scanner_page(fit.scanner, fit.agreement, fit.left_out, comparisons))
+        fit.scanner.write(Path(out))
+    return fit
 
 
-def _as_physical(scanner: Scanner) -> dict[str, object]:
-    """White noise up to a cut-off is complex noise on the samples of a smaller matrix."""
-    noise, voxel = scanner.empirical, scanner.voxel_mm
-    assert noise is not None and voxel is not None
-    pixel = noise.resolution_mm or voxel[:2]
-    sd = noise.second_noise * math.sqrt(math.prod(voxel[:2]) / math.prod(pixel))
-    sd = math.hypot(sd, 0 if noise.resolution_mm else noise.grain)
-    kept = scanner.model_dump(include={"blur_mm", "contrast", "shading"})
-    return kept | {"voxel_mm": (*pixel, voxel[2]), "snr": round(1 / max(sd, 1e-4), 2)}
+def _cross_validate(
+    pairs: Sequence[PairFeatures],
+    folds: Sequence[set[str]],
+    kind: FitKind,
+    full_fit: Scanner,
+    bar: Progress,
+) -> list[PairComparison]:
+    """Compare each pair with a scanner that was fitted without its fold of patients.
+
+    A single patient leaves nobody else to fit to, and is compared with `full_fit`.
+    """
+    comparisons = {}
+    for held_out in folds:
+        training = [features for features in pairs if features.pair.patient not in held_out]
+        scanner = estimate_scanner(training, kind) if training else full_fit
+        for index, features in enumerate(pairs):
+            if features.pair.patient in held_out:
+                comparisons[index] = compare_pair(features, scanner, _FIRST_VALIDATION_SEED + index)
+        bar.advance(_WORK_PER_FIT)
+    return [comparisons[index] for index in range(len(pairs))]
+
+
+def _complete_scanner(
+    scanner: Scanner, kind: FitKind, hardware: Scanner, pairs: Sequence[PairFeatures]
+) -> Scanner:
+    """Add what images cannot tell: the gradient limits, the sequence and the scans' identities."""
+    keys = _physical_keys(scanner) if kind == "physical" else scanner.model_dump(exclude_unset=True)
+    keys |= hardware.model_dump(
+        include={"gradient_mt_m", "slew_t_m_s", "sequence"}, exclude_unset=True
+    )
+    keys["seen"] = sorted({name for features in pairs for name in features.pair.identities})
+    if scanner.contrast:
+        keys["contrast_from"] = f"{len(pairs)} pairs of scans"
+    return Scanner.model_validate(keys)
+
+
+def _physical_keys(scanner: Scanner) -> dict[str, object]:
+    """Restate an empirical scanner with white noise by its acquired voxel and its SNR.
+
+    White noise up to a cut-off is complex noise on the samples of a smaller matrix. Its SD there is
+    that before the cut-off, times sqrt(image's pixel area / acquired pixel area).
+    """
+    noise, voxel_mm = scanner.empirical, scanner.voxel_mm
+    assert noise is not None and voxel_mm is not None
+    acquired_mm = noise.resolution_mm or voxel_mm[:2]
+    noise_sd = noise.second_noise * math.sqrt(math.prod(voxel_mm[:2]) / math.prod(acquired_mm))
+    if noise.resolution_mm is None:  # With no cut-off between them, grain is more of the same.
+        noise_sd = math.hypot(noise_sd, noise.grain)
+    return scanner.model_dump(include={"blur_mm", "contrast", "shading"}) | {
+        "voxel_mm": (*acquired_mm, voxel_mm[2]),
+        "snr": round(1 / max(noise_sd, 1e-4), 2),
+    }

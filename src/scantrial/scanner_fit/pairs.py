@@ -1,4 +1,4 @@
-"""A table of the same patients at high and at low field, read and brought onto one grid."""
+"""Reads scans of the same patients at high and at low field, and brings each pair onto one grid."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,155 +13,188 @@ from scantrial.base.tables import PATIENT, read_table
 from scantrial.data.formats import read_scan, read_segmentation
 from scantrial.data.identity import IdentityIndex, identities
 from scantrial.data.scan import Scan
-from scantrial.physics.anatomy import brain_fraction, depth_in_head
-from scantrial.physics.noise import tissue_level
+from scantrial.physics.anatomy import Region, brain_fraction, depth_in_head
+from scantrial.physics.noise import Images, tissue_level
 from scantrial.protocol.scanner import Scanner
-from scantrial.scanner_fit.registration import SLAB_MM, registered
+from scantrial.scanner_fit.registration import MAX_SLAB_MM, MIN_3D_SLICES, register
 from scantrial.simulation.image_formation import Stack, Voxel, blurred, regridded
 
-MOST_PAIRS = 200
-_LEAST_CORRELATION = 0.15
-_MOST_SLICES, _MARGIN_MM, _SKULL_MM = 8, 14, 11
+_MAX_PAIRS = 200
+_MAX_SLICES = 8  # of a pair, that the fit uses
+_MARGIN_MM = 14  # around the brain
+_SCALP_AND_SKULL_MM = 11
+_MIN_BRAIN_VOXELS = 500
+_MIN_CORRELATION = 0.15
 
 
 @dataclass(frozen=True)
 class PairFiles:
+    """One row of the table. `source` names that row in errors."""
+
     source: str
     patient: str
-    high: Path
-    low: Path
+    high_field: Path
+    low_field: Path
     mask: Path | None
 
 
 @dataclass(frozen=True)
-class Pair:
-    """Registered images (slices, rows, columns) around the brain, with tissue at about 1.
+class ScanPair:
+    """Registered images (slices, rows, columns), cropped around the brain, with tissue at about 1.
 
     Attributes:
-        inside: the brain as a simulation would find it, for the contrast curve.
-        seen: the identities of the two scans.
+        brain_mask: where the two images are compared.
+        brain_fraction: the brain as a simulation would find it, where the contrast curve applies.
+        identities: those of both scans, by which a study can avoid testing on them.
     """
 
     patient: str
-    high: Tensor
-    low: Tensor
-    brain: Tensor
-    inside: Tensor
+    high_field: Tensor
+    low_field: Tensor
+    brain_mask: Tensor
+    brain_fraction: Tensor
     voxel_mm: Voxel
-    seen: tuple[str, ...]
+    identities: tuple[str, ...]
 
 
 def list_pairs(path: Path) -> list[PairFiles]:
-    """The rows of a table with `patient`, `high_field`, `low_field` and perhaps a brain `mask`."""
+    """Read a table of `patient`, `high_field`, `low_field` and perhaps a brain `mask`."""
     columns = {"patient": PATIENT, "high_field": ["high_field"], "low_field": ["low_field"]}
     table = read_table(path, columns)
     for column in columns:
         table.refuse(column, table.unknown(column), "Fill it in.")
-    if not 0 < len(table.cells) <= MOST_PAIRS:
-        raise InputError(f"{path} has {len(table.cells)} pairs. Give from 1 to {MOST_PAIRS}.")
-    masks = table.paths("mask") if "mask" in table else [None] * len(table.cells)
+    count = len(table.cells)
+    if not 0 < count <= _MAX_PAIRS:
+        raise InputError(f"{path} has {count} pairs. Give from 1 to {_MAX_PAIRS}.")
+    masks = table.paths("mask") if "mask" in table else [None] * count
     files = zip(table.paths("high_field"), table.paths("low_field"), masks, strict=True)
     return [
-        PairFiles(f"{path}: row {row}", patient, *own)
-        for (row, patient), own in zip(table.names("patient").items(), files, strict=True)
+        PairFiles(f"{path}: row {row}", patient, *paths)
+        for (row, patient), paths in zip(table.names("patient").items(), files, strict=True)
     ]
 
 
-def read_pair(files: PairFiles) -> Pair:
+def read_pair(files: PairFiles) -> ScanPair:
+    """Read a pair, and register its high-field scan to its low-field one."""
     with about(files.source):
-        scans = read_scan(files.high), read_scan(files.low)
-        seen = (*identities(scans[0]), *identities(scans[1]))
-        if scans[0].fingerprint() == scans[1].fingerprint():
+        high_scan, low_scan = read_scan(files.high_field), read_scan(files.low_field)
+        if high_scan.fingerprint() == low_scan.fingerprint():
             raise InputError("its two scans are the same. Give the low-field one too.")
-        if len({scan.plane for scan in scans} - {None}) > 1:
+        if len({high_scan.plane, low_scan.plane} - {None}) > 1:
             raise InputError("its scans are sliced in different planes. Reslice one of them.")
-        low, voxel_mm = _volume(scans[1])
-        high, brain = registered(*_like(scans[0], files.mask, len(low), voxel_mm), low, voxel_mm)
-        if files.mask is None:  # a bright scalp can pass for brain
-            brain &= depth_in_head(high, voxel_mm) > _SKULL_MM
-        if not _matching(high, low, brain, voxel_mm):
-            raise InputError("its scans could not be registered. Are they the same head and view?")
-    ordinary = brain & (np.abs(high - np.median(high[brain])) < 0.2)
-    low = low * (high[ordinary].mean() / low[ordinary].mean())
-    box = _around(brain, voxel_mm)
-    parts = (high, low, brain, brain_fraction(high, voxel_mm))
-    first, second, region, inside = (torch.as_tensor(part)[box].contiguous() for part in parts)
-    return Pair(files.patient, first, second, region, inside, voxel_mm, seen)
-
-
-def refuse_shared_scans(rows: Sequence[PairFiles], pairs: Sequence[Pair]) -> None:
-    """Refuse one scan under two patients, since it would not be left out with either."""
-    index = IdentityIndex(pair.seen for pair in pairs)
-    for row, pair in reversed(list(zip(rows, pairs, strict=True))):
-        others = (rows[number] for number in index.find(pair.seen))
-        if other := next((other for other in others if other.patient != row.patient), None):
+        low, voxel_mm = _normalised_volume(low_scan)
+        high, brain, high_mm = _downsample(high_scan, files.mask, len(low), voxel_mm)
+        high, brain = register(high, brain, high_mm, low, voxel_mm)
+        if files.mask is None:  # A bright scalp can pass for brain.
+            brain &= depth_in_head(high, voxel_mm) > _SCALP_AND_SKULL_MM
+        if not _is_registered(high, low, brain, voxel_mm):
             raise InputError(
-                f"{row.source} has a scan of '{other.patient}', or a copy of one. Give both rows "
-                "one patient, or remove one."
+                "its scans could not be registered. Check that they show the same head in the "
+                "same view."
             )
+    # The scales are matched on ordinary tissue, since lesions and fluid change with the field.
+    is_ordinary = brain & (np.abs(high - np.median(high[brain])) < 0.2)
+    low = low * (high[is_ordinary].mean() / low[is_ordinary].mean())
+    box = _bounding_box(brain, voxel_mm)
+
+    def crop(volume: np.ndarray) -> Tensor:
+        return torch.as_tensor(volume)[box].contiguous()
+
+    return ScanPair(
+        patient=files.patient,
+        high_field=crop(high),
+        low_field=crop(low),
+        brain_mask=crop(brain),
+        brain_fraction=crop(brain_fraction(high, voxel_mm)),
+        voxel_mm=voxel_mm,
+        identities=(*identities(high_scan), *identities(low_scan)),
+    )
 
 
-def _like(
-    scan: Scan, mask: Path | None, slices: int, voxel_mm: Voxel
-) -> tuple[np.ndarray, np.ndarray, Voxel]:
-    """A high-field scan and its brain on about these voxels, so that resampling cannot alias."""
-    high, own_mm = _volume(scan)
-    thin = slices * voxel_mm[2] <= SLAB_MM
-    matched = thin and len(high) == slices  # whatever their headers say
-    stack = Stack.of(Scanner(voxel_mm=None if matched else voxel_mm), len(high), own_mm[2])
-    if len(stack.centres) != slices and (thin or len(stack.centres) < 4):
+def refuse_shared_scans(rows: Sequence[PairFiles], pairs: Sequence[ScanPair]) -> None:
+    """Refuse one scan under two patients, since it would not be left out with either."""
+    index = IdentityIndex(pair.identities for pair in pairs)
+    for row, pair in zip(reversed(rows), reversed(pairs), strict=True):
+        for match in index.find(pair.identities):
+            if rows[match].patient != row.patient:
+                raise InputError(
+                    f"{row.source} has a scan of '{rows[match].patient}', or a copy of one. Give "
+                    "both rows one patient, or remove one."
+                )
+
+
+def _normalised_volume(scan: Scan) -> tuple[Images, Voxel]:
+    """Return the image (slices, rows, columns) in units of the tissue level, and its voxel."""
+    if scan.voxel_mm is None:
+        raise InputError("one of its scans gives no voxel size. Save it as NIfTI, with that size.")
+    if scan.kspace.shape[1:3] != (1, 1):
+        raise InputError("one of its scans has several contrasts or frames. Save only one.")
+    images = _sort_slices(scan.image()[:, 0, 0], scan)
+    level = tissue_level(images)
+    if not level:
+        raise InputError("one of its scans is empty. Export it again.")
+    return images / level, scan.voxel_mm
+
+
+def _sort_slices(volume: np.ndarray, scan: Scan) -> np.ndarray:
+    """Return the slices by their position in the patient, whichever way the file has them."""
+    return np.ascontiguousarray(volume[np.argsort(scan.slice_positions)])
+
+
+def _downsample(
+    scan: Scan, mask: Path | None, low_slices: int, low_mm: Voxel
+) -> tuple[Images, Region, Voxel]:
+    """Bring a high-field scan to about the low-field voxel, so that registration cannot alias.
+
+    Returns:
+        The image, its brain and their voxel.
+    """
+    high, high_mm = _normalised_volume(scan)
+    is_slab = low_slices * low_mm[2] <= MAX_SLAB_MM
+    slices_match = is_slab and len(high) == low_slices  # whatever their headers say
+    stack = Stack.of(Scanner(voxel_mm=None if slices_match else low_mm), len(high), high_mm[2])
+    if len(stack.centres) != low_slices and (is_slab or len(stack.centres) < MIN_3D_SLICES):
         raise InputError(
-            f"its scans have {len(high)} and {slices} slices, too few to register in 3-D. Give "
+            f"its scans have {len(high)} and {low_slices} slices, too few to register in 3-D. Give "
             "whole volumes, or the same matching slices of each."
         )
-    sizes = np.multiply(high.shape[1:], own_mm[:2])
-    rows, columns = np.minimum((sizes / voxel_mm[:2]).round(), high.shape[1:]).astype(int).tolist()
-    coarse_mm = (sizes[0] / rows, sizes[1] / columns, stack.spacing_mm)
+    fov_mm = np.multiply(high.shape[1:], high_mm[:2])
+    rows, columns = np.minimum((fov_mm / low_mm[:2]).round(), high.shape[1:]).astype(int).tolist()
+    coarse_mm = (fov_mm[0] / rows, fov_mm[1] / columns, stack.spacing_mm)
 
-    def coarse(volume: np.ndarray) -> np.ndarray:
+    def regrid(volume: np.ndarray) -> Images:
         return regridded(torch.from_numpy(volume).float(), stack, (rows, columns)).numpy()
 
-    high = coarse(high)
+    high = regrid(high)
     if mask is None:
         brain = brain_fraction(high, coarse_mm) > 0.5
     else:
-        brain = coarse(_in_order(read_segmentation(mask, scan)[:, 0] > 0, scan)) > 0.5
+        brain = regrid(_sort_slices(read_segmentation(mask, scan)[:, 0] > 0, scan)) > 0.5
     if brain.mean() < 0.01:
         raise InputError("no brain was found in its high-field scan. Give a 'mask' of it.")
     return high, brain, coarse_mm
 
 
-def _matching(high: np.ndarray, low: np.ndarray, brain: np.ndarray, voxel_mm: Voxel) -> bool:
+def _is_registered(high: Images, low: Images, brain: Region, voxel_mm: Voxel) -> bool:
     """Whether the brain lies within the low-field head, and something in it lines up."""
-    if brain.sum() < 500 or (depth_in_head(low, voxel_mm)[brain] < 1).mean() > 0.05:
+    if brain.sum() < _MIN_BRAIN_VOXELS:
         return False
-    soft = [blurred(torch.from_numpy(own), (1.5, 0), voxel_mm)[brain] for own in (high, low)]
-    return float(torch.corrcoef(torch.stack(soft))[0, 1]) > _LEAST_CORRELATION
+    is_outside_head = depth_in_head(low, voxel_mm)[brain] < 1
+    if is_outside_head.mean() > 0.05:
+        return False
+    smoothed = torch.stack(
+        [blurred(torch.from_numpy(image), (1.5, 0), voxel_mm) for image in (high, low)]
+    )
+    return float(torch.corrcoef(smoothed[:, torch.from_numpy(brain)])[0, 1]) > _MIN_CORRELATION
 
 
-def _in_order(volume: np.ndarray, scan: Scan) -> np.ndarray:
-    """Slices in one order, whichever way the file has them."""
-    return np.ascontiguousarray(volume[np.argsort(scan.slice_positions)])
-
-
-def _volume(scan: Scan) -> tuple[np.ndarray, Voxel]:
-    if scan.voxel_mm is None:
-        raise InputError("one of its scans gives no voxel size. Save it as NIfTI, with that size.")
-    if scan.kspace.shape[1:3] != (1, 1):
-        raise InputError("one of its scans has several contrasts or frames. Save only one.")
-    images = _in_order(scan.image()[:, 0, 0], scan)
-    if not (level := tissue_level(images)):
-        raise InputError("one of its scans is empty. Export it again.")
-    return images / level, scan.voxel_mm
-
-
-def _around(brain: np.ndarray, voxel_mm: Voxel) -> tuple[slice, ...]:
-    """The few slices with the most brain, cropped to it and a margin."""
-    count = min(_MOST_SLICES, len(brain))
+def _bounding_box(brain: Region, voxel_mm: Voxel) -> tuple[slice, ...]:
+    """Return the run of slices with the most brain, cropped to the brain and a margin."""
+    count = min(_MAX_SLICES, len(brain))
     first = int(np.convolve(brain.sum(axis=(1, 2)), np.ones(count), "valid").argmax())
-    _, *places = np.nonzero(brain[first : first + count])
-    margins = (int(_MARGIN_MM / mm) for mm in voxel_mm[:2])
-    spans = [
-        slice(max(p.min() - m, 0), p.max() + m + 1) for p, m in zip(places, margins, strict=True)
-    ]
-    return slice(first, first + count), *spans
+    box = [slice(first, first + count)]
+    _, rows, columns = np.nonzero(brain[box[0]])
+    for indices, pixel_mm in zip((rows, columns), voxel_mm[:2], strict=True):
+        margin = int(_MARGIN_MM / pixel_mm)
+        box.append(slice(max(indices.min() - margin, 0), indices.max() + margin + 1))
+    return tuple(box)

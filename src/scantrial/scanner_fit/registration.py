@@ -1,155 +1,184 @@
-"""Bringing a high-field image onto the grid of its low-field twin.
+"""Registers a high-field image to the low-field image of the same patient, with SimpleITK.
 
 Volumes are (slices, rows, columns), each already turned as it is viewed. Headers give only voxel
-sizes, and those may be nominal, so the head's outline gives the start and scale is fitted too.
+sizes, and those may be nominal, so the head's silhouette gives the start and scale is fitted too.
 """
 
-from typing import Any, NamedTuple
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import SimpleITK as sitk
 from numpy.typing import NDArray
 from scipy import ndimage
 
+from scantrial.base.extras import import_extra
 from scantrial.physics.anatomy import Region, depth_in_head
 from scantrial.physics.noise import Images
 from scantrial.simulation.image_formation import Voxel
 
-_LEAST_PIXELS = 100
-SLAB_MM = 45  # a thinner stack says too little about tilt: its slices are taken as matched
+if TYPE_CHECKING:
+    from SimpleITK import AffineTransform, Image
+
+MAX_SLAB_MM = 45  # A thinner stack says too little about tilt, so its slices are taken as matched.
+MIN_3D_SLICES = 4
+_MIN_BRAIN_PIXELS = 100
+_CANDIDATE_BLURS_MM = (0, 1, 1.7, 2.5, 3.5)
+_MAX_METRIC_SAMPLES = 40_000
 
 
-def registered(
+def import_simpleitk() -> Any:
+    """Return SimpleITK, or raise an InputError that says how to install it."""
+    return import_extra("SimpleITK", "scanner-fit")
+
+
+def register(
     high: Images, brain: Region, high_mm: Voxel, low: Images, low_mm: Voxel
 ) -> tuple[Images, Region]:
-    """`high` and its `brain` on the grid of `low`. A thin stack is registered slice by slice."""
-    heads = [depth_in_head(*volume) > 1.5 for volume in ((low, low_mm), (high, high_mm))]
-    if len(low) * low_mm[2] > SLAB_MM and len(low) >= 4 and len(high) >= 4:
-        fixed = _Side(low, heads[0], (low_mm[2], *low_mm[:2]))
-        return _Alignment(fixed, _Side(high, heads[1], (high_mm[2], *high_mm[:2])), brain).result()
+    """Return `high` and its `brain` on the grid of `low`. A slab is registered slice by slice."""
+    fixed, moving = _HeadImage.of_volume(low, low_mm), _HeadImage.of_volume(high, high_mm)
+    if len(low) * low_mm[2] > MAX_SLAB_MM and min(len(low), len(high)) >= MIN_3D_SLICES:
+        return _AffineRegistration(fixed, moving, brain).resample_moving()
     planes = [
-        _Alignment(_Side(own, head, low_mm[:2]), _Side(other, other_head, high_mm[:2]), inside)
-        for own, head, other, other_head, inside in zip(
-            low, heads[0], high, heads[1], brain, strict=True
-        )
+        _AffineRegistration(fixed.plane(index), moving.plane(index), brain[index])
+        for index in range(len(low))
     ]
-    for plane in planes:  # a slice that has gone astray is set right by its neighbours
-        plane.retry([other.transform for other in planes if other is not plane])
-    images, brains = zip(*(plane.result() for plane in planes), strict=True)
+    for plane in planes:  # A slice that has gone astray is set right by its neighbours.
+        plane.restart_from_best([other.transform for other in planes if other is not plane])
+    images, brains = zip(*(plane.resample_moving() for plane in planes), strict=True)
     return np.stack(images), np.stack(brains)
 
 
-class _Side(NamedTuple):
+class _HeadImage(NamedTuple):
+    """A volume or a slice, the mask of the head in it, and the spacing of the array's axes."""
+
     image: Images
     head: Region
-    spacing: Voxel
+    spacing_mm: tuple[float, ...]
+
+    @classmethod
+    def of_volume(cls, image: Images, voxel_mm: Voxel) -> _HeadImage:
+        return cls(image, depth_in_head(image, voxel_mm) > 1.5, (voxel_mm[2], *voxel_mm[:2]))
+
+    def plane(self, index: int) -> _HeadImage:
+        return _HeadImage(self.image[index], self.head[index], self.spacing_mm[1:])
+
+    def to_itk(self, array: NDArray[Any]) -> Image:
+        """Return an array on this grid as an ITK image, whose axes are in the reverse order."""
+        image = import_simpleitk().GetImageFromArray(array.astype(np.float32))
+        image.SetSpacing([float(mm) for mm in self.spacing_mm[::-1]])
+        return image
+
+    def high_pass(self, blur_mm: float = 0) -> Images:
+        """Remove shading, and cap bright scalp or lesions, so that anatomy decides the match."""
+        sds = np.zeros(self.image.ndim)
+        sds[-2:] = blur_mm * np.reciprocal(self.spacing_mm[-2:])
+        capped = np.minimum(ndimage.gaussian_filter(self.image, sds), 1.3)
+        return capped - ndimage.gaussian_filter(capped, 10 / np.array(self.spacing_mm))
+
+    def head_moments(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """Return the head's centre and SD in mm, in ITK's order of axes."""
+        positions_mm = (np.argwhere(self.head) * self.spacing_mm)[:, ::-1]
+        return positions_mm.mean(axis=0), positions_mm.std(axis=0) + 1e-6
 
 
-def _image(array: NDArray[Any], spacing: Voxel) -> sitk.Image:
-    image = sitk.GetImageFromArray(array.astype(np.float32))
-    image.SetSpacing([float(mm) for mm in spacing[::-1]])
-    return image
+class _AffineRegistration:
+    """Fits an affine map in 2-D or 3-D, first to the head's silhouette and then to the brain.
 
+    The second stage leaves out the scalp, which looks too different between fields.
+    """
 
-class _Alignment:
-    """An affine map in 2-D or 3-D: by the head's outline, and then by the brain's anatomy alone,
-    since scalps look too unlike between fields."""
-
-    def __init__(self, low: _Side, high: _Side, brain: Region) -> None:
-        self._low, self._high = low, high
-        self._real = _detail(low.image, low.spacing)
-        self._fixed, self._brain = _image(self._real, low.spacing), _image(brain, high.spacing)
+    def __init__(self, fixed: _HeadImage, moving: _HeadImage, moving_brain: Region) -> None:
+        self._sitk = import_simpleitk()
+        self._fixed, self._moving = fixed, moving
+        self._fixed_detail = fixed.high_pass()
+        self._fixed_itk = fixed.to_itk(self._fixed_detail)
         # Matching a sharp image to a soft one biases the scale, so it is first made about as soft.
-        in_plane = np.append([0] * (brain.ndim - 2), np.reciprocal(high.spacing[-2:]))
-        softer = (
-            ndimage.gaussian_filter(high.image, mm * in_plane) for mm in (0, 1, 1.7, 2.5, 3.5)
-        )
-        self._details = [_image(_detail(own, high.spacing), high.spacing) for own in softer]
-        self.transform = sitk.AffineTransform(brain.ndim)
-        self._within = np.zeros_like(low.head)
-        if low.head.any() and high.head.any():
-            self._by_outline()
-            self._by_anatomy()
+        self._moving_details = [moving.to_itk(moving.high_pass(mm)) for mm in _CANDIDATE_BLURS_MM]
+        self._moving_brain = moving.to_itk(moving_brain)
+        self._metric_mask = np.zeros_like(fixed.head)
+        self.transform: AffineTransform = self._sitk.AffineTransform(moving_brain.ndim)
+        if fixed.head.any() and moving.head.any():
+            self._align_heads()
+            self._align_brains()
 
-    def result(self) -> tuple[Images, Region]:
-        image = self._carried(_image(self._high.image, self._high.spacing), sitk.sitkBSpline)
-        return image.clip(0), (self._carried(self._brain) > 0.5) & self._within.any()
+    def resample_moving(self) -> tuple[Images, Region]:
+        """Return the moving image and its brain on the fixed grid."""
+        moving = self._moving.to_itk(self._moving.image)
+        image = self._resample(moving, self.transform, self._sitk.sitkBSpline).clip(0)
+        if not self._metric_mask.any():  # Nothing was aligned, so nothing may be compared.
+            return image, self._metric_mask
+        return image, self._resample_brain()
 
-    def retry(self, others: list[sitk.AffineTransform]) -> None:
-        """Start again from another transform, if one fits better than this one's own."""
-        if self._within.sum() < _LEAST_PIXELS:
+    def restart_from_best(self, others: list[AffineTransform]) -> None:
+        """Align again from another slice's transform, if one fits better than the present one."""
+        if self._metric_mask.sum() < _MIN_BRAIN_PIXELS:
             return
-        best = max([self.transform, *others], key=lambda own: self._likeness(self._details[2], own))
+        detail = self._moving_details[len(self._moving_details) // 2]
+        best = max([self.transform, *others], key=lambda start: self._correlation(detail, start))
         if best is not self.transform:
-            self.transform = sitk.AffineTransform(best)
-            self._by_anatomy()
+            self.transform = self._sitk.AffineTransform(best)
+            self._align_brains()
 
-    def _carried(
-        self,
-        image: sitk.Image,
-        interpolator: int = sitk.sitkLinear,
-        by: sitk.Transform | None = None,
-    ) -> Images:
-        moved = sitk.Resample(image, self._fixed, by or self.transform, interpolator)
-        return sitk.GetArrayFromImage(moved)
+    def _align_heads(self) -> None:
+        fixed, moving = self._fixed, self._moving
+        fixed_centre, fixed_size = fixed.head_moments()
+        moving_centre, moving_size = moving.head_moments()
+        scales = moving_size / fixed_size
+        scales[2:] = 1  # Stacks may cover different heights, so only in-plane sizes are compared.
+        self.transform.SetCenter(fixed_centre.tolist())
+        self.transform.SetTranslation((moving_centre - fixed_centre).tolist())
+        self.transform.SetMatrix(np.diag(scales).ravel().tolist())
+        self._optimise(fixed.to_itk(fixed.head), moving.to_itk(moving.head), smoothing_mm=4)
 
-    def _likeness(self, detail: sitk.Image, by: sitk.Transform | None = None) -> float:
-        moved, real = self._carried(detail, by=by)[self._within], self._real[self._within]
-        return float(np.corrcoef(moved, real)[0, 1]) if moved.std() and real.std() else -1
-
-    def _by_outline(self) -> None:
-        sides = self._low, self._high
-        (centre, size), (target, other) = (_moments(side.head, side.spacing) for side in sides)
-        self.transform.SetCenter(centre.tolist())
-        self.transform.SetTranslation((target - centre).tolist())
-        # Stacks may cover different heights, so only sizes within the slice are compared.
-        self.transform.SetMatrix(np.diag([*(other / size)[:2], 1][: len(size)]).ravel().tolist())
-        fixed, moving = (_image(side.head, side.spacing) for side in sides)
-        _optimise(fixed, moving, self.transform, None, 4)
-
-    def _by_anatomy(self) -> None:
-        start, self._within = self.transform.GetParameters(), self._carried(self._brain) > 0.5
-        if self._within.sum() < _LEAST_PIXELS:
+    def _align_brains(self) -> None:
+        start = self.transform.GetParameters()
+        self._metric_mask = self._resample_brain()
+        if self._metric_mask.sum() < _MIN_BRAIN_PIXELS:
             return
-        mask = _image(self._within, self._low.spacing) > 0
-        for blur_mm in (2.5, 1.2):
-            _optimise(
-                self._fixed, max(self._details, key=self._likeness), self.transform, mask, blur_mm
+        mask = self._fixed.to_itk(self._metric_mask) > 0
+        for smoothing_mm in (2.5, 1.2):
+            best_detail = max(
+                self._moving_details, key=lambda detail: self._correlation(detail, self.transform)
             )
-        if (self._carried(self._brain) > 0.5)[self._within].mean() < 0.85:
-            self.transform.SetParameters(start)  # it has wandered off, for want of contrast
+            self._optimise(self._fixed_itk, best_detail, smoothing_mm, mask)
+        if self._resample_brain()[self._metric_mask].mean() < 0.85:
+            self.transform.SetParameters(start)  # It has wandered off, for want of contrast.
 
+    def _resample(self, image: Image, transform: AffineTransform, interpolator: int) -> Images:
+        resampled = self._sitk.Resample(image, self._fixed_itk, transform, interpolator)
+        return self._sitk.GetArrayFromImage(resampled)
 
-def _detail(image: Images, spacing: Voxel) -> Images:
-    """Without shading, and with bright scalp or lesions capped, so that anatomy decides."""
-    capped = np.minimum(image, 1.3)
-    return capped - ndimage.gaussian_filter(capped, 10 / np.array(spacing))
+    def _resample_brain(self) -> Region:
+        return self._resample(self._moving_brain, self.transform, self._sitk.sitkLinear) > 0.5
 
+    def _correlation(self, moving_detail: Image, transform: AffineTransform) -> float:
+        moved = self._resample(moving_detail, transform, self._sitk.sitkLinear)[self._metric_mask]
+        fixed = self._fixed_detail[self._metric_mask]
+        return float(np.corrcoef(moved, fixed)[0, 1]) if moved.std() and fixed.std() else -1
 
-def _moments(region: Region, spacing: Voxel) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """Centre and spread in mm, in ITK's order of axes."""
-    places = (np.argwhere(region) * spacing)[:, ::-1]
-    return places.mean(axis=0), places.std(axis=0) + 1e-6
-
-
-def _optimise(
-    fixed: sitk.Image,
-    moving: sitk.Image,
-    transform: sitk.Transform,
-    mask: sitk.Image | None,
-    blur_mm: float,
-) -> None:
-    method = sitk.ImageRegistrationMethod()
-    method.SetMetricAsCorrelation()
-    if mask is not None:
-        method.SetMetricFixedMask(mask)
-    method.SetMetricSamplingStrategy(method.REGULAR)
-    method.SetMetricSamplingPercentage(min(40_000 / fixed.GetNumberOfPixels(), 0.4), seed=1)
-    method.SetInterpolator(sitk.sitkLinear)
-    method.SetOptimizerAsRegularStepGradientDescent(1.0, 0.02, 150, 0.8, 1e-9)
-    method.SetOptimizerScalesFromPhysicalShift()
-    method.SetShrinkFactorsPerLevel([1])
-    method.SetSmoothingSigmasPerLevel([blur_mm])
-    method.SetNumberOfWorkUnits(1)  # so that sums, and the result, are the same on any machine
-    method.SetInitialTransform(transform, inPlace=True)
-    method.Execute(fixed, moving)
+    def _optimise(
+        self, fixed: Image, moving: Image, smoothing_mm: float, mask: Image | None = None
+    ) -> None:
+        """Update the transform in place, to maximise the images' correlation within the mask."""
+        method = self._sitk.ImageRegistrationMethod()
+        method.SetMetricAsCorrelation()
+        if mask is not None:
+            method.SetMetricFixedMask(mask)
+        method.SetMetricSamplingStrategy(method.REGULAR)
+        sampled_fraction = min(_MAX_METRIC_SAMPLES / fixed.GetNumberOfPixels(), 0.4)
+        method.SetMetricSamplingPercentage(sampled_fraction, seed=1)
+        method.SetInterpolator(self._sitk.sitkLinear)
+        method.SetOptimizerAsRegularStepGradientDescent(
+            learningRate=1.0,
+            minStep=0.02,
+            numberOfIterations=150,
+            relaxationFactor=0.8,
+            gradientMagnitudeTolerance=1e-9,
+        )
+        method.SetOptimizerScalesFromPhysicalShift()
+        method.SetShrinkFactorsPerLevel([1])
+        method.SetSmoothingSigmasPerLevel([smoothing_mm])
+        method.SetNumberOfWorkUnits(1)  # so that sums, and the result, are the same on any machine
+        method.SetInitialTransform(self.transform, inPlace=True)
+        method.Execute(fixed, moving)

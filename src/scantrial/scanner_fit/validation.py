@@ -1,72 +1,88 @@
-"""How like the real scans a fitted scanner's images are, on patients that it has not seen."""
+"""Measures how closely a fitted scanner's images match real low-field scans."""
 
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import optimize, stats
 
 from scantrial.protocol.scanner import Scanner
-from scantrial.report.scanner_page import Agreement, PairExhibit, Triple
-from scantrial.scanner_fit.estimation import simulated
-from scantrial.scanner_fit.features import Features
-from scantrial.simulation.image_formation import blurred
+from scantrial.report.scanner_page import ByImage, PairComparison, ScannerAgreement
+from scantrial.scanner_fit.estimation import simulate_pair
+from scantrial.scanner_fit.features import Floats, PairFeatures
+from scantrial.simulation.image_formation import blurred, noise_fields
 
 
-def compared(pair: Features, scanner: Scanner, seed: int) -> PairExhibit:
-    own = pair.pair
-    made = simulated(pair, scanner, seed)
-    images = [image / pair.values(image).mean() for image in (own.high, made, own.low)]
-    middle = len(own.low) // 2
+def compare_pair(features: PairFeatures, scanner: Scanner, seed: int) -> PairComparison:
+    """Simulate one pair's low-field scan with this seed's noise, and measure all three images."""
+    pair = features.pair
+    simulated = simulate_pair(pair, scanner, noise_fields(pair.high_field.shape, seed))
+    images = [
+        image / features.brain_values(image).mean()
+        for image in (pair.high_field, simulated, pair.low_field)
+    ]
+    return PairComparison(
+        middle_slices=ByImage(*(image[len(image) // 2].numpy() for image in images)),
+        brain_values=ByImage(*(features.brain_values(image).numpy() for image in images)),
+        spectra_db=ByImage(*map(features.spectrum_db, images)),
+        entropy=ByImage(*map(features.gradient_entropy, images)),
+        frequencies=features.band_frequencies,
+        pixel_aspect=pair.voxel_mm[0] / pair.voxel_mm[1],
+        correlation=features.correlation(simulate_pair(pair, scanner), pair.low_field),
+        correlation_of_blur=_best_blur_correlation(features, scanner.blur_mm[1]),
+    )
 
-    def blur_alone(width: float) -> float:
-        return -pair.correlation(
-            blurred(own.high, (width, scanner.blur_mm[1]), own.voxel_mm), own.low
-        )
 
-    # The rival gets the width that suits this very pair best.
+def _best_blur_correlation(features: PairFeatures, through_plane_mm: float) -> float:
+    """Return the baseline's correlation: a plain blur, whose width is tuned on this very pair."""
+    pair = features.pair
+
+    def negative_correlation(width_mm: float) -> float:
+        images = blurred(pair.high_field, (width_mm, through_plane_mm), pair.voxel_mm)
+        return -features.correlation(images, pair.low_field)
+
     best = optimize.minimize_scalar(
-        blur_alone, bounds=(0, 6 * own.voxel_mm[0]), options={"xatol": 0.05}
+        negative_correlation, bounds=(0, 6 * pair.voxel_mm[0]), options={"xatol": 0.05}
     )
-    return PairExhibit(
-        pictures=Triple(*(image[middle].numpy() for image in images)),
-        values=Triple(*(pair.values(image).numpy() for image in images)),
-        spectra_db=Triple(*map(pair.spectrum_db, images)),
-        entropy=Triple(*map(pair.gradient_entropy, images)),
-        frequencies=pair.frequencies,
-        aspect=own.voxel_mm[0] / own.voxel_mm[1],
-        correlation=pair.correlation(simulated(pair, scanner, None), own.low),
-        correlation_of_blur=-best.fun,
+    return -best.fun
+
+
+def summarise_agreement(pairs: Sequence[PairComparison], patients: list[str]) -> ScannerAgreement:
+    """Average the pairs within each patient, and then over patients.
+
+    Args:
+        patients: the patient of each pair.
+    """
+
+    def by_patient(values: ArrayLike) -> Floats:
+        rows, names = np.array(values, float), np.array(patients)
+        return np.array([rows[names == name].mean(axis=0) for name in dict.fromkeys(patients)])
+
+    high_entropy, simulated_entropy, real_entropy = by_patient([pair.entropy for pair in pairs]).T
+    high_gap = abs(np.mean(high_entropy - real_entropy))
+    simulated_gap = abs(np.mean(simulated_entropy - real_entropy))
+    spectra_db = np.array([pair.spectra_db for pair in pairs])  # (pairs, 3 images, bands)
+    distances_db = np.abs(spectra_db[:, :2] - spectra_db[:, 2:]).mean(axis=2)
+    high_distance_db, simulated_distance_db = by_patient(distances_db).mean(axis=0)
+    correlations = [(pair.correlation, pair.correlation_of_blur) for pair in pairs]
+    correlation, correlation_of_blur = by_patient(correlations).mean(axis=0)
+    return ScannerAgreement(
+        patients=len(real_entropy),
+        entropy_high=high_entropy.mean(),
+        entropy_simulated=simulated_entropy.mean(),
+        entropy_real=real_entropy.mean(),
+        entropy_gap_closed=1 - simulated_gap / high_gap if high_gap else None,
+        entropy_p_high=_paired_p_value(high_entropy, real_entropy),
+        entropy_p_simulated=_paired_p_value(simulated_entropy, real_entropy),
+        spectrum_db_high=high_distance_db,
+        spectrum_db_simulated=simulated_distance_db,
+        correlation=correlation,
+        correlation_of_blur=correlation_of_blur,
     )
 
 
-def agreement(exhibits: Sequence[PairExhibit], patients: Sequence[str]) -> Agreement:
-    """Means over patients. The tests of gradient entropy are paired t-tests."""
-
-    def by_patient(values: Sequence[object]) -> np.ndarray:
-        array, names = np.array(values, float), np.array(patients)
-        return np.array([array[names == name].mean(axis=0) for name in dict.fromkeys(patients)])
-
-    high, made, real = by_patient([own.entropy for own in exhibits]).T
-    apart = by_patient(
-        [[np.abs(s - own.spectra_db.real).mean() for s in own.spectra_db[:2]] for own in exhibits]
-    ).mean(axis=0)
-    correlations = by_patient([(e.correlation, e.correlation_of_blur) for e in exhibits]).mean(0)
-
-    def p_value(other: np.ndarray) -> float | None:
-        testable = len(real) > 1 and np.ptp(other - real) > 1e-9
-        return float(stats.ttest_rel(other, real).pvalue) if testable else None
-
-    gap = abs(np.mean(high - real))
-    return Agreement(
-        patients=len(real),
-        entropy_high=high.mean(),
-        entropy_simulated=made.mean(),
-        entropy_real=real.mean(),
-        entropy_gap_closed=1 - abs(np.mean(made - real)) / gap if gap else None,
-        entropy_p_high=p_value(high),
-        entropy_p_simulated=p_value(made),
-        spectrum_db_high=apart[0],
-        spectrum_db_simulated=apart[1],
-        correlation=correlations[0],
-        correlation_of_blur=correlations[1],
-    )
+def _paired_p_value(first: Floats, second: Floats) -> float | None:
+    """Return the p of a paired t-test, or None if the differences do not vary."""
+    if np.ptp(first - second) > 1e-9:
+        return float(stats.ttest_rel(first, second).pvalue)
+    return None

@@ -38,9 +38,9 @@ def test_a_lesion_and_its_mask_stay_in_place_and_none_is_lost(files, tmp_path):
     assert image.header.get_zooms() == pytest.approx((3, 2.5, 5), rel=0.03)
     assert np.median(image.get_fdata()[8:16, 4:10, :3]) == pytest.approx(100, rel=0.03)
     assert set(np.unique(mask.get_fdata())) == {0, 1, 2}
-    meant = centre_mm(files[0], 150)
-    assert np.linalg.norm(centre_mm(tmp_path / "low.nii.gz", 130) - meant) < 0.7
-    assert np.linalg.norm(centre_mm(tmp_path / "low_mask.nii.gz", 0) - meant) < 2
+    true_centre = centre_mm(files[0], 150)
+    assert np.linalg.norm(centre_mm(tmp_path / "low.nii.gz", 130) - true_centre) < 0.7
+    assert np.linalg.norm(centre_mm(tmp_path / "low_mask.nii.gz", 0) - true_centre) < 2
 
 
 def test_the_noise_is_repeatable_and_differs_between_seeds(files):
@@ -52,9 +52,10 @@ def test_the_noise_is_repeatable_and_differs_between_seeds(files):
 
 
 def test_a_cohort_keeps_its_patients_labels_and_lesions(cohort, tmp_path):
-    made = scantrial.simulate(cohort, Scanner(voxel_mm=(8, 8, 21), snr=20), tmp_path / "thick")
-    assert made.patients == cohort.patients and made.scan(0).kspace.shape == (4, 1, 1, 1, 28, 28)
-    for before, after in zip(cohort.members, made.members, strict=True):
+    simulated = scantrial.simulate(cohort, Scanner(voxel_mm=(8, 8, 21), snr=20), tmp_path / "thick")
+    assert simulated.patients == cohort.patients
+    assert simulated.scan(0).kspace.shape == (4, 1, 1, 1, 28, 28)
+    for before, after in zip(cohort.members, simulated.members, strict=True):
         assert after.labels["disease"] == before.labels["disease"]
         assert after.labels["lesion"] == np.reshape(before.labels["lesion"], (4, 2)).max(1).tolist()
     with pytest.raises(InputError, match="another folder"):

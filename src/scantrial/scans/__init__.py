@@ -1,1 +1,1 @@
-"""Looking at one file or cohort: what is in it, and its image."""
+"""The commands that work on scans, outside any trial: `inspect`, `recon` and `simulate`."""

@@ -1,4 +1,4 @@
-"""Saying what is in a file or a cohort."""
+"""Describes what is in a file or a cohort. This is `scantrial inspect`."""
 
 from collections import Counter
 from pathlib import Path
@@ -15,7 +15,15 @@ from scantrial.data.targets import Target
 
 
 class Contents(BaseModel):
-    """A scan's description. A cohort's has its total slices and its commonest kind of scan."""
+    """The description of a scan.
+
+    Attributes:
+        matrix: the size of k-space, as samples along the readout and lines or shots.
+        image_matrix: the image's rows and columns, without any oversampling.
+        noise_scan: whether the file holds a noise scan, by which the coils can be whitened.
+        voxel_mm: the spacing of rows, columns and slices, if the file states it.
+        simulated: whether k-space was computed from images.
+    """
 
     format: str
     slices: int
@@ -32,6 +40,8 @@ class Contents(BaseModel):
 
 
 class CohortContents(Contents):
+    """The description of a cohort, and of its commonest shape of scan. `slices` is the total."""
+
     patients: int
     scans: int
     matrices: list[tuple[int, int]]
@@ -49,32 +59,46 @@ def inspect(
     force: bool = False,
     **options: Unpack[ReadOptions],
 ) -> Contents:
-    """Describe a scan's file or a cohort, and draw image and k-space to a PNG `picture`."""
+    """Describe a scan or a cohort.
+
+    Args:
+        path: a scan's file, a DICOM folder or a cohort's folder.
+        picture: a `.png` file to draw the image and its k-space to.
+        force: whether to replace that file.
+        options: how to read the scan, as for `read_scan`.
+
+    Example:
+        >>> inspect("knee.h5").coils  # doctest: +SKIP
+        15
+    """
     check_output(picture, force, (".png",), inputs=[path] if Path(path).is_file() else [])
     cohort = Cohort(path) if Cohort.is_at(Path(path)) else None
-    shapes = [member.scan.shape[1:] for member in cohort.members] if cohort else []
-    if cohort:
-        scan = cohort.scan(shapes.index(Counter(shapes).most_common(1)[0][0]))
-    else:
-        scan = read_scan(path, **options)
+    scan = read_scan(path, **options) if cohort is None else _typical_scan(cohort)
     if picture is not None:
-        from scantrial.report.pictures import write_image_and_kspace
+        from scantrial.report.pictures import write_image_and_kspace  # matplotlib is slow to load
 
         write_image_and_kspace(Path(picture), scan)
-    typical = _describe(scan)
-    if cohort is None:
-        return typical
-    whole = {
-        "format": "cohort",
-        "slices": cohort.slices,
-        "simulated": any(member.scan.simulated for member in cohort.members),
-    }
+    return _describe_scan(scan) if cohort is None else _describe_cohort(cohort, scan)
+
+
+def _typical_scan(cohort: Cohort) -> Scan:
+    """Return the first scan of the commonest shape, whatever its number of slices."""
+    shapes = [member.scan.shape[1:] for member in cohort.members]
+    [(commonest, _)] = Counter(shapes).most_common(1)
+    return cohort.scan(shapes.index(commonest))
+
+
+def _describe_cohort(cohort: Cohort, typical_scan: Scan) -> CohortContents:
+    scans = [member.scan for member in cohort.members]
     return CohortContents(
-        **typical.model_copy(update=whole).model_dump(),
+        **_describe_scan(typical_scan).model_dump(exclude={"format", "slices", "simulated"}),
+        format="cohort",
+        slices=cohort.slices,
+        simulated=any(scan.simulated for scan in scans),
         patients=len(cohort.patients),
         scans=len(cohort),
-        matrices=sorted({(shape[-2], shape[-1]) for shape in shapes}),
-        coil_counts=sorted({shape[-3] for shape in shapes}),
+        matrices=sorted({(scan.shape[-2], scan.shape[-1]) for scan in scans}),
+        coil_counts=sorted({scan.shape[-3] for scan in scans}),
         targets=cohort.targets,
         skipped=cohort.skipped,
         notes=cohort.notes,
@@ -82,7 +106,7 @@ def inspect(
     )
 
 
-def _describe(scan: Scan) -> Contents:
+def _describe_scan(scan: Scan) -> Contents:
     return Contents(
         format=scan.format,
         slices=scan.slices,
@@ -91,7 +115,7 @@ def _describe(scan: Scan) -> Contents:
         coils=scan.coils,
         matrix=scan.matrix,
         image_matrix=scan.image_shape,
-        sampling=_sampling(scan),
+        sampling=_describe_sampling(scan),
         noise_scan=scan.noise is not None,
         lines_acquired=len(scan.lines),
         voxel_mm=scan.voxel_mm and tuple(round(size, 4) for size in scan.voxel_mm),
@@ -99,11 +123,12 @@ def _describe(scan: Scan) -> Contents:
     )
 
 
-def _sampling(scan: Scan) -> str:
+def _describe_sampling(scan: Scan) -> str:
     if scan.trajectory is not None:
         return f"trajectory of {scan.kspace.shape[-1]} shots, {scan.kspace.shape[-2]} samples each"
     lines = scan.lines
-    if len(lines) and lines[-1] - lines[0] + 1 == len(lines):
+    is_contiguous = len(lines) > 0 and lines[-1] - lines[0] + 1 == len(lines)
+    if is_contiguous:
         return "cartesian"
-    share = scan.kspace[scan.slices // 2, 0, 0].any(axis=0).mean()
-    return f"cartesian, undersampled to {share:.1%}"
+    sampled_fraction = scan.kspace[scan.slices // 2, 0, 0].any(axis=0).mean()
+    return f"cartesian, undersampled to {sampled_fraction:.1%}"

@@ -1,6 +1,12 @@
-"""From a scan's file to an image's."""
+"""Reconstructs a scan's image. This is `scantrial recon`.
+
+Models and the quality gate are slow to import, so they are imported only when they are used.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
@@ -27,13 +33,14 @@ from scantrial.report.images import IMAGE_SUFFIXES, write_image
 if TYPE_CHECKING:
     from scantrial.models.model import Model
 
-METHODS = ("rss", "espirit", "single-coil", *SOLVERS)
+_METHODS = ("rss", "espirit", "single-coil", *SOLVERS)
+_TRAINED_METHODS = ("modl", "varnet", "varnet-small")
 
 
 def reconstruct(
     source: Scan | PathLike,
     *,
-    method: "str | Model | PathLike" = "rss",
+    method: str | Model | PathLike = "rss",
     out: PathLike | None = None,
     maps: PathLike | None = None,
     whiten: bool = False,
@@ -45,113 +52,152 @@ def reconstruct(
     chosen: Callable[[float], object] = lambda weight: None,
     **options: Unpack[ReadOptions],
 ) -> NDArray[np.float32]:
-    """A magnitude image (slices, contrasts, frames, rows, columns).
+    """Return a scan's magnitude image (slices, contrasts, frames, rows, columns).
 
     Args:
+        source: a scan, or its file.
         method: "rss", "espirit" and "single-coil" combine zero-filled coil images. "cg-sense",
             "qpls" and "l1-wavelet" solve for the image. A model, or its folder, first takes a full
-            scan through its own acquisition, unless the scan is to be taken `as_acquired`.
-        out: a `.npy`, `.nii`, `.nii.gz` or `.png` file to write it to.
-        maps: a `.npy` file to write coil maps (slices, coils, rows, columns) to.
-        whiten: first decorrelate the coils' noise, by the file's noise scan.
-        compress: then keep this many virtual coils.
-        regularisation, iterations: for the three solvers. A `regularisation` of "auto" is chosen
-            with the quality score, and `chosen` is called with it.
+            scan through its protocol.
+        out: a `.npy`, `.nii`, `.nii.gz` or `.png` file to write the image to.
+        maps: a `.npy` file to write the coil maps (slices, coils, rows, columns) to.
+        whiten: whether to decorrelate the coils' noise first, by the file's noise scan.
+        compress: the number of virtual coils to keep after that.
+        regularisation: a solver's weight, or "auto" to choose it by the quality score.
+        iterations: a solver's number of steps.
+        as_acquired: whether a model takes a full scan as it is, without simulating its protocol.
+        force: whether to replace existing files.
+        chosen: is called with the weight that "auto" chooses.
+        options: how to read the file, as for `read_scan`.
+
+    Example:
+        >>> reconstruct("knee.h5", method="cg-sense", out="knee.nii.gz").shape  # doctest: +SKIP
+        (36, 1, 1, 320, 320)
     """
-    name, model = _named(method)
-    given = {"regularisation": regularisation, "iterations": iterations}
-    given = {key: value for key, value in given.items() if value is not None}
-    if given and name not in SOLVERS:
-        raise InputError(f"Only {', '.join(SOLVERS)} take {' and '.join(given)}. Leave it out.")
-    solver = model.reconstruction if model else None
-    automatic = _is_automatic(regularisation)
-    if name in SOLVERS:
-        given |= {"kind": name} | ({"regularisation": None} if automatic else {})
-        settings = validated(SolverSettings, given, name)
-        solver = settings.build()
+    method = _resolve_method(method)
+    solver = _solver_settings(method, regularisation, iterations)
     if compress is not None and compress < 1:
-        raise InputError("Compress to one coil or more.")
+        raise InputError(f"--compress must keep at least 1 virtual coil, not {compress}.")
     inputs = [] if isinstance(source, Scan) or Path(source).is_dir() else [source]
     check_output(out, force, IMAGE_SUFFIXES, inputs)
     check_output(maps, force, (".npy",), inputs)
     if out is not None and maps is not None and Path(out).resolve() == Path(maps).resolve():
         raise InputError(f"The image and the coil maps would both be {out}. Give two names.")
+
     scan = source if isinstance(source, Scan) else read_scan(source, **options)
     with about("The scan" if isinstance(source, Scan) else source):
-        if whiten and scan.noise is None:
-            raise InputError("it has no noise scan of several coils to whiten by.")
-        scan = coil_arrays.whitened(scan) if whiten else scan
-        scan = coil_arrays.compressed(scan, compress) if compress else scan
-        by_model = model is not None and _needs_its_protocol(model, scan, as_acquired)
-        own_maps = isinstance(solver, VarNet)
-        if name == "espirit" or maps is not None or (solver and not by_model and not own_maps):
-            sensitivities = coil_maps(scan)
-        if automatic:
-            chosen(weight := _automatic(scan, sensitivities, settings))
-            solver = _weighted(settings, weight)
-        if model and by_model:
-            frames = model.image(scan, as_acquired=as_acquired)
-            image = frames.reshape(len(frames), 1, -1, *frames.shape[-2:])
-        elif solver and own_maps:
-            image = by_network(scan, solver, best_device())
-        elif solver:
-            image = solved(scan, sensitivities, solver, best_device())
-        elif name == "espirit":
-            image = combined_by_maps(scan, sensitivities)
+        scan = _prepare_coils(scan, whiten, compress)
+        estimate_maps = cache(partial(coil_maps, scan))  # They are slow, and not always needed.
+        if maps is not None:
+            estimate_maps()  # A scan that gives no maps is refused before it is reconstructed.
+        if solver is not None:
+            if _is_auto(regularisation):
+                weight = _choose_weight(scan, estimate_maps(), solver)
+                chosen(weight)
+                solver = solver.model_copy(update={"regularisation": weight})
+            image = solved(scan, estimate_maps(), solver.build(), best_device())
+        elif isinstance(method, str):
+            image = _combine_coils(scan, method, estimate_maps)
         else:
-            image = (coil_arrays.single_coil(scan) if name == "single-coil" else scan).image()
+            image = _apply_model(scan, method, as_acquired, estimate_maps)
     if maps is not None:
-        write_npy(Path(maps), scan.cropped(torch.from_numpy(sensitivities)).numpy())
+        write_npy(Path(maps), scan.cropped(torch.from_numpy(estimate_maps())).numpy())
     if out is not None:
         write_image(Path(out), image, scan)
     return image
 
 
-def _needs_its_protocol(model: "Model", scan: Scan, as_acquired: bool) -> bool:
-    """Or else its reconstruction can solve each slice and frame from whatever samples that has."""
-    protocol = model.card.protocol
-    simulates = is_full_scan(protocol, scan) and not as_acquired
-    return simulates or protocol.is_cine or isinstance(model.reconstruction, CineReconstruction)
+def _resolve_method(method: str | Model | PathLike) -> str | Model:
+    """Return the name of a built-in method, or else a loaded model."""
+    is_name = isinstance(method, str) and not Path(method).is_dir()
+    if is_name or str(method).lower() in _METHODS:
+        name = str(method).lower().replace("_", "-")
+        if name in _TRAINED_METHODS:
+            raise InputError(
+                f"{name} needs training. Run a study with it, and give RUN/models/ARM."
+            )
+        if name not in _METHODS:
+            raise InputError(f"There is no method or model '{method}'. {suggest(name, _METHODS)}")
+        return name
+    from scantrial.models.model import Model
+
+    return method if isinstance(method, Model) else Model.load(method)
 
 
-def _is_automatic(regularisation: float | str | None) -> bool:
-    if str(regularisation).strip().lower() == "auto":
-        return True
-    try:
-        float(regularisation or 0)
-    except ValueError:
-        raise InputError(
-            f"The regularisation must be a number or auto, not '{regularisation}'."
-        ) from None
-    return False
+def _solver_settings(
+    method: str | Model, regularisation: float | str | None, iterations: int | None
+) -> SolverSettings | None:
+    """Check the solvers' options, and return them if the method is a solver."""
+    options = {"regularisation": regularisation, "iterations": iterations}
+    options = {name: value for name, value in options.items() if value is not None}
+    if method not in SOLVERS:
+        if options:
+            raise InputError(
+                f"Only {', '.join(SOLVERS)} take {' and '.join(options)}. Choose one of those "
+                "methods, or leave the option out."
+            )
+        return None
+    if _is_auto(regularisation):
+        del options["regularisation"]
+    elif isinstance(regularisation, str):
+        try:
+            float(regularisation)
+        except ValueError:
+            raise InputError(
+                f"The regularisation must be a number or auto, not '{regularisation}'."
+            ) from None
+    return validated(SolverSettings, {"kind": method, **options}, method)
 
 
-def _weighted(settings: SolverSettings, weight: float) -> Reconstruction:
-    return settings.model_copy(update={"regularisation": weight}).build()
+def _is_auto(regularisation: float | str | None) -> bool:
+    return str(regularisation).strip().lower() == "auto"
 
 
-def _automatic(scan: Scan, maps: Maps, settings: SolverSettings) -> float:
-    """One weight for the scan, from three slices of its first contrast and frame."""
+def _choose_weight(scan: Scan, maps: Maps, solver: SolverSettings) -> float:
+    """Choose one weight for the scan, from three slices of its first contrast and frame."""
     from scantrial.quality.regularisation import choose_weight
+
+    def build_solver(weight: float) -> Reconstruction:
+        return solver.model_copy(update={"regularisation": weight}).build()
 
     indices = sorted({scan.slices * tenths // 10 for tenths in (3, 5, 7)})
     return choose_weight(
         [encoded(scan, maps, (index, 0, 0), best_device()) for index in indices],
-        lambda encoding, samples, weight: _weighted(settings, weight).solve(encoding, samples),
+        lambda encoding, samples, weight: build_solver(weight).solve(encoding, samples),
     )
 
 
-def _named(method: "str | Model | PathLike") -> "tuple[str | None, Model | None]":
-    """One of `METHODS`, or else a model."""
-    if (isinstance(method, str) and not Path(method).is_dir()) or str(method).lower() in METHODS:
-        name = str(method).lower().replace("_", "-")
-        if name in ("modl", "varnet", "varnet-small"):
+def _prepare_coils(scan: Scan, whiten: bool, compress: int | None) -> Scan:
+    if whiten:
+        if scan.noise is None:
             raise InputError(
-                f"{name} needs training. Run a study with it, and give RUN/models/ARM."
+                "it has no noise scan of several coils to whiten by. Leave out --whiten."
             )
-        if name not in METHODS:
-            raise InputError(f"There is no method or model '{method}'. {suggest(name, METHODS)}")
-        return name, None
-    from scantrial.models.model import Model  # the trial's machinery takes a while to import
+        scan = coil_arrays.whitened(scan)
+    return coil_arrays.compressed(scan, compress) if compress else scan
 
-    return None, method if isinstance(method, Model) else Model.load(method)
+
+def _combine_coils(
+    scan: Scan, method: str, estimate_maps: Callable[[], Maps]
+) -> NDArray[np.float32]:
+    if method == "espirit":
+        return combined_by_maps(scan, estimate_maps())
+    if method == "single-coil":
+        return coil_arrays.single_coil(scan).image()
+    return scan.image()
+
+
+def _apply_model(
+    scan: Scan, model: Model, as_acquired: bool, estimate_maps: Callable[[], Maps]
+) -> NDArray[np.float32]:
+    protocol, reconstruction = model.card.protocol, model.reconstruction
+    is_simulated = is_full_scan(protocol, scan) and not as_acquired
+    if is_simulated or protocol.is_cine or isinstance(reconstruction, CineReconstruction):
+        images = model.image(scan, as_acquired=as_acquired)
+        return images.reshape(len(images), 1, -1, *images.shape[-2:])
+    # Otherwise each slice and frame is solved from the samples that it holds, in any pattern.
+    if reconstruction is None:
+        return scan.image()
+    if isinstance(reconstruction, VarNet):  # It estimates coil maps itself.
+        return by_network(scan, reconstruction, best_device())
+    return solved(scan, estimate_maps(), reconstruction, best_device())

@@ -1,4 +1,4 @@
-"""`simulate`: a file or a cohort as another scanner would have shown it."""
+"""Shows a scan or a cohort as another scanner would have. This is `scantrial simulate`."""
 
 import hashlib
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ from typing import Unpack
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from scantrial.base.errors import InputError, about
 from scantrial.base.files import PathLike, check_output
@@ -19,6 +20,7 @@ from scantrial.data.formats import format_of, nifti, read_scan, read_segmentatio
 from scantrial.data.formats.options import ReadOptions
 from scantrial.data.formats.writing import write_nifti, write_npy
 from scantrial.data.identity import identities
+from scantrial.data.loader import PreparedScan
 from scantrial.data.scan import Scan, lines_with_signal
 from scantrial.data.targets import Segmentation
 from scantrial.physics.noise import tissue_level
@@ -27,13 +29,18 @@ from scantrial.protocol.protocol import Protocol, full_protocol, on_scanner, wit
 from scantrial.protocol.scanner import Scanner
 from scantrial.protocol.sequence import PulseSequence
 from scantrial.report.images import IMAGE_SUFFIXES, write_image
-from scantrial.scans.label_resampling import carried_boxes, carried_outlines, carried_values
+from scantrial.scans.label_resampling import (
+    resample_boxes,
+    resample_segmentation,
+    resample_slice_labels,
+)
 from scantrial.simulation.forward import measure_slices
 from scantrial.simulation.image_formation import typical_geometry
 from scantrial.simulation.low_field import scanner_stack
 from scantrial.simulation.preparation import prepare
 
-_BATCH = 16
+_SLICES_PER_BATCH = 16
+_LEVEL_SLICES = 5  # from which the source's tissue level is measured
 
 
 def simulate(
@@ -48,161 +55,203 @@ def simulate(
     progress: bool = False,
     **options: Unpack[ReadOptions],
 ) -> Scan | Cohort:
-    """A full scan, or a whole cohort, on a scanner's voxels and with its contrast and noise.
+    """Return a full scan or a cohort on a scanner's voxels, with its contrast and noise.
 
     Args:
+        source: a scan, a cohort, or the path of either.
         scanner: a preset's name, a scanner's file, or a `Scanner`.
-        out: for a scan, a `.nii`, `.nii.gz`, `.npy` or `.png` file; for a cohort, a folder.
-        mask: a file's outlines. They are written beside `out`, with `_mask.nii.gz` as the ending.
-        seed: the noise comes from this and from the scan's content.
+        out: for a scan, a `.nii`, `.nii.gz`, `.npy` or `.png` file. A cohort needs a folder.
+        mask: the file of a scan's segmentation. It is resampled and written beside `out`, with
+            the ending `_mask.nii.gz`.
+        seed: together with the scan's content, it decides the noise.
+        noise: whether to add the scanner's noise.
+        force: whether to replace existing files.
+        progress: whether to show a progress bar for a cohort.
+        options: how to read the file, as for `read_scan`.
+
+    Example:
+        >>> low_field = simulate("flair.nii.gz", "64mT", "low.nii.gz")  # doctest: +SKIP
+        >>> low_field.voxel_mm  # doctest: +SKIP
+        (1.6, 1.6, 5.0)
     """
     scanner = (scanner if isinstance(scanner, Scanner) else Scanner(preset=str(scanner))).resolved()
     if seed < 0:
-        raise InputError("The seed is negative. Give 0 or more.")
-    draws = seed if noise else None
-    if isinstance(source, Cohort) or (not isinstance(source, Scan) and Cohort.is_at(Path(source))):
-        cohort = source if isinstance(source, Cohort) else Cohort(source)
-        if out is None or mask is not None or Path(out).resolve() == cohort.folder.resolve():
-            raise InputError("A cohort brings its own masks, and needs another folder as --out.")
-        entries = [_entry(cohort, index, scanner, draws) for index in range(len(cohort))]
-        note = f"The scans are simulated on the scanner '{scanner.name or 'unnamed'}'."
-        found = Listing(entries, notes=[*cohort.notes, note], conflicts=cohort.conflicts)
-        found.inputs = [cohort.folder / "scans" / member.folder for member in cohort.members]
-        return build_cohort(found, Path(out), force=force, progress=progress)
+        raise InputError(f"The seed must be 0 or more, not {seed}.")
+    noise_seed = seed if noise else None
+    if not isinstance(source, Scan | Cohort) and Cohort.is_at(Path(source)):
+        source = Cohort(source)
+    if isinstance(source, Cohort):
+        if mask is not None:
+            raise InputError("A cohort brings its own segmentations. Leave out --mask.")
+        if out is None or Path(out).resolve() == source.folder.resolve():
+            raise InputError(f"{source.folder} is a cohort, so give another folder as --out.")
+        listing = _list_simulated_scans(source, scanner, noise_seed)
+        return build_cohort(listing, Path(out), force=force, progress=progress)
 
     inputs = [mask] if isinstance(source, Scan) or Path(source).is_dir() else [source, mask]
     check_output(out, force, IMAGE_SUFFIXES, inputs)
-    mask_out = None
-    if mask is not None:
-        if out is None:
-            raise InputError("A mask is written beside the image. Give --out too.")
-        stem = Path(Path(out).name.removesuffix(".gz")).stem
-        mask_out = Path(out).with_name(f"{stem}_mask.nii.gz")
-        check_output(mask_out, force, inputs=inputs)
+    mask_out = None if mask is None else _mask_path(out)
+    check_output(mask_out, force, inputs=inputs)
     if isinstance(source, Scan):
         scan = source
-    elif out is None:
-        scan = _read(Path(source), scanner, options)
-    else:  # the file will record its source's fingerprint, which needs the source's k-space
+    elif out is None and scanner.remakes_images and _is_nifti(Path(source)):
+        scan = _read_magnitudes(Path(source))
+    else:  # A written file records its source's fingerprint, which needs the source's k-space.
         scan = read_scan(source, **options)
-    outlines = None if mask is None else read_segmentation(mask, scan)
+    segmentation = None if mask is None else read_segmentation(mask, scan)
     with about("The scan" if isinstance(source, Scan) else source):
-        made, outlines = _simulated(scan, outlines, scanner, draws)
+        simulated, segmentation = _simulate_scan(scan, segmentation, scanner, noise_seed)
+
     if out is not None and Path(out).suffix.lower() == ".npy":
-        write_npy(Path(out), made.image(), made.origins)
+        write_npy(Path(out), simulated.image(), simulated.origins)
     elif out is not None:
-        write_image(Path(out), made.image(), made)
-    if mask_out is not None and outlines is not None:
-        write_nifti(mask_out, outlines.clip(0)[:, None], replace(made, origins=()))
-    return made
+        write_image(Path(out), simulated.image(), simulated)
+    if mask_out is not None and segmentation is not None:
+        write_nifti(mask_out, segmentation.clip(0)[:, None], replace(simulated, origins=()))
+    return simulated
+
+
+def _mask_path(out: PathLike | None) -> Path:
+    if out is None:
+        raise InputError("A mask is written beside the image. Give --out too.")
+    stem = Path(Path(out).name.removesuffix(".gz")).stem
+    return Path(out).with_name(f"{stem}_mask.nii.gz")
 
 
 @dataclass(frozen=True, eq=False)
-class _Picture(Scan):
-    """An image file that a scanner will remake. Its k-space would never be read, so it is blank."""
+class _MagnitudeScan(Scan):
+    """A scan with blank k-space, for scanners that start from images. It saves two FFTs."""
 
-    magnitudes: np.ndarray = field(kw_only=True)
+    magnitudes: NDArray[np.float32] = field(kw_only=True)
 
-    def image(self, slices: Sequence[int] | None = None) -> np.ndarray:
+    def image(self, slices: Sequence[int] | None = None) -> NDArray[np.float32]:
         return self.magnitudes if slices is None else self.magnitudes[list(slices)]
 
     def fingerprint(self) -> str:
         return hashlib.sha256(self.magnitudes[self.slices // 2].tobytes()).hexdigest()[:24]
 
 
-def _read(path: Path, scanner: Scanner, options: ReadOptions) -> Scan:
-    if not (scanner.remakes_images and path.is_file() and format_of(path) == "nifti"):
-        return read_scan(path, **options)
+def _is_nifti(path: Path) -> bool:
+    return path.is_file() and format_of(path) == "nifti"
+
+
+def _read_magnitudes(path: Path) -> _MagnitudeScan:
     with reading(path):
         volume, affine, _ = nifti.read_volume(path)
-        single = np.complex64 if np.iscomplexobj(volume) else np.float32
-        images = torch.from_numpy(
-            np.array(volume.transpose(2, 3, 0, 1)[:, None], single, order="C")
-        )
-        blank = np.broadcast_to(np.complex64(0), images[:, :, :, None].shape)
-        lines, magnitudes = lines_with_signal(images), images.abs().numpy()
-        origins = nifti.read_origins(path)
-        return _Picture(
-            blank,
-            lines,
-            affine,
+        dtype = np.complex64 if np.iscomplexobj(volume) else np.float32
+        # From (rows, columns, slices, frames) to (slices, contrasts, frames, rows, columns).
+        images = torch.from_numpy(np.array(volume.transpose(2, 3, 0, 1)[:, None], dtype, order="C"))
+        return _MagnitudeScan(
+            kspace=np.broadcast_to(np.complex64(0), images[:, :, :, None].shape),
+            acquired=lines_with_signal(images),
+            affine=affine,
             simulated=True,
             format="nifti",
-            origins=origins,
-            magnitudes=magnitudes,
+            origins=nifti.read_origins(path),
+            magnitudes=images.abs().numpy(),
         )
 
 
-def _protocol(scan: Scan, scanner: Scanner) -> Protocol:
-    """Return the full protocol of the scan's own geometry on a scanner."""
+def _scanner_protocol(scan: Scan, scanner: Scanner) -> Protocol:
+    """Return the full protocol that covers the scan's field of view on a scanner."""
     protocol = full_protocol([scan])
     if not is_full_scan(protocol, scan):
-        raise InputError("it is undersampled, and a scanner is simulated from a full scan.")
+        raise InputError("it is undersampled. Give a fully sampled scan to simulate a scanner.")
     timing = PulseSequence().under(scanner.sequence)
-    sequence = validated(PulseSequence, typical_geometry([scan]) | timing, "it")
+    sequence = validated(PulseSequence, typical_geometry([scan]) | timing, "its sequence")
     protocol = on_scanner(protocol, scanner, sequence)
     return with_shortest_times(protocol, protocol.timing())
 
 
-def _simulated(
-    scan: Scan, outlines: Segmentation | None, scanner: Scanner, seed: int | None
+def _simulate_scan(
+    scan: Scan, segmentation: Segmentation | None, scanner: Scanner, seed: int | None
 ) -> tuple[Scan, Segmentation | None]:
-    whole = _protocol(scan, scanner)
-    if scanner.empirical:  # Its images are finished: nothing more is cut from them.
-        whole = whole.with_masks([np.arange(whole.matrix[1]) - whole.matrix[1] // 2])
-    stack = scanner_stack(whole, scan)
-    firsts = np.unique(stack.covering, return_index=True)[1].tolist()
-    columns, volumes = whole.masks[0] + whole.matrix[1] // 2, []
-    for number, (contrast, frame) in enumerate(np.ndindex(scan.kspace.shape[1:3])):
-        protocol = whole.model_copy(update={"contrasts": (contrast,), "frame": frame})
-        prepared = prepare(scan, protocol, seed=None if seed is None else seed + number)
-        made = prepared.scan
-        kspace = np.zeros((len(firsts), made.coils, *whole.matrix), np.complex64)
-        for start in range(0, len(firsts), _BATCH):
-            measurement, _ = measure_slices(
-                prepared.slices(firsts[start : start + _BATCH]), protocol
-            )
-            kspace[start : start + _BATCH, :, :, columns] = measurement.samples[:, 0, 0].cpu()
-        if scanner.remakes_images:  # This brings it back to the source's units.
-            indices = np.unique(np.linspace(0, scan.slices - 1, 5).round().astype(int)).tolist()
-            kspace *= tissue_level(scan.image(indices)[:, contrast, frame])
-        volumes.append(kspace)
+    """Simulate every contrast and frame on the scanner's slices. A seed of None adds no noise."""
+    protocol = _scanner_protocol(scan, scanner)
+    all_lines = np.arange(protocol.matrix[1]) - protocol.matrix[1] // 2
+    if scanner.empirical:  # Its images are finished, so nothing more is cut from their k-space.
+        protocol = protocol.with_masks([all_lines])
+    stack = scanner_stack(protocol, scan)
+    # A prepared scan repeats a thick slice for each source slice in it, and one copy is enough.
+    slice_indices = np.unique(stack.covering, return_index=True)[1].tolist()
 
-    affine = made.affine
+    volumes = []
+    for number, (contrast, frame) in enumerate(np.ndindex(scan.kspace.shape[1:3])):
+        volume_protocol = protocol.model_copy(update={"contrasts": (contrast,), "frame": frame})
+        prepared = prepare(scan, volume_protocol, seed=None if seed is None else seed + number)
+        volume = _measure_kspace(prepared, slice_indices, volume_protocol)
+        if scanner.remakes_images:  # This brings it back to the source's units.
+            volume *= _source_level(scan, contrast, frame)
+        volumes.append(volume)
+    kspace = np.stack(volumes, axis=1)
+
+    affine = prepared.scan.affine
     if affine is not None:
-        along = np.diag([1, 1, stack.spacing_mm / stack.source_mm, 1])
-        along[2, 3] = stack.centres[0]
-        affine = affine @ along
-    result = replace(
-        made,
-        kspace=np.stack(volumes, axis=1).reshape(
-            len(firsts), *scan.kspace.shape[1:3], *kspace.shape[1:]
-        ),
-        acquired=np.isin(np.arange(whole.matrix[1]), columns),
+        to_source_slices = np.diag([1, 1, stack.spacing_mm / stack.source_mm, 1])
+        to_source_slices[2, 3] = stack.centres[0]
+        affine = affine @ to_source_slices
+    simulated = replace(
+        prepared.scan,
+        kspace=kspace.reshape(len(kspace), *scan.kspace.shape[1:3], *kspace.shape[2:]),
+        acquired=np.isin(all_lines, protocol.masks[0]),
         affine=affine,
         contrasts=scan.contrasts,
-        tissues={name: share[firsts] for name, share in made.tissues.items()},
+        tissues={name: maps[slice_indices] for name, maps in prepared.scan.tissues.items()},
         simulated=True,
         origins=tuple(identities(scan)),
     )
-    return result, None if outlines is None else carried_outlines(
-        outlines, stack, result.image_shape
+    if segmentation is not None:
+        segmentation = resample_segmentation(segmentation, stack, simulated.image_shape)
+    return simulated, segmentation
+
+
+def _measure_kspace(
+    prepared: PreparedScan, indices: list[int], protocol: Protocol
+) -> NDArray[np.complex64]:
+    """Return zero-filled k-space (slices, coils, readout, lines) of one contrast and frame."""
+    kspace = np.zeros((len(indices), prepared.scan.coils, *protocol.matrix), np.complex64)
+    columns = protocol.masks[0] + protocol.matrix[1] // 2
+    for start in range(0, len(indices), _SLICES_PER_BATCH):
+        batch = slice(start, start + _SLICES_PER_BATCH)
+        measurement, _ = measure_slices(prepared.slices(indices[batch]), protocol)
+        kspace[batch, :, :, columns] = measurement.samples[:, 0, 0].cpu()
+    return kspace
+
+
+def _source_level(scan: Scan, contrast: int, frame: int) -> float:
+    indices = np.unique(np.linspace(0, scan.slices - 1, _LEVEL_SLICES).round().astype(int))
+    return tissue_level(scan.image(indices.tolist())[:, contrast, frame])
+
+
+def _list_simulated_scans(cohort: Cohort, scanner: Scanner, seed: int | None) -> Listing:
+    """List a cohort's scans for import. Each is simulated only when it is loaded."""
+    note = f"The scans are simulated on the scanner '{scanner.name or 'unnamed'}'."
+    return Listing(
+        entries=[_make_entry(cohort, index, scanner, seed) for index in range(len(cohort))],
+        notes=[*cohort.notes, note],
+        conflicts=cohort.conflicts,
+        inputs=[cohort.folder / "scans" / member.folder for member in cohort.members],
     )
 
 
-def _entry(cohort: Cohort, index: int, scanner: Scanner, seed: int | None) -> Entry:
+def _make_entry(cohort: Cohort, index: int, scanner: Scanner, seed: int | None) -> Entry:
     member, scan = cohort.members[index], cohort.scan(index)
     with about(f"{cohort.folder}: the scan from {member.source}"):
-        protocol = _protocol(scan, scanner)
+        protocol = _scanner_protocol(scan, scanner)
     stack = scanner_stack(protocol, scan)
     shape = protocol.matrix if scanner.remakes_images else scan.image_shape
-    lists = {name: own for name, own in member.labels.items() if isinstance(own, list)}
+    patient_labels, slice_labels = {}, {}
+    for target, label in member.labels.items():
+        if isinstance(label, list):
+            slice_labels[target] = SliceLabels(resample_slice_labels(label, stack))
+        else:
+            patient_labels[target] = label
     return Entry(
-        member.patient,
-        member.source,
-        ["simulated", member.folder, member.scan.fingerprint, scanner.model_dump(), seed],
-        lambda: _simulated(cohort.scan(index), cohort.segmentation(index), scanner, seed),
-        {name: own for name, own in member.labels.items() if not isinstance(own, list)},
-        {name: SliceLabels(carried_values(own, stack)) for name, own in lists.items()},
-        boxes=lambda _: carried_boxes(member, stack, shape),
+        patient=member.patient,
+        source=member.source,
+        identity=["simulated", member.folder, member.scan.fingerprint, scanner.model_dump(), seed],
+        load=lambda: _simulate_scan(cohort.scan(index), cohort.segmentation(index), scanner, seed),
+        values=patient_labels,
+        slice_labels=slice_labels,
+        boxes=lambda _: resample_boxes(member, stack, shape),
     )

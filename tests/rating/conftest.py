@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from scantrial.rating.answers import AnswerStore
-from scantrial.rating.reader_study.key import Key
+from scantrial.rating.reader_study.key import UnblindingKey
 from scantrial.rating.reader_study.preparation import prepare_rating
 
 
@@ -63,8 +63,10 @@ def rate():
 
     def record(folder, rater, answers):
         store = AnswerStore(folder)
-        for item, origin in Key.read(folder).origins.items():
-            for question, value in zip(store.booklet.questions, answers(origin), strict=False):
+        for item, origin in UnblindingKey.read(folder).origins.items():
+            for question, value in zip(
+                store.questionnaire.questions, answers(origin), strict=False
+            ):
                 store.record(rater, item, question.name, int(value))
 
     return record

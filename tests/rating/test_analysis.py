@@ -10,10 +10,10 @@ from typer.testing import CliRunner
 from scantrial import InputError
 from scantrial.cli.rating import app
 from scantrial.rating.reader_study.analysis import analyse_rating
-from scantrial.rating.reader_study.key import Key, questions
-from scantrial.rating.reader_study.statistics import paired_tests, patients_needed, summary
+from scantrial.rating.reader_study.key import UnblindingKey, make_questions
+from scantrial.rating.reader_study.statistics import compare_arms, min_patients, summarise_answers
 
-QUESTIONS = questions("lesions")
+QUESTIONS = make_questions("lesions")
 
 
 def frame(values):
@@ -33,7 +33,7 @@ def exact_p(differences):
 
 def test_tests_are_of_patients_and_holm_corrected(rng):
     values = rng.integers(1, 4, (3, 9, 3, 2)) + np.array([0, 0, 2])[:, None, None, None]
-    tests = paired_tests(frame(values), list("abc"), QUESTIONS[2:])
+    tests = compare_arms(frame(values), list("abc"), QUESTIONS[2:])
     totals = dict(zip("abc", values.sum(axis=(2, 3)), strict=True))
     expected = [exact_p(totals[test.arm] - totals[test.against]) for test in tests]
     assert [test.p_value for test in tests] == pytest.approx(expected)
@@ -45,26 +45,28 @@ def test_tests_are_of_patients_and_holm_corrected(rng):
         ("bc", 9, True),
     ]
     assert tests[1].difference == pytest.approx(values[2].mean() - values[0].mean())
-    own = summary(frame(values), "b", QUESTIONS[2])
-    assert (own.mean, own.sd) == pytest.approx((values[1].mean(), stats.tstd(values[1], axis=None)))
+    summary = summarise_answers(frame(values), "b", QUESTIONS[2])
+    assert (summary.mean, summary.sd) == pytest.approx(
+        (values[1].mean(), stats.tstd(values[1], axis=None))
+    )
 
 
 def test_a_larger_study_agrees_with_scipy(rng):
     values = rng.integers(1, 6, (2, 60, 3, 1))
-    (test,) = paired_tests(frame(values), list("ab"), QUESTIONS[2:])
+    (test,) = compare_arms(frame(values), list("ab"), QUESTIONS[2:])
     assert test.p_value == pytest.approx(stats.wilcoxon(*values.sum(axis=(2, 3))).pvalue)
 
 
 def test_a_harsh_rater_who_has_seen_one_arm_makes_no_difference():
     answers = frame(np.broadcast_to([1, 5], (2, 8, 2, 2))).query("rater == 0 or arm == 'b'")
-    equal, *unpaired = paired_tests(answers, list("abc"), QUESTIONS[2:])
+    equal, *unpaired = compare_arms(answers, list("abc"), QUESTIONS[2:])
     assert (equal.difference, equal.p_value, equal.p_adjusted) == (0, 1, 1)
     assert [(test.patients, test.p_value) for test in unpaired] == [(0, None)] * 2
 
 
 @pytest.mark.parametrize("tests", [1, 3, 9])
 def test_fewer_patients_than_needed_can_never_differ(tests):
-    needed = patients_needed(tests)
+    needed = min_patients(tests)
     assert exact_p(np.ones(needed)) * tests < 0.05 <= exact_p(np.ones(needed - 1)) * tests
 
 
@@ -76,7 +78,7 @@ def test_a_partly_finished_study_says_so_and_names_stay_text(prepared, rate):
     rate(folder, "r1", lambda o: [1, 1, 2] if o.arm == arms[0] else [o.level, 3, 5])
     first = analyse_rating(folder)
     assert first.finished and first == analyse_rating(folder)
-    assert [own["lesion_seen"].mean for own in first.arms.values()] == [1, 0.5]
+    assert [summary["lesion_seen"].mean for summary in first.arms.values()] == [1, 0.5]
     assert [test.difference for test in first.tests] == [-0.5, 2, 3]
     assert first.notes[0].startswith("Too few patients")
 
@@ -104,7 +106,7 @@ def test_the_page_says_which_way_the_arms_differ(prepared, rate):
 
 def test_another_studys_key_is_refused(prepared):
     folder = prepared()
-    key = Key.read(folder)
+    key = UnblindingKey.read(folder)
     key.origins.popitem()
     key.write(folder)
     with pytest.raises(InputError, match=r"key\.json is another study's"):
@@ -117,8 +119,8 @@ def test_the_commands_work_from_the_first_answer(head, table, rate, tmp_path):
 
     scans, folder = table(("p", "a", head("a.nii")), ("p", "b", "a.nii")), tmp_path / "s"
     assert "Wrote 6 pictures" in run("prepare", scans, "--out", folder)
-    made = run("prepare", scans, "--out", folder, "--slices", 1, "--force", "--json")
-    assert json.loads(made)["arms"] == {"a": 1, "b": 1}
+    printed = run("prepare", scans, "--out", folder, "--slices", 1, "--force", "--json")
+    assert json.loads(printed)["arms"] == {"a": 1, "b": 1}
     rate(folder, "r1", lambda origin: [1] if origin.arm == "a" else [])
     assert "nothing is tested" in run("analyse", folder)
     assert json.loads(run("analyse", folder, "--json"))["arms"]["a"]["lesion_seen"]["mean"] == 1

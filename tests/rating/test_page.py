@@ -4,7 +4,14 @@ import numpy as np
 from playwright.sync_api import expect
 
 from scantrial.rating.answers import AnswerStore, rater_id
-from scantrial.rating.booklet import Booklet, Choice, Item, Question, new_token, write_picture
+from scantrial.rating.questionnaire import (
+    Choice,
+    Item,
+    Question,
+    Questionnaire,
+    new_token,
+    write_picture,
+)
 from scantrial.rating.reader_study.analysis import analyse_rating
 
 
@@ -20,13 +27,13 @@ def showing(page, item, question):
 
 
 def saved(folder, rater):
-    answers = AnswerStore(folder).sheet(rater).answers
-    return [[given.value for given in own.values()] for own in answers.values()]
+    answers = AnswerStore(folder).read_sheet(rater).answers
+    return [[answer.value for answer in entry.values()] for entry in answers.values()]
 
 
 def test_a_rater_answers_by_keyboard_corrects_and_resumes_after_a_kill(page, prepared, served):
     folder, rater, urls = prepared(patients=1, slices=1), "<b>r1</b>", []
-    first, second = Booklet.read(folder).order(rater_id(rater))
+    first, second = Questionnaire.read(folder).order(rater_id(rater))
     page.on("request", lambda request: urls.append(request.url))
     with served(folder) as (_, url):
         begin(page, url, rater)
@@ -48,7 +55,7 @@ def test_a_rater_answers_by_keyboard_corrects_and_resumes_after_a_kill(page, pre
             assert word not in page.content() + " ".join(urls)
         assert all(asked.startswith(url) for asked in urls)
 
-    # The killed server's port is no longer the test's own, so the browser stands in for it.
+    # The killed server's port is no longer the test's entry, so the browser stands in for it.
     page.route("**/answer", lambda route: route.abort())
     page.keyboard.press("n")
     expect(page.get_by_role("alert")).to_contain_text("not saved")
@@ -77,13 +84,15 @@ def test_a_rater_answers_by_keyboard_corrects_and_resumes_after_a_kill(page, pre
 def test_pictures_stand_side_by_side_and_are_not_answered_unseen(page, served, tmp_path, rng):
     def item():
         noise = rng.integers(0, 256, (3, 32, 32), np.uint8)
-        return Item(id=new_token(), pictures=[write_picture(tmp_path, own) for own in noise])
+        return Item(id=new_token(), pictures=[write_picture(tmp_path, entry) for entry in noise])
 
     choices = [Choice(key=key, value=value, label=key) for value, key in enumerate("abc")]
     question = Question(name="best", text="Which is <best>?", choices=choices)
-    booklet = Booklet(title="Sets", seed=0, questions=[question], items=[item(), item()])
-    booklet.write(tmp_path)
-    first, second = booklet.order(rater_id("r1"))
+    questionnaire = Questionnaire(
+        title="Sets", seed=0, questions=[question], items=[item(), item()]
+    )
+    questionnaire.write(tmp_path)
+    first, second = questionnaire.order(rater_id("r1"))
     with served(tmp_path) as (_, url):
         begin(page, url, "r1")
         showing(page, first, question.text)

@@ -8,21 +8,21 @@ from scipy import ndimage
 
 import scantrial
 from scantrial import InputError
-from scantrial.rating.booklet import Booklet, picture_path
-from scantrial.rating.reader_study.key import Key
+from scantrial.rating.questionnaire import Questionnaire, picture_path
+from scantrial.rating.reader_study.key import UnblindingKey
 from scantrial.rating.reader_study.preparation import prepare_rating
 
 STORED = Path(__file__).parents[1] / "stored"
 
 
 def pictures(folder):
-    """By patient, arm and level, in the booklet's order."""
-    origins, found = Key.read(folder).origins, {}
-    for item in Booklet.read(folder).items:
+    """By patient, arm and level, in the questionnaire's order."""
+    origins, by_origin = UnblindingKey.read(folder).origins, {}
+    for item in Questionnaire.read(folder).items:
         origin = origins[item.id]
         with Image.open(picture_path(folder, item.pictures[0])) as image:
-            found[origin.patient, origin.arm, origin.level] = np.asarray(image)
-    return found
+            by_origin[origin.patient, origin.arm, origin.level] = np.asarray(image)
+    return by_origin
 
 
 def test_unlike_scanners_show_the_same_anatomy_at_one_size_place_and_brightness(
@@ -30,19 +30,21 @@ def test_unlike_scanners_show_the_same_anatomy_at_one_size_place_and_brightness(
 ):
     fine = head("a.nii", matrix=(80, 96), pixel_mm=2, slices=12, gain=900)
     coarse = head("b.nii", matrix=(64, 64), shift_mm=32, noise=0.02, down=True)
-    made = prepare_rating(table(("p", "a", fine), ("p", "b", coarse)), out=tmp_path / "s", slices=4)
-    shown, mm = pictures(made.folder), made.fov_mm / made.pixels
+    study = prepare_rating(
+        table(("p", "a", fine), ("p", "b", coarse)), out=tmp_path / "s", slices=4
+    )
+    shown, mm = pictures(study.folder), study.fov_mm / study.pixels
     for (_, _, level), picture in shown.items():
         disc = ndimage.binary_fill_holes(picture > 115)
         centre = np.array(ndimage.center_of_mass(disc))
         dot = np.array(ndimage.center_of_mass(disc & (picture <= 115)))
         assert disc.sum() * mm**2 == pytest.approx(np.pi * 60**2, rel=0.04)
-        np.testing.assert_allclose(centre * mm, made.fov_mm / 2, atol=2)
+        np.testing.assert_allclose(centre * mm, study.fov_mm / 2, atol=2)
         # The patient's right is on the picture's left.
         np.testing.assert_allclose((dot - centre) * mm, (0, 30 - 20 * level), atol=2)
         assert np.median(picture[disc]) == pytest.approx(230, abs=15)
     assert not shown["p", "b", 0][:, :40].any(), "noise fills what the other arm does not cover"
-    slices = {(o.arm, o.level): o.slice for o in Key.read(made.folder).origins.values()}
+    slices = {(o.arm, o.level): o.slice for o in UnblindingKey.read(study.folder).origins.values()}
     assert [slices[arm, level] for arm in "ab" for level in range(4)] == [1, 4, 7, 10, 3, 2, 1, 0]
 
 
@@ -61,8 +63,8 @@ def test_the_seed_decides_the_pictures_and_the_order_of_rows_does_not(head, tabl
     rows = [(p, arm, head(f"{p}{arm}.nii", slices=20, noise=0.02)) for p in "pqr" for arm in "ab"]
 
     def drawn(name, rows, seed):
-        made = prepare_rating(table(*rows), out=tmp_path / name, seed=seed, patients=2)
-        return [(origin, picture.tobytes()) for origin, picture in pictures(made.folder).items()]
+        study = prepare_rating(table(*rows), out=tmp_path / name, seed=seed, patients=2)
+        return [(origin, picture.tobytes()) for origin, picture in pictures(study.folder).items()]
 
     assert drawn("1", rows, 0) == drawn("2", rows[::-1], 0) != drawn("3", rows, 1)
 
@@ -70,10 +72,10 @@ def test_the_seed_decides_the_pictures_and_the_order_of_rows_does_not(head, tabl
 def test_slices_without_anatomy_are_not_shown(nifti, table, tmp_path, rng):
     volume = rng.rayleigh(0.05, (40, 40, 9)).astype(np.float32)
     volume[10:30, 10:30, 3:5] += 1
-    made = prepare_rating(table(("p", "a", nifti("a.nii", volume).name)), out=tmp_path / "s")
-    assert {origin.slice for origin in Key.read(made.folder).origins.values()} == {3, 4}
-    assert made.notes == ["Fewer than 3 slices hold anatomy in every arm: p."]
-    assert Key.read(made.folder).notes[0].endswith("in every arm: 1 of 1 patients.")
+    study = prepare_rating(table(("p", "a", nifti("a.nii", volume).name)), out=tmp_path / "s")
+    assert {origin.slice for origin in UnblindingKey.read(study.folder).origins.values()} == {3, 4}
+    assert study.notes == ["Fewer than 3 slices hold anatomy in every arm: p."]
+    assert UnblindingKey.read(study.folder).notes[0].endswith("in every arm: 1 of 1 patients.")
 
 
 def test_doubtful_pairs_are_noted(head, nifti, table, tmp_path):
@@ -93,17 +95,17 @@ def test_a_runs_arms_stand_beside_a_tables(head, table, tmp_path):
     run, cohort = shutil.copytree(STORED / "run", tmp_path / "run"), STORED / "cohort"
     for arm in (run / "models").iterdir():
         shutil.copytree(arm / "folds" / "0", arm, dirs_exist_ok=True)
-    given = {"run": run, "cohort": cohort, "out": tmp_path / "s", "patients": 1, "slices": 1}
+    options = {"run": run, "cohort": cohort, "out": tmp_path / "s", "patients": 1, "slices": 1}
     with pytest.raises(InputError, match="Did you mean 'short'"):
-        prepare_rating(arms=["shrot"], **given)
+        prepare_rating(arms=["shrot"], **options)
     with pytest.raises(InputError, match="the run also has an arm 'Full'"):
-        prepare_rating(table(("p", "Full", head("a.nii"))), **given)
-    both = prepare_rating(table(("virtual-0003", "real", "a.nii")), **given)
+        prepare_rating(table(("p", "Full", head("a.nii"))), **options)
+    both = prepare_rating(table(("virtual-0003", "real", "a.nii")), **options)
     assert (both.patients, both.arms) == (1, {"full": 1, "short": 1, "real": 1})
 
-    shown = pictures(prepare_rating(force=True, **given).folder)
+    shown = pictures(prepare_rating(force=True, **options).folder)
     members = scantrial.Cohort(cohort)
-    for origin in Key.read(tmp_path / "s").origins.values():
+    for origin in UnblindingKey.read(tmp_path / "s").origins.values():
         scan = members.scan(members.patients.index(origin.patient))
         expected = scantrial.Run(run).model(origin.arm).image(scan)[origin.slice]
         picture = shown[origin.patient, origin.arm, 0]
@@ -132,7 +134,7 @@ def test_a_bad_row_is_named(row, message, head, nifti, table, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("given", "message"),
+    ("options", "message"),
     [
         ({}, "Give a table"),
         ({"run": "run"}, "--run and --cohort go together"),
@@ -140,9 +142,9 @@ def test_a_bad_row_is_named(row, message, head, nifti, table, tmp_path):
         ({"table": "t.csv", "arms": ["a"]}, "--arm chooses among a run's arms"),
     ],
 )
-def test_bad_options_write_nothing(given, message, tmp_path):
+def test_bad_options_write_nothing(options, message, tmp_path):
     with pytest.raises(InputError, match=message):
-        prepare_rating(out=tmp_path / "s", **given)
+        prepare_rating(out=tmp_path / "s", **options)
     assert not (tmp_path / "s").exists()
 
 
@@ -161,12 +163,12 @@ def test_a_study_is_replaced_only_by_force_and_never_once_answered(prepared, rat
 def test_real_pairs_with_nominal_headers_line_up(shared, table, tmp_path):
     files = {arm: shared / "ulf_paired" / f"fig7b_{arm}_flair.nii.gz" for arm in ("3T", "55mT")}
     rows = [("p", arm, str(file)) for arm, file in files.items()]
-    made = prepare_rating(table(*rows), out=tmp_path / "s")
-    shown = pictures(made.folder)
+    study = prepare_rating(table(*rows), out=tmp_path / "s")
+    shown = pictures(study.folder)
 
     def lesion(picture):
         patches, _ = ndimage.label(ndimage.binary_opening(picture > 190, iterations=4))
         return np.argwhere(patches == 1 + np.bincount(patches.ravel())[1:].argmax()).mean(axis=0)
 
     high, low = (lesion(shown["p", arm, 1]) for arm in files)
-    assert np.hypot(*(high - low)) * made.fov_mm / made.pixels < 10
+    assert np.hypot(*(high - low)) * study.fov_mm / study.pixels < 10

@@ -11,8 +11,8 @@ from scantrial.quality.ruler import Ruler
 from scantrial.quality.scoring import score_quality
 from scantrial.quality.sets import QualityLabels
 from scantrial.rating.answers import AnswerStore, rater_id
-from scantrial.rating.booklet import Booklet
 from scantrial.rating.quality import collect_labels, prepare_labels
+from scantrial.rating.questionnaire import Questionnaire
 
 
 @pytest.fixture(scope="module")
@@ -31,20 +31,20 @@ def test_one_key_labels_a_set_and_agreement_shows_it(page, served, heads, tmp_pa
     arguments = heads.folder, "--out", folder, "--sets", "2"
     with served(*arguments, command=("quality", "label")) as (_, url):
         begin(page, url, rater)
-        items = Booklet.read(folder).order(rater_id(rater))
+        items = Questionnaire.read(folder).order(rater_id(rater))
         for item, keys in zip(items, ("73", "6"), strict=True):  # 7 is no answer
             expect(page.locator(f"img[src$='{item.pictures[0]}']")).to_be_visible()
             expect(page.locator("figcaption")).to_have_text(list("12345"))
             page.keyboard.type(keys)
         expect(page.get_by_text("Finished")).to_be_visible()
-    given = {case.item: case.labels for case in QualityLabels.read(folder).cases}
-    assert [given[item.id] for item in items] == [{rater: 3}, {rater: 6}]
+    labels = {case.item: case.labels for case in QualityLabels.read(folder).cases}
+    assert [labels[item.id] for item in items] == [{rater: 3}, {rater: 6}]
 
     quality_agreement(heads, folder, out=tmp_path / "agreement.html")
     page.goto((tmp_path / "agreement.html").as_uri())
     expect(page.get_by_role("cell", name=rater)).to_be_visible()
-    counts = [own.locator("td").all_inner_texts() for own in page.locator(".matrix").all()]
-    assert [sum(map(int, own)) for own in counts] == [10, 2]
+    counts = [element.locator("td").all_inner_texts() for element in page.locator(".matrix").all()]
+    assert [sum(map(int, element)) for element in counts] == [10, 2]
 
 
 def test_one_key_sets_a_rulers_pass_mark(page, served, heads, tmp_path):
@@ -63,7 +63,7 @@ def test_raters_match_images_to_a_ruler(heads, tmp_path):
     prepare_labels(heads, folder, sets=2, ruler=ruler, seed=0, force=False)
     store = AnswerStore(folder)
     for rater, levels in {"a": (3, 6), "b": (4, 7)}.items():
-        for item, level in zip(store.booklet.items, levels, strict=True):
+        for item, level in zip(store.questionnaire.items, levels, strict=True):
             assert len(item.pictures) == 9
             store.record(rater, item.id, "quality", level)
     collect_labels(folder)

@@ -9,10 +9,10 @@ import pytest
 from fastapi.testclient import TestClient
 
 from scantrial import InputError
-from scantrial.rating.answers import AnswerStore, sheet_files
-from scantrial.rating.booklet import Booklet
-from scantrial.rating.reader_study.key import Key
-from scantrial.rating.server import rating_app, serve_rating
+from scantrial.rating.answers import AnswerStore, list_sheet_files
+from scantrial.rating.questionnaire import Questionnaire
+from scantrial.rating.reader_study.key import UnblindingKey
+from scantrial.rating.server import create_rating_app, serve_rating
 
 HERE = "http://127.0.0.1:8765"
 
@@ -24,7 +24,7 @@ def folder(prepared):
 
 @pytest.fixture
 def client(folder):
-    with TestClient(rating_app(folder), base_url=HERE) as client:
+    with TestClient(create_rating_app(folder), base_url=HERE) as client:
         yield client
 
 
@@ -53,7 +53,7 @@ def test_each_rater_has_a_lasting_order_that_keeps_a_patients_slices_apart(clien
     first, again, other = (
         [i["id"] for i in items(client, name)] for name in ("R 1", " r  1", "r2")
     )
-    origins = Key.read(folder).origins
+    origins = UnblindingKey.read(folder).origins
     assert first == again != other
     assert sorted(first) == sorted(other) == sorted(origins)
     assert all(origins[a].patient != origins[b].patient for a, b in pairwise(first))
@@ -64,8 +64,8 @@ def test_a_later_answer_replaces_only_that_raters_own(client):
     for rater, value in [("r1", 2), ("r2", 3), ("R1", 5)]:
         assert answer(client, item, rater, value=value).status_code == 204
     for rater, value in [("r1", 5), ("r2", 3)]:
-        given = {i["id"]: i["answers"] for i in items(client, rater) if i["answers"]}
-        assert given == {item: {"quality": value}}
+        answered = {i["id"]: i["answers"] for i in items(client, rater) if i["answers"]}
+        assert answered == {item: {"quality": value}}
 
 
 def test_answers_given_at_once_are_all_kept(client):
@@ -76,7 +76,7 @@ def test_answers_given_at_once_are_all_kept(client):
 
 def test_a_name_never_becomes_a_path(client, folder):
     answer(client, items(client)[0]["id"], "../../x")
-    assert [sheet.rater for sheet in AnswerStore(folder).sheets()] == ["../../x"]
+    assert [sheet.rater for sheet in AnswerStore(folder).read_sheets()] == ["../../x"]
     assert not (folder.parent / "x").exists()
 
 
@@ -85,31 +85,31 @@ def test_impossible_answers_and_other_sites_are_refused(client, folder):
     wrong = [{"value": 6}, {"value": True}, {"question": "age"}, {"rater": " "}, {"rater": "a\nb"}]
     foreign = [{"Host": "other.example"}, {"Origin": "http://other.example"}, {"Origin": "null"}]
     foreign.append({"Origin": "http://127.0.0.1:1"})
-    for given in [*wrong, *({"headers": headers} for headers in foreign)]:
-        assert answer(client, item, **given).is_client_error, given
+    for changes in [*wrong, *({"headers": headers} for headers in foreign)]:
+        assert answer(client, item, **changes).is_client_error, changes
     assert answer(client, "0" * 24).is_client_error
     assert all(client.get("/", headers=headers).is_client_error for headers in foreign)
-    assert not sheet_files(folder)
+    assert not list_sheet_files(folder)
     assert answer(client, item, headers={"Origin": HERE}).is_success
 
 
 def test_a_damaged_sheet_is_reported_and_left_alone(client, folder, caplog):
     item = items(client)[0]["id"]
     answer(client, item)
-    (file,) = sheet_files(folder)
+    (file,) = list_sheet_files(folder)
     file.write_text("{")
     refused = answer(client, item)
     assert (refused.status_code, file.read_text()) == (500, "{")
     assert "answers.json" in caplog.text and "answers.json" not in refused.text
     with pytest.raises(InputError, match=r"answers\.json is damaged"):
-        rating_app(folder)
+        create_rating_app(folder)
 
 
 def test_a_copied_sheet_is_not_a_second_rater(folder, rate):
     rate(folder, "r1", lambda _: [1])
-    shutil.copytree(sheet_files(folder)[0].parent, folder / "answers" / "backup")
+    shutil.copytree(list_sheet_files(folder)[0].parent, folder / "answers" / "backup")
     with pytest.raises(InputError, match="is a copy"):
-        AnswerStore(folder).sheets()
+        AnswerStore(folder).read_sheets()
 
 
 def test_serving_stops_at_once_where_it_cannot_work(folder, tmp_path, monkeypatch):
@@ -126,7 +126,7 @@ def test_serving_stops_at_once_where_it_cannot_work(folder, tmp_path, monkeypatc
 
 
 def test_an_answer_outlives_a_kill_and_nothing_is_logged(folder, served):
-    item = Booklet.read(folder).items[0].id
+    item = Questionnaire.read(folder).items[0].id
     with served(folder) as (process, url), httpx2.Client(base_url=url, trust_env=False) as client:
         with pytest.raises(InputError, match="Another scantrial process"):
             serve_rating(folder, port=0)

@@ -59,10 +59,10 @@ def test_blur_and_total_noise_are_recovered_within_a_tenth(
         moved = ndimage.rotate(np.roll(soft, shift, 0), shift, reshape=False)
         return np.abs(moved + sd * noise / noise.std())
 
-    found = scantrial.fit_scanner(write_pairs(tmp_path, degrade), kind=kind)
-    assert found.scanner.blur_mm[0] == pytest.approx(blur_mm, rel=0.1)
-    assert noise_of(found.scanner, tmp_path / "high0.nii") == pytest.approx(sd, rel=0.1)
-    assert found.scanner.contrast[2:6] == pytest.approx((0.5, 0.75, 1, 1.25), abs=0.08)
+    fit = scantrial.fit_scanner(write_pairs(tmp_path, degrade), kind=kind)
+    assert fit.scanner.blur_mm[0] == pytest.approx(blur_mm, rel=0.1)
+    assert noise_of(fit.scanner, tmp_path / "high0.nii") == pytest.approx(sd, rel=0.1)
+    assert fit.scanner.contrast[2:6] == pytest.approx((0.5, 0.75, 1, 1.25), abs=0.08)
 
 
 def test_a_loss_of_contrast_and_a_shift_across_slices_are_found_in_a_volume(tmp_path, rng, cli):
@@ -74,10 +74,14 @@ def test_a_loss_of_contrast_and_a_shift_across_slices_are_found_in_a_volume(tmp_
         return np.abs(moved + rng.normal(0, 0.04, high.shape))
 
     pairs = write_pairs(tmp_path, degrade, patients=1, slices=10)
-    said = json.loads(cli("scanner", "fit", pairs, "--out", tmp_path / "s.toml", "--json").stdout)
-    curve = said["scanner"]["contrast"]
+    printed = json.loads(
+        cli("scanner", "fit", pairs, "--out", tmp_path / "s.toml", "--json").stdout
+    )
+    curve = printed["scanner"]["contrast"]
     assert (curve[6] - curve[4]) / 0.5 < 0.6 < (curve[4] - curve[2]) / 0.5
-    assert said["agreement"]["correlation"] > max(said["agreement"]["correlation_of_blur"], 0.9)
+    assert printed["agreement"]["correlation"] > max(
+        printed["agreement"]["correlation_of_blur"], 0.9
+    )
     assert "That flatters the fit" in (tmp_path / "s.html").read_text()
     cli(
         "simulate",
@@ -94,17 +98,19 @@ def test_the_papers_fit_matches_the_histogram(tmp_path, rng):
     def degrade(high):
         return np.abs(ndimage.gaussian_filter(high, 0.6) + rng.normal(0, 0.12, high.shape))
 
-    found = scantrial.fit_scanner(write_pairs(tmp_path, degrade), kind="paper")
-    assert not found.scanner.contrast and found.scanner.empirical.brain_only
-    assert found.agreement.entropy_gap_closed > 0.75
+    fit = scantrial.fit_scanner(write_pairs(tmp_path, degrade), kind="paper")
+    assert not fit.scanner.contrast and fit.scanner.empirical.brain_only
+    assert fit.agreement.entropy_gap_closed > 0.75
 
 
 def test_on_real_patients_left_out_the_simulation_is_near_the_55_mt_scans(shared):
-    found = scantrial.fit_scanner(shared / "ulf_paired" / "pairs_flair.csv")
-    own = found.agreement
-    assert found.left_out and own.entropy_gap_closed > 0.9 and own.spectrum_db_simulated < 2
-    assert own.correlation > own.correlation_of_blur
-    assert found.scanner.empirical.resolution_mm == pytest.approx((250 / 128, 250 / 126), rel=0.1)
+    fit = scantrial.fit_scanner(shared / "ulf_paired" / "pairs_flair.csv")
+    agreement = fit.agreement
+    assert (
+        fit.left_out and agreement.entropy_gap_closed > 0.9 and agreement.spectrum_db_simulated < 2
+    )
+    assert agreement.correlation > agreement.correlation_of_blur
+    assert fit.scanner.empirical.resolution_mm == pytest.approx((250 / 128, 250 / 126), rel=0.1)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
-"""Asking people about pictures, on a local web page.
+"""Collects people's ratings of pictures, on a local web page.
 
-`booklet`, `answers` and `server` serve any pictures and questions, and know nothing of arms or
-patients. `reader_study` fills a booklet with blinded slices, and analyses its answers.
+`questionnaire`, `answers` and `server` handle any pictures and questions, and know nothing of arms
+or patients. `reader_study` fills a questionnaire with blinded slices and analyses its answers.
 `quality` asks the quality gate's questions.
 """

@@ -1,5 +1,6 @@
 """The quality gate's questions on the rating page: labels for training, and a ruler's pass mark."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -21,11 +22,19 @@ from scantrial.quality.sets import (
     render_versions,
 )
 from scantrial.rating.answers import AnswerStore
-from scantrial.rating.booklet import Booklet, Choice, Item, Question, new_token, write_picture
-from scantrial.rating.server import LOOPBACK, serve_rating
+from scantrial.rating.questionnaire import (
+    Choice,
+    Item,
+    Question,
+    Questionnaire,
+    new_token,
+    write_picture,
+)
+from scantrial.rating.server import DEFAULT_PORT, LOOPBACK, serve_rating
 
-_QUESTION = "quality"
-_LEAST_PIXELS = 384
+_QUESTION_NAME = "quality"
+_MIN_PICTURE_PIXELS = 384
+_LEVEL_CAPTIONS = [str(level) for level in range(LEVELS)]
 
 
 def label_quality(
@@ -37,19 +46,29 @@ def label_quality(
     seed: int = 0,
     force: bool = False,
     host: str = LOOPBACK,
-    port: int = 8765,
+    port: int = DEFAULT_PORT,
     ready: Callable[[str], object] = print,
 ) -> None:
     """Serve a page on which raters label a cohort's slices, until interrupted.
 
-    Each set is five versions of a slice, and takes one key: the least acceptable version. With a
-    `ruler`, it shows one version, to be matched to a level. A folder `out` that was begun is
-    carried on, and `force` only allows one that holds other files. The rest is as for
-    `serve_rating`.
+    Each set is five versions of a slice, of which a rater picks the noisiest acceptable one.
+
+    Args:
+        cohort: the scans to draw slices from, or their folder.
+        out: the labels' folder. If labelling was started there, it carries on.
+        sets: the number of slices to draw.
+        ruler: a ruler's folder. Raters then match one version of each slice to one of its levels.
+        seed: decides the slices, their noise and the raters' orders.
+        force: whether to write into a folder that holds other files.
+        host, port, ready: as for `serve_rating`.
+
+    Example:
+        >>> label_quality("cohorts/knee", "labels/knee", sets=50)  # doctest: +SKIP
+        http://127.0.0.1:8765/
     """
     folder = Path(out)
     prepare_labels(cohort, folder, sets=sets, ruler=ruler, seed=seed, force=force)
-    collect_labels(folder)  # another computer's answers may have been copied in
+    collect_labels(folder)  # Another computer's answers may have been copied in.
     serve_rating(folder, host=host, port=port, ready=ready, saved=lambda _: collect_labels(folder))
 
 
@@ -62,103 +81,115 @@ def prepare_labels(
     seed: int,
     force: bool,
 ) -> None:
-    """Draw the cases and their pictures, unless the folder holds them."""
-    scans = cohort if isinstance(cohort, Cohort) else Cohort(cohort)
-    scale = None if ruler is None else Ruler.read(Path(ruler))
-    if (folder / Booklet.FILE).exists():
-        begun, known = (
-            QualityLabels.read(folder),
-            {member.scan.fingerprint for member in scans.members},
-        )
-        shown = Ruler.read(folder / RULER).noise if begun.of == "levels" else None
-        if shown != (scale and scale.noise) or any(case.scan not in known for case in begun.cases):
-            raise InputError(f"{folder} was begun with another cohort or ruler. Give a new folder.")
+    """Draw the cases and write their pictures, unless the folder holds them already."""
+    cohort = cohort if isinstance(cohort, Cohort) else Cohort(cohort)
+    ruler_noise = None if ruler is None else Ruler.read(Path(ruler)).noise
+    if (folder / Questionnaire.FILE).exists():
+        _check_resumable(folder, cohort, ruler_noise)
         return
     QualityLabels.refuse_foreign(folder)
-    place = folder / RULER
-    is_resumed = (folder / f".scantrial-{Booklet.KIND}").exists()
-    if ruler is not None and place.exists() and not is_resumed and not place.samefile(ruler):
-        raise InputError(f"{place} would be replaced by a copy of the ruler. Give another folder.")
-    cases, items = draw_sets(scans, sets, seed), []
-    with owning(folder, Booklet.KIND, force):
-        question, captions, levels = (
-            _least_acceptable("version", 1, VERSIONS),
-            _numbers(1, VERSIONS),
-            [],
-        )
-        question.choices.append(_choice(NONE_ACCEPTABLE, "None"))
-        if scale and ruler is not None:
-            write_slice(folder / RULER, read_slice(Path(ruler)))
-            scale.write(folder / RULER)
-            levels = _pictures(folder, scale.images(Path(ruler)))
-            text = "Which level of the ruler is as noisy as the first picture?"
-            question = Question(
-                name=_QUESTION, text=text, choices=list(map(_choice, range(LEVELS)))
+    if ruler is not None:
+        _refuse_replacing_ruler(folder, Path(ruler))
+    cases = draw_sets(cohort, sets, seed)
+
+    with owning(folder, Questionnaire.KIND, force):
+        if ruler is None:
+            question = _ask_noisiest_acceptable("version", range(1, VERSIONS + 1))
+            captions, ruler_pictures = [choice.key for choice in question.choices], []
+            question.choices.append(
+                Choice(key=str(NONE_ACCEPTABLE), value=NONE_ACCEPTABLE, label="None")
             )
-            captions = ["Match this", *_numbers(0, LEVELS - 1)]
-            for case in cases:
+        else:
+            text = "Which level of the ruler is as noisy as the first picture?"
+            question = _ask_number(text, range(LEVELS))
+            captions = ["Match this", *_LEVEL_CAPTIONS]
+            ruler_pictures = _copy_ruler(Path(ruler), folder)
+            for case in cases:  # Each shows just one of its versions, at random.
                 case.noise = [case.noise[case.seed % VERSIONS]]
-        for case, images in zip(cases, render_versions(cases, scans), strict=True):
+        items = []
+        for case, images in zip(cases, render_versions(cases, cohort), strict=True):
             case.item = new_token()
-            items.append(Item(id=case.item, pictures=_pictures(folder, images) + levels))
-        QualityLabels(of="levels" if scale else "sets", cases=cases).write(folder)
-        booklet = Booklet(
+            pictures = _write_pictures(folder, images) + ruler_pictures
+            items.append(Item(id=case.item, pictures=pictures))
+        QualityLabels(of="sets" if ruler is None else "levels", cases=cases).write(folder)
+        Questionnaire(
             title="Image quality", seed=seed, questions=[question], items=items, captions=captions
-        )
-        booklet.write(folder)
+        ).write(folder)
 
 
-def collect_labels(folder: Path) -> QualityLabels:
+def collect_labels(folder: Path) -> None:
     """Bring the labels' file up to date with the raters' answers."""
-    labels, sheets = QualityLabels.read(folder), AnswerStore(folder).sheets()
+    labels, sheets = QualityLabels.read(folder), AnswerStore(folder).read_sheets()
     for case in labels.cases:
-        given = ((sheet.rater, sheet.answers.get(case.item)) for sheet in sheets)
-        case.labels = {rater: own[_QUESTION].value for rater, own in given if own}
+        case.labels = {
+            sheet.rater: values[_QUESTION_NAME]
+            for sheet in sheets
+            if (values := sheet.values_of(case.item))
+        }
     labels.write(folder)
-    return labels
 
 
 def pick_pass_level(
     ruler: PathLike,
     *,
     host: str = LOOPBACK,
-    port: int = 8765,
+    port: int = DEFAULT_PORT,
     ready: Callable[[str], object] = print,
 ) -> None:
     """Serve a page that shows a ruler, until interrupted. The last answer is its pass level."""
     folder = Path(ruler)
-    scale = Ruler.read(folder)
-    images = scale.images(folder)
+    images = Ruler.read(folder).images(folder)
     with TemporaryDirectory() as scratch:
-        item = Item(id=new_token(), pictures=_pictures(Path(scratch), images))
-        Booklet(
+        Questionnaire(
             title="Pass mark",
             seed=0,
-            questions=[_least_acceptable("level", 1, LEVELS - 1)],
-            items=[item],
-            captions=_numbers(0, LEVELS - 1),
+            questions=[_ask_noisiest_acceptable("level", range(1, LEVELS))],
+            items=[Item(id=new_token(), pictures=_write_pictures(Path(scratch), images))],
+            captions=_LEVEL_CAPTIONS,
         ).write(Path(scratch))
         serve_rating(
             scratch, host=host, port=port, ready=ready, saved=partial(set_pass_level, folder)
         )
 
 
-def _least_acceptable(noun: str, first: int, last: int) -> Question:
-    text = f"Which is the noisiest {noun} that is still good enough to read?"
-    return Question(name=_QUESTION, text=text, choices=list(map(_choice, range(first, last + 1))))
+def _check_resumable(folder: Path, cohort: Cohort, ruler_noise: list[float] | None) -> None:
+    labels = QualityLabels.read(folder)
+    stored_noise = Ruler.read(folder / RULER).noise if labels.of == "levels" else None
+    fingerprints = {member.scan.fingerprint for member in cohort.members}
+    if stored_noise != ruler_noise or any(case.scan not in fingerprints for case in labels.cases):
+        raise InputError(f"{folder} holds labels of another cohort or ruler. Give a new folder.")
 
 
-def _choice(value: int, label: str = "") -> Choice:
-    return Choice(key=str(value), value=value, label=label)
+def _refuse_replacing_ruler(folder: Path, ruler: Path) -> None:
+    """Stop if the ruler's copy would replace anything but the copy of an interrupted attempt."""
+    copy = folder / RULER
+    was_interrupted = (folder / f".scantrial-{Questionnaire.KIND}").exists()
+    if copy.exists() and not was_interrupted and not copy.samefile(ruler):
+        raise InputError(f"{copy} would be replaced by a copy of the ruler. Give another folder.")
 
 
-def _numbers(first: int, last: int) -> list[str]:
-    return [str(number) for number in range(first, last + 1)]
+def _copy_ruler(source: Path, folder: Path) -> list[str]:
+    """Copy a ruler into the labels' folder, and return the tokens of its levels' pictures."""
+    ruler = Ruler.read(source)
+    write_slice(folder / RULER, read_slice(source))
+    ruler.write(folder / RULER)
+    return _write_pictures(folder, ruler.images(source))
 
 
-def _pictures(folder: Path, images: Tensor) -> list[str]:
-    """All under the cleanest one's window. Pixels are repeated, as smoothing would hide noise."""
+def _ask_noisiest_acceptable(noun: str, values: range) -> Question:
+    return _ask_number(f"Which is the noisiest {noun} that is still good enough to read?", values)
+
+
+def _ask_number(text: str, values: range) -> Question:
+    choices = [Choice(key=str(value), value=value, label="") for value in values]
+    return Question(name=_QUESTION_NAME, text=text, choices=choices)
+
+
+def _write_pictures(folder: Path, images: Tensor) -> list[str]:
+    """Write (versions, rows, columns) under the window of the last, which is the cleanest."""
     white = float(np.percentile(images[-1], 99.5)) or 1
-    grey = (255 * (images / white).clamp(0, 1)).round().byte().numpy()
-    zoom = -(-_LEAST_PIXELS // max(grey.shape[1:]))
-    return [write_picture(folder, own.repeat(zoom, 0).repeat(zoom, 1)) for own in grey]
+    pictures = (255 * (images / white).clamp(0, 1)).round().byte().numpy()
+    zoom = math.ceil(_MIN_PICTURE_PIXELS / max(pictures.shape[1:]))
+    # Pixels are repeated, because interpolation would hide the noise.
+    enlarged = pictures.repeat(zoom, axis=1).repeat(zoom, axis=2)
+    return [write_picture(folder, picture) for picture in enlarged]

@@ -1,4 +1,4 @@
-"""The rating page's server. It reads the booklet, the pictures and the answers, and no key."""
+"""The rating page's server. It never reads the key that unblinds the pictures."""
 
 import logging
 import socket
@@ -17,41 +17,45 @@ from pydantic import BaseModel, StrictInt, StringConstraints
 from scantrial.base.errors import InputError
 from scantrial.base.files import PathLike, owning
 from scantrial.rating.answers import AnswerStore, rater_id
-from scantrial.rating.booklet import Booklet, Question, picture_path
+from scantrial.rating.questionnaire import Question, Questionnaire, picture_path
 
 LOOPBACK = "127.0.0.1"
-Saved = Callable[[int], object]
+DEFAULT_PORT = 8765
 _HEADERS = {
     "Cache-Control": "no-store",
     "Content-Security-Policy": (
         "default-src 'none'; img-src 'self' data:; connect-src 'self'; style-src 'unsafe-inline'; "
         "script-src 'unsafe-inline'; form-action 'none'; frame-ancestors 'none'"
     ),
-    "Cross-Origin-Resource-Policy": "same-origin",  # another site's <img> sends no Origin
+    "Cross-Origin-Resource-Policy": "same-origin",  # Another site's <img> sends no Origin.
     "X-Content-Type-Options": "nosniff",
 }
 
 
-class Rater(BaseModel):
+class RaterRequest(BaseModel):
+    """A request from the page. The name holds no control characters."""
+
     rater: Annotated[
         str, StringConstraints(strip_whitespace=True, max_length=80, pattern=r"^\P{Cc}+$")
     ]
 
 
-class Reply(Rater):
+class AnswerRequest(RaterRequest):
     item: str
     question: str
     value: StrictInt
 
 
 class ShownItem(BaseModel):
+    """An item without its group, and the rater's answers to it so far."""
+
     id: str
     pictures: list[str]
     answers: dict[str, int]
 
 
 class Sitting(BaseModel):
-    """All that the page is told."""
+    """All that the page is told when a rater starts or resumes."""
 
     title: str
     rater: str
@@ -60,23 +64,27 @@ class Sitting(BaseModel):
     captions: list[str]
 
 
-def rating_app(folder: Path, host: str = LOOPBACK, saved: Saved | None = None) -> FastAPI:
-    """The web application for a folder's booklet, which answers only under the name `host`."""
+def create_rating_app(
+    folder: Path, host: str = LOOPBACK, saved: Callable[[int], object] | None = None
+) -> FastAPI:
+    """Return the application for a folder's questionnaire. It answers only to the name `host`."""
     store = AnswerStore(folder)
-    booklet = store.booklet
-    pictures = {t: picture_path(folder, t) for item in booklet.items for t in item.pictures}
-    # Damage should stop the organiser now, not a rater halfway through.
-    store.sheets()
-    if missing := next((path for path in pictures.values() if not path.is_file()), None):
-        raise InputError(f"{missing} is missing. Copy the whole folder again.")
+    questionnaire = store.questionnaire
+    tokens = [token for item in questionnaire.items for token in item.pictures]
+    pictures = {token: picture_path(folder, token) for token in tokens}
+    # Damage should stop the organiser now, and not a rater halfway through.
+    store.read_sheets()
+    for path in pictures.values():
+        if not path.is_file():
+            raise InputError(f"{path} is missing. Copy the whole folder again.")
     page = (resources.files("scantrial.rating") / "templates" / "rate.html").read_text("utf-8")
 
-    app, one_at_a_time = FastAPI(openapi_url=None), threading.Lock()
+    app, answer_lock = FastAPI(openapi_url=None), threading.Lock()
     _refuse_other_sites(app, host)
 
     @app.exception_handler(InputError)
     @app.exception_handler(OSError)
-    def storage_failed(request: Request, error: Exception) -> Response:
+    def report_storage_error(request: Request, error: Exception) -> Response:
         logging.getLogger(__name__).error("Error: %s", error)
         # The cause names files, so it goes to the organiser's terminal only.
         return JSONResponse(
@@ -84,53 +92,59 @@ def rating_app(folder: Path, host: str = LOOPBACK, saved: Saved | None = None) -
         )
 
     @app.get("/")
-    def index() -> Response:
+    def get_page() -> Response:
         return HTMLResponse(page)
 
     @app.get("/pictures/{token}")
-    def picture(token: str) -> Response:
+    def get_picture(token: str) -> Response:
         if token not in pictures:
             raise HTTPException(404, "There is no such picture. Reload the page.")
-        # Not a FileResponse, whose date and ETag would say when the file was made.
+        # A FileResponse's date and ETag would reveal when the file was written.
         return Response(pictures[token].read_bytes(), media_type="image/png")
 
     @app.post("/sitting")
-    def sitting(who: Rater) -> Sitting:
-        sheet, items = store.sheet(who.rater), []
-        for item in booklet.order(rater_id(who.rater)):
-            given = {name: answer.value for name, answer in sheet.answers.get(item.id, {}).items()}
-            items.append(ShownItem(id=item.id, pictures=item.pictures, answers=given))
+    def start_sitting(request: RaterRequest) -> Sitting:
+        sheet = store.read_sheet(request.rater)
+        items = [
+            ShownItem(id=item.id, pictures=item.pictures, answers=sheet.values_of(item.id))
+            for item in questionnaire.order(rater_id(request.rater))
+        ]
         return Sitting(
-            title=booklet.title,
+            title=questionnaire.title,
             rater=sheet.rater,
-            questions=booklet.questions,
+            questions=questionnaire.questions,
             items=items,
-            captions=booklet.captions,
+            captions=questionnaire.captions,
         )
 
     @app.post("/answer", status_code=204)
-    def answer(reply: Reply) -> None:
-        if not store.offers(reply.item, reply.question, reply.value):
+    def record_answer(answer: AnswerRequest) -> None:
+        if not store.is_valid(answer.item, answer.question, answer.value):
             raise HTTPException(409, "That answer does not belong to this study. Reload the page.")
-        with one_at_a_time:
-            store.record(reply.rater, reply.item, reply.question, reply.value)
+        with answer_lock:
+            store.record(answer.rater, answer.item, answer.question, answer.value)
             if saved:
-                saved(reply.value)
+                saved(answer.value)
 
     return app
 
 
 def _refuse_other_sites(app: FastAPI, host: str) -> None:
-    """A site that points its own name here shows in Host; one that posts here, in Origin."""
-    local = [LOOPBACK, "localhost"]
-    app.add_middleware(TrustedHostMiddleware, allowed_hosts=local if host in local else [host])
+    """Stop other web sites from reading or posting through the user's browser.
+
+    A site that points its name at this computer shows in the Host header, and one that posts here
+    shows in the Origin header.
+    """
+    local_names = [LOOPBACK, "localhost"]
+    allowed_hosts = local_names if host in local_names else [host]
+    app.add_middleware(TrustedHostMiddleware, allowed_hosts=allowed_hosts)
 
     @app.middleware("http")
-    async def same_origin(
-        request: Request, proceed: Callable[[Request], Awaitable[Response]]
+    async def check_origin(
+        request: Request, call_next: Callable[[Request], Awaitable[Response]]
     ) -> Response:
         if request.headers.get("origin") in (None, f"http://{request.headers.get('host')}"):
-            response = await proceed(request)
+            response = await call_next(request)
         else:
             response = JSONResponse({"detail": "Other sites may not use this page."}, 403)
         response.headers.update(_HEADERS)
@@ -141,28 +155,33 @@ def serve_rating(
     folder: PathLike,
     *,
     host: str = LOOPBACK,
-    port: int = 8765,
+    port: int = DEFAULT_PORT,
     ready: Callable[[str], object] = print,
-    saved: Saved | None = None,
+    saved: Callable[[int], object] | None = None,
 ) -> None:
     """Serve a folder's rating page until interrupted.
 
     Args:
-        host: the name or IPv4 address that raters will type. There is no login, so any but
-            loopback shows the pictures to everyone who can reach it.
-        port: 0 takes any free one.
-        ready: called with the page's address, once that can be opened.
-        saved: called with each answer's value, once that is stored.
+        folder: a folder from `prepare_rating`.
+        host: the name or IPv4 address that raters will type. There is no login, so any address
+            but loopback shows the pictures to everyone who can reach it.
+        port: the port to listen on. 0 takes any free one.
+        ready: is called with the page's address, once that can be opened.
+        saved: is called with each answer's value, once that is stored.
+
+    Example:
+        >>> serve_rating("ratings/mine")  # doctest: +SKIP
+        http://127.0.0.1:8765/
     """
     path, host = Path(folder), host.strip().lower()
-    app = rating_app(path, host, saved)
-    with owning(path, Booklet.KIND, force=True), _listening(host, port) as listener:
+    app = create_rating_app(path, host, saved)
+    with owning(path, Questionnaire.KIND, force=True), _open_listener(host, port) as listener:
         ready(f"http://{host}:{listener.getsockname()[1]}/")
         config = uvicorn.Config(app, log_level="warning", access_log=False, ws="none")
         uvicorn.Server(config).run([listener])
 
 
-def _listening(host: str, port: int) -> socket.socket:
+def _open_listener(host: str, port: int) -> socket.socket:
     try:
         address = socket.gethostbyname(host)
         if address == "0.0.0.0":
@@ -174,5 +193,5 @@ def _listening(host: str, port: int) -> socket.socket:
     except (OSError, OverflowError, UnicodeError) as error:
         raise InputError(
             f"Cannot serve on {host}, port {port} ({error}). "
-            "Choose another --port, or a --host that is this computer's own."
+            "Choose another --port, or a --host that names this computer."
         ) from None

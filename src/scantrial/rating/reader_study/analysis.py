@@ -1,4 +1,4 @@
-"""Unblinding a reader study's answers, and writing what they show."""
+"""Unblinds a reader study's answers, and writes what they show."""
 
 from pathlib import Path
 from typing import ClassVar
@@ -8,11 +8,17 @@ import pandas as pd
 from scantrial.base.errors import InputError
 from scantrial.base.files import Document, PathLike, digest, refuse_replacing_foreign, write_text
 from scantrial.base.tables import write_table
-from scantrial.rating.answers import AnswerStore, Sheet
-from scantrial.rating.booklet import Booklet
-from scantrial.rating.reader_study import statistics
-from scantrial.rating.reader_study.key import LESION, Key
-from scantrial.rating.reader_study.statistics import ALPHA, PairedTest, Summary
+from scantrial.rating.answers import AnswerSheet, AnswerStore
+from scantrial.rating.questionnaire import Questionnaire
+from scantrial.rating.reader_study.key import LESION, UnblindingKey
+from scantrial.rating.reader_study.statistics import (
+    ALPHA,
+    AnswerSummary,
+    PairedTest,
+    compare_arms,
+    min_patients,
+    summarise_answers,
+)
 from scantrial.report.page import render
 
 REPORT, ANSWERS = "report.html", "answers.csv"
@@ -22,7 +28,7 @@ class Analysis(Document):
     """A reader study's results.
 
     Attributes:
-        finished: whether everyone who has begun has answered everything.
+        finished: whether everyone who has started has answered everything.
         raters: by name, how many of the `pictures` they have answered in full.
         arms: summaries by arm, and then by question.
         fingerprint: changes if any answer does.
@@ -36,107 +42,134 @@ class Analysis(Document):
     patients: int
     pictures: int
     raters: dict[str, int]
-    arms: dict[str, dict[str, Summary]]
+    arms: dict[str, dict[str, AnswerSummary]]
     tests: list[PairedTest]
     notes: list[str]
     fingerprint: str
 
 
+_OUTPUT_FILES = (REPORT, ANSWERS, Analysis.FILE)
+
+
 def analyse_rating(folder: PathLike, *, force: bool = False) -> Analysis:
     """Analyse the answers so far, into the folder's report.html, answers.csv and analysis.json.
 
-    The study may be served meanwhile. Replacing an analysis of other answers needs `force`.
+    Args:
+        folder: a folder from `prepare_rating`. It may be served meanwhile.
+        force: whether to replace an analysis of earlier answers.
+
+    Example:
+        >>> analyse_rating("ratings/mine").arms["3 T"]["quality"].mean  # doctest: +SKIP
+        1.8
     """
     path = Path(folder)
-    store, key = AnswerStore(path), Key.read(path)
-    booklet, sheets = store.booklet, store.sheets()
-    if set(key.origins) != {item.id for item in booklet.items}:
-        raise InputError(f"{path / Key.FILE} is another study's. Put this study's key back.")
+    store, key = AnswerStore(path), UnblindingKey.read(path)
+    questionnaire, sheets = store.questionnaire, store.read_sheets()
+    if set(key.origins) != {item.id for item in questionnaire.items}:
+        raise InputError(
+            f"{path / UnblindingKey.FILE} is another study's. Put this study's key back."
+        )
     if not any(sheet.answers for sheet in sheets):
         raise InputError(f"{path} has no answers yet. Collect some with: scantrial rate serve")
-    answers = _unblinded(booklet, key, sheets)
-    analysis = _analysis(booklet, key, sheets, answers)
+    answers = _unblind(questionnaire, key, sheets)
+    analysis = _analyse(questionnaire, key, sheets, answers)
     if force or not _is_written(analysis, path):
-        refuse_replacing_foreign(path / ANSWERS, "rater,patient,arm,level,slice,")
-        refuse_replacing_foreign(path / REPORT, f"<title>{booklet.title}</title>")
-        Analysis.refuse_foreign(path)
-        for name in (REPORT, ANSWERS, Analysis.FILE):
-            if (path / name).exists() and not force:
-                raise InputError(
-                    f"{path / name} is from an earlier analysis. Pass --force to replace it."
-                )
+        _refuse_replacing(path, questionnaire.title, force)
+        page = render(
+            "reader-study.html",
+            analysis=analysis,
+            booklet=questionnaire,
+            key=key,
+            alpha=ALPHA,
+            lesion=LESION,
+        )
         write_table(path / ANSWERS, answers)
-        write_text(path / REPORT, _page(analysis, booklet, key))
+        write_text(path / REPORT, page)
         analysis.write(path)
     return analysis
 
 
 def _is_written(analysis: Analysis, folder: Path) -> bool:
-    whole = all((folder / name).is_file() for name in (REPORT, ANSWERS, Analysis.FILE))
-    return whole and Analysis.read(folder) == analysis
+    has_all_files = all((folder / name).is_file() for name in _OUTPUT_FILES)
+    return has_all_files and Analysis.read(folder) == analysis
 
 
-def _unblinded(booklet: Booklet, key: Key, sheets: list[Sheet]) -> pd.DataFrame:
-    """A row for each rater and each picture that they have begun."""
-    names = [question.name for question in booklet.questions]
-    rows = [
-        {"rater": sheet.rater, **key.origins[item].model_dump()}
-        | {name: given[name].value if name in given else None for name in names}
-        | {"time": max(answer.time for answer in given.values()).isoformat()}
-        for sheet in sheets
-        for item, given in sheet.answers.items()
-        if given
-    ]
-    table = pd.DataFrame(rows).astype(dict.fromkeys(names, "Int64"))
+def _refuse_replacing(folder: Path, title: str, force: bool) -> None:
+    refuse_replacing_foreign(folder / ANSWERS, "rater,patient,arm,level,slice,")
+    refuse_replacing_foreign(folder / REPORT, f"<title>{title}</title>")
+    Analysis.refuse_foreign(folder)
+    for name in _OUTPUT_FILES:
+        if (folder / name).exists() and not force:
+            raise InputError(
+                f"{folder / name} is from an earlier analysis. Pass --force to replace it."
+            )
+
+
+def _unblind(
+    questionnaire: Questionnaire, key: UnblindingKey, sheets: list[AnswerSheet]
+) -> pd.DataFrame:
+    """Return a row for each rater and each picture that they have started to rate."""
+    questions = [question.name for question in questionnaire.questions]
+    rows = []
+    for sheet in sheets:
+        for item, answers in sheet.answers.items():
+            if not answers:
+                continue
+            values = dict.fromkeys(questions) | sheet.values_of(item)
+            time = max(answer.time for answer in answers.values()).isoformat()
+            origin = key.origins[item].model_dump()
+            rows.append({"rater": sheet.rater, **origin, **values, "time": time})
+    table = pd.DataFrame(rows).astype(dict.fromkeys(questions, "Int64"))
     return table.sort_values(["rater", "patient", "level", "arm"], ignore_index=True)
 
 
-def _analysis(booklet: Booklet, key: Key, sheets: list[Sheet], answers: pd.DataFrame) -> Analysis:
-    questions, pictures = booklet.questions, len(booklet.items)
-    raters = {
-        sheet.rater: sum(len(given) == len(questions) for given in sheet.answers.values())
+def _analyse(
+    questionnaire: Questionnaire,
+    key: UnblindingKey,
+    sheets: list[AnswerSheet],
+    answers: pd.DataFrame,
+) -> Analysis:
+    questions, picture_count = questionnaire.questions, len(questionnaire.items)
+    rated_counts = {
+        sheet.rater: sum(len(item) == len(questions) for item in sheet.answers.values())
         for sheet in sheets
     }
-    done = sum(count == pictures for count in raters.values())
-    who = f"{len(raters)} rater{'s' * (len(raters) > 1)}"
-    status = f"Finished: {who} rated all {pictures} pictures."
-    if done < len(raters):
+    is_finished = all(count == picture_count for count in rated_counts.values())
+    raters = "1 rater" if len(sheets) == 1 else f"{len(sheets)} raters"
+    if is_finished:
+        status = f"Finished: {raters} rated all {picture_count} pictures."
+    else:
         status = (
-            f"Not finished: {sum(raters.values())} of {pictures * len(raters)} ratings are in, "
-            f"from {who}. These results are provisional."
+            f"Not finished: {sum(rated_counts.values())} of {picture_count * len(sheets)} ratings "
+            f"are in, from {raters}. These results are provisional."
         )
-    tests = statistics.paired_tests(answers, key.arms, questions)
+    summaries = {
+        arm: {question.name: summarise_answers(answers, arm, question) for question in questions}
+        for arm in key.arms
+    }
+    tests = compare_arms(answers, key.arms, questions)
     return Analysis(
-        finished=done == len(raters),
+        finished=is_finished,
         status=status,
         patients=len({origin.patient for origin in key.origins.values()}),
-        pictures=pictures,
-        raters=raters,
-        arms={a: {q.name: statistics.summary(answers, a, q) for q in questions} for a in key.arms},
+        pictures=picture_count,
+        raters=rated_counts,
+        arms=summaries,
         tests=tests,
-        notes=_too_few(tests) + key.notes,
+        notes=_sample_size_notes(tests) + key.notes,
         fingerprint=digest(answers.to_csv()),
     )
 
 
-def _too_few(tests: list[PairedTest]) -> list[str]:
-    patients = [test.patients for test in tests if test.patients]
-    if not patients:
+def _sample_size_notes(tests: list[PairedTest]) -> list[str]:
+    patient_counts = [test.patients for test in tests if test.patients]
+    if not patient_counts:
         return ["No rater has rated the same slice in two arms, so nothing is tested."]
-    if max(patients) >= (needed := statistics.patients_needed(len(patients))):
+    test_count = len(patient_counts)
+    if max(patient_counts) >= min_patients(test_count):
         return []
     return [
-        f"Too few patients for any test to show a difference, however large: {len(patients)} "
-        f"corrected tests need at least {needed}, and these have {max(patients)}."
+        f"Too few patients for any test to show a difference, however large: {test_count} "
+        f"corrected tests need at least {min_patients(test_count)}, and these have "
+        f"{max(patient_counts)}."
     ]
-
-
-def _page(analysis: Analysis, booklet: Booklet, key: Key) -> str:
-    return render(
-        "reader-study.html",
-        analysis=analysis,
-        booklet=booklet,
-        key=key,
-        alpha=ALPHA,
-        lesion=LESION,
-    )

@@ -1,4 +1,4 @@
-"""Where a reader study's volumes come from: a table of files, or the arms of a run."""
+"""Lists a reader study's volumes, from a table of files or from the arms of a run."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from scantrial.data.formats import read_scan
 from scantrial.data.formats.options import ReadOptions
 from scantrial.data.identity import was_seen
 from scantrial.models.model import Model
-from scantrial.rating.reader_study.slices import Volume
+from scantrial.rating.reader_study.slices import ArmVolume
 from scantrial.recon.base import NetworkMethod
 from scantrial.trial.run import Run
 
@@ -20,60 +20,61 @@ _COLUMNS = {"patient": PATIENT, "arm": ("arm",), "image": ("image", "file", "pat
 
 
 @dataclass(frozen=True)
-class Source:
+class VolumeSource:
     """One patient in one arm. Only those that are shown are ever loaded."""
 
     patient: str
     arm: str
-    load: Callable[[], Volume]
+    load: Callable[[], ArmVolume]
 
 
-def table_sources(path: Path, options: ReadOptions) -> list[Source]:
-    """One for each row. Every mistake that needs no scan to be opened is raised here."""
+def list_table_sources(path: Path, options: ReadOptions) -> list[VolumeSource]:
+    """Return one for each row. The table is checked now, and no scan is opened."""
     table = read_table(path, _COLUMNS)
     for column in _COLUMNS:
         table.refuse(column, table.unknown(column), f"Give each row its {column}.")
     patients, arms = table.names("patient"), table.names("arm")
-    twice = table.cells.assign(patient=patients, arm=arms).duplicated(["patient", "arm"])
-    table.refuse("arm", twice, "An earlier row has this patient in this arm. Keep one of them.")
+    is_repeat = table.cells.assign(patient=patients, arm=arms).duplicated(["patient", "arm"])
+    table.refuse("arm", is_repeat, "An earlier row has this patient in this arm. Keep one of them.")
     return [
-        Source(patient, arm, partial(_file_volume, file, options))
+        VolumeSource(patient, arm, partial(_read_volume, file, options))
         for patient, arm, file in zip(patients, arms, table.paths("image"), strict=True)
     ]
 
 
-def _file_volume(file: Path, options: ReadOptions) -> Volume:
+def _read_volume(file: Path, options: ReadOptions) -> ArmVolume:
     scan = read_scan(file, **options)
-    several = scan.kspace.shape[1:3] != (1, 1)
-    notes = ["Where a file has several contrasts or frames, the first is shown."] if several else []
-    return Volume.of(str(file), scan.image()[:, 0, 0], scan, notes)
+    notes = []
+    if scan.kspace.shape[1:3] != (1, 1):
+        notes.append("Where a file has several contrasts or frames, the first is shown.")
+    return ArmVolume.on_grid_of(str(file), scan.image()[:, 0, 0], scan, notes)
 
 
-def run_sources(run: Run, cohort: Cohort, arms: Sequence[str]) -> list[Source]:
-    """Each patient's first scan, as each of `arms` (or else every arm) would have made it."""
-    known = {folded(arm): arm for arm in run.results.arms}
+def list_run_sources(run: Run, cohort: Cohort, arms: Sequence[str]) -> list[VolumeSource]:
+    """Return each patient's first scan as each of `arms`, or else every arm, would image it."""
+    run_arms = {folded(arm): arm for arm in run.results.arms}
     for arm in arms:
-        if folded(arm) not in known:
-            raise InputError(f"{run.folder} has no arm '{arm}'. {suggest(arm, known.values())}")
-    chosen = [known[folded(arm)] for arm in arms] or known.values()
-    models = {arm: run.model(arm) for arm in chosen}
+        if folded(arm) not in run_arms:
+            raise InputError(f"{run.folder} has no arm '{arm}'. {suggest(arm, run_arms.values())}")
+    arm_names = [run_arms[folded(arm)] for arm in arms] or run_arms.values()
+    models = {arm: run.model(arm) for arm in arm_names}
     return [
-        Source(member.patient, arm, partial(_model_volume, model, cohort, index))
+        VolumeSource(member.patient, arm, partial(_simulate_volume, model, cohort, index))
         for index, member in enumerate(cohort.members)
         if member.visit == 0
         for arm, model in models.items()
     ]
 
 
-def _model_volume(model: Model, cohort: Cohort, index: int) -> Volume:
+def _simulate_volume(model: Model, cohort: Cohort, index: int) -> ArmVolume:
     scan, arm, notes = cohort.scan(index), model.card.arm, []
     member = cohort.members[index]
-    learned = isinstance(model.card.reconstruction, NetworkMethod)
-    if learned and was_seen(member, model.card.seen):
+    is_learned = isinstance(model.card.reconstruction, NetworkMethod)
+    if is_learned and was_seen(member, model.card.seen):
         notes.append(
             f"The reconstruction of '{arm}' was fitted on patients who are shown, which flatters "
             "it. Give a cohort that the run has not seen."
         )
     name = f"{cohort.folder}, patient {member.patient}, arm {arm}"
     with about(name):
-        return Volume.of(name, model.image(scan), scan, notes)
+        return ArmVolume.on_grid_of(name, model.image(scan), scan, notes)

@@ -9,13 +9,13 @@ from pydantic import BaseModel
 from scipy import stats
 from statsmodels.stats.multitest import multipletests
 
-from scantrial.rating.booklet import Question
+from scantrial.rating.questionnaire import Question
 
 ALPHA = 0.05  # two-sided, over all the tests of a study
 
 
-class Summary(BaseModel):
-    """One arm's answers to one question. For yes and no, `mean` is the share of yes."""
+class AnswerSummary(BaseModel):
+    """One arm's answers to one question. For yes and no, `mean` is the fraction of yes."""
 
     answers: int
     mean: float | None
@@ -24,7 +24,13 @@ class Summary(BaseModel):
 
 
 class PairedTest(BaseModel):
-    """`difference` is `arm` minus `against`: the mean over patients of their own means."""
+    """One question's comparison of two arms.
+
+    Attributes:
+        patients: how many have a slice that one rater has rated in both arms.
+        difference: `arm` minus `against`, averaged within each patient and then over patients.
+        p_adjusted: the p-value after Holm's correction for all the tests of the study.
+    """
 
     question: str
     arm: str
@@ -36,10 +42,10 @@ class PairedTest(BaseModel):
     differs: bool = False
 
 
-def summary(answers: pd.DataFrame, arm: str, question: Question) -> Summary:
-    """Over all raters and slices."""
+def summarise_answers(answers: pd.DataFrame, arm: str, question: Question) -> AnswerSummary:
+    """Summarise an arm's answers to a question, over all raters and slices."""
     values = answers.loc[answers["arm"] == arm, question.name].dropna().to_numpy(float)
-    return Summary(
+    return AnswerSummary(
         answers=len(values),
         mean=values.mean() if len(values) else None,
         sd=values.std(ddof=1) if len(values) > 1 else None,
@@ -47,35 +53,38 @@ def summary(answers: pd.DataFrame, arm: str, question: Question) -> Summary:
     )
 
 
-def paired_tests(
+def compare_arms(
     answers: pd.DataFrame, arms: Sequence[str], questions: Sequence[Question]
 ) -> list[PairedTest]:
-    """Wilcoxon's signed-rank test for each question and pair of arms, with Holm's correction."""
+    """Test each question and pair of arms by Wilcoxon's signed ranks, with Holm's correction."""
     tests = []
     for question in questions:
-        wide = answers.pivot(
+        by_arm = answers.pivot(
             index=["patient", "level", "rater"], columns="arm", values=question.name
         )
-        wide = wide.reindex(columns=arms).astype(float)
+        by_arm = by_arm.reindex(columns=arms).astype(float)
         for against, arm in combinations(arms, 2):
             # Pair first: in a half-done study, arms differ in who has rated which of their slices.
-            paired = (wide[arm] - wide[against]).dropna()
+            paired = (by_arm[arm] - by_arm[against]).dropna()
             differences = paired.groupby("patient").mean().to_numpy()
             test = PairedTest(
                 question=question.name, arm=arm, against=against, patients=len(differences)
             )
             if len(differences):
-                moved = differences[differences != 0]
+                nonzero = differences[differences != 0]
                 test.difference = float(np.mean(differences))
-                test.p_value = float(stats.wilcoxon(moved).pvalue) if len(moved) > 1 else 1.0
+                test.p_value = float(stats.wilcoxon(nonzero).pvalue) if len(nonzero) > 1 else 1.0
             tests.append(test)
-    if made := [test for test in tests if test.p_value is not None]:
-        adjusted = multipletests([test.p_value for test in made], method="holm")[1].tolist()
-        for test, p in zip(made, adjusted, strict=True):
+    if tested := [test for test in tests if test.p_value is not None]:
+        adjusted = multipletests([test.p_value for test in tested], method="holm")[1].tolist()
+        for test, p in zip(tested, adjusted, strict=True):
             test.p_adjusted, test.differs = p, p < ALPHA
     return tests
 
 
-def patients_needed(tests: int) -> int:
-    """The fewest with whom the exact test can pass Holm's first step: p is at least 2 / 2^n."""
-    return int(np.log2(2 * tests / ALPHA)) + 1
+def min_patients(test_count: int) -> int:
+    """Return the fewest patients who can show a difference.
+
+    With n patients the exact p is at least 2 / 2^n, and Holm's first step needs p < ALPHA / tests.
+    """
+    return int(np.log2(2 * test_count / ALPHA)) + 1

@@ -1,7 +1,6 @@
-"""What raters are shown and asked. It holds nothing that they may not know."""
+"""What raters are shown and asked. It holds nothing that could unblind them."""
 
 import secrets
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, ClassVar
 
@@ -16,7 +15,7 @@ Token = Annotated[str, Field(pattern=r"^[0-9a-f]{24}$")]
 
 
 class Choice(BaseModel):
-    """One possible answer, and the key that gives it."""
+    """One possible answer, and the key on the keyboard that gives it."""
 
     key: str = Field(pattern=r"^[0-9a-z]$")
     value: int
@@ -37,7 +36,7 @@ class Item(BaseModel):
     group: int | None = None
 
 
-class Booklet(Document):
+class Questionnaire(Document):
     """Every question is asked of every item. `captions` name an item's pictures, in order."""
 
     KIND: ClassVar[str] = "rating"
@@ -50,22 +49,26 @@ class Booklet(Document):
     captions: list[str] = Field(default_factory=list)
 
     def order(self, rater: str) -> list[Item]:
-        """The items in one rater's own order, which is the same at every sitting."""
-        places = sorted(range(len(self.items)), key=lambda place: digest(self.seed, rater, place))
+        """Shuffle the items for the rater with this ID. The order is the same at every sitting."""
+        shuffled = sorted(range(len(self.items)), key=lambda index: digest(self.seed, rater, index))
         ordered: list[Item] = []
-        for item in (self.items[place] for place in places):
-            gaps = range(len(ordered), -1, -1)
-            apart = (gap for gap in gaps if _is_apart(item, ordered[max(gap - 1, 0) : gap + 1]))
-            ordered.insert(next(apart, len(ordered)), item)
+        for index in shuffled:
+            item = self.items[index]
+            ordered.insert(_find_position(item, ordered), item)
         return ordered
 
 
-def _is_apart(item: Item, neighbours: Sequence[Item]) -> bool:
-    return item.group is None or all(other.group != item.group for other in neighbours)
+def _find_position(item: Item, ordered: list[Item]) -> int:
+    """Return the last position that is not next to the item's group, or else the end."""
+    for position in range(len(ordered), -1, -1):
+        neighbours = ordered[max(position - 1, 0) : position + 1]
+        if item.group is None or all(other.group != item.group for other in neighbours):
+            return position
+    return len(ordered)
 
 
 def new_token() -> str:
-    """An id that no seed or name leads to."""
+    """Return a random ID, which cannot be worked out from a seed or a name."""
     return secrets.token_hex(12)
 
 
@@ -77,6 +80,6 @@ def write_picture(folder: Path, pixels: NDArray[np.uint8]) -> str:
     """Store a grey picture (rows, columns), and return its token."""
     token = new_token()
     with replacing(picture_path(folder, token)) as scratch:
-        # Not compressed, or a file's size would tell a noisy picture from a smooth one.
+        # If it were compressed, a file's size would tell a noisy picture from a smooth one.
         Image.fromarray(pixels).save(scratch, format="png", compress_level=0)
     return token

@@ -1,0 +1,5 @@
+"""`scantrial scanner fit`: a scanner's parameters, from patients scanned at high and low field.
+
+`pairs` reads and registers the scans, `estimation` fits the parameters to their `features`, and
+`validation` compares the result with patients who were left out. `fit` runs these in turn.
+"""

@@ -1,1 +1,0 @@
-"""Fitting a scanner to real pairs of scans, and simulating one on files and cohorts."""

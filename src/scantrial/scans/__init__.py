@@ -1,0 +1,1 @@
+"""The commands that work on scans, outside any trial: `inspect`, `recon` and `simulate`."""

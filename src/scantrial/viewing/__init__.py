@@ -1,1 +1,0 @@
-"""Looking at one file or cohort: what is in it, and its image."""

@@ -5,22 +5,22 @@ from dataclasses import replace
 import numpy as np
 import torch
 from pydantic import TypeAdapter
+from scantrial.learning.examples import Examples
+from scantrial.learning.imaging import train_imaging
+from scantrial.learning.samplers import Sampler
+from scantrial.learning.supervised import train_reader
+from scantrial.learning.variation import Variation
 from torch import nn
 
 import scantrial
 from benchmarks.timing import Result, median_seconds, timed
-from scantrial.protocol.protocol import Acquisition
-from scantrial.protocol.sampling import Gaussian
 from scantrial.device import best_device, seeded
-from scantrial.learning.examples import Examples
-from scantrial.learning.imaging import train_imaging
-from scantrial.training.loop import Training
-from scantrial.learning.samplers import Sampler
-from scantrial.learning.supervised import train_reader
-from scantrial.learning.variation import Variation
-from scantrial.networks.transformer import sinusoidal_encoding
 from scantrial.models.readers import ReaderSettings
 from scantrial.models.readers.base import Shape
+from scantrial.networks.transformer import sinusoidal_encoding
+from scantrial.protocol.protocol import Acquisition
+from scantrial.protocol.sampling import Gaussian
+from scantrial.training.loop import Training
 
 PLAIN = "plain float32 PyTorch"
 MATRIX, FRAMES = 128, 20

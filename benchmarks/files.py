@@ -8,16 +8,16 @@ import sys
 import h5py
 import numpy as np
 import torch
+from scantrial.learning.examples import Examples
 
 import scantrial
 from benchmarks.fastmri_files import fft2, header_xml, ifft2, middle, rss, write_fastmri
 from benchmarks.timing import Result, median_seconds
-from scantrial.protocol import masks
-from scantrial.protocol.protocol import Acquisition
 from scantrial.data.coil_arrays import with_simulated_coils
 from scantrial.data.virtual import virtual_patient
-from scantrial.learning.examples import Examples
 from scantrial.physics.espirit import espirit
+from scantrial.protocol import masks
+from scantrial.protocol.protocol import Acquisition
 
 
 def _noise(rng, *shape):

@@ -20,10 +20,10 @@ import numpy as np
 import torch
 
 from benchmarks.timing import Result, median_seconds, timed
-from scantrial.protocol.trajectories import spokes
 from scantrial.physics.coils import simulated_sensitivities
 from scantrial.physics.encoding import Encoding
 from scantrial.physics.wavelets import to_wavelets
+from scantrial.protocol.trajectories import spokes
 from scantrial.recon import solvers
 from scantrial.recon.krylov import solve
 

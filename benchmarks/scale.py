@@ -23,18 +23,18 @@ import nibabel
 import numpy as np
 import psutil
 import torch
+from scantrial.learning.storing import store_tensors
+from scantrial.trial.reading import SEARCH_COST
+from scantrial.trial.rehearsal import Rehearsal
+from scantrial.trial.scoring import SCORE_COST
 
 import scantrial
 from benchmarks.fastmri_files import fft2, header_xml
 from scantrial.device import threads
 from scantrial.training.loop import weights_of
 from scantrial.training.search import evaluations
-from scantrial.learning.storing import store_tensors
 from scantrial.trial.fit import Fit, fits_of
 from scantrial.trial.plan import make_plan
-from scantrial.trial.reading import SEARCH_COST
-from scantrial.trial.rehearsal import Rehearsal
-from scantrial.trial.scoring import SCORE_COST
 
 SIZE, SLICES, PATIENTS = 320, 40, 1000
 KNEE_SLICES = 41_679

@@ -101,7 +101,7 @@ def _stream(kspace, lines, fov_mm, slice_mm, config, interleaved=False):
     for index, line in sorted(order, key=lambda pair: pair[::-1]) if interleaved else order:
         head["idx"]["slice"], head["idx"][mrd.LINE] = index, line
         head["flags"], head["position"] = 128 * (line == lines[-1]), (0, 0, index * slice_mm)
-        parts.append(mrd.Readout(head.tobytes(), b"", kspace[index, :, :, line].tobytes()))
+        parts.append(mrd.ReadoutMessage(head.tobytes(), b"", kspace[index, :, :, line].tobytes()))
     return b"".join([*map(bytes, parts), mrd.CLOSING])
 
 
@@ -112,7 +112,7 @@ def _session(port, content):
     with socket.create_connection(("127.0.0.1", port)) as link, ThreadPoolExecutor(1) as pool:
         sent = pool.submit(lambda: link.sendall(content) or time.perf_counter())
         with link.makefile("rb", 0) as stream:
-            images = [own for own in mrd.messages(stream) if isinstance(own, mrd.Image)]
+            images = [own for own in mrd.read_messages(stream) if isinstance(own, mrd.Image)]
         return images, time.perf_counter() - sent.result()
 
 

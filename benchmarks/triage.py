@@ -5,22 +5,22 @@ import copy
 import numpy as np
 import torch
 from pydantic import TypeAdapter
+from scantrial.learning.examples import Examples
+from scantrial.learning.samplers import Sampler
+from scantrial.learning.supervised import train_reader
 from scipy import stats
 from torch.nn import functional
 
 import scantrial
 from benchmarks.plain_paper import plain_logits
 from benchmarks.timing import Result, median_seconds, timed
-from scantrial.protocol import masks
-from scantrial.protocol.protocol import Acquisition
 from scantrial.device import best_device, seeded
-from scantrial.learning.examples import Examples
-from scantrial.training.loop import Training
-from scantrial.learning.samplers import Sampler
-from scantrial.training.search import search_mask
-from scantrial.learning.supervised import train_reader
 from scantrial.models.readers import ReaderSettings
 from scantrial.models.readers.base import Shape
+from scantrial.protocol import masks
+from scantrial.protocol.protocol import Acquisition
+from scantrial.training.loop import Training
+from scantrial.training.search import search_mask
 
 PLAIN = "plain float32 PyTorch"
 MATRIX, LINES, BATCH = 256, 20, 32

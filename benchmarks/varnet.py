@@ -5,10 +5,10 @@ import torch
 
 import scantrial
 from benchmarks.timing import Result, median_seconds
+from scantrial.device import best_device, mixed_precision, seeded
 from scantrial.protocol import masks
 from scantrial.protocol.coils import CoilArray
 from scantrial.protocol.protocol import Acquisition
-from scantrial.device import best_device, mixed_precision, seeded
 from scantrial.recon.varnet import VarNetSettings
 
 MATRIX, COILS, LINES = 256, 8, 64

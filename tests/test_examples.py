@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import scantrial
-from scantrial.data.building import build_cohort
+from scantrial.data.cohort_builder import build_cohort
 from scantrial.data.entries import Entry, Listing, SliceLabels
 
 EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.toml"))

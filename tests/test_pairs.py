@@ -11,8 +11,8 @@ from torch import nn
 
 import scantrial
 from scantrial import InputError, Study
-from scantrial.base.settings import validated
-from scantrial.data.building import build_cohort
+from scantrial.base.settings import validate_settings
+from scantrial.data.cohort_builder import build_cohort
 from scantrial.data.entries import Entry, Listing, SliceLabels
 from scantrial.trial.fit import plan_fit
 from scantrial.trial.plan import make_plan
@@ -119,7 +119,7 @@ def plan_case(case, cohorts):
     tables = {"targets": [target, "image"], "reference": "a", "arms": {"a": arm}}
     tables |= {"test_share": 0.35, "training": {"epochs": 1, "batch_size": 16}}
     tables |= {"image_slices": 1, "robustness_slices": 0, "validation_share": 0.3}
-    return make_plan(validated(Study, tables, "The study"), cohorts[case["scans"]])
+    return make_plan(validate_settings(Study, tables, "The study"), cohorts[case["scans"]])
 
 
 @pytest.mark.parametrize(("pair", "reason"), REFUSED.items(), ids=str)

@@ -1,4 +1,4 @@
-"""Where tensors live, at what precision networks train, and how a computation is made repeatable."""
+"""Where tensors live, at what precision networks train, and how results are made repeatable."""
 
 import os
 from collections.abc import Iterator

@@ -3,13 +3,13 @@ import json
 import pytest
 
 from scantrial import Cohort, InputError
-from scantrial.base.files import check_output, owning, read_text, replacing
+from scantrial.base.files import check_output, lock_output_folder, read_text, write_atomically
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path):
     path = tmp_path / "file"
     path.write_text("old")
-    with pytest.raises(KeyboardInterrupt), replacing(path) as scratch:
+    with pytest.raises(KeyboardInterrupt), write_atomically(path) as scratch:
         scratch.write_text("half")
         raise KeyboardInterrupt
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
@@ -17,16 +17,19 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
 
 def test_a_folder_of_other_files_is_left_alone(tmp_path):
     (tmp_path / "thesis.tex").touch()
-    with pytest.raises(InputError, match="--force"), owning(tmp_path, "run", force=False):
+    with (
+        pytest.raises(InputError, match="--force"),
+        lock_output_folder(tmp_path, "run", force=False),
+    ):
         pass
     assert [file.name for file in tmp_path.iterdir()] == ["thesis.tex"]
 
 
 def test_two_writers_cannot_hold_one_folder(tmp_path):
     with (
-        owning(tmp_path, "run", False),
+        lock_output_folder(tmp_path, "run", False),
         pytest.raises(InputError, match="Another scantrial"),
-        owning(tmp_path, "run", False),
+        lock_output_folder(tmp_path, "run", False),
     ):
         pass
 

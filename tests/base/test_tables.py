@@ -2,7 +2,7 @@ import pandas as pd
 import pytest
 
 from scantrial import InputError
-from scantrial.base.tables import PATIENT, read_table, write_table
+from scantrial.base.tables import PATIENT_COLUMNS, read_table, write_table
 
 
 @pytest.fixture
@@ -10,7 +10,7 @@ def read(tmp_path):
     def read(content):
         path = tmp_path / "table.csv"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_table(path, {"patient": PATIENT, "score": ["score"]})
+        return read_table(path, {"patient": PATIENT_COLUMNS, "score": ["score"]})
 
     return read
 

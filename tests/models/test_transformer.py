@@ -17,7 +17,7 @@ from scantrial.models.targets.segmentation import SegmentationTarget
 from scantrial.networks.transformer import TransformerBlock
 from scantrial.protocol.protocol import full_protocol
 from scantrial.protocol.sampling import Gaussian
-from scantrial.recon.cine import CineLines, hybrid_of
+from scantrial.recon.cine import CineLines, images_to_hybrid
 from scantrial.simulation.forward import measure_slices
 from scantrial.simulation.preparation import prepare
 from scantrial.training import loop, muon
@@ -71,7 +71,7 @@ def test_findings_ignore_unmeasured_lines_gain_and_the_order_of_coils(kind, cine
 def test_filling_in_keeps_the_measured_lines_and_adds_the_others(kind, cine, assert_close):
     scan, protocol = cine
     lines = CineLines.of(measure(scan, protocol).split())
-    filled = hybrid_of(reader_of(kind).core.fill(lines).images)
+    filled = images_to_hybrid(reader_of(kind).core.fill(lines).images)
     assert_close((filled * lines.taken[:, None, None]).numpy(), lines.values.numpy())
     assert filled.abs().sum(dim=(0, 2, 3)).min() > 1e-3
 
@@ -105,7 +105,7 @@ def test_frames_and_structures_that_nobody_outlined_teach_nothing():
 def test_a_muon_step_is_near_the_polar_factor(shape, rng):
     matrices = torch.from_numpy(rng.standard_normal(shape)).float()
     left, _, right = torch.linalg.svd(matrices, full_matrices=False)
-    error = torch.linalg.matrix_norm(muon.orthogonal(matrices).float() - left @ right, 2)
+    error = torch.linalg.matrix_norm(muon.orthogonalise(matrices).float() - left @ right, 2)
     assert error.max() < 0.4
 
 

@@ -4,7 +4,7 @@ import torch
 
 from benchmarks.fastmri_files import fft2, rss
 from scantrial import InputError, Scan, reconstruct
-from scantrial.data.coil_arrays import compressed, single_coil, with_simulated_coils
+from scantrial.data.coil_arrays import compress, emulate_single_coil, with_simulated_coils
 from scantrial.physics.espirit import calibration_region, espirit
 from scantrial.physics.fourier import to_image
 from scantrial.physics.grappa import grappa
@@ -18,7 +18,7 @@ def scan_of(images):
 def test_compression_keeps_the_largest_singular_values(coil_images):
     images = coil_images(30, 24, coils=8, slices=2)
     singular = np.linalg.svd(images.swapaxes(0, 1).reshape(8, -1), compute_uv=False)
-    virtual_coils = compressed(scan_of(images), 3).kspace
+    virtual_coils = compress(scan_of(images), 3).kspace
     norms = np.sqrt((abs(virtual_coils) ** 2).sum((0, 1, 2, 4, 5)))
     np.testing.assert_allclose(norms, singular[:3], 1e-4)
 
@@ -26,7 +26,7 @@ def test_compression_keeps_the_largest_singular_values(coil_images):
 def test_the_emulated_coil_is_a_mix_that_beats_least_squares(coil_images):
     images = coil_images(30, 24, coils=6)
     pixels, target = images.reshape(6, -1).T, rss(images).ravel()
-    emulated = single_coil(scan_of(images)).coil_images(0).numpy().ravel()
+    emulated = emulate_single_coil(scan_of(images)).coil_images(0).numpy().ravel()
     np.testing.assert_allclose(pixels @ np.linalg.lstsq(pixels, emulated)[0], emulated, atol=1e-3)
 
     def distance(mix):

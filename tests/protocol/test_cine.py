@@ -6,13 +6,13 @@ from hypothesis import given, strategies
 from pydantic import TypeAdapter
 
 from scantrial import InputError
-from scantrial.protocol.sampling import Sampling
+from scantrial.protocol.sampling import SamplingSettings
 
 LINES = np.arange(-32, 32)
 
 
 def sampling(**keys):
-    return TypeAdapter(Sampling).validate_python(keys)
+    return TypeAdapter(SamplingSettings).validate_python(keys)
 
 
 def grid_of(masks):

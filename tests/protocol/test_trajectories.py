@@ -4,17 +4,17 @@ import torch
 from pydantic import TypeAdapter
 
 from scantrial import InputError
-from scantrial.protocol.gradients import Limits, Readout
-from scantrial.protocol.sampling import Sampling, Spiral
+from scantrial.protocol.gradients import GradientLimits, Readout
+from scantrial.protocol.sampling import SamplingSettings, Spiral
 from scantrial.protocol.trajectories import coordinates_table
 from scantrial.training.splines import Rotations, Splines
 
-PAPER = Readout((320, 320), (220.0, 220.0), 5.0, Limits(50, 150))
-WEAK = Readout((128, 100), (220.0, 180.0), 5.0, Limits(25, 22))
+PAPER = Readout((320, 320), (220.0, 220.0), 5.0, GradientLimits(50, 150))
+WEAK = Readout((128, 100), (220.0, 180.0), 5.0, GradientLimits(25, 22))
 
 
 def designed(readout, folder=None, **table):
-    return TypeAdapter(Sampling).validate_python(table).design(readout, folder)
+    return TypeAdapter(SamplingSettings).validate_python(table).design(readout, folder)
 
 
 def peaks(coordinates, readout):
@@ -71,7 +71,7 @@ def test_the_penalty_is_zero_within_the_limits_and_grows_past_them():
     start = 0.9 * designed(PAPER, kind="radial", shots=2)
     needed = peaks(start, PAPER)[0]
     for limit, expected in ((1.1 * needed, 0), (needed / 2, 1)):
-        readout = Readout(PAPER.matrix, PAPER.fov_mm, 5.0, Limits(limit, 150))
+        readout = Readout(PAPER.matrix, PAPER.fov_mm, 5.0, GradientLimits(limit, 150))
         excess = Splines(start, readout).excess(torch.from_numpy(start), fraction=1)
         assert float(excess) == pytest.approx(expected, abs=1e-6)
 
@@ -118,7 +118,7 @@ def test_unusable_coordinates_are_refused(tmp_path, change, message):
 
 
 def test_a_zoomed_spiral_reaches_further_at_the_same_slew():
-    readout = Readout((128, 128), (240.0, 240.0), 5.0, Limits(80, 100))
+    readout = Readout((128, 128), (240.0, 240.0), 5.0, GradientLimits(80, 100))
     start = Spiral(kind="dense-spiral", shots=2).design(readout, None)
     splines = Splines(start, readout)
     before = splines().detach().numpy()

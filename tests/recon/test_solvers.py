@@ -10,7 +10,7 @@ from scantrial.physics.wavelets import from_wavelets, to_wavelets
 from scantrial.protocol.trajectories import spokes
 from scantrial.recon import solvers
 from scantrial.recon.krylov import solve
-from scantrial.recon.maps import measured_maps
+from scantrial.recon.maps import estimate_maps
 from scantrial.recon.modl import ModlSettings
 from scantrial.recon.regularised import SOLVERS
 
@@ -189,7 +189,7 @@ def test_estimated_maps_reconstruct_nearly_as_well_as_true_ones(sampling, proble
     positions = {"trajectory": radial(shape, 20, 128)} if sampling == "spokes" else {"lines": lines}
     measured = Measurement(None, shape, **positions)
     samples = measured.encoding(maps).forward(truth)
-    estimated = measured_maps(Measurement(samples, shape, **positions))
+    estimated = estimate_maps(Measurement(samples, shape, **positions))
     errors = [
         apart(solvers.cg_sense(measured.encoding(coil_maps), samples, 0.003).abs(), truth.abs())
         for coil_maps in (estimated, maps)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from scantrial.report import wording
-from scantrial.report.limits import limits
+from scantrial.report.limits import describe_limits
 from scantrial.report.methods import describe_methods
 from scantrial.report.plots.sampling import plot_masks
 from scantrial.report.results import Masks
@@ -41,28 +41,28 @@ def test_the_answer_follows_the_verdict_unless_the_reference_failed(
     results = finished.results.model_copy(deep=True)
     results.arms["searched-25"]["lesion"].verdict = verdict
     results.arms["full"]["lesion"].reason = objection
-    assert wording.answer(results).startswith(opening)
+    assert wording.compose_answer(results).startswith(opening)
 
 
 def test_the_limits_come_from_the_cohort(finished):
     results = finished.results.model_copy(deep=True)
-    assert "specificity per patient" not in " ".join(limits(results))
+    assert "specificity per patient" not in " ".join(describe_limits(results))
     results.cohort.targets["lesion"].clear_patients = 0
-    assert "specificity per patient" in " ".join(limits(results))
+    assert "specificity per patient" in " ".join(describe_limits(results))
 
 
 def test_an_arm_that_starts_from_another_is_no_limit(finished):
     results = finished.results.model_copy(deep=True)
     results.study["arms"]["searched-25"]["start_from"] = "full"
-    assert limits(results) == finished.results.limits
+    assert describe_limits(results) == finished.results.limits
     assert "at least as many epochs as any other arm" in finished.report.read_text()
 
 
 def test_several_contrasts_are_a_limit_on_a_trajectory_too(finished):
     results = finished.results.model_copy(deep=True, update={"masks": {}})
-    assert "Every contrast is timed" not in " ".join(limits(results))
+    assert "Every contrast is timed" not in " ".join(describe_limits(results))
     results.study["arms"]["full"]["contrast"] = ["flair", "t1"]
-    assert "Every contrast is timed" in " ".join(limits(results))
+    assert "Every contrast is timed" in " ".join(describe_limits(results))
 
 
 def test_the_report_says_that_thresholds_follow_the_patients_call(finished):

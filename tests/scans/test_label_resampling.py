@@ -12,9 +12,9 @@ from scantrial.scans.label_resampling import (
     resample_segmentation,
     resample_slice_labels,
 )
-from scantrial.simulation.image_formation import Stack
+from scantrial.simulation.image_formation import SliceStack
 
-THREE_INTO_ONE = Stack.of(Scanner(voxel_mm=(1, 1, 6)), 6, 2.0)
+THREE_INTO_ONE = SliceStack.of(Scanner(voxel_mm=(1, 1, 6)), 6, 2.0)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 import scantrial
 from scantrial.cli import app
-from scantrial.data.formats.writing import write_nifti
+from scantrial.data.formats.writers import write_nifti
 from scantrial.serving.findings import summarise_rows
 from scantrial.serving.sending import send
 from scantrial.serving.server import Server

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import scantrial
-from scantrial.data.formats.writing import write_nifti
+from scantrial.data.formats.writers import write_nifti
 from scantrial.quality.model import RULER, SHIPPED, QualityBaseline, QualityModel
 from scantrial.quality.ruler import Ruler
 from scantrial.quality.scoring import score_quality

@@ -13,7 +13,7 @@ from scantrial.data.virtual import virtual_patient
 from scantrial.physics.off_resonance import Magnet, fit_time_segments, phase_factors
 from scantrial.physics.relaxation import relaxation_at
 from scantrial.physics.resampling import slice_centres, slice_profile
-from scantrial.protocol.gradients import Limits, Readout
+from scantrial.protocol.gradients import GradientLimits, Readout
 from scantrial.protocol.sampling import Spiral
 from scantrial.protocol.scanner import preset_names
 
@@ -87,7 +87,7 @@ def test_published_relaxation_times_come_back_at_their_fields():
 
 @pytest.mark.parametrize("vertical", [False, True])
 def test_off_resonance_matches_the_signal_equation_written_out(vertical, rng, apart):
-    readout = Readout((24, 24), (200.0, 200.0), 4.0, Limits(25, 200))
+    readout = Readout((24, 24), (200.0, 200.0), 4.0, GradientLimits(25, 200))
     trajectory = Spiral(kind="spiral", shots=2, samples=200).design(readout, None)
     magnet, dwell, height = Magnet(0.01, 80, vertical), readout.dwell_s(200), 0.06
     gradient = np.gradient(trajectory / 0.2, dwell, axis=0) / 42.576e6

@@ -8,7 +8,7 @@ from sklearn.metrics import confusion_matrix
 
 from scantrial import InputError, compare
 from scantrial.stats.measures import _tango_error
-from scantrial.stats.volumetry import FromVolumes, sizes_of
+from scantrial.stats.volumetry import VolumetricModel, volume_features
 
 
 def table(**arms):
@@ -84,10 +84,13 @@ def test_arms_with_other_patients_are_refused(rng):
 
 def test_ejection_fraction_is_found_among_the_volumes_and_holds_for_new_patients(rng):
     volumes = rng.uniform(40, 200, (60, 2, 3))
-    sizes = np.array([sizes_of(patient) for patient in volumes])
+    sizes = np.array([volume_features(patient) for patient in volumes])
     ejection = 100 * (1 - volumes[:, :, 2].min(axis=1) / volumes[:, :, 2].max(axis=1))
     known = sizes[:40], ejection[:40] + rng.normal(0, 1, 40)
-    number, low = FromVolumes.of_number(*known), FromVolumes.of_cut(*known, 30, above=False)
+    number, low = (
+        VolumetricModel.fit_number(*known),
+        VolumetricModel.fit_cutoff(*known, 30, above=False),
+    )
     np.testing.assert_allclose(
         [number(features)[0] for features in sizes[40:]], ejection[40:], atol=1.5
     )

@@ -9,7 +9,7 @@ from sklearn.metrics import f1_score, roc_auc_score
 from scantrial import InputError, bootstrap, compare
 from scantrial.stats.floor import score_by_position
 from scantrial.stats.non_inferiority import margin_test
-from scantrial.stats.operating_point import operating_point, threshold_for
+from scantrial.stats.operating_point import measure_operating_point, threshold_for_sensitivity
 from scantrial.stats.roc import roc_area, roc_curve
 
 
@@ -43,7 +43,7 @@ def test_95_percent_intervals_cover_95_percent(rng):
     for _ in range(2000):
         patient, truth, scores = clustered(rng, 0.85, 0.8)
         first, second = (roc_area(truth, score, patient) for score in scores)
-        point = operating_point(truth, scores[0] > 0.5, patient)
+        point = measure_operating_point(truth, scores[0] > 0.5, patient)
         intervals = [
             (first.interval(), 0.85),
             ((first - second).estimate().interval(), 0.05),
@@ -161,12 +161,14 @@ def test_the_bootstrap_agrees_with_clustered_delong(rng):
 @pytest.mark.parametrize("positives", [1, 7, 20, 100])
 def test_the_threshold_reaches_the_sensitivity_and_no_more(rng, positives):
     truth, score = np.arange(200) < positives, rng.random(200)
-    assert (score[truth] >= threshold_for(truth, score, 0.85)).sum() == np.ceil(0.85 * positives)
+    assert (score[truth] >= threshold_for_sensitivity(truth, score, 0.85)).sum() == np.ceil(
+        0.85 * positives
+    )
 
 
 def test_f1_and_the_curve_agree_with_scikit_learn(rng):
     patient, truth, (score,) = clustered(rng, 0.8)
-    assert operating_point(truth, score > 0, patient).f1.value == pytest.approx(
+    assert measure_operating_point(truth, score > 0, patient).f1.value == pytest.approx(
         f1_score(truth, score > 0)
     )
     false, true = roc_curve(truth, score.round())

@@ -158,7 +158,7 @@ def test_compiled_blocks_compute_the_same_and_leave_the_network_as_it_was():
         graphs.append(graph)
         return graph
 
-    with torch.no_grad(), compilation.compiled(network, backend):
+    with torch.no_grad(), compilation.compile_blocks(network, backend):
         found = network(images)
     assert len(graphs) == 3  # each block is one graph
     torch.testing.assert_close(found, network(images))

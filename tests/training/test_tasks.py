@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 from scantrial import Scan
-from scantrial.data.building import build_cohort
+from scantrial.data.cohort_builder import build_cohort
 from scantrial.data.entries import Entry, Listing
 from scantrial.device import seeded
 from scantrial.protocol.protocol import full_protocol, on_scanner

@@ -5,7 +5,7 @@ from scipy import special
 from sklearn.metrics import roc_auc_score
 
 from scantrial import InputError, Model, Scan
-from scantrial.data.building import build_cohort
+from scantrial.data.cohort_builder import build_cohort
 from scantrial.data.entries import Entry, Listing
 from scantrial.models.card import ModelCard
 from scantrial.models.targets.binary import binary_cross_entropy

@@ -70,8 +70,8 @@ def test_a_fitted_snr_belongs_to_the_fitted_field(cohort, tmp_path):
     ],
 )
 def test_a_difference_that_is_simulated_is_accepted(tables, arm, cohort):
-    starts = make_plan(study(arm, **tables), cohort).starts
-    assert starts["short"][0] != starts["full"][0]
+    arms = make_plan(study(arm, **tables), cohort).arms
+    assert arms["short"].cards[0].protocol != arms["full"].cards[0].protocol
 
 
 def test_the_reference_trains_as_long_as_the_last_budget_of_a_frontier(cohort):

@@ -46,7 +46,9 @@ def test_a_learned_shape_and_a_trained_network_each_beat_plain_radial(imaged):
     arms = json.loads((imaged.folder / "results.json").read_text())["arms"]
     assert arms["learned+cg-sense"]["image"]["difference_ci"][0] > 1
     assert arms["learned+cg-sense"]["image"]["ssim"] > arms["radial+cg-sense"]["image"]["ssim"]
-    assert arms["radial+modl"]["image"]["superior"]
+    trained = arms["radial+modl"]["image"]
+    assert trained["difference"] > 0 and trained["p_value"] < 0.025 / 5
+    assert arms["learned+cg-sense"]["image"]["superior"]
     assert imaged.results.answer.startswith("Better: learned+")
 
 
@@ -127,7 +129,9 @@ def test_a_reader_can_read_a_trajectory_directly_or_reconstructed(cohort, tmp_pa
     )
     run = scantrial.run(study, cohort, tmp_path)
     assert all(outcomes["lesion"].auc > 0.8 for outcomes in run.results.arms.values())
-    assert run.results.images["solved"].superior
+    assert (
+        run.results.images["solved"].difference > 0 and run.results.images["solved"].p_value < 0.025
+    )
     rows = pd.read_csv(run.predictions).query("arm == 'solved' and target == 'lesion'")
     both = rows.merge(scantrial.predict(run.model("solved"), cohort), on=["patient", "slice"])
     np.testing.assert_allclose(both["score_x"], both["score_y"], atol=1e-4)

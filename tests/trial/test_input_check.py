@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import scantrial
 from scantrial import InputError, Scan, Study
-from scantrial.data.formats.writing import write_nifti
+from scantrial.data.formats.writers import write_nifti
 from scantrial.data.orientation import Reorientation
 from scantrial.data.virtual import virtual_patient
 from scantrial.stats.patient_calls import agreeing_thresholds

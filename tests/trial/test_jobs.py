@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 
 import scantrial
 from scantrial import ArmsFailed, InputError
-from scantrial.base.files import owning
+from scantrial.base.files import lock_output_folder
 from scantrial.data.store import StoredScan, open_scan, store_scan
 from scantrial.models.readers import custom
 from scantrial.training import loop
@@ -260,7 +260,10 @@ def test_a_full_disk_is_said_plainly_and_the_run_resumes(
 
 
 def test_a_second_run_is_refused_and_two_jobs_may_store_one_scan(small, cohort, tmp_path):
-    with owning(tmp_path, "run", False), pytest.raises(InputError, match="Another scantrial"):
+    with (
+        lock_output_folder(tmp_path, "run", False),
+        pytest.raises(InputError, match="Another scantrial"),
+    ):
         scantrial.run(small, cohort, tmp_path)
     scan, folder = cohort.scan(0), tmp_path / "scans" / "one"
     with ThreadPoolExecutor(4) as pool:

@@ -8,7 +8,7 @@ import pytest
 
 import scantrial
 from scantrial import InputError, Scan, Study
-from scantrial.data.building import build_cohort
+from scantrial.data.cohort_builder import build_cohort
 from scantrial.data.entries import Entry, Listing, SliceLabels
 from scantrial.data.virtual import virtual_patient
 

@@ -9,8 +9,8 @@ from scantrial import InputError, Scanner, Study
 from scantrial.models.readers.activation import activation_maps
 from scantrial.simulation.forward import measure_slices
 from scantrial.simulation.preparation import prepare
-from scantrial.stats.detection import detection
-from scantrial.stats.patient_calls import chance, patient_threshold, window_mean
+from scantrial.stats.detection import fit_detection
+from scantrial.stats.patient_calls import patient_threshold, simulate_chance, window_mean
 from scantrial.trial.plan import make_plan
 
 THICK = {"voxel_mm": [8, 8, 21], "snr": 6, "contrast": [0, 0.25, 0.5, 0.75, 1, 1.1, 1.2, 1.4, 1.8]}
@@ -104,12 +104,12 @@ def test_the_regression_recovers_known_odds_and_clusters_its_errors(rng):
     patient = np.repeat(np.arange(400), 6)
     area, brightness = 2 ** rng.uniform(2, 10, 2400), rng.uniform(1, 2, 2400)
     found = 1.0 * (rng.random(2400) < special.expit(0.7 * np.log2(area) + 3 * brightness - 8))
-    own = detection(found, area, brightness, patient)
+    own = fit_detection(found, area, brightness, patient)
     assert own.size.odds_ratio_ci[0] < np.exp(0.7) < own.size.odds_ratio_ci[1]
     assert own.intensity.odds_ratio_ci[0] < np.exp(0.3) < own.intensity.odds_ratio_ci[1]
     near = np.abs(np.log(2 * np.sqrt(area / np.pi) / own.smallest_mm)) < 0.2
     assert found[near].mean() == pytest.approx(0.82, abs=0.05)
-    copied = detection(*(np.repeat(x, 4) for x in (found, area, brightness, patient)))
+    copied = fit_detection(*(np.repeat(x, 4) for x in (found, area, brightness, patient)))
     assert copied.size.z == pytest.approx(own.size.z, rel=0.01)  # copies add no evidence
 
 
@@ -119,7 +119,7 @@ def test_the_sliding_filter_needs_neighbours_to_agree():
 
 
 def test_chance_has_the_closed_form():
-    own = chance(np.arange(1000) < 200, seed=0)
+    own = simulate_chance(np.arange(1000) < 200, seed=0)
     assert (own.auc, own.f1) == pytest.approx((0.5, 0.2 / 0.7), abs=0.005)
     sd = np.sqrt(1001 / (12 * 200 * 800))
     assert own.auc_range == pytest.approx((0.5 - 1.96 * sd, 0.5 + 1.96 * sd), abs=0.006)

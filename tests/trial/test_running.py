@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 
 import scantrial
 from scantrial import InputError, Model
-from scantrial.data.building import build_cohort
+from scantrial.data.cohort_builder import build_cohort
 from scantrial.data.entries import Entry, Listing, SliceLabels
 
 SHORT = ("epochs = 10", "epochs = 2")

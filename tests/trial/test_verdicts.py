@@ -9,7 +9,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import scantrial
-from scantrial.report.wording import answer
+from scantrial.report.wording import compose_answer
 
 MARGIN = 0.2
 
@@ -64,7 +64,7 @@ def test_a_scan_that_saves_no_time_is_not_called_the_shortest_or_exported(trial,
     rows = pd.read_csv(trial.predictions).assign(scan_time_s=120)
     comparison = scantrial.compare(rows, reference="full", margin=MARGIN)
     results = trial.results.model_copy(update=dict(comparison))
-    assert results.passed and answer(results).startswith("No quicker scan")
+    assert results.passed and compose_answer(results).startswith("No quicker scan")
     results.write(tmp_path)
     with pytest.raises(scantrial.InputError, match="quicker than the reference"):
         scantrial.export(tmp_path, tmp_path / "lines.csv")

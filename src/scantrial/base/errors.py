@@ -22,17 +22,17 @@ def suggest(typed: str, choices: Iterable[str]) -> str:
     by_lower_case = {choice.casefold(): choice for choice in choices}
     if nearest := difflib.get_close_matches(typed.casefold(), by_lower_case, n=1):
         return f"Did you mean '{by_lower_case[nearest[0]]}'?"
-    return f"Choose from: {listing(list(by_lower_case.values()))}."
+    return f"Choose from: {format_list(list(by_lower_case.values()))}."
 
 
-def listing(items: Sequence[str], max_items: int = 12, separator: str = ", ") -> str:
+def format_list(items: Sequence[str], max_items: int = 12, separator: str = ", ") -> str:
     """Join the first few items, and count the rest: "a, b, and 3 more"."""
     rest = [f"and {len(items) - max_items} more"] if len(items) > max_items else []
     return separator.join([*items[:max_items], *rest])
 
 
 @contextmanager
-def about(subject: object) -> Iterator[None]:
+def prefix_errors(subject: object) -> Iterator[None]:
     """Put the file or key that an error concerns in front of its message."""
     try:
         yield
@@ -45,5 +45,5 @@ def raise_problems(source: object, problems: Sequence[str]) -> None:
     if len(problems) == 1:
         raise InputError(f"{source}: {problems[0]}")
     if problems:
-        lines = listing(problems, separator="\n  ")
+        lines = format_list(problems, separator="\n  ")
         raise InputError(f"{source} has {len(problems)} problems:\n  {lines}")

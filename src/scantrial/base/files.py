@@ -23,7 +23,7 @@ PathLike = str | os.PathLike[str]
 SCRATCH = ".partial-"  # the prefix of files and folders that are still being written
 
 
-def expanded(typed: str) -> Path:
+def expand_home(typed: str) -> Path:
     """Return the path typed in a table or a study, where `~/` is the home folder."""
     return Path(typed).expanduser() if typed.startswith("~/") else Path(typed)
 
@@ -55,7 +55,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 @contextmanager
-def replacing(path: Path, shared: bool = False) -> Iterator[Path]:
+def write_atomically(path: Path, shared: bool = False) -> Iterator[Path]:
     """Yield a scratch path to write to, which replaces `path` only if the block succeeds.
 
     Args:
@@ -63,7 +63,7 @@ def replacing(path: Path, shared: bool = False) -> Iterator[Path]:
             scratch path.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = own_scratch(path) if shared else path.with_name(SCRATCH + path.name)
+    scratch = unique_scratch_path(path) if shared else path.with_name(SCRATCH + path.name)
     try:
         yield scratch
         scratch.replace(path)
@@ -71,7 +71,7 @@ def replacing(path: Path, shared: bool = False) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
-def own_scratch(path: Path) -> Path:
+def unique_scratch_path(path: Path) -> Path:
     """Return a scratch path beside `path` that no other process uses."""
     return path.with_name(f"{SCRATCH}{secrets.token_hex(6)}-{path.name}")
 
@@ -92,7 +92,7 @@ def is_disk_full(error: BaseException) -> bool:
 
 def write_bytes(path: Path, content: bytes) -> None:
     """Write a file atomically, even if the machine fails or another process writes it too."""
-    with replacing(path, shared=True) as scratch, scratch.open("wb") as file:
+    with write_atomically(path, shared=True) as scratch, scratch.open("wb") as file:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
@@ -100,7 +100,7 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 def write_text(path: Path, text: str) -> None:
     """Write UTF-8 text atomically."""
-    with replacing(path) as scratch:
+    with write_atomically(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
 
 
@@ -177,7 +177,7 @@ def refuse_replacing_foreign(path: Path, mark: str) -> None:
         )
 
 
-def without_folders(message: str, paths: Iterable[Path]) -> str:
+def strip_folders(message: str, paths: Iterable[Path]) -> str:
     """Return a message without the absolute folders that these files lie in, fit to be shared."""
     full_paths = {form for path in paths for form in (path.absolute(), path.resolve())}
     folders = {folder for place in full_paths for folder in place.parents if folder.name}
@@ -189,7 +189,7 @@ def without_folders(message: str, paths: Iterable[Path]) -> str:
 
 
 @contextmanager
-def owning(folder: Path, kind: str, force: bool) -> Iterator[None]:
+def lock_output_folder(folder: Path, kind: str, force: bool) -> Iterator[None]:
     """Create an output folder, mark it as scantrial's, and lock it against other processes.
 
     Args:
@@ -207,7 +207,7 @@ def owning(folder: Path, kind: str, force: bool) -> Iterator[None]:
     try:
         marker.mkdir(parents=True, exist_ok=True)
         (marker / "README").write_text(f"Marks this folder as a scantrial {kind}.\n")
-        with filelock.FileLock(marker / "lock", timeout=0.5):  # `is_held` takes it for a moment
+        with filelock.FileLock(marker / "lock", timeout=0.5):  # `is_locked` takes it for a moment
             yield
     except filelock.Timeout:
         raise InputError(
@@ -222,7 +222,7 @@ def owning(folder: Path, kind: str, force: bool) -> Iterator[None]:
         ) from None
 
 
-def is_held(folder: Path, kind: str) -> bool:
+def is_locked(folder: Path, kind: str) -> bool:
     """Return whether some process has locked this output folder."""
     if (lock := folder / f".scantrial-{kind}" / "lock").exists():
         try:

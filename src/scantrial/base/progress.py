@@ -49,10 +49,10 @@ class Progress:
             return ""
         rate = self._done / (time.monotonic() - self._started)
         remaining_s = max(self._total - self._done, 0) / rate
-        return f"about {duration(remaining_s)} left"
+        return f"about {format_duration(remaining_s)} left"
 
 
-def duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     """Format a length of time in seconds, minutes or hours, whichever reads best."""
     if seconds < 120:
         return f"{seconds:.0f} s"

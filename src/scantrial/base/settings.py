@@ -19,14 +19,14 @@ class Settings(BaseModel):
     def _check_keys(cls, table: Any) -> Any:
         if not isinstance(table, dict):
             return table
-        table = plain_keys(table)
+        table = normalise_keys(table)
         for key in table:
             if key not in cls.model_fields:
                 raise ValueError(f"unknown key '{key}'. {suggest(key, cls.model_fields)}")
         return table
 
 
-def plain_keys(table: dict[str, Any]) -> dict[str, Any]:
+def normalise_keys(table: dict[str, Any]) -> dict[str, Any]:
     """Return the table with its keys in lower case, and with `_` for `-`."""
     normalised = {_normalise_key(key): value for key, value in table.items()}
     if len(normalised) < len(table):
@@ -34,11 +34,11 @@ def plain_keys(table: dict[str, Any]) -> dict[str, Any]:
     return normalised
 
 
-def with_kind(value: Any) -> Any:
+def expand_kind(value: Any) -> Any:
     """Let `"full"` stand for `{ kind = "full" }`, in any letter case."""
     table = {"kind": value} if isinstance(value, str) else value
     if isinstance(table, dict):
-        table = plain_keys(table)
+        table = normalise_keys(table)
         if isinstance(table.get("kind"), str):
             table["kind"] = table["kind"].strip().lower()
     return table
@@ -57,7 +57,9 @@ Fraction = Annotated[float, BeforeValidator(_parse_fraction), Field(ge=0, le=1)]
 SettingsT = TypeVar("SettingsT", bound=Settings)
 
 
-def validated(settings_type: type[SettingsT], table: dict[str, Any], source: object) -> SettingsT:
+def validate_settings(
+    settings_type: type[SettingsT], table: dict[str, Any], source: object
+) -> SettingsT:
     """Return a table as validated settings, or raise all its mistakes, naming `source`."""
     try:
         return settings_type.model_validate(table)

@@ -16,15 +16,22 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from scantrial.base.errors import InputError, listing, raise_problems
-from scantrial.base.files import expanded, read_text, write_text
+from scantrial.base.errors import InputError, format_list, raise_problems
+from scantrial.base.files import expand_home, read_text, write_text
 from scantrial.base.patient_ids import PatientIds
 
 MAX_MB = 500
 MAX_CELLS = 100_000_000
 MAX_HEADER_ROW = 50
 _MAX_SUGGESTIONS = 12  # each lists a folder, and an error shows no more problems than this
-PATIENT = ("patient", "participant_id", "patient_id", "participant", "subject", "subject_id")
+PATIENT_COLUMNS = (
+    "patient",
+    "participant_id",
+    "patient_id",
+    "participant",
+    "subject",
+    "subject_id",
+)
 _DASHES = {"-", "\N{MINUS SIGN}", "\N{EN DASH}", "\N{EM DASH}"}
 UNKNOWN = {"", "na", "n/a", "#n/a", "nan", "null", "unknown", "?", *_DASHES}
 UNKNOWN |= {"#div/0!", "#value!", "#ref!", "#num!", "#null!"}
@@ -38,14 +45,14 @@ _COMMENT_OR_TOTAL = r"#|```|(total|sum|mean|average)s?:?$"
 _FORMULA = "[=+@\t\r-]"  # a spreadsheet would run a cell that starts with one of these
 
 
-def folded(typed: str) -> str:
+def fold_case(typed: str) -> str:
     """Return text without differences of letter case, Unicode form and surrounding space."""
     return unicodedata.normalize("NFKC", typed).strip().casefold()
 
 
 def column_name(typed: str) -> str:
     """Return a heading as it is matched and stored: in lower case, with underscores."""
-    return re.sub(r"[\s_-]+", "_", folded(typed))
+    return re.sub(r"[\s_-]+", "_", fold_case(typed))
 
 
 @dataclass(frozen=True)
@@ -64,7 +71,7 @@ class Table:
     def unknown(self, column: str) -> pd.Series:
         """Return which cells of a column hold no value. Among plus signs, a dash means negative."""
         codes, distinct = pd.factorize(self.cells[column])
-        text = [folded(cell) for cell in distinct]
+        text = [fold_case(cell) for cell in distinct]
         blanks = UNKNOWN - _DASHES if any(map(_PLUS_GRADE.fullmatch, text)) else UNKNOWN
         return pd.Series(np.array([cell in blanks for cell in text])[codes], self.cells.index)
 
@@ -100,14 +107,14 @@ class Table:
             self._refuse_two_spellings(distinct)
         spellings: dict[str, str] = {}
         names = np.array(
-            [spellings.setdefault(folded(cell), cell) for cell in distinct], dtype=object
+            [spellings.setdefault(fold_case(cell), cell) for cell in distinct], dtype=object
         )
         return pd.Series(names[codes], self.cells.index)
 
     def paths(self, column: str) -> pd.Series:
         """Read a column of paths relative to the table. Each must exist, or be unknown (None)."""
         cells = self.cells[column].str.replace("\\", "/")
-        paths = cells.map(lambda cell: self.path.parent / expanded(cell))
+        paths = cells.map(lambda cell: self.path.parent / expand_home(cell))
         is_missing = ~self.unknown(column) & ~paths.map(Path.exists).astype(bool)
         problems: list[str] = []
         for row, path in paths[is_missing].items():
@@ -135,7 +142,9 @@ class Table:
         ids = PatientIds()
         first_spellings = {patient: ids.add(patient) for patient in patients}
         respelled = {
-            patient for patient in patients if folded(first_spellings[patient]) != folded(patient)
+            patient
+            for patient in patients
+            if fold_case(first_spellings[patient]) != fold_case(patient)
         }
         cells = self.cells["patient"]
         problems = [
@@ -149,7 +158,7 @@ class Table:
     def _parse(self, column: str) -> pd.Series:
         """Return a column's numbers, with NaN for every cell that is not one."""
         codes, distinct = pd.factorize(self.cells[column])
-        texts = [folded(cell) for cell in distinct]
+        texts = [fold_case(cell) for cell in distinct]
 
         def to_rows(values: NDArray[Any]) -> pd.Series:
             return pd.Series(values[codes], self.cells.index)
@@ -308,7 +317,7 @@ def _find_header(
             if len(missing) < len(fewest_missing):
                 fewest_missing, closest_header = missing, header
     needed = [" or ".join(f"'{word}'" for word in required[name][:2]) for name in fewest_missing]
-    columns = f" Its columns are: {listing(closest_header)}." if closest_header else ""
+    columns = f" Its columns are: {format_list(closest_header)}." if closest_header else ""
     raise InputError(
         f"{path} has no column {', nor '.join(needed)}.{columns} Name it in the header row."
     )

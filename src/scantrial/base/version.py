@@ -9,7 +9,7 @@ VERSION = "0.4.0"
 
 @cache
 def code_fingerprint() -> str:
-    """Return a name that changes with any of the package's source or weights, even within one version."""
+    """Return a name that changes with the package's source or weights, even within a version."""
     content = hashlib.sha256()
     for path in sorted(Path(__file__).parents[1].rglob("*")):
         if path.suffix in (".py", ".safetensors"):

@@ -9,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 import scantrial
-from scantrial.base.errors import listing
+from scantrial.base.errors import format_list
 from scantrial.cli.options import Force, Json, add_read_options
 from scantrial.cli.terminal import format_value, print_json, print_table
 
@@ -98,7 +98,7 @@ def _print_abstentions(table: "pd.DataFrame") -> None:
         f"Not fully assessed ({count} {'scan' if count == 1 else 'scans'}): {note}"
         for note, count in scans["note"].value_counts().items()
     ]
-    print(listing(lines, _MAX_PRINTED_NOTES, "\n"), file=sys.stderr)
+    print(format_list(lines, _MAX_PRINTED_NOTES, "\n"), file=sys.stderr)
     print("The table's note column gives the cause for each scan.", file=sys.stderr)
 
 

@@ -17,7 +17,7 @@ from scantrial.cli.terminal import (
 )
 
 if TYPE_CHECKING:
-    from scantrial.rating.reader_study.analysis import Analysis
+    from scantrial.rating.reader_study.analysis import ReaderStudyAnalysis
 
 app = typer.Typer(
     no_args_is_help=True, help="Run a reader study, in which people rate slices blind to the arm."
@@ -97,7 +97,7 @@ def analyse(
     json: Json = False,
 ) -> None:
     """Unblind the answers so far, and compare the arms."""
-    from scantrial.rating.reader_study.analysis import ANSWERS, REPORT
+    from scantrial.rating.reader_study.analysis import ANSWERS_FILE, REPORT_FILE
 
     analysis = scantrial.analyse_rating(folder, force=force)
     if json:
@@ -109,10 +109,10 @@ def analyse(
         print()
         print_table(_tabulate_tests(analysis))
     print_notes(analysis.notes)
-    print(f"\nReport: {folder / REPORT}\nAnswers: {folder / ANSWERS}")
+    print(f"\nReport: {folder / REPORT_FILE}\nAnswers: {folder / ANSWERS_FILE}")
 
 
-def _tabulate_arms(analysis: "Analysis") -> list[list[str]]:
+def _tabulate_arms(analysis: "ReaderStudyAnalysis") -> list[list[str]]:
     from scantrial.rating.reader_study.key import CONFIDENCE, LESION, QUALITY
 
     rows = [["arm", "lesion seen", "confidence (SD)", "quality (SD); 1 is best"]]
@@ -125,7 +125,7 @@ def _tabulate_arms(analysis: "Analysis") -> list[list[str]]:
     return rows
 
 
-def _tabulate_tests(analysis: "Analysis") -> list[list[str]]:
+def _tabulate_tests(analysis: "ReaderStudyAnalysis") -> list[list[str]]:
     from scantrial.rating.reader_study.key import LESION
 
     rows = [["question", "arm", "against", "patients", "difference", "p", "p, corrected"]]

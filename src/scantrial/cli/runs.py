@@ -107,7 +107,7 @@ def _print_run(finished_run: Run, json: bool) -> None:
 
 
 def _print_status(run_status: Status, folder: Path) -> None:
-    from scantrial.base.progress import duration
+    from scantrial.base.progress import format_duration
 
     rows, activities = [], []
     for name, arm in run_status.arms.items():
@@ -122,7 +122,7 @@ def _print_status(run_status: Status, folder: Path) -> None:
 
     percent = _format_percent(run_status.share_done)
     seconds_left = run_status.seconds_left
-    time_left = f", about {duration(seconds_left)} left" if seconds_left else ""
+    time_left = f", about {format_duration(seconds_left)} left" if seconds_left else ""
     summaries = {
         "running": f"Running: {percent} done{time_left}.",
         "stopped": f"Stopped at {percent}. The same command resumes it.",
@@ -133,12 +133,14 @@ def _print_status(run_status: Status, folder: Path) -> None:
 
 
 def _print_estimate(estimate: DryRun) -> None:
-    from scantrial.base.progress import duration
+    from scantrial.base.progress import format_duration
 
     print(f"The study is valid: {estimate.fits} fits on {estimate.patients} patients.")
-    print_table([(arm, duration(seconds)) for arm, seconds in estimate.seconds_by_arm.items()])
+    print_table(
+        [(arm, format_duration(seconds)) for arm, seconds in estimate.seconds_by_arm.items()]
+    )
 
-    time = f"About {duration(estimate.seconds)} to go on this {estimate.device.upper()}"
+    time = f"About {format_duration(estimate.seconds)} to go on this {estimate.device.upper()}"
     memory = f"Memory: {_format_size(estimate.memory_gb)}"
     if estimate.jobs > 1:
         time += f", with {estimate.jobs} jobs at once"

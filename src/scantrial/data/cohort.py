@@ -13,7 +13,14 @@ from scantrial.base.files import Document, PathLike
 from scantrial.data.scan import Scan
 from scantrial.data.signature import Signature
 from scantrial.data.store import StoredScan, open_scan, open_segmentation
-from scantrial.data.targets import LESION, Box, ScanLabels, Segmentation, Target, describe_targets
+from scantrial.data.targets import (
+    LESION,
+    Box,
+    ScanLabels,
+    Segmentation,
+    TargetSummary,
+    describe_targets,
+)
 
 
 class Member(BaseModel):
@@ -120,7 +127,7 @@ class Cohort:
         return sum(member.scan.shape[0] for member in self.members)
 
     @cached_property
-    def targets(self) -> dict[str, Target]:
+    def targets(self) -> dict[str, TargetSummary]:
         return describe_targets(member.labels for member in self.members)
 
     def scan(self, index: int) -> Scan:
@@ -140,7 +147,7 @@ class Cohort:
         return open_segmentation(self.folder.joinpath("scans", member.folder), member.scan)
 
     @cached_property
-    def outline_labels(self) -> tuple[int, ...]:
+    def segmentation_labels(self) -> tuple[int, ...]:
         """The labels above 0 that occur in any segmentation."""
         labels: set[int] = set()
         for index in range(len(self)):
@@ -149,7 +156,7 @@ class Cohort:
                 labels.update(np.unique(segmentation[segmentation > 0]).tolist())
         return tuple(sorted(labels))
 
-    def outline_fingerprint(self, index: int) -> str:
+    def segmentation_fingerprint(self, index: int) -> str:
         """Return a hash of a member's segmentation."""
         if index not in self._segmentation_fingerprints:
             segmentation = self.segmentation(index)

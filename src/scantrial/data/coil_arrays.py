@@ -15,21 +15,21 @@ from scantrial.physics.fourier import to_image, to_kspace
 _MAX_PIXELS = 100_000  # enough to fit a few dozen weights
 
 
-def whitened(scan: Scan) -> Scan:
+def whiten(scan: Scan) -> Scan:
     """Return the scan with independent, equal noise in each coil, if it came with a noise scan."""
     if scan.noise is None:
         return scan
     return _mix_coils(scan, coils.whitening_matrix(torch.from_numpy(scan.noise)))
 
 
-def compressed(scan: Scan, num_coils: int) -> Scan:
+def compress(scan: Scan, num_coils: int) -> Scan:
     """Return the scan's strongest virtual coils, from one SVD of the whole volume."""
     if scan.coils <= num_coils:
         return scan
     return _mix_coils(scan, coils.compression_matrix(_sample_pixels(scan), num_coils))
 
 
-def single_coil(scan: Scan) -> Scan:
+def emulate_single_coil(scan: Scan) -> Scan:
     """Return an emulated single coil: the mix of coils whose volume is nearest to the RSS image."""
     if scan.coils == 1:
         return scan

@@ -8,7 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from scantrial.base.errors import listing
+from scantrial.base.errors import format_list
 from scantrial.base.tables import Table
 from scantrial.data.entries import Listing
 from scantrial.data.targets import Value
@@ -51,7 +51,7 @@ def read_targets(
     if left_out:
         source.notes.append(
             "These columns were not stored, as they are not plainly targets and might identify "
-            f"patients: {listing(left_out, max_items=100)}. To store one, import with "
+            f"patients: {format_list(left_out, max_items=100)}. To store one, import with "
             "--keep-column NAME (in Python, keep_columns)."
         )
     return targets

@@ -9,7 +9,7 @@ import numpy as np
 
 from scantrial.data import signature
 from scantrial.data.cohort import Member
-from scantrial.data.coil_arrays import whitened
+from scantrial.data.coil_arrays import whiten
 from scantrial.data.scan import Scan
 from scantrial.data.signature import Signature
 from scantrial.data.targets import Segmentation
@@ -56,7 +56,7 @@ def _list_identities(scan: Member | Scan, max_slices: int | None) -> list[str]:
         fingerprints, origins = [scan.scan.fingerprint], scan.scan.origins
         anatomy = scan.signature()
     else:
-        as_stored = whitened(scan)
+        as_stored = whiten(scan)
         fingerprints = [form.fingerprint() for form in dict.fromkeys((scan, as_stored))]
         origins = scan.origins
         anatomy = Signature.of(as_stored)

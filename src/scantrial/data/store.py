@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from scantrial.base.errors import InputError
-from scantrial.base.files import SCRATCH, Document, own_scratch
+from scantrial.base.files import SCRATCH, Document, unique_scratch_path
 from scantrial.data.scan import Scan
 from scantrial.data.signature import PATTERN
 from scantrial.data.targets import Segmentation, Value, lesion_areas_mm2, lesion_labels
@@ -78,7 +78,7 @@ def store_scan(
         anatomy: the text of its `Signature`, by which copies of the scan are recognised.
         mask_fingerprint: the hash by which copies of its segmentation are recognised.
     """
-    scratch = own_scratch(folder)
+    scratch = unique_scratch_path(folder)
     try:
         stored = _write_arrays(scratch, scan, segmentation)
         stored.signature, stored.mask_fingerprint = anatomy, mask_fingerprint

@@ -25,7 +25,7 @@ class Box(NamedTuple):
     width: int
 
 
-class Target(BaseModel):
+class TargetSummary(BaseModel):
     """A target's kind and level, with how many of its values are known."""
 
     kind: Literal["binary", "class", "number"]
@@ -34,7 +34,7 @@ class Target(BaseModel):
     positives: int | None = None
 
 
-def describe_targets(labels: Iterable[ScanLabels]) -> dict[str, Target]:
+def describe_targets(labels: Iterable[ScanLabels]) -> dict[str, TargetSummary]:
     """Work out each target's kind from its values in all scans."""
     values: dict[str, list[Value]] = {}
     levels: dict[str, Level] = {}
@@ -45,7 +45,7 @@ def describe_targets(labels: Iterable[ScanLabels]) -> dict[str, Target]:
     targets = {}
     for name, target_values in values.items():
         known = [value for value in target_values if value is not None]
-        target = targets[name] = Target(kind="number", level=levels[name], known=len(known))
+        target = targets[name] = TargetSummary(kind="number", level=levels[name], known=len(known))
         if any(isinstance(value, str) for value in known):
             target.kind = "class"
         elif set(known) <= {0, 1}:

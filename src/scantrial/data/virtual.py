@@ -12,10 +12,10 @@ from scipy import ndimage, special
 
 from scantrial.base.errors import InputError
 from scantrial.base.files import PathLike
-from scantrial.data.building import build_cohort
 from scantrial.data.cohort import Cohort
+from scantrial.data.cohort_builder import build_cohort
 from scantrial.data.entries import Entry, Listing, SliceLabels, file_identity
-from scantrial.data.formats import nifti, reading
+from scantrial.data.formats import naming_file_in_errors, nifti
 from scantrial.data.scan import Scan
 from scantrial.data.targets import LESION, Segmentation
 
@@ -162,7 +162,7 @@ def _read_shapes(folder: Path, diameter_mm: tuple[float, float]) -> list[LesionS
     """Read a folder's binary masks, and return the lesions as large as spheres of this size."""
     shapes = []
     for path in _list_nifti_files(folder):
-        with reading(path):
+        with naming_file_in_errors(path):
             volume, affine, _ = nifti.read_volume(path)
         volume = volume[..., 0].transpose(2, 0, 1)
         if ((volume != 0) & (volume != volume.max())).any():

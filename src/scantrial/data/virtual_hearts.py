@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from scipy import fft, special
 
 from scantrial.base.files import PathLike
-from scantrial.data.building import build_cohort
 from scantrial.data.cohort import Cohort
+from scantrial.data.cohort_builder import build_cohort
 from scantrial.data.entries import Entry, Listing
 from scantrial.data.scan import Scan, check_size
 from scantrial.data.targets import Segmentation, Value

@@ -1,6 +1,6 @@
 """A model: one protocol, its reconstruction, its reader and their decision rules.
 
-This is the only path from a scan to an answer. A trial's figures, `predict` and `serve` all take it.
+This is the only path from a scan to an answer. A trial, `predict` and `serve` all take it.
 """
 
 import copy

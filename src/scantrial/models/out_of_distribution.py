@@ -65,7 +65,7 @@ class OutOfDistributionDetector:
         return ((embeddings - self.mean) @ self.whitening).norm(dim=1).clamp_min(1e-9).log()
 
     def accepts(self, embeddings: Tensor, has_signal: Tensor) -> Tensor:
-        """Return (slices,) which of one scan's slices are in distribution: none, if the scan is not."""
+        """Return (slices,) which slices are in distribution: none, if their scan is not."""
         distances = self.log_distance(embeddings)
         if not has_signal.any() or not distances[has_signal].median() <= self.limit:
             return torch.zeros_like(has_signal)

@@ -11,7 +11,7 @@ from typing import NamedTuple, Unpack
 import numpy as np
 import pandas as pd
 
-from scantrial.base.errors import InputError, about, listing
+from scantrial.base.errors import InputError, format_list, prefix_errors
 from scantrial.base.files import PathLike, check_output
 from scantrial.base.progress import Progress
 from scantrial.base.tables import write_table
@@ -19,7 +19,7 @@ from scantrial.data.cohort import Cohort, Member
 from scantrial.data.formats import read_scan, stem_of
 from scantrial.data.formats.options import ReadOptions
 from scantrial.data.formats.sequence_settings import read_settings
-from scantrial.data.formats.writing import write_segmentation
+from scantrial.data.formats.writers import write_segmentation
 from scantrial.data.identity import was_seen
 from scantrial.data.scan import Scan
 from scantrial.models.model import Model
@@ -71,7 +71,7 @@ def predict(
             try:
                 scan = item.load()
                 header = {} if item.member else read_settings(item.path, scan.format, options)
-                with about(item.source):
+                with prefix_errors(item.source):
                     rows, outlines = model.answer(
                         scan, as_acquired=as_acquired, slices=slices, header=header
                     )
@@ -88,7 +88,7 @@ def predict(
                     write_segmentation(file, outlines, scan)
             bar.advance()
     if len(refusals) == len(scans):
-        raise InputError(listing(refusals, 5, "\n") or "Give at least one scan or cohort.")
+        raise InputError(format_list(refusals, 5, "\n") or "Give at least one scan or cohort.")
     table = pd.concat(tables, ignore_index=True)
     numbers = any(target.kind == "number" for target in model.card.targets)
     table = table.astype({"slice": "Int64", "truth": float if numbers else "Int64"})

@@ -7,7 +7,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from scantrial.base.errors import InputError, about
+from scantrial.base.errors import InputError, prefix_errors
 from scantrial.models.card import ModelCard
 from scantrial.models.model import read_weights
 from scantrial.models.readers import ReaderSettings
@@ -40,7 +40,7 @@ class StartingWeights:
                 f"{self.path} is not a safetensors file. Other formats, such as PyTorch's .pt, are "
                 "never loaded. Convert it with safetensors.torch.save_file."
             ) from None
-        with about(self.path):
+        with prefix_errors(self.path):
             reader.load_pretrained(weights)
 
 

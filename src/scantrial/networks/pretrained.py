@@ -6,7 +6,7 @@ from pathlib import Path
 from torch import Tensor
 
 from scantrial.base.errors import InputError
-from scantrial.base.files import expanded
+from scantrial.base.files import expand_home
 from scantrial.networks.backbone import Backbone
 
 _FILE_NAME = "model.safetensors"
@@ -26,7 +26,7 @@ def find_weights(weights: str, imagenet: str | None, folder: Path = Path()) -> P
     if weights == "none":
         return None
     if weights != "imagenet":
-        path = folder / expanded(weights)
+        path = folder / expand_home(weights)
         path = path / _FILE_NAME if path.is_dir() else path
         if not path.is_file():
             raise InputError(

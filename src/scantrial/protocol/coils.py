@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from torch import Tensor
 
 from scantrial.base.errors import InputError
-from scantrial.base.settings import Settings, with_kind
+from scantrial.base.settings import Settings, expand_kind
 from scantrial.data import coil_arrays
 from scantrial.data.scan import Scan
 from scantrial.physics.coils import emulated_sensitivity, simulated_sensitivities
@@ -65,8 +65,8 @@ class CoilArray(Settings):
     def mix(self, scan: Scan) -> Scan:
         """Return the scan with its coils combined into one, or compressed."""
         if self.kind == "single":
-            return coil_arrays.single_coil(scan)
-        return coil_arrays.compressed(scan, self.count)
+            return coil_arrays.emulate_single_coil(scan)
+        return coil_arrays.compress(scan, self.count)
 
 
-Coils = Annotated[CoilArray, BeforeValidator(with_kind)]
+Coils = Annotated[CoilArray, BeforeValidator(expand_kind)]

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from scantrial.base.errors import InputError, listing, suggest
+from scantrial.base.errors import InputError, format_list, suggest
 from scantrial.data.scan import Scan
 from scantrial.protocol.protocol import Protocol
 
@@ -37,11 +37,11 @@ def check_samples(protocol: Protocol, scan: Scan, as_acquired: bool = False) -> 
         _check_frame_count(protocol.frames, scan.frames, is_simulated)
     contrasts, frames = locate_images(protocol, scan)
     if len(set(contrasts)) < len(contrasts):
-        names = listing([str(contrast) for contrast in protocol.contrasts])
+        names = format_list([str(contrast) for contrast in protocol.contrasts])
         raise InputError(f"it does not have each of the contrasts {names}. Give one that does.")
     coils = protocol.coils
     if is_simulated:
-        if protocol.scanner.remakes_images:  # It starts from magnitude images.
+        if protocol.scanner.simulates_low_field:  # It starts from magnitude images.
             return coils.channels if coils and protocol.simulates_coils else 1
         return coils.count_for(scan) if coils else scan.coils
     for contrast, masks in zip(contrasts, protocol.lines, strict=True):
@@ -55,7 +55,7 @@ def check_samples(protocol: Protocol, scan: Scan, as_acquired: bool = False) -> 
 def locate_images(protocol: Protocol, scan: Scan) -> tuple[list[int], list[int]]:
     """Return the indices in a scan of the protocol's contrasts, and of its frames."""
     is_one_image = scan.kspace.shape[1:3] == (1, 1) and not scan.contrasts
-    if protocol.scanner.remakes_images and is_one_image and len(protocol.masks) == 1:
+    if protocol.scanner.simulates_low_field and is_one_image and len(protocol.masks) == 1:
         return [0], [0]  # A real scan from such a scanner holds only what the protocol reads.
     contrasts = [_contrast_index(contrast, scan) for contrast in protocol.contrasts]
     if protocol.is_cine:

@@ -24,7 +24,7 @@ Floats = NDArray[np.floating[Any]]
 Coordinates = Floats  # (samples, shots, 2) in cycles/FOV, down and across the image
 
 
-class Limits(NamedTuple):
+class GradientLimits(NamedTuple):
     """The largest gradient and slew rate that a scanner gives."""
 
     gradient_mt_m: float
@@ -60,7 +60,7 @@ def gradient_and_slew(hz_m: Floats) -> tuple[Floats, Floats]:
     return 1e3 * np.linalg.norm(tesla_m, axis=-1), slew
 
 
-def shortest_trapezoid(area: float, limits: Limits) -> tuple[int, int]:
+def shortest_trapezoid(area: float, limits: GradientLimits) -> tuple[int, int]:
     """Return the raster points of each ramp and of the flat top, for an area in cycles/m."""
     max_hz_m, max_step = MAX_LOBE_LOAD * limits.hz_m, MAX_LOBE_LOAD * limits.step_hz_m
     sum_hz_m = abs(area) / RASTER_S
@@ -68,7 +68,7 @@ def shortest_trapezoid(area: float, limits: Limits) -> tuple[int, int]:
     return ramp, max(math.ceil(sum_hz_m / min(max_hz_m, ramp * max_step)) - ramp, 0)
 
 
-def unit_lobe(max_area: float, limits: Limits) -> Floats:
+def unit_lobe(max_area: float, limits: GradientLimits) -> Floats:
     """Return a trapezoid (points,) in Hz/m of area 1, which may be scaled up to `max_area`."""
     ramp, top = shortest_trapezoid(max_area, limits)
     points = np.arange(2 * ramp + top)
@@ -83,7 +83,7 @@ class Readout:
     matrix: tuple[int, int]
     fov_mm: tuple[float, float]
     duration_ms: float
-    limits: Limits
+    limits: GradientLimits
 
     @property
     def edge(self) -> Floats:

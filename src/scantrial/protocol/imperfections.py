@@ -6,7 +6,7 @@ from pydantic import Field
 
 from scantrial.base.settings import Settings
 
-Factor = Literal["off-resonance", "decay", "gradient delay", "head position"]
+ImperfectionKind = Literal["off-resonance", "decay", "gradient delay", "head position"]
 TRAINING_REACH = 1.5  # Training draws each imperfection from zero to this multiple of its size.
 
 
@@ -27,9 +27,9 @@ class Imperfections(Settings):
     move_in_testing: bool = False
 
     @property
-    def factors(self) -> list[Factor]:
+    def factors(self) -> list[ImperfectionKind]:
         """The imperfections whose size is not zero."""
-        sizes: dict[Factor, float | None] = {
+        sizes: dict[ImperfectionKind, float | None] = {
             "off-resonance": self.off_resonance_hz,
             "decay": self.t2_star_ms,
             "gradient delay": self.gradient_delay_us,
@@ -37,7 +37,7 @@ class Imperfections(Settings):
         }
         return [factor for factor, size in sizes.items() if size]
 
-    def scaled(self, factor: Factor, multiple: float) -> Self:
+    def scaled(self, factor: ImperfectionKind, multiple: float) -> Self:
         """Return the imperfections with one of them this many times as large in testing."""
         update: dict[str, object]
         if factor == "off-resonance":

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Mask = NDArray[np.int64]
-CENTRE_SHARE = 0.5  # the fraction of a random mask's lines that lie in its central block
+CENTRE_FRACTION = 0.5  # the fraction of a random mask's lines that lie in its central block
 _GAUSSIAN_CENTRE_LINES = 4
 _VISTA_EXPONENT, _VISTA_CENTRE_DISCOUNT, _VISTA_SWEEPS = 1.4, 0.28, 12
 
@@ -34,7 +34,7 @@ def equispaced(available: Mask, count: int) -> Mask:
     return centre(available[available % spacing == 0], count)
 
 
-def chances(available: Mask) -> NDArray[np.float64]:
+def prior_weights(available: Mask) -> NDArray[np.float64]:
     """Return each line's weight in a random mask, which falls linearly to the edge of k-space."""
     return np.abs(available).max() + 1.0 - np.abs(available)
 
@@ -42,7 +42,7 @@ def chances(available: Mask) -> NDArray[np.float64]:
 def random(available: Mask, count: int, centre_fraction: float, rng: np.random.Generator) -> Mask:
     """Return a central block, and other lines at a density that falls linearly outwards."""
     central_count = block_size(count, centre_fraction)
-    return _draw_around_centre(available, count, central_count, chances(available), rng)
+    return _draw_around_centre(available, count, central_count, prior_weights(available), rng)
 
 
 def gaussian(available: Mask, count: int, rng: np.random.Generator) -> Mask:

@@ -17,7 +17,7 @@ from scantrial.protocol.imperfections import Imperfections
 from scantrial.protocol.masks import Mask
 from scantrial.protocol.scanner import Scanner
 from scantrial.protocol.schedule import Schedule
-from scantrial.protocol.sequence import Cost, PulseSequence
+from scantrial.protocol.sequence import PulseSequence, ScanTiming
 from scantrial.protocol.trajectories import Trajectory
 
 _MIN_MATRIX, _MAX_MATRIX = 8, 4096
@@ -130,12 +130,12 @@ class Protocol(BaseModel, frozen=True):
         echo = self.trajectory.echo if self.trajectory else None
         return Schedule(self.sequence, self.readout, self.coordinates(image), echo)
 
-    def timing(self) -> Cost:
+    def timing(self) -> ScanTiming:
         """Return the scan time and the readouts. Contrasts and frames are played in turn."""
         schedules = [self.schedule(image) for image in range(len(self.masks))]
         readouts = self.readouts
         full_readouts = len(self.available_lines) * len(schedules)
-        return Cost(
+        return ScanTiming(
             lines=readouts,
             of_lines=full_readouts,
             fraction=readouts / full_readouts,
@@ -199,7 +199,7 @@ def on_scanner(protocol: Protocol, scanner: Scanner, sequence: PulseSequence) ->
     return protocol.model_copy(update=geometry).fully_sampled()
 
 
-def with_shortest_times(protocol: Protocol, timing: Cost) -> Protocol:
+def with_shortest_times(protocol: Protocol, timing: ScanTiming) -> Protocol:
     """Fill in a TR or TE that was left out, if the simulation depends on it."""
     if not (protocol.scanner.magnet or protocol.scanner.relaxation or protocol.imperfections):
         return protocol

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from scipy.interpolate import make_interp_spline
 
 from scantrial.base.errors import InputError
-from scantrial.base.files import replacing
+from scantrial.base.files import write_atomically
 from scantrial.physics.off_resonance import GAMMA_HZ_T
 from scantrial.protocol.gradients import RASTER_S, Floats, gradient_and_slew
 from scantrial.protocol.schedule import (
@@ -65,7 +65,7 @@ def write_pulseq(
     sequence.set_definition("SliceThickness", schedule.slice_m / schedule.partitions)
     sequence.set_definition("kSpaceCenterLine", centre_label)
     sequence.set_definition("Caution", CAUTION)
-    with replacing(path) as scratch:
+    with write_atomically(path) as scratch:
         with_suffix = scratch.with_suffix(".seq")  # pypulseq would add it to any other name.
         sequence.write(str(with_suffix), check_timing=False)
         with_suffix.replace(scratch)

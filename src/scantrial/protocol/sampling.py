@@ -1,7 +1,7 @@
 """The samplings that a study can name: masks of lines, and trajectories.
 
-To add one, write a subclass of `Budgeted` with `draw`, or of `Shots` with `design`, give it a
-`kind`, and add it to the union at the end of this file.
+To add one, write a subclass of `Undersampled` with `draw`, or of `NonCartesian` with `design`, give
+it a `kind`, and add it to the union at the end of this file.
 """
 
 import math
@@ -14,8 +14,8 @@ import numpy as np
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from scantrial.base.errors import InputError
-from scantrial.base.files import expanded
-from scantrial.base.settings import Fraction, Settings, with_kind
+from scantrial.base.files import expand_home
+from scantrial.base.settings import Fraction, Settings, expand_kind
 from scantrial.protocol import masks, trajectories
 from scantrial.protocol.gradients import Coordinates, Readout
 from scantrial.protocol.masks import Mask
@@ -42,7 +42,7 @@ class Full(Cartesian):
         return available
 
 
-class Budgeted(Cartesian):
+class Undersampled(Cartesian):
     """A mask whose size is stated as a `rate`, an `acceleration` or a count of `readouts`."""
 
     rate: Annotated[Fraction, Field(gt=0)] | None = None
@@ -66,7 +66,7 @@ class Budgeted(Cartesian):
         return count
 
 
-class Centre(Budgeted):
+class Centre(Undersampled):
     """The lines nearest to the centre of k-space."""
 
     kind: Literal["centre"]
@@ -75,7 +75,7 @@ class Centre(Budgeted):
         return masks.centre(available, self.budget(available))
 
 
-class Equispaced(Budgeted):
+class Equispaced(Undersampled):
     """Equally spaced lines."""
 
     kind: Literal["equispaced"]
@@ -84,7 +84,7 @@ class Equispaced(Budgeted):
         return masks.equispaced(available, self.budget(available))
 
 
-class Gaussian(Budgeted):
+class Gaussian(Undersampled):
     """Random lines, densest at the centre. Each frame of a cine gets a new draw."""
 
     kind: Literal["gaussian"]
@@ -96,7 +96,7 @@ class Gaussian(Budgeted):
         return [self.draw(available, rng) for _ in range(frames)]
 
 
-class Vista(Budgeted):
+class Vista(Undersampled):
     """Lines that are spread evenly over k and time, a little denser at the centre."""
 
     kind: Literal["vista"]
@@ -108,23 +108,23 @@ class Vista(Budgeted):
         return masks.vista(available, self.budget(available), frames, rng)
 
 
-class FromPrior(Budgeted):
+class RandomPrior(Undersampled):
     """A mask that is, or starts as, a random one with `centre_share` of its lines in a block."""
 
-    centre_share: Fraction = masks.CENTRE_SHARE
+    centre_share: Fraction = masks.CENTRE_FRACTION
 
     def draw(self, available: Mask, rng: np.random.Generator) -> Mask:
         count = self.budget(available)
         return masks.random(available, count, self.centre_share, rng)
 
 
-class Random(FromPrior):
+class Random(RandomPrior):
     """One random mask, drawn from the study's seed."""
 
     kind: Literal["random"]
 
 
-class Searched(FromPrior):
+class Searched(RandomPrior):
     """The best of many random masks, for a reader that was trained under such masks."""
 
     kind: Literal["searched"]
@@ -132,14 +132,14 @@ class Searched(FromPrior):
     retrain: bool = False
 
 
-class Learned(FromPrior):
+class Learned(RandomPrior):
     """A mask that starts as a random one, and is learned by gradient together with the reader."""
 
     kind: Literal["learned"]
     learning_rate: float = Field(0.3, gt=0, le=100)
 
 
-class Loupe(FromPrior):
+class Loupe(RandomPrior):
     """A mask learned for the image, together with a VarNet (Bahadir et al. 2020)."""
 
     kind: Literal["loupe"]
@@ -188,7 +188,7 @@ class Lines(Cartesian):
         return [by_frame[frame % len(by_frame)] for frame in range(frames)]
 
 
-class Shots(Settings):
+class NonCartesian(Settings):
     """A sampling along a non-Cartesian trajectory."""
 
     def design(self, readout: Readout, folder: Path) -> Coordinates:
@@ -196,7 +196,7 @@ class Shots(Settings):
         raise NotImplementedError
 
 
-class _RotatedShots(Shots):
+class _RotatedShots(NonCartesian):
     """Copies of one shot, which reach the fraction `extent` of k-space's radius."""
 
     shots: int = Field(16, ge=1, le=2048)
@@ -243,14 +243,14 @@ class Spiral(_RotatedShots):
         return arms
 
 
-class FromFile(Shots):
+class FromFile(NonCartesian):
     """The user's own coordinates."""
 
     kind: Literal["coordinates"]
     file: str
 
     def design(self, readout: Readout, folder: Path) -> Coordinates:
-        return trajectories.read_coordinates(folder / expanded(self.file), readout.edge)
+        return trajectories.read_coordinates(folder / expand_home(self.file), readout.edge)
 
 
 _PRESETS: dict[str, dict[str, object]] = {
@@ -260,13 +260,13 @@ _PRESETS: dict[str, dict[str, object]] = {
 
 
 def _expand_preset(value: Any) -> Any:
-    table = with_kind(value)
+    table = expand_kind(value)
     if isinstance(table, dict) and (preset := _PRESETS.get(str(table.get("kind")))):
         return preset | table | {"kind": preset["kind"]}
     return table
 
 
-Sampling = Annotated[
+SamplingSettings = Annotated[
     Full
     | Centre
     | Equispaced

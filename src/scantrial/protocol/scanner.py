@@ -8,11 +8,11 @@ import tomli_w
 from pydantic import BeforeValidator, Field, model_validator
 
 from scantrial.base.errors import InputError, suggest
-from scantrial.base.files import expanded, read_toml, write_text
-from scantrial.base.settings import Settings, validated
+from scantrial.base.files import expand_home, read_toml, write_text
+from scantrial.base.settings import Settings, validate_settings
 from scantrial.physics.off_resonance import Magnet
 from scantrial.physics.relaxation import Relaxation, relaxation_at
-from scantrial.protocol.gradients import Limits
+from scantrial.protocol.gradients import GradientLimits
 from scantrial.protocol.sequence import Millimetres, PulseSequence
 
 VERSION = 1
@@ -106,8 +106,8 @@ class Scanner(Settings):
         return self
 
     @property
-    def limits(self) -> Limits:
-        return Limits(self.gradient_mt_m, self.slew_t_m_s)
+    def limits(self) -> GradientLimits:
+        return GradientLimits(self.gradient_mt_m, self.slew_t_m_s)
 
     @property
     def magnet(self) -> Magnet | None:
@@ -116,7 +116,7 @@ class Scanner(Settings):
         return Magnet(self.field_t, self.inhomogeneity_hz, self.vertical_field)
 
     @property
-    def remakes_images(self) -> bool:
+    def simulates_low_field(self) -> bool:
         """Whether it starts from the source's magnitude images, and not from its k-space."""
         changes = (self.field_t, self.voxel_mm, self.contrast, self.tissues, self.empirical)
         return any(changes) or any(self.blur_mm + self.shading)
@@ -157,7 +157,7 @@ class Scanner(Settings):
             table["empirical"] = base.empirical.model_dump() | overrides["empirical"]
         if "contrast" in overrides and "contrast_from" not in overrides:
             table["contrast_from"] = None
-        return validated(Scanner, table, "scanner")
+        return validate_settings(Scanner, table, "scanner")
 
     def write(self, path: Path) -> None:
         """Write the scanner as a TOML file, which a study or `simulate` can name."""
@@ -182,13 +182,13 @@ def _find_preset(name: str) -> Path | None:
 
 
 def _load(name: str, folder: Path) -> Scanner:
-    path = _find_preset(name) or folder / expanded(name)
+    path = _find_preset(name) or folder / expand_home(name)
     if not path.is_file():
         hint = suggest(name, preset_names())
         raise InputError(f"there is no scanner preset or file '{name}'. {hint}")
     if not (table := read_toml(path)):
         raise InputError(f"{path} is empty. State at least one key, such as snr = 10.")
-    scanner = validated(Scanner, {"name": path.stem} | table, path)
+    scanner = validate_settings(Scanner, {"name": path.stem} | table, path)
     if scanner.preset is None:
         return scanner
     if not is_preset(scanner.preset):

@@ -17,7 +17,7 @@ from scantrial.protocol.gradients import (
     RASTER_S,
     Coordinates,
     Floats,
-    Limits,
+    GradientLimits,
     Readout,
     Waveforms,
     shortest_trapezoid,
@@ -48,7 +48,7 @@ class Lobe:
     use: PulseUse | None = None
 
     @classmethod
-    def of_area(cls, cycles_per_m: float, limits: Limits) -> "Lobe":
+    def of_area(cls, cycles_per_m: float, limits: GradientLimits) -> "Lobe":
         ramp, top = shortest_trapezoid(cycles_per_m, limits)
         return cls(cycles_per_m / ((ramp + top) * RASTER_S), ramp, top)
 

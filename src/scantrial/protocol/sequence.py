@@ -76,7 +76,7 @@ class PulseSequence(Settings):
         return self.kind or ("inversion-recovery" if self.ti_ms else implied)
 
 
-class Cost(BaseModel):
+class ScanTiming(BaseModel):
     """The readouts and the time that a protocol takes.
 
     Attributes:

@@ -14,7 +14,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from pydantic import BaseModel, model_validator
 
-from scantrial.base.errors import InputError, about
+from scantrial.base.errors import InputError, prefix_errors
 from scantrial.base.tables import read_table
 from scantrial.protocol.gradients import Coordinates, Floats, Readout
 
@@ -139,7 +139,7 @@ def read_coordinates(path: Path, edge: Floats) -> Coordinates:
         edge: (2,) where the scans' k-space ends.
     """
     by_shot = _read_array(path) if path.suffix.lower() == ".npy" else _read_table(path)
-    with about(path):
+    with prefix_errors(path):
         check_size(by_shot.shape[1], len(by_shot))
         if not np.isfinite(by_shot).all():
             raise InputError("some coordinates are missing or not finite. Fill them in.")
@@ -163,7 +163,7 @@ def _read_array(path: Path) -> Floats:
         raise InputError(f"{path} is missing, or is not a NumPy array. Check it.") from None
     if array.ndim != 3 or array.shape[2] != 2 or array.dtype.kind not in "fiu":
         raise InputError(f"{path} has the shape {array.shape}. Save real (shots, samples, 2).")
-    with about(path):  # This comes before a huge file is read into memory.
+    with prefix_errors(path):  # This comes before a huge file is read into memory.
         check_size(array.shape[1], len(array))
     array = np.array(array, float)
     if len(array) > 2:

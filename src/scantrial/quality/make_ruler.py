@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scantrial.base.errors import InputError, about
-from scantrial.base.files import PathLike, owning
+from scantrial.base.errors import InputError, prefix_errors
+from scantrial.base.files import PathLike, lock_output_folder
 from scantrial.data.formats import read_scan
 from scantrial.data.formats.options import ReadOptions
 from scantrial.data.scan import Scan
@@ -56,7 +56,7 @@ def make_ruler(
             f"{out} already holds a ruler. Choose another folder, or pass --force to replace it."
         )
     scan = source if isinstance(source, Scan) else read_scan(source, **options)
-    with about("The scan" if isinstance(source, Scan) else source):
+    with prefix_errors("The scan" if isinstance(source, Scan) else source):
         volume = torch.from_numpy(scan.image()[:, 0, 0])
         scores = model.measure(volume).scores
         with_anatomy = scores.isfinite().nonzero()[:, 0].tolist()
@@ -74,7 +74,7 @@ def make_ruler(
                 f"slice {slice_index} is too noisy for a ruler, with an SNR of {snr_db:.1f} dB. "
                 f"Give a scan of at least {min_snr_db:.0f} dB."
             )
-    with owning(folder, Ruler.KIND, force):
+    with lock_output_folder(folder, Ruler.KIND, force):
         return write_ruler(folder, volume[slice_index], snr_db, model, pass_level)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from scantrial.base.errors import InputError
 from scantrial.base.files import Document, PathLike
-from scantrial.data.formats.writing import write_npy
+from scantrial.data.formats.writers import write_npy
 from scantrial.quality.versions import add_noise
 
 LEVELS = 8

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Unpack
 
-from scantrial.base.errors import InputError, about
+from scantrial.base.errors import InputError, prefix_errors
 from scantrial.base.files import PathLike, check_output
 from scantrial.base.progress import Progress
 from scantrial.data.cohort import Cohort
@@ -68,7 +68,7 @@ def score_quality(
         for source in scans:
             try:
                 scan = source.read()
-                with about(source.name):
+                with prefix_errors(source.name):
                     report.scans.append(ScoredFile(file=source.name, **dict(gate.assess(scan))))
             except InputError as error:
                 report.unread.append(UnreadableFile(file=source.name, error=str(error)))

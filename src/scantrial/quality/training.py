@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from scantrial.base.errors import InputError, suggest
-from scantrial.base.files import PathLike, owning
+from scantrial.base.files import PathLike, lock_output_folder
 from scantrial.base.progress import Progress
-from scantrial.base.settings import Settings, validated
+from scantrial.base.settings import Settings, validate_settings
 from scantrial.data.cohort import Cohort
 from scantrial.networks.gdn import output_to_db
 from scantrial.quality.calibration import DEFAULT_ETA, calibrate, find_pass_mark
@@ -75,7 +75,7 @@ def train_quality(
         True
     """
     options = {"eta": eta, "sets": sets, "steps": steps, "seed": seed}
-    validated(_TrainQualityOptions, options, "quality train")
+    validate_settings(_TrainQualityOptions, options, "quality train")
     heuristic_name = heuristic.strip().lower().replace("_", "-")
     if heuristic_name not in HEURISTICS:
         raise InputError(
@@ -135,7 +135,7 @@ def claim_model_folder(out: PathLike, force: bool) -> Iterator[Path]:
         raise InputError(
             f"{out} already holds a model. Choose another folder, or pass --force to replace it."
         )
-    with owning(Path(out), QualityCard.KIND, force):
+    with lock_output_folder(Path(out), QualityCard.KIND, force):
         yield Path(out)
 
 

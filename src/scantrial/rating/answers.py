@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from scantrial.base.errors import InputError
 from scantrial.base.files import Document, digest
-from scantrial.base.tables import folded
+from scantrial.base.tables import fold_case
 from scantrial.rating.questionnaire import Questionnaire
 
 _ANSWERS_FOLDER = "answers"
@@ -36,7 +36,7 @@ class AnswerSheet(Document):
 
 def rater_id(name: str) -> str:
     """Return what stands for a name in paths. Letter case and spacing do not change it."""
-    return digest(folded(name).split())
+    return digest(fold_case(name).split())
 
 
 def list_sheet_files(folder: Path) -> list[Path]:
@@ -64,7 +64,7 @@ class AnswerStore:
     def read_sheets(self) -> list[AnswerSheet]:
         """Return the sheet of everyone who has answered, sorted by name."""
         sheets = [self._read(file.parent) for file in list_sheet_files(self.folder)]
-        return sorted(sheets, key=lambda sheet: folded(sheet.rater))
+        return sorted(sheets, key=lambda sheet: fold_case(sheet.rater))
 
     def read_sheet(self, rater: str) -> AnswerSheet:
         """Return a rater's sheet, which is empty if they are new."""

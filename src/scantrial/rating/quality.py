@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from scantrial.base.errors import InputError
-from scantrial.base.files import PathLike, owning
+from scantrial.base.files import PathLike, lock_output_folder
 from scantrial.data.cohort import Cohort
 from scantrial.quality.model import RULER
 from scantrial.quality.ruler import LEVELS, Ruler, read_slice, set_pass_level, write_slice
@@ -92,7 +92,7 @@ def prepare_labels(
         _refuse_replacing_ruler(folder, Path(ruler))
     cases = draw_sets(cohort, sets, seed)
 
-    with owning(folder, Questionnaire.KIND, force):
+    with lock_output_folder(folder, Questionnaire.KIND, force):
         if ruler is None:
             question = _ask_noisiest_acceptable("version", range(1, VERSIONS + 1))
             captions, ruler_pictures = [choice.key for choice in question.choices], []

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from pydantic import BaseModel, Field
 
-from scantrial.base.files import Document, digest, replacing
+from scantrial.base.files import Document, digest, write_atomically
 
 Token = Annotated[str, Field(pattern=r"^[0-9a-f]{24}$")]
 
@@ -79,7 +79,7 @@ def picture_path(folder: Path, token: str) -> Path:
 def write_picture(folder: Path, pixels: NDArray[np.uint8]) -> str:
     """Store a grey picture (rows, columns), and return its token."""
     token = new_token()
-    with replacing(picture_path(folder, token)) as scratch:
+    with write_atomically(picture_path(folder, token)) as scratch:
         # If it were compressed, a file's size would tell a noisy picture from a smooth one.
         Image.fromarray(pixels).save(scratch, format="png", compress_level=0)
     return token

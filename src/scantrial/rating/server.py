@@ -15,7 +15,7 @@ from fastapi.responses import HTMLResponse, JSONResponse
 from pydantic import BaseModel, StrictInt, StringConstraints
 
 from scantrial.base.errors import InputError
-from scantrial.base.files import PathLike, owning
+from scantrial.base.files import PathLike, lock_output_folder
 from scantrial.rating.answers import AnswerStore, rater_id
 from scantrial.rating.questionnaire import Question, Questionnaire, picture_path
 
@@ -80,7 +80,7 @@ def create_rating_app(
     page = (resources.files("scantrial.rating") / "templates" / "rate.html").read_text("utf-8")
 
     app, answer_lock = FastAPI(openapi_url=None), threading.Lock()
-    _refuse_other_sites(app, host)
+    refuse_other_sites(app, host)
 
     @app.exception_handler(InputError)
     @app.exception_handler(OSError)
@@ -129,7 +129,7 @@ def create_rating_app(
     return app
 
 
-def _refuse_other_sites(app: FastAPI, host: str) -> None:
+def refuse_other_sites(app: FastAPI, host: str) -> None:
     """Stop other web sites from reading or posting through the user's browser.
 
     A site that points its name at this computer shows in the Host header, and one that posts here
@@ -175,7 +175,10 @@ def serve_rating(
     """
     path, host = Path(folder), host.strip().lower()
     app = create_rating_app(path, host, saved)
-    with owning(path, Questionnaire.KIND, force=True), _open_listener(host, port) as listener:
+    with (
+        lock_output_folder(path, Questionnaire.KIND, force=True),
+        _open_listener(host, port) as listener,
+    ):
         ready(f"http://{host}:{listener.getsockname()[1]}/")
         config = uvicorn.Config(app, log_level="warning", access_log=False, ws="none")
         uvicorn.Server(config).run([listener])

@@ -4,23 +4,23 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from scantrial.base.settings import with_kind
+from scantrial.base.settings import expand_kind
 from scantrial.recon.cine import InterpolationSettings
 from scantrial.recon.modl import ModlSettings
 from scantrial.recon.regularised import SolverSettings
-from scantrial.recon.transformer import KMAE, PAPER, TransformerSettings
+from scantrial.recon.transformer import KMAE_PAPER_PRESET, KMAE_PRESET, TransformerSettings
 from scantrial.recon.varnet import SMALL, VarNetSettings
 from scantrial.recon.zero_filled import RssSettings
 
 PRESETS: dict[str, Any] = {
     "varnet-small": SMALL,
-    "kmae": KMAE | {"learning_rate": 2e-3},
-    "kmae-paper": PAPER | {"learning_rate": 1e-4},
+    "kmae": KMAE_PRESET | {"learning_rate": 2e-3},
+    "kmae-paper": KMAE_PAPER_PRESET | {"learning_rate": 1e-4},
 }
 
 
 def _expand_preset(value: Any) -> Any:
-    table = with_kind(value)
+    table = expand_kind(value)
     return PRESETS.get(str(table.get("kind")), {}) | table if isinstance(table, dict) else table
 
 

@@ -11,7 +11,7 @@ from scantrial.base.settings import Settings
 from scantrial.data.measurement import Measurement
 from scantrial.physics.encoding import Encoding
 from scantrial.physics.similarity import log_error
-from scantrial.recon.maps import measured_maps
+from scantrial.recon.maps import estimate_maps
 
 
 class Reconstruction(nn.Module):
@@ -21,7 +21,7 @@ class Reconstruction(nn.Module):
         raise NotImplementedError
 
     def forward(self, measurement: Measurement) -> Tensor:
-        return self.solve(measurement.encoding(measured_maps(measurement)), measurement.samples)
+        return self.solve(measurement.encoding(estimate_maps(measurement)), measurement.samples)
 
     def images(self, measurement: Measurement) -> Tensor:
         """Return real or complex (batch, contrasts, frames, rows, columns)."""

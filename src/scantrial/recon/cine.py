@@ -83,7 +83,7 @@ def hybrid_to_images(hybrid: Tensor) -> Tensor:
     return to_image(hybrid, (-1,))
 
 
-def hybrid_of(images: Tensor) -> Tensor:
+def images_to_hybrid(images: Tensor) -> Tensor:
     return to_kspace(images, (-1,))
 
 

@@ -47,7 +47,7 @@ def grid_maps(kspace: Tensor, crop: float) -> Tensor:
 
 
 @torch.no_grad()
-def measured_maps(measurement: Measurement) -> Tensor:
+def estimate_maps(measurement: Measurement) -> Tensor:
     """Return maps (batch, coils, rows, columns). They are not cropped, so no tissue is cut off."""
     samples, shape = measurement.samples, measurement.shape
     if samples.shape[1] == 1:

@@ -38,7 +38,7 @@ def _slice_maps(scan: Scan, index: int) -> Tensor:
     return grid_maps(with_largest_centre, crop=0.8)
 
 
-def combined_by_maps(scan: Scan, maps: Maps) -> NDArray[np.float32]:
+def combine_coils(scan: Scan, maps: Maps) -> NDArray[np.float32]:
     """Return |sum of conj(map) x coil image|, as (slices, contrasts, frames, rows, columns)."""
     images = []
     for index, slice_maps in enumerate(torch.from_numpy(maps)):
@@ -47,8 +47,10 @@ def combined_by_maps(scan: Scan, maps: Maps) -> NDArray[np.float32]:
 
 
 @torch.no_grad()
-def by_network(scan: Scan, network: Reconstruction, device: torch.device) -> NDArray[np.float32]:
-    """Return magnitudes as `solved` does, from a network that estimates the coil maps itself."""
+def reconstruct_with_network(
+    scan: Scan, network: Reconstruction, device: torch.device
+) -> NDArray[np.float32]:
+    """Return magnitudes as `reconstruct_with_solver` does, from a network with its own maps."""
     images = np.empty((*scan.kspace.shape[:3], *scan.image_shape), np.float32)
     lines_by_image = {image: scan.lines_in(*image) for image in np.ndindex(images.shape[1:3])}
     for plane in np.ndindex(images.shape[:3]):
@@ -66,18 +68,18 @@ def by_network(scan: Scan, network: Reconstruction, device: torch.device) -> NDA
 
 
 @torch.no_grad()
-def solved(
+def reconstruct_with_solver(
     scan: Scan, maps: Maps, method: Reconstruction, device: torch.device
 ) -> NDArray[np.float32]:
     """Return the magnitudes (slices, contrasts, frames, rows, columns) that `method` gives."""
     images = np.empty((*scan.kspace.shape[:3], *scan.image_shape), np.float32)
     for plane in np.ndindex(images.shape[:3]):
-        image = method.solve(*encoded(scan, maps, plane, device))[0]
+        image = method.solve(*encode_slice(scan, maps, plane, device))[0]
         images[plane] = scan.cropped(image).abs().cpu().numpy()
     return images
 
 
-def encoded(
+def encode_slice(
     scan: Scan, maps: Maps, plane: tuple[int, ...], device: torch.device
 ) -> tuple[Encoding, Tensor]:
     """Return the operator and the samples of one (slice, contrast, frame), as a batch of one."""

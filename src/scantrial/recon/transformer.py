@@ -19,11 +19,18 @@ from scantrial.networks.transformer import Decoder, Encoder
 from scantrial.physics.coils import root_sum_of_squares
 from scantrial.physics.fourier import to_image, to_kspace
 from scantrial.recon.base import NetworkMethod, SelfSupervised
-from scantrial.recon.cine import CineLines, hybrid_of, hybrid_to_images
+from scantrial.recon.cine import CineLines, hybrid_to_images, images_to_hybrid
 
-KMAE = {"width": 128, "layers": 4, "heads": 4, "decoder_layers": 2, "cascades": 0, "strip": None}
-PAPER = KMAE | {"width": 512, "layers": 8, "heads": 8, "decoder_layers": 8}
-VIEWS = 10  # the channels in which a U-Net gets a frame
+KMAE_PRESET = {
+    "width": 128,
+    "layers": 4,
+    "heads": 4,
+    "decoder_layers": 2,
+    "cascades": 0,
+    "strip": None,
+}
+KMAE_PAPER_PRESET = KMAE_PRESET | {"width": 512, "layers": 8, "heads": 8, "decoder_layers": 8}
+UNET_CHANNELS = 10  # the channels in which a U-Net gets a frame
 _MAP_WINDOW_SD = 4.0  # in cycles/FOV
 _POSITIONS_PER_HEARTBEAT = 32  # for the positional encoding, however many frames there are
 
@@ -92,7 +99,8 @@ class KSpaceTransformer(SelfSupervised):
         hints = in_features if self.hybrid else 0
         self.decoder = Decoder(features, form.width, form.decoder_layers, form.heads, hints)
         self.cascades = nn.ModuleList(
-            LightUNet(VIEWS, 2, channels=form.channels, levels=2) for _ in range(form.cascades)
+            LightUNet(UNET_CHANNELS, 2, channels=form.channels, levels=2)
+            for _ in range(form.cascades)
         )
         for name, parameter in self.cascades.named_parameters():
             if ".head." in name:  # so that training starts from the interpolation
@@ -115,11 +123,11 @@ class KSpaceTransformer(SelfSupervised):
             guess = guess + self._decode_missing(lines, guess, encoded)
         images, memory = hybrid_to_images(lines.enforce_consistency(guess)), None
         for cascade in self.cascades:
-            maps = coil_maps(images)
-            outputs, memory, _ = cascade(views(images, change, maps), memory)
+            maps = low_resolution_maps(images)
+            outputs, memory, _ = cascade(unet_input(images, change, maps), memory)
             step = torch.complex(*outputs.unbind(1)).unflatten(0, images.shape[:2])
             refined = images + step[:, :, None] * maps
-            images = hybrid_to_images(lines.enforce_consistency(hybrid_of(refined)))
+            images = hybrid_to_images(lines.enforce_consistency(images_to_hybrid(refined)))
             change = images - refined
         return FilledCine(lines, images, change, memory)
 
@@ -195,7 +203,7 @@ def _positions(is_selected: Tensor) -> Tensor:
     )
 
 
-def coil_maps(images: Tensor) -> Tensor:
+def low_resolution_maps(images: Tensor) -> Tensor:
     """Return maps (batch, 1, coils, rows, columns) from the frames' blurred mean."""
     rows, columns = (torch.arange(n, device=images.device) - n // 2 for n in images.shape[3:])
     window = torch.exp(-(rows[:, None] ** 2 + columns**2) / (2 * _MAP_WINDOW_SD**2))
@@ -203,8 +211,8 @@ def coil_maps(images: Tensor) -> Tensor:
     return smooth / (root_sum_of_squares(smooth)[:, :, None] + 1e-4)
 
 
-def views(images: Tensor, change: Tensor, maps: Tensor) -> Tensor:
-    """Return a U-Net's input (batch x frames, `VIEWS`, rows, columns).
+def unet_input(images: Tensor, change: Tensor, maps: Tensor) -> Tensor:
+    """Return a U-Net's input (batch x frames, `UNET_CHANNELS`, rows, columns).
 
     Its five complex images are a frame and its `change`, the mean of each over the two adjacent
     frames, and the mean of all frames.

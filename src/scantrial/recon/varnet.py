@@ -22,7 +22,7 @@ from scantrial.physics.encoding import TrajectoryEncoding
 from scantrial.physics.fourier import lines_to_image
 from scantrial.physics.similarity import structural_similarity
 from scantrial.recon.base import NetworkMethod, Reconstruction
-from scantrial.recon.maps import measured_maps
+from scantrial.recon.maps import estimate_maps
 
 SMALL = {
     "form": "image",
@@ -116,7 +116,7 @@ class VarNet(Reconstruction):
     def _unroll_on_trajectory(self, measurement: Measurement, samples: Tensor) -> Tensor:
         """Run the image form under estimated maps, with density compensation."""
         assert measurement.trajectory is not None
-        encoding = TrajectoryEncoding(measured_maps(measurement), measurement.trajectory)
+        encoding = TrajectoryEncoding(estimate_maps(measurement), measurement.trajectory)
         image = _gradient_step(encoding, samples)
         for net, step in zip(self.nets, self.step_sizes, strict=True):
             image = image - self._apply_unet(net, image[:, None])[:, 0]

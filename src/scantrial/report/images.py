@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from scantrial.data.formats.writing import write_nifti, write_npy
+from scantrial.data.formats.writers import write_nifti, write_npy
 from scantrial.data.scan import Scan
 
 IMAGE_SUFFIXES = (".npy", ".nii", ".nii.gz", ".png")

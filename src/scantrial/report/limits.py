@@ -6,12 +6,12 @@ import numpy as np
 
 from scantrial.report.results import ProtocolSummary, Results
 from scantrial.report.wording import format_percent
-from scantrial.stats.measures import OutlineOutcome
+from scantrial.stats.measures import SegmentationOutcome
 
 _MIN_PATIENTS = 20  # With fewer, the intervals cannot be trusted.
 
 
-def limits(results: Results) -> list[str]:
+def describe_limits(results: Results) -> list[str]:
     """Return the limits of a run, each in a sentence or two."""
     sentences = [
         *_describe_simulation(results),
@@ -92,7 +92,7 @@ def _describe_scanners(results: Results) -> Iterator[str]:
                 f"The scans are coarser than {name} can image, so it is simulated and timed with "
                 f"their {pixel_mm:.2g} mm pixels."
             )
-        if scanner.remakes_images:
+        if scanner.simulates_low_field:
             yield f"Contrast on {name} {_describe_contrast(protocol)}."
 
 
@@ -121,7 +121,7 @@ def _describe_image_quality(results: Results) -> Iterator[str]:
 
 def _describe_measures(results: Results) -> Iterator[str]:
     for outcomes in results.measures.values():
-        if isinstance(outcomes[results.reference], OutlineOutcome):
+        if isinstance(outcomes[results.reference], SegmentationOutcome):
             yield (
                 "Dice counts only the scans that have the structure, so it ignores false alarms in "
                 "the others."

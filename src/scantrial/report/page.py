@@ -28,7 +28,7 @@ def plot_style() -> Iterator[None]:
         yield
 
 
-def embedded(figure: Figure, photographic: bool = False) -> str:
+def embed_figure(figure: Figure, photographic: bool = False) -> str:
     """Return a figure as a data URL: a PNG if it is `photographic`, and otherwise an SVG."""
     content = io.BytesIO()
     # Saving a figure that still has its layout engine would draw it twice.

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from scantrial.base.files import replacing
+from scantrial.base.files import write_atomically
 from scantrial.data.scan import Scan
 from scantrial.report.page import plot_style
 
@@ -72,5 +72,5 @@ def write_montage(path: Path, image: NDArray[np.float32], aspect: float) -> None
 
 
 def _write_png(path: Path, figure: Figure) -> None:
-    with replacing(path) as scratch:
+    with write_atomically(path) as scratch:
         figure.savefig(scratch, format="png", dpi=_DPI)

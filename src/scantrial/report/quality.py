@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from scantrial.base.errors import listing
+from scantrial.base.errors import format_list
 
 QualityVerdict = Literal["pass", "moderate", "fail"]
 Artefact = Literal["spike", "zipper", "blank slices", "ghost", "fold-over"]
@@ -78,7 +78,7 @@ class Assessment(QualityThresholds, ImageQuality):
         for artefact, slices in self.artefacts.items():
             subject = "no image" if artefact == "blank slices" else artefact
             noun = "slice" if len(slices) == 1 else "slices"
-            phrases.append(f"{subject} in {noun} {listing([str(index) for index in slices])}")
+            phrases.append(f"{subject} in {noun} {format_list([str(index) for index in slices])}")
         return "; ".join(phrases).capitalize()
 
 

@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from scantrial.base.files import replacing, write_text
-from scantrial.report.page import embedded, plot_style, render
+from scantrial.base.files import write_atomically, write_text
+from scantrial.report.page import embed_figure, plot_style, render
 from scantrial.report.quality import VERDICTS, Assessment, QualityReport, RaterAgreement
 
 _COLOURS = {"pass": "#009e73", "moderate": "#e69f00", "fail": "#b42318"}
@@ -67,7 +67,7 @@ def write_quality_plots(path: Path, assessment: Assessment) -> None:
         path: the `.png` file.
         assessment: the scan's quality.
     """
-    with plot_style(), replacing(path) as scratch:
+    with plot_style(), write_atomically(path) as scratch:
         _draw_figure(assessment).savefig(scratch, format="png", dpi=120)
 
 
@@ -80,7 +80,7 @@ def write_quality_page(path: Path, report: QualityReport) -> None:
     """
     scans = sorted(report.scans, key=lambda scan: scan.rank)
     with plot_style():
-        plots = [embedded(_draw_figure(scan)) for scan in scans[:_MAX_PLOTS]]
+        plots = [embed_figure(_draw_figure(scan)) for scan in scans[:_MAX_PLOTS]]
     # Pages run no script, so each row carries its rank in every order, for the style sheet.
     orders = {
         "verdict": range(len(scans)),

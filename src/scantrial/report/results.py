@@ -10,10 +10,10 @@ from pydantic import BaseModel, model_validator
 
 from scantrial.base.files import Document
 from scantrial.data.targets import Level, Segmentation
-from scantrial.protocol.gradients import Coordinates, Floats, Limits
-from scantrial.protocol.imperfections import Factor, Imperfections
+from scantrial.protocol.gradients import Coordinates, Floats, GradientLimits
+from scantrial.protocol.imperfections import ImperfectionKind, Imperfections
 from scantrial.protocol.scanner import Scanner
-from scantrial.protocol.sequence import Cost, PulseSequence
+from scantrial.protocol.sequence import PulseSequence, ScanTiming
 from scantrial.stats.comparison import Comparison
 from scantrial.stats.estimate import Interval
 from scantrial.stats.operating_point import OperatingPoint
@@ -42,7 +42,7 @@ class Masks(BaseModel):
     others: list["Masks"] = []
 
 
-class Stress(BaseModel):
+class RobustnessPoint(BaseModel):
     """The AUROC with one imperfection at so many `times` its stated size."""
 
     times: float
@@ -142,14 +142,14 @@ class Results(Comparison, Document):
     answer: str = ""
     failed: dict[str, str] = {}  # noqa: RUF012
     limits: list[str] = []  # noqa: RUF012 (pydantic copies it)
-    cost: dict[str, Cost]
+    cost: dict[str, ScanTiming]
     masks: dict[str, Masks]
     protocols: dict[str, ProtocolSummary] = {}  # noqa: RUF012
     chance: dict[str, Chance] = {}  # noqa: RUF012
     patient_calls: dict[str, dict[str, OperatingPoint]] = {}  # noqa: RUF012
     patient_ranking: dict[str, dict[str, PatientRanking]] = {}  # noqa: RUF012
     declined: dict[str, float] = {}  # noqa: RUF012
-    robustness: dict[str, dict[str, dict[Factor, list[Stress]]]] = {}  # noqa: RUF012
+    robustness: dict[str, dict[str, dict[ImperfectionKind, list[RobustnessPoint]]]] = {}  # noqa: RUF012
     cohort: CohortFacts
     seed: int
     study: dict[str, Any]
@@ -167,7 +167,7 @@ class Results(Comparison, Document):
 
 
 @dataclass(frozen=True)
-class Case:
+class ClassificationCase:
     """One test slice of a binary target. The dictionaries are by arm.
 
     Attributes:
@@ -204,7 +204,7 @@ class ImageCase:
 
 
 @dataclass(frozen=True)
-class OutlinePanel:
+class SegmentationPanel:
     """One slice with a segmentation, on the source's grid.
 
     Attributes:
@@ -219,7 +219,7 @@ class OutlinePanel:
 
 
 @dataclass(frozen=True)
-class OutlineCase:
+class SegmentationCase:
     """One test slice: the full scan with its labels, and each arm's image and segmentation.
 
     Attributes:
@@ -229,8 +229,8 @@ class OutlineCase:
     """
 
     title: str
-    true: OutlinePanel
-    arms: dict[str, OutlinePanel]
+    true: SegmentationPanel
+    arms: dict[str, SegmentationPanel]
     still: int
     aspect: float
 
@@ -253,7 +253,7 @@ class TrajectoryFigure:
     time_ms: Floats
     gradient_mt_m: Floats
     slew_t_m_s: Floats
-    limits: Limits
+    limits: GradientLimits
     point_spread: NDArray[np.float32]
 
 
@@ -266,9 +266,9 @@ class Figures:
         slice_scores: the rows of `slices.csv`, for patient-level targets.
     """
 
-    cases: list[Case]
+    cases: list[ClassificationCase]
     images: list[ImageCase]
     trajectories: list[TrajectoryFigure]
-    outlines: list[OutlineCase]
+    outlines: list[SegmentationCase]
     structures: list[str]
     slice_scores: pd.DataFrame | None = None

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from scantrial.protocol.scanner import CONTRAST_KNOTS, Scanner
-from scantrial.report.page import embedded, plot_style, render
+from scantrial.report.page import embed_figure, plot_style, render
 
 PAGE_MARK = "<title>A fitted scanner</title>"  # tells this page from a file of the user's
 _MAX_PAIRS_SHOWN = 12
@@ -90,9 +90,10 @@ def render_scanner_page(
             agreement=agreement,
             left_out=left_out,
             pairs=pairs,
-            overview=embedded(_plot_overview(scanner, pairs)),
+            overview=embed_figure(_plot_overview(scanner, pairs)),
             pictures=[
-                embedded(_plot_pair(pair), photographic=True) for pair in pairs[:_MAX_PAIRS_SHOWN]
+                embed_figure(_plot_pair(pair), photographic=True)
+                for pair in pairs[:_MAX_PAIRS_SHOWN]
             ],
         )
 

@@ -5,7 +5,7 @@ from itertools import cycle
 import pandas as pd
 
 from scantrial.report.methods import describe_methods
-from scantrial.report.page import embedded, plot_style, render
+from scantrial.report.page import embed_figure, plot_style, render
 from scantrial.report.plots import accuracy, cases, forest, frontier, measures, overlays, sampling
 from scantrial.report.reconstruction_table import tabulate_reconstructions
 from scantrial.report.results import Figures, Results
@@ -18,7 +18,7 @@ _MAX_CASE_COLUMNS, _MAX_IMAGE_COLUMNS = 6, 5
 Context = dict[str, object]  # the variables of a template
 
 
-def trial_page(results: Results, predictions: pd.DataFrame, figures: Figures) -> str:
+def render_trial_page(results: Results, predictions: pd.DataFrame, figures: Figures) -> str:
     """Return the whole of `report.html`, given the table of `predictions.csv`."""
     arms = sorted(results.arms, key=lambda arm: arm != results.reference)
     with plot_style():
@@ -45,9 +45,9 @@ def trial_page(results: Results, predictions: pd.DataFrame, figures: Figures) ->
 def _draw_sampling(results: Results, figures: Figures) -> Context:
     is_undersampled = any(results.cost[arm].fraction < 1 for arm in results.masks)
     return {
-        "masks": embedded(sampling.plot_masks(results)) if is_undersampled else None,
+        "masks": embed_figure(sampling.plot_masks(results)) if is_undersampled else None,
         "trajectories": [
-            (trajectory.arms, embedded(sampling.plot_trajectory(trajectory), photographic=True))
+            (trajectory.arms, embed_figure(sampling.plot_trajectory(trajectory), photographic=True))
             for trajectory in figures.trajectories
         ],
     }
@@ -68,22 +68,24 @@ def _draw_binary_targets(results: Results, predictions: pd.DataFrame, figures: F
     )
     for target in results.cohort.targets:
         by_arm = {arm: readings[arm][target] for arm in results.arms}
-        roc_curves[target] = embedded(accuracy.plot_cost_and_roc(results, target, by_arm))
-        reliability[target] = embedded(accuracy.plot_reliability(results, target))
+        roc_curves[target] = embed_figure(accuracy.plot_cost_and_roc(results, target, by_arm))
+        reliability[target] = embed_figure(accuracy.plot_reliability(results, target))
         if results.frontiers:
-            frontiers[target] = embedded(frontier.plot_frontier(results, target))
+            frontiers[target] = embed_figure(frontier.plot_frontier(results, target))
         if any(target in by_target for by_target in results.robustness.values()):
-            robustness[target] = embedded(frontier.plot_robustness(results, target))
+            robustness[target] = embed_figure(frontier.plot_robustness(results, target))
         if any(outcomes[target].detection for outcomes in results.findings.values()):
-            sensitivity[target] = embedded(accuracy.plot_sensitivity(results, by_arm))
+            sensitivity[target] = embed_figure(accuracy.plot_sensitivity(results, by_arm))
     if figures.slice_scores is not None:
         for target, slices in figures.slice_scores.groupby("target"):
             scans = predictions[predictions["target"] == target]
             score_map = accuracy.plot_slice_scores(results, slices, scans)
-            slice_scores[target] = embedded(score_map, photographic=True)
+            slice_scores[target] = embed_figure(score_map, photographic=True)
     compares_arms = len(results.arms) > 1
     return {
-        "auroc_forest": embedded(forest.plot_auroc_differences(results)) if compares_arms else None,
+        "auroc_forest": embed_figure(forest.plot_auroc_differences(results))
+        if compares_arms
+        else None,
         "frontiers": frontiers,
         "roc_curves": roc_curves,
         "reliability": reliability,
@@ -98,10 +100,10 @@ def _draw_cases(arms: list[str], figures: Figures) -> Context:
     calls = []
     for case in figures.cases:
         rows = (cases.plot_calls(case, row, columns) for row in _split_into_rows(arms, columns))
-        calls.append((case, [embedded(row, photographic=True) for row in rows]))
+        calls.append((case, [embed_figure(row, photographic=True) for row in rows]))
     arms_with_maps = [arm for arm in arms if arm in first_case.activations]
     activations = [
-        embedded(cases.plot_activations(first_case, row, columns), photographic=True)
+        embed_figure(cases.plot_activations(first_case, row, columns), photographic=True)
         for row in _split_into_rows(arms_with_maps, columns)
     ]
     return {"cases": calls, "activations": activations}
@@ -111,11 +113,13 @@ def _draw_measures(results: Results, predictions: pd.DataFrame, figures: Figures
     agreement = {}
     for target, outcomes in results.measures.items():
         if isinstance(outcomes[results.reference], NumberOutcome):
-            agreement[target] = embedded(measures.plot_bland_altman(results, target, predictions))
+            agreement[target] = embed_figure(
+                measures.plot_bland_altman(results, target, predictions)
+            )
         elif isinstance(outcomes[results.reference], ClassOutcome):
-            agreement[target] = embedded(measures.plot_confusion_matrices(results, target))
+            agreement[target] = embed_figure(measures.plot_confusion_matrices(results, target))
     return {
-        "overview": embedded(measures.plot_overview(results)),
+        "overview": embed_figure(measures.plot_overview(results)),
         "agreement": agreement,
         "structures": list(zip(figures.structures, cycle(overlays.STRUCTURE_COLOURS))),
         "segmentations": [(case.title, overlays.draw_overlays(case)) for case in figures.outlines],
@@ -127,10 +131,12 @@ def _draw_image_quality(results: Results, arms: list[str], figures: Figures) -> 
     rows = _split_into_rows(arms, columns - 1)  # The full scan takes the first column.
     examples = figures.images[: 2 if len(rows) < 3 else 1]
     return {
-        "psnr_forest": embedded(forest.plot_psnr_differences(results)) if len(arms) > 1 else None,
+        "psnr_forest": embed_figure(forest.plot_psnr_differences(results))
+        if len(arms) > 1
+        else None,
         "reconstruction_table": tabulate_reconstructions(results),
         "example_images": [
-            [embedded(cases.plot_reconstructions(case, row, columns), True) for row in rows]
+            [embed_figure(cases.plot_reconstructions(case, row, columns), True) for row in rows]
             for case in examples
         ],
     }

@@ -32,7 +32,7 @@ def _describe_conditions(results: Results, arm: str) -> str:
     return " ".join(parts)
 
 
-def answer(results: Results) -> str:
+def compose_answer(results: Results) -> str:
     """Return the trial's answer. Targets of diagnosis come before the look of the images."""
     reference = {name: results.arms[results.reference][name] for name in results.deciding_targets}
     arms = [

@@ -21,7 +21,7 @@ from scantrial.scanner_fit.regression import (
     estimate_resolution,
     regress_blur_and_contrast,
 )
-from scantrial.simulation.image_formation import empirical_images, noise_fields, with_contrast
+from scantrial.simulation.image_formation import apply_contrast, apply_empirical_noise, noise_fields
 
 FitKind = Literal["empirical", "physical", "paper"]
 _RELATIVE_STEP = 0.02  # for finite differences, and large enough for single precision to resolve
@@ -52,8 +52,8 @@ def simulate_pair(pair: ScanPair, scanner: Scanner, noise: Tensor | None = None)
     """
     if noise is None:
         noise = torch.zeros_like(noise_fields(pair.high_field.shape, seed=0))
-    images = with_contrast(pair.high_field, scanner, pair.brain_fraction, pair.voxel_mm)
-    return empirical_images(images, scanner, pair.voxel_mm, noise, pair.brain_mask)
+    images = apply_contrast(pair.high_field, scanner, pair.brain_fraction, pair.voxel_mm)
+    return apply_empirical_noise(images, scanner, pair.voxel_mm, noise, pair.brain_mask)
 
 
 def _match_spectrum(

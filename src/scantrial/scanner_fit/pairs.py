@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scantrial.base.errors import InputError, about
-from scantrial.base.tables import PATIENT, read_table
+from scantrial.base.errors import InputError, prefix_errors
+from scantrial.base.tables import PATIENT_COLUMNS, read_table
 from scantrial.data.formats import read_scan, read_segmentation
 from scantrial.data.identity import IdentityIndex, identities
 from scantrial.data.scan import Scan
@@ -17,7 +17,7 @@ from scantrial.physics.anatomy import Region, brain_fraction, depth_in_head
 from scantrial.physics.noise import Images, tissue_level
 from scantrial.protocol.scanner import Scanner
 from scantrial.scanner_fit.registration import MAX_SLAB_MM, MIN_3D_SLICES, register
-from scantrial.simulation.image_formation import Stack, Voxel, blurred, regridded
+from scantrial.simulation.image_formation import SliceStack, Voxel, blurred, resample_to_scanner
 
 _MAX_PAIRS = 200
 _MAX_SLICES = 8  # of a pair, that the fit uses
@@ -59,7 +59,7 @@ class ScanPair:
 
 def list_pairs(path: Path) -> list[PairFiles]:
     """Read a table of `patient`, `high_field`, `low_field` and perhaps a brain `mask`."""
-    columns = {"patient": PATIENT, "high_field": ["high_field"], "low_field": ["low_field"]}
+    columns = {"patient": PATIENT_COLUMNS, "high_field": ["high_field"], "low_field": ["low_field"]}
     table = read_table(path, columns)
     for column in columns:
         table.refuse(column, table.unknown(column), "Fill it in.")
@@ -76,7 +76,7 @@ def list_pairs(path: Path) -> list[PairFiles]:
 
 def read_pair(files: PairFiles) -> ScanPair:
     """Read a pair, and register its high-field scan to its low-field one."""
-    with about(files.source):
+    with prefix_errors(files.source):
         high_scan, low_scan = read_scan(files.high_field), read_scan(files.low_field)
         if high_scan.fingerprint() == low_scan.fingerprint():
             raise InputError("its two scans are the same. Give the low-field one too.")
@@ -152,7 +152,7 @@ def _downsample(
     high, high_mm = _normalised_volume(scan)
     is_slab = low_slices * low_mm[2] <= MAX_SLAB_MM
     slices_match = is_slab and len(high) == low_slices  # whatever their headers say
-    stack = Stack.of(Scanner(voxel_mm=None if slices_match else low_mm), len(high), high_mm[2])
+    stack = SliceStack.of(Scanner(voxel_mm=None if slices_match else low_mm), len(high), high_mm[2])
     if len(stack.centres) != low_slices and (is_slab or len(stack.centres) < MIN_3D_SLICES):
         raise InputError(
             f"its scans have {len(high)} and {low_slices} slices, too few to register in 3-D. Give "
@@ -163,7 +163,7 @@ def _downsample(
     coarse_mm = (fov_mm[0] / rows, fov_mm[1] / columns, stack.spacing_mm)
 
     def regrid(volume: np.ndarray) -> Images:
-        return regridded(torch.from_numpy(volume).float(), stack, (rows, columns)).numpy()
+        return resample_to_scanner(torch.from_numpy(volume).float(), stack, (rows, columns)).numpy()
 
     high = regrid(high)
     if mask is None:

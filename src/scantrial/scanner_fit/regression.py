@@ -101,10 +101,10 @@ def _basis_images(pair: ScanPair, resolution_mm: ResolutionMm) -> list[Tensor]:
     images = [
         (1 - brain) * image,
         brain,
-        *(brain * ramp for ramp in image_formation.ramps(image)),
+        *(brain * ramp for ramp in image_formation.contrast_ramps(image)),
         *image_formation.shading_terms(image, brain, pair.voxel_mm),
     ]
-    return [image_formation.cut_off(basis, resolution_mm, pair.voxel_mm) for basis in images]
+    return [image_formation.low_pass(basis, resolution_mm, pair.voxel_mm) for basis in images]
 
 
 def _solve_coefficients(

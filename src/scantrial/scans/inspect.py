@@ -11,10 +11,10 @@ from scantrial.data.cohort import Cohort, Skipped
 from scantrial.data.formats import read_scan
 from scantrial.data.formats.options import ReadOptions
 from scantrial.data.scan import Scan
-from scantrial.data.targets import Target
+from scantrial.data.targets import TargetSummary
 
 
-class Contents(BaseModel):
+class ScanContents(BaseModel):
     """The description of a scan.
 
     Attributes:
@@ -39,14 +39,14 @@ class Contents(BaseModel):
     simulated: bool
 
 
-class CohortContents(Contents):
+class CohortContents(ScanContents):
     """The description of a cohort, and of its commonest shape of scan. `slices` is the total."""
 
     patients: int
     scans: int
     matrices: list[tuple[int, int]]
     coil_counts: list[int]
-    targets: dict[str, Target]
+    targets: dict[str, TargetSummary]
     skipped: list[Skipped]
     notes: list[str]
     conflicts: list[str]
@@ -58,7 +58,7 @@ def inspect(
     picture: PathLike | None = None,
     force: bool = False,
     **options: Unpack[ReadOptions],
-) -> Contents:
+) -> ScanContents:
     """Describe a scan or a cohort.
 
     Args:
@@ -106,8 +106,8 @@ def _describe_cohort(cohort: Cohort, typical_scan: Scan) -> CohortContents:
     )
 
 
-def _describe_scan(scan: Scan) -> Contents:
-    return Contents(
+def _describe_scan(scan: Scan) -> ScanContents:
+    return ScanContents(
         format=scan.format,
         slices=scan.slices,
         contrasts=scan.kspace.shape[1],

@@ -6,13 +6,13 @@ from scipy import ndimage
 
 from scantrial.data.cohort import Member
 from scantrial.data.targets import Box, Segmentation, Value
-from scantrial.simulation.image_formation import Stack
+from scantrial.simulation.image_formation import SliceStack
 
 _UNKNOWN = -1  # fills a slice that nobody has segmented
 
 
 def resample_segmentation(
-    segmentation: Segmentation, stack: Stack, shape: tuple[int, int]
+    segmentation: Segmentation, stack: SliceStack, shape: tuple[int, int]
 ) -> Segmentation:
     """Return (thick slices, frames, *shape) from (slices, frames, rows, columns).
 
@@ -50,7 +50,7 @@ def _nearest_indices(source_size: int, size: int) -> NDArray[np.int64]:
     return np.rint(positions).clip(0, source_size - 1).astype(int)
 
 
-def resample_slice_labels(labels: list[Value], stack: Stack) -> dict[int, Value]:
+def resample_slice_labels(labels: list[Value], stack: SliceStack) -> dict[int, Value]:
     """Return each thick slice's label, from one label for each source slice."""
     return {
         thick: _merge_labels([labels[index] for index in np.flatnonzero(stack.covering == thick)])
@@ -67,7 +67,9 @@ def _merge_labels(labels: list[Value]) -> Value:
     return None if None in labels and not highest else highest
 
 
-def resample_boxes(member: Member, stack: Stack, shape: tuple[int, int]) -> dict[str, list[Box]]:
+def resample_boxes(
+    member: Member, stack: SliceStack, shape: tuple[int, int]
+) -> dict[str, list[Box]]:
     """Return a scan's boxes by target, each at least one pixel high and wide."""
     row_scale, column_scale = np.divide(shape, member.scan.image_shape)
 

@@ -14,19 +14,26 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from scantrial.base.errors import InputError, about, suggest
+from scantrial.base.errors import InputError, prefix_errors, suggest
 from scantrial.base.files import PathLike, check_output
-from scantrial.base.settings import validated
+from scantrial.base.settings import validate_settings
 from scantrial.data import coil_arrays
 from scantrial.data.formats import read_scan
 from scantrial.data.formats.options import ReadOptions
-from scantrial.data.formats.writing import write_npy
+from scantrial.data.formats.writers import write_npy
 from scantrial.data.scan import Scan
 from scantrial.device import best_device
 from scantrial.protocol.compatibility import is_full_scan
 from scantrial.recon.base import CineReconstruction, Reconstruction
 from scantrial.recon.regularised import SOLVERS, SolverSettings
-from scantrial.recon.scans import Maps, by_network, coil_maps, combined_by_maps, encoded, solved
+from scantrial.recon.scans import (
+    Maps,
+    coil_maps,
+    combine_coils,
+    encode_slice,
+    reconstruct_with_network,
+    reconstruct_with_solver,
+)
 from scantrial.recon.varnet import VarNet
 from scantrial.report.images import IMAGE_SUFFIXES, write_image
 
@@ -85,7 +92,7 @@ def reconstruct(
         raise InputError(f"The image and the coil maps would both be {out}. Give two names.")
 
     scan = source if isinstance(source, Scan) else read_scan(source, **options)
-    with about("The scan" if isinstance(source, Scan) else source):
+    with prefix_errors("The scan" if isinstance(source, Scan) else source):
         scan = _prepare_coils(scan, whiten, compress)
         estimate_maps = cache(partial(coil_maps, scan))  # They are slow, and not always needed.
         if maps is not None:
@@ -95,7 +102,7 @@ def reconstruct(
                 weight = _choose_weight(scan, estimate_maps(), solver)
                 chosen(weight)
                 solver = solver.model_copy(update={"regularisation": weight})
-            image = solved(scan, estimate_maps(), solver.build(), best_device())
+            image = reconstruct_with_solver(scan, estimate_maps(), solver.build(), best_device())
         elif isinstance(method, str):
             image = _combine_coils(scan, method, estimate_maps)
         else:
@@ -146,7 +153,7 @@ def _solver_settings(
             raise InputError(
                 f"The regularisation must be a number or auto, not '{regularisation}'."
             ) from None
-    return validated(SolverSettings, {"kind": method, **options}, method)
+    return validate_settings(SolverSettings, {"kind": method, **options}, method)
 
 
 def _is_auto(regularisation: float | str | None) -> bool:
@@ -162,7 +169,7 @@ def _choose_weight(scan: Scan, maps: Maps, solver: SolverSettings) -> float:
 
     indices = sorted({scan.slices * tenths // 10 for tenths in (3, 5, 7)})
     return choose_weight(
-        [encoded(scan, maps, (index, 0, 0), best_device()) for index in indices],
+        [encode_slice(scan, maps, (index, 0, 0), best_device()) for index in indices],
         lambda encoding, samples, weight: build_solver(weight).solve(encoding, samples),
     )
 
@@ -173,17 +180,17 @@ def _prepare_coils(scan: Scan, whiten: bool, compress: int | None) -> Scan:
             raise InputError(
                 "it has no noise scan of several coils to whiten by. Leave out --whiten."
             )
-        scan = coil_arrays.whitened(scan)
-    return coil_arrays.compressed(scan, compress) if compress else scan
+        scan = coil_arrays.whiten(scan)
+    return coil_arrays.compress(scan, compress) if compress else scan
 
 
 def _combine_coils(
     scan: Scan, method: str, estimate_maps: Callable[[], Maps]
 ) -> NDArray[np.float32]:
     if method == "espirit":
-        return combined_by_maps(scan, estimate_maps())
+        return combine_coils(scan, estimate_maps())
     if method == "single-coil":
-        return coil_arrays.single_coil(scan).image()
+        return coil_arrays.emulate_single_coil(scan).image()
     return scan.image()
 
 
@@ -199,5 +206,5 @@ def _apply_model(
     if reconstruction is None:
         return scan.image()
     if isinstance(reconstruction, VarNet):  # It estimates coil maps itself.
-        return by_network(scan, reconstruction, best_device())
-    return solved(scan, estimate_maps(), reconstruction, best_device())
+        return reconstruct_with_network(scan, reconstruction, best_device())
+    return reconstruct_with_solver(scan, estimate_maps(), reconstruction, best_device())

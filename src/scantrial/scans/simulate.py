@@ -10,15 +10,21 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from scantrial.base.errors import InputError, about
+from scantrial.base.errors import InputError, prefix_errors
 from scantrial.base.files import PathLike, check_output
-from scantrial.base.settings import validated
-from scantrial.data.building import build_cohort
+from scantrial.base.settings import validate_settings
 from scantrial.data.cohort import Cohort
+from scantrial.data.cohort_builder import build_cohort
 from scantrial.data.entries import Entry, Listing, SliceLabels
-from scantrial.data.formats import format_of, nifti, read_scan, read_segmentation, reading
+from scantrial.data.formats import (
+    format_of,
+    naming_file_in_errors,
+    nifti,
+    read_scan,
+    read_segmentation,
+)
 from scantrial.data.formats.options import ReadOptions
-from scantrial.data.formats.writing import write_nifti, write_npy
+from scantrial.data.formats.writers import write_nifti, write_npy
 from scantrial.data.identity import identities
 from scantrial.data.loader import PreparedScan
 from scantrial.data.scan import Scan, lines_with_signal
@@ -94,12 +100,12 @@ def simulate(
     check_output(mask_out, force, inputs=inputs)
     if isinstance(source, Scan):
         scan = source
-    elif out is None and scanner.remakes_images and _is_nifti(Path(source)):
+    elif out is None and scanner.simulates_low_field and _is_nifti(Path(source)):
         scan = _read_magnitudes(Path(source))
     else:  # A written file records its source's fingerprint, which needs the source's k-space.
         scan = read_scan(source, **options)
     segmentation = None if mask is None else read_segmentation(mask, scan)
-    with about("The scan" if isinstance(source, Scan) else source):
+    with prefix_errors("The scan" if isinstance(source, Scan) else source):
         simulated, segmentation = _simulate_scan(scan, segmentation, scanner, noise_seed)
 
     if out is not None and Path(out).suffix.lower() == ".npy":
@@ -136,7 +142,7 @@ def _is_nifti(path: Path) -> bool:
 
 
 def _read_magnitudes(path: Path) -> _MagnitudeScan:
-    with reading(path):
+    with naming_file_in_errors(path):
         volume, affine, _ = nifti.read_volume(path)
         dtype = np.complex64 if np.iscomplexobj(volume) else np.float32
         # From (rows, columns, slices, frames) to (slices, contrasts, frames, rows, columns).
@@ -158,7 +164,7 @@ def _scanner_protocol(scan: Scan, scanner: Scanner) -> Protocol:
     if not is_full_scan(protocol, scan):
         raise InputError("it is undersampled. Give a fully sampled scan to simulate a scanner.")
     timing = PulseSequence().under(scanner.sequence)
-    sequence = validated(PulseSequence, typical_geometry([scan]) | timing, "its sequence")
+    sequence = validate_settings(PulseSequence, typical_geometry([scan]) | timing, "its sequence")
     protocol = on_scanner(protocol, scanner, sequence)
     return with_shortest_times(protocol, protocol.timing())
 
@@ -180,7 +186,7 @@ def _simulate_scan(
         volume_protocol = protocol.model_copy(update={"contrasts": (contrast,), "frame": frame})
         prepared = prepare(scan, volume_protocol, seed=None if seed is None else seed + number)
         volume = _measure_kspace(prepared, slice_indices, volume_protocol)
-        if scanner.remakes_images:  # This brings it back to the source's units.
+        if scanner.simulates_low_field:  # This brings it back to the source's units.
             volume *= _source_level(scan, contrast, frame)
         volumes.append(volume)
     kspace = np.stack(volumes, axis=1)
@@ -236,10 +242,10 @@ def _list_simulated_scans(cohort: Cohort, scanner: Scanner, seed: int | None) ->
 
 def _make_entry(cohort: Cohort, index: int, scanner: Scanner, seed: int | None) -> Entry:
     member, scan = cohort.members[index], cohort.scan(index)
-    with about(f"{cohort.folder}: the scan from {member.source}"):
+    with prefix_errors(f"{cohort.folder}: the scan from {member.source}"):
         protocol = _scanner_protocol(scan, scanner)
     stack = scanner_stack(protocol, scan)
-    shape = protocol.matrix if scanner.remakes_images else scan.image_shape
+    shape = protocol.matrix if scanner.simulates_low_field else scan.image_shape
     patient_labels, slice_labels = {}, {}
     for target, label in member.labels.items():
         if isinstance(label, list):

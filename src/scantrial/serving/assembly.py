@@ -2,7 +2,6 @@
 
 import math
 import operator
-import struct
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 from scantrial.base.errors import InputError
 from scantrial.data.formats import ismrmrd, mrd, mrd_images
 from scantrial.data.formats.encoding import EncodingSpace
-from scantrial.data.formats.pictures import Images, Pictures, pictures_of
+from scantrial.data.formats.pictures import Images, Pictures, reconstruct_pictures
 from scantrial.data.scan import Scan, check_finite
 from scantrial.serving import completeness
 from scantrial.serving.header import ScanHeader
@@ -23,8 +22,10 @@ from scantrial.serving.privacy import redact_parser_errors
 
 # The few fields of a readout's header that are read on arrival: its flags, its encoding space and
 # these loop counters. Parsing all of every header would slow the stream down.
-_ARRIVAL_FIELDS = struct.Struct("<2xQ164xH68x7H")
 _LOOP_COUNTERS = (mrd.PARTITION, *mrd.COUNTERS)
+_ARRIVAL_FIELDS = mrd.compile_fields(
+    mrd.READOUT_HEAD, "flags", "encoding_space_ref", *(f"idx.{name}" for name in _LOOP_COUNTERS)
+)
 _SLICE_COUNTER = _LOOP_COUNTERS.index("slice")
 _MAX_READOUTS = 1_000_000
 # A few lines under a vast matrix would cost their sender nothing and the server much memory. So
@@ -96,8 +97,8 @@ class ScanAssembler:
         self._readouts_per_slice: int | None = None
         self._last_counters: list[int] = []  # those of any slice's last readout
 
-        self._noise_readouts: list[mrd.Readout] = []
-        self._slice_readouts: dict[int, list[mrd.Readout]] = defaultdict(list)
+        self._noise_readouts: list[mrd.ReadoutMessage] = []
+        self._slice_readouts: dict[int, list[mrd.ReadoutMessage]] = defaultdict(list)
         self._images: list[mrd.Image] = []
         self._imaged_counts: dict[int, int] = {}  # each slice's readouts when it was imaged
 
@@ -112,7 +113,7 @@ class ScanAssembler:
         return self.first_head is not None or (self._has_header and not self._noise_readouts)
 
     def add(self, message: mrd.Message) -> None:
-        if isinstance(message, mrd.Readout):
+        if isinstance(message, mrd.ReadoutMessage):
             self._add_readout(message)
         elif isinstance(message, mrd.Image):
             self._add_image(message)
@@ -179,7 +180,7 @@ class ScanAssembler:
         self._images.append(image)
         check_image_count(len(self._images))
 
-    def _add_readout(self, readout: mrd.Readout) -> None:
+    def _add_readout(self, readout: mrd.ReadoutMessage) -> None:
         self._readout_count += 1
         if self._readout_count > _MAX_READOUTS:
             raise InputError(f"The scan is over the limit of {_MAX_READOUTS:,} readouts.")
@@ -208,13 +209,13 @@ class ScanAssembler:
         if slice_number in self._imaged_counts:
             return
         self._imaged_counts[slice_number] = len(self._slice_readouts[slice_number])
-        encoding = replace(self._encoding, most_samples=self._max_samples - self._filled_samples)
+        encoding = replace(self._encoding, max_samples=self._max_samples - self._filled_samples)
         with suppress(InputError), redact_parser_errors("A slice"):
             records = mrd.as_records(self._slice_readouts[slice_number])
             self._image_count += _count_images(records.head)
             check_image_count(self._image_count)
-            readouts = ismrmrd.readouts_of(records, np.ones(len(records.head), bool))
-            pictures = pictures_of(readouts, encoding)
+            readouts = ismrmrd.select_readouts(records, np.ones(len(records.head), bool))
+            pictures = reconstruct_pictures(readouts, encoding)
             self._filled_samples += int(readouts.coils[0]) * pictures.images.size
             if self._on_slice:  # A 3-D slab gives several slices.
                 self._on_slice(pictures, slice_number * len(pictures.images))
@@ -225,30 +226,30 @@ class ScanAssembler:
 
     def _assemble_images(self, received: ReceivedScan) -> None:
         self._limits.check_pixel_count(sum(image.pixels.size for image in self._images))
-        scan = mrd_images.scan_of(self._images)
+        scan = mrd_images.scan_from_images(self._images)
         received.set_scan(scan)
         completeness.check_images(scan, self.header)
 
     def _assemble_readouts(self, received: ReceivedScan) -> None:
         if self._encoding is None:
             raise InputError(self._encoding_problem)
-        encoding = replace(self._encoding, most_samples=self._max_samples)
+        encoding = replace(self._encoding, max_samples=self._max_samples)
         image_readouts = [readout for group in self._slice_readouts.values() for readout in group]
         records = mrd.as_records(image_readouts + self._noise_readouts)
         is_image = np.arange(len(records.head)) < len(image_readouts)
         image_heads = records.head[: len(image_readouts)]
         completeness.check_readouts(image_heads, self.header, encoding)
         check_image_count(_count_images(image_heads))
-        readouts = ismrmrd.readouts_of(records, is_image)
+        readouts = ismrmrd.select_readouts(records, is_image)
         check_finite(np.append(readouts.position, readouts.directions))
 
         for slice_number in self._slice_readouts:
             self._image_slice(slice_number)
         if not self._are_slice_images_final():
             self.slice_images = {}
-        pictures = pictures_of(readouts, encoding, self.slice_images)
+        pictures = reconstruct_pictures(readouts, encoding, self.slice_images)
         received.pictures = pictures
-        received.load_scan = lambda: ismrmrd.scan_of(records, encoding)
+        received.load_scan = lambda: ismrmrd.assemble_scan(records, encoding)
 
         span_mm = np.ptp(readouts.position, axis=0).max()
         has_positions = readouts.directions.any() and span_mm > _POSITION_TOLERANCE_MM

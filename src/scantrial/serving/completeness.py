@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from scantrial.base.errors import InputError
 from scantrial.data.formats.encoding import EncodingSpace
 from scantrial.data.formats.mrd import COUNTERS, LINE, PARTITION
-from scantrial.data.formats.readouts import ranks
+from scantrial.data.formats.readouts import rank_rows
 from scantrial.data.scan import Scan
 from scantrial.serving.header import ScanHeader
 
@@ -79,7 +79,7 @@ def _check_equal_readout_counts(counters: NDArray[np.void]) -> None:
     """Check that every slice, and every average, has as many readouts as the others."""
     axes = (["slice"], ["contrast", "set", "repetition", "phase"], ["average"])
     indices = tuple(
-        ranks(np.column_stack([counters[name] for name in names]).astype(np.int64))
+        rank_rows(np.column_stack([counters[name] for name in names]).astype(np.int64))
         for names in axes
     )
     shape = tuple(int(index.max()) + 1 for index in indices)  # (slices, volumes, averages)

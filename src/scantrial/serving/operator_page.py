@@ -11,7 +11,7 @@ from fastapi import APIRouter, Depends, FastAPI, HTTPException, Path, Response
 from fastapi.responses import HTMLResponse, JSONResponse
 from matplotlib.figure import Figure
 
-from scantrial.rating.server import _refuse_other_sites
+from scantrial.rating.server import refuse_other_sites
 from scantrial.report.page import plot_style
 from scantrial.report.quality import Assessment
 from scantrial.report.quality_page import plot_slices, plot_verdicts
@@ -43,7 +43,7 @@ def build_operator_app(
     template = resources.files("scantrial.serving") / "templates" / "operator.html"
     html = template.read_text("utf-8")
     app = FastAPI(openapi_url=None)
-    _refuse_other_sites(app, host)
+    refuse_other_sites(app, host)
 
     def check_token(token: str = "") -> None:
         if required_token and not secrets.compare_digest(token.encode(), required_token.encode()):

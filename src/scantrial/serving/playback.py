@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scantrial.data.formats import format_of, hdf5, ismrmrd, mrd
-from scantrial.data.formats.mrd_images import image_of, placement
+from scantrial.data.formats.mrd_images import make_image, slice_geometry
 from scantrial.data.formats.sequence_settings import SETTINGS, HeaderSettings
 from scantrial.data.scan import Scan
 from scantrial.serving.header import XML_COUNTER_NAMES
@@ -25,10 +25,10 @@ def read_ismrmrd_messages(path: Path) -> Iterator[mrd.Message] | None:
     with h5py.File(path, "r") as file:
         if "kspace" in file:  # fastMRI's layout
             return None
-        groups = hdf5._ismrmrd_groups(file)
+        groups = hdf5.find_ismrmrd_groups(file)
         if not groups:
             return None
-        xml, records = ismrmrd.header_of(groups[-1]), ismrmrd.records_of(groups[-1])
+        xml, records = ismrmrd.read_header(groups[-1]), ismrmrd.read_records(groups[-1])
     return chain([mrd.Text(mrd.HEADER, bytes(xml))], mrd.as_readouts(records))
 
 
@@ -53,14 +53,14 @@ def stream_readouts(
     ]
     for index in range(scan.slices):
         heads["idx"]["slice"] = index
-        for name, value in placement(scan, index, centre_pixel).items():
+        for name, value in slice_geometry(scan, index, centre_pixel).items():
             heads[name] = value
         for head, (contrast, frame, line) in zip(heads, counters.tolist(), strict=True):
             coordinates = b""
             if scan.trajectory is not None:
                 coordinates = scan.trajectory[index, contrast, frame, :, line].tobytes()
             samples = scan.kspace[index, contrast, frame, :, :, line]
-            yield mrd.Readout(head.tobytes(), coordinates, samples.tobytes())
+            yield mrd.ReadoutMessage(head.tobytes(), coordinates, samples.tobytes())
 
 
 def stream_images(
@@ -72,7 +72,7 @@ def stream_images(
         images = scan.image([index])[0]
         for contrast, frame in np.ndindex(images.shape[:2]):
             counters = {"slice": index, "contrast": contrast, "phase": frame}
-            yield image_of(images[contrast, frame], scan, index, {}, **counters)
+            yield make_image(images[contrast, frame], scan, index, {}, **counters)
 
 
 def _build_readout_heads(scan: Scan, counters: NDArray[np.intp]) -> NDArray[np.void]:
@@ -116,7 +116,7 @@ def _build_header(
     content = {
         "measurementInformation": {
             "patientPosition": "HFS",
-            "protocolName": mrd.printable(protocol_name),
+            "protocolName": mrd.make_printable(protocol_name),
         },
         "acquisitionSystemInformation": settings_by_section["acquisitionSystemInformation"],
         "experimentalConditions": {"H1resonanceFrequency_Hz": 0},

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from scantrial.base.errors import InputError
-from scantrial.data.formats.mrd import printable
+from scantrial.data.formats.mrd import make_printable
 
 _MAX_NAME_LENGTH = 80
 _MAX_IDENTIFIERS_LENGTH = 4096
@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 def remove_identifiers(name: str, identifiers: Iterable[str]) -> str:
     """Return a name that an operator typed, without identifiers, dates or long numbers."""
     # Both texts come from a client, so they are cut before the search.
-    name = printable(name[: 4 * _MAX_NAME_LENGTH])
+    name = make_printable(name[: 4 * _MAX_NAME_LENGTH])
     identifying_text = " ".join(identifiers)[:_MAX_IDENTIFIERS_LENGTH]
     words = set(re.findall(_ALPHANUMERIC + "{2,}", identifying_text))
     patterns = [_DATE_OR_LONG_NUMBER]

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scantrial.data.formats import mrd
-from scantrial.data.formats.mrd_images import image_of
+from scantrial.data.formats.mrd_images import make_image
 from scantrial.data.formats.pictures import Pictures
 from scantrial.serving.assessment import ModelImages
 from scantrial.serving.findings import summarise_rows
@@ -61,7 +61,7 @@ class ReplyWriter:
             for contrast, frame in np.ndindex(images.shape[:2]):
                 fields = self._next_fields(series)
                 fields |= {"slice": slice_counter, "contrast": contrast, "phase": frame}
-                image = image_of(images[contrast, frame], pictures, index, attributes, **fields)
+                image = make_image(images[contrast, frame], pictures, index, attributes, **fields)
                 self._send(bytes(image))
 
     def send_all_slices(self, pictures: Pictures) -> None:

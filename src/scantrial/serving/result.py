@@ -6,7 +6,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, Field, computed_field
 
-from scantrial.data.formats.mrd import printable
+from scantrial.data.formats.mrd import make_printable
 from scantrial.models.targets.base import CANNOT_ASSESS
 from scantrial.report.quality import Assessment
 from scantrial.serving.findings import Finding, Row, describe_slices, summarise_rows
@@ -81,7 +81,7 @@ class Result(BaseModel):
     def abstain(self, reason: str) -> Self:
         """Return a copy with "cannot assess" for every target, and no score to be misread."""
         rows = [{"target": finding.target, "call": CANNOT_ASSESS} for finding in self.findings]
-        reason = printable(reason[:_MAX_REASON_LENGTH])  # It may quote a client's words.
+        reason = make_printable(reason[:_MAX_REASON_LENGTH])  # It may quote a client's words.
         if reason[:1].islower():  # The file readers' messages are written to follow a file's name.
             reason = f"The scan was refused: {reason}"
         return self.model_copy(

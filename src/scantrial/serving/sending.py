@@ -11,10 +11,10 @@ from typing import Unpack
 import numpy as np
 from PIL import Image
 
-from scantrial.base.errors import InputError, about
-from scantrial.base.files import PathLike, check_output, replacing
-from scantrial.data.coil_arrays import whitened
-from scantrial.data.formats import mrd, read_scan, reading
+from scantrial.base.errors import InputError, prefix_errors
+from scantrial.base.files import PathLike, check_output, write_atomically
+from scantrial.data.coil_arrays import whiten
+from scantrial.data.formats import mrd, naming_file_in_errors, read_scan
 from scantrial.data.formats.options import ReadOptions
 from scantrial.data.orientation import Reorientation
 from scantrial.data.scan import Scan
@@ -76,7 +76,7 @@ def send(
     summary = reply_images[-1]
     if out is not None:
         pixels = (summary.pixels[0, 0] * (255 / WHITE)).astype(np.uint8)
-        with replacing(Path(out)) as temporary_path:
+        with write_atomically(Path(out)) as temporary_path:
             Image.fromarray(pixels).save(temporary_path)
     result = Result.model_validate_json(summary.attributes[RESULT_ATTRIBUTE][0])
     return ServerResponse(result, reply_images)
@@ -96,7 +96,7 @@ def _build_messages(
 ) -> Iterator[mrd.Message]:
     needs_conversion = model or as_images or any(options.values())
     if not needs_conversion and not isinstance(source, Scan) and Path(source).is_file():
-        with reading(Path(source)):
+        with naming_file_in_errors(Path(source)):
             messages = read_ismrmrd_messages(Path(source))
         if messages is not None:
             return messages
@@ -106,14 +106,14 @@ def _build_messages(
     if model is not None:
         model = model if isinstance(model, Model) else Model.load(model)
         protocol = model.card.protocol
-        with about("The scan" if isinstance(source, Scan) else source):
+        with prefix_errors("The scan" if isinstance(source, Scan) else source):
             checked = model.check(scan)
             scan = simulate_short_scan(checked.scan, protocol, as_acquired=checked.as_acquired)
         # The slices go back to the source's order, so that the result numbers them as it does.
         scan = Reorientation(flip_slices=checked.reorientation.flip_slices).apply(scan)
         settings = {name: [value] for name, value in settings_of(protocol).items()}
     stream = stream_images if as_images else stream_readouts
-    return stream(whitened(scan), protocol_name, settings)
+    return stream(whiten(scan), protocol_name, settings)
 
 
 def _exchange(messages: Iterable[mrd.Message], host: str, port: int) -> tuple[list[mrd.Image], str]:
@@ -130,11 +130,11 @@ def _exchange(messages: Iterable[mrd.Message], host: str, port: int) -> tuple[li
         writer = pool.submit(_write_messages, connection, messages)
         try:
             with suppress(InputError, OSError):
-                for message in mrd.messages(stream):
+                for message in mrd.read_messages(stream):
                     if isinstance(message, mrd.Image):
                         images.append(message)
                     elif isinstance(message, mrd.Text):
-                        last_text = mrd.printable(message.content.decode(errors="replace"))
+                        last_text = mrd.make_printable(message.content.decode(errors="replace"))
         finally:
             with suppress(OSError):  # This also stops the writer, if the answer came early.
                 connection.shutdown(socket.SHUT_RDWR)

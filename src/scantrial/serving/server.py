@@ -12,8 +12,8 @@ from typing import Self
 import uvicorn
 
 from scantrial.base.errors import InputError
-from scantrial.base.files import PathLike, owning
-from scantrial.base.settings import validated
+from scantrial.base.files import PathLike, lock_output_folder
+from scantrial.base.settings import validate_settings
 from scantrial.base.version import VERSION
 from scantrial.models.model import Model
 from scantrial.quality.model import QualityModel
@@ -80,7 +80,7 @@ class Server:
         self._watched_folder = None if watch is None else Path(watch)
         if self._watched_folder and not self._watched_folder.is_dir():
             raise InputError(f"{watch} is not a folder. Give --watch the one that scans go to.")
-        self._limits = validated(ServerLimits, dict(limits), "The server's limits")
+        self._limits = validate_settings(ServerLimits, dict(limits), "The server's limits")
 
         if model is not None and not isinstance(model, Model):
             model = Model.load(model)
@@ -98,7 +98,7 @@ class Server:
         with ExitStack() as stack:
             mrd_socket = stack.enter_context(self._listen(self.port, "--port"))
             page_socket = stack.enter_context(self._listen(self._page_port, "--page-port"))
-            stack.enter_context(owning(self._out, "server", force=True))
+            stack.enter_context(lock_output_folder(self._out, "server", force=True))
             self._store = ResultStore(self._out)
             stack.callback(self._store.close)
             self._stop.clear()

@@ -33,7 +33,7 @@ def _answer_scan(connection: ClientConnection, assessor: Assessor, store: Result
     pending = assessor.start_result("stream")
     stream_problem = None
     try:
-        for message in mrd.messages(connection, assessor.limits.scan_bytes):
+        for message in mrd.read_messages(connection, assessor.limits.scan_bytes):
             assembler.add(message)
             if replies.client_head is not None:  # The rest concerns only the start of a scan.
                 continue

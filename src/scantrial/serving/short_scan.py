@@ -8,7 +8,7 @@ from scantrial.data.loader import PreparedScan
 from scantrial.data.scan import Scan
 from scantrial.protocol.protocol import Protocol
 from scantrial.simulation.forward import measure_slices
-from scantrial.simulation.image_formation import Stack
+from scantrial.simulation.image_formation import SliceStack
 from scantrial.simulation.low_field import scanner_stack
 from scantrial.simulation.preparation import prepare
 
@@ -65,7 +65,7 @@ def _measure_slice(prepared: PreparedScan, protocol: Protocol, index: int) -> ND
     return kspace
 
 
-def _short_scan_affine(source: Scan, protocol: Protocol, stack: Stack) -> Affine | None:
+def _short_scan_affine(source: Scan, protocol: Protocol, stack: SliceStack) -> Affine | None:
     """Return the affine of the protocol's matrix and the scanner's slices, on the same centre."""
     if source.affine is None:
         return None

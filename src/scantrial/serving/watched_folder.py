@@ -196,7 +196,7 @@ def _identify(file: _WatchedFile) -> None:
         file.kind = "damaged" if unreadable else "other"
         return
     file.kind = "dicom"
-    with dicom._quietly():
+    with dicom.suppress_warnings():
         dataset = pydicom.dcmread(file.path, stop_before_pixels=True)
         file.series_uid = str(dataset.get("SeriesInstanceUID"))
 
@@ -204,7 +204,7 @@ def _identify(file: _WatchedFile) -> None:
 def _read_dicom(received: ReceivedScan, paths: Sequence[Path], limits: ServerLimits) -> None:
     """Fill in a series' header, and then its scan. The header stays if the scan cannot be read."""
     image_count = pixel_count = 0
-    with dicom._quietly():
+    with dicom.suppress_warnings():
         datasets = [pydicom.dcmread(path, stop_before_pixels=True) for path in paths]
         received.header = ScanHeader.from_dicom(datasets[0])
         for dataset in datasets:

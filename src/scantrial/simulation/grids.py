@@ -17,14 +17,14 @@ Structures = Sequence[Sequence[int]]  # for each class but the background, its l
 
 def to_scan_grid(images: Tensor, protocol: Protocol, scan: Scan) -> Tensor:
     """Return magnitudes (..., *protocol.matrix) on the grid of the scan's own image."""
-    if protocol.scanner.remakes_images:  # Low-field simulation has left out any oversampling.
+    if protocol.scanner.simulates_low_field:  # Low-field simulation has left out any oversampling.
         return fourier_resample(images, scan.image_shape).abs()
     return scan.cropped(fourier_resample(images, scan.matrix).abs())
 
 
 def to_protocol_pixels(images: Tensor, protocol: Protocol, scan: Scan) -> Tensor:
     """Return magnitudes from `to_scan_grid` at the protocol's pixel size, without oversampling."""
-    if protocol.scanner.remakes_images:
+    if protocol.scanner.simulates_low_field:
         return fourier_resample(images, protocol.matrix).abs()
     rows, columns = np.multiply(scan.image_shape, protocol.matrix) // scan.matrix
     return fourier_resample(images, (int(rows), int(columns))).abs()
@@ -77,7 +77,7 @@ def labelled_frames(protocol: Protocol, is_drawn: NDArray[np.bool_]) -> NDArray[
 
 def classes_on_matrix(classes: Segmentation, protocol: Protocol, scan: Scan) -> Segmentation:
     """Resample classes (..., rows, columns) to the protocol's matrix. Oversampling is unknown."""
-    full_shape = scan.image_shape if protocol.scanner.remakes_images else scan.matrix
+    full_shape = scan.image_shape if protocol.scanner.simulates_low_field else scan.matrix
     for axis, full_length, length in zip((-2, -1), full_shape, protocol.matrix, strict=True):
         if classes.shape[axis] == full_length == length:
             continue

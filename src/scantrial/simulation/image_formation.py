@@ -43,7 +43,7 @@ def typical_geometry(scans: Iterable[Scan]) -> dict[str, object]:
 
 
 @dataclass(frozen=True)
-class Stack:
+class SliceStack:
     """Where a scanner's slices lie within a source scan's.
 
     Attributes:
@@ -57,7 +57,7 @@ class Stack:
     source_mm: float
 
     @classmethod
-    def of(cls, scanner: Scanner, count: int, source_mm: float) -> "Stack":
+    def of(cls, scanner: Scanner, count: int, source_mm: float) -> "SliceStack":
         ratio = scanner.voxel_mm[2] / source_mm if scanner.voxel_mm else 1
         centres = slice_centres(count, ratio)
         is_thicker = ratio > 1.05
@@ -81,7 +81,9 @@ class Stack:
         return slice_profile(self.source_count, self.centres, width, edge_sd)
 
 
-def regridded(images: Tensor, stack: Stack, shape: tuple[int, int], edge: float = 0) -> Tensor:
+def resample_to_scanner(
+    images: Tensor, stack: SliceStack, shape: tuple[int, int], edge: float = 0
+) -> Tensor:
     """Return the images on the scanner's slices and matrix."""
     rows, columns = map(sinc_matrix, images.shape[1:], shape)
     return apply_along_axes(images, stack.profile(edge), rows, columns)
@@ -96,7 +98,7 @@ def blurred(images: Tensor, widths_mm: Widths, voxel_mm: Voxel) -> Tensor:
     return apply_along_axes(images, *map(gaussian_matrix, images.shape, sds))
 
 
-def ramps(images: Tensor) -> list[Tensor]:
+def contrast_ramps(images: Tensor) -> list[Tensor]:
     """Return how far each intensity rises through each span of the knots. The last has no end."""
     spans = [*np.diff(CONTRAST_KNOTS[:-1]), np.inf]
     starts = CONTRAST_KNOTS[:-1]
@@ -123,7 +125,7 @@ def shading_terms(images: Tensor, brain: Tensor, voxel_mm: Voxel) -> list[Tensor
     return [tissue * subtract_mean(term.clamp(-1.5, 1.5)) for term in (down, down**2, across**2)]
 
 
-def with_contrast(images: Tensor, scanner: Scanner, brain: Tensor, voxel_mm: Voxel) -> Tensor:
+def apply_contrast(images: Tensor, scanner: Scanner, brain: Tensor, voxel_mm: Voxel) -> Tensor:
     """Map intensities through the scanner's piecewise linear curve, and add its shading.
 
     Outside the brain the curve may darken but not brighten, since air and bone are as dark as
@@ -131,7 +133,9 @@ def with_contrast(images: Tensor, scanner: Scanner, brain: Tensor, voxel_mm: Vox
     """
     curve = scanner.contrast or CONTRAST_KNOTS
     mapped = torch.full_like(images, curve[0])
-    for ramp, slope in zip(ramps(images), np.diff(curve) / np.diff(CONTRAST_KNOTS), strict=True):
+    for ramp, slope in zip(
+        contrast_ramps(images), np.diff(curve) / np.diff(CONTRAST_KNOTS), strict=True
+    ):
         mapped.add_(ramp, alpha=slope)
     mapped = torch.lerp(torch.minimum(mapped, images.abs()), mapped, brain)
     if any(scanner.shading):
@@ -174,7 +178,7 @@ def noise_fields(shape: torch.Size, seed: int) -> Tensor:
     return torch.randn(4, *shape, generator=torch.Generator().manual_seed(seed % 2**63))
 
 
-def empirical_images(
+def apply_empirical_noise(
     images: Tensor, scanner: Scanner, voxel_mm: Voxel, fields: Tensor, brain: Tensor | None = None
 ) -> Tensor:
     """Return the images with an empirical scanner's blur and noise.
@@ -209,13 +213,13 @@ def _degrade(
         for field in fields[1:3]
     )
     real += blurred(images, blur_mm, voxel_mm)
-    real, imaginary = (cut_off(part, noise.resolution_mm, voxel_mm) for part in (real, imaginary))
+    real, imaginary = (low_pass(part, noise.resolution_mm, voxel_mm) for part in (real, imaginary))
     # As in any magnitude image, the noise in air has a mean. Brain-only images have no air.
     images = real if noise.brain_only else torch.hypot(real, imaginary)
     return images.add_(fields[3], alpha=unit * noise.grain).abs_()
 
 
-def cut_off(images: Tensor, resolution_mm: tuple[float, float] | None, voxel_mm: Voxel) -> Tensor:
+def low_pass(images: Tensor, resolution_mm: tuple[float, float] | None, voxel_mm: Voxel) -> Tensor:
     """Return the images as if acquired with pixels of this size, and interpolated to `voxel_mm`."""
     if resolution_mm is None:
         return images

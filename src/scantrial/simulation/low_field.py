@@ -17,12 +17,12 @@ from scantrial.protocol.compatibility import locate_images
 from scantrial.protocol.protocol import Protocol
 from scantrial.protocol.sequence import PulseSequence
 from scantrial.simulation import image_formation
-from scantrial.simulation.image_formation import NOMINAL_VOXEL_MM, Stack
+from scantrial.simulation.image_formation import NOMINAL_VOXEL_MM, SliceStack
 
 
-def scanner_stack(protocol: Protocol, scan: Scan) -> Stack:
+def scanner_stack(protocol: Protocol, scan: Scan) -> SliceStack:
     """Return where the scanner's slices lie within the scan's."""
-    return Stack.of(protocol.scanner, scan.slices, (scan.voxel_mm or NOMINAL_VOXEL_MM)[2])
+    return SliceStack.of(protocol.scanner, scan.slices, (scan.voxel_mm or NOMINAL_VOXEL_MM)[2])
 
 
 def uses_tissues(protocol: Protocol, scan: Scan) -> bool:
@@ -61,7 +61,7 @@ def simulate_low_field(scan: Scan, protocol: Protocol, seed: int | None = 0) -> 
         )
     simulated = Scan.from_image(images.numpy(), _resampled_affine(scan, shape))
     resampled_tissues = {
-        name: image_formation.regridded(maps, stack, shape).clamp(0, 1).half().numpy()
+        name: image_formation.resample_to_scanner(maps, stack, shape).clamp(0, 1).half().numpy()
         for name, maps in tissues.items()
     }
     return replace(
@@ -77,25 +77,25 @@ def simulate_low_field(scan: Scan, protocol: Protocol, seed: int | None = 0) -> 
 def _image_volume(
     volume: Tensor,
     protocol: Protocol,
-    stack: Stack,
+    stack: SliceStack,
     voxel_mm: tuple[float, ...],
     has_final_contrast: bool,
     seed: int | None,
 ) -> Tensor:
     """Return the scanner's magnitudes (its slices, *matrix) from the source's volume."""
     scanner = protocol.scanner
-    images = image_formation.regridded(volume, stack, protocol.matrix, scanner.slice_edge)
+    images = image_formation.resample_to_scanner(volume, stack, protocol.matrix, scanner.slice_edge)
     if not volume.max() > 0:
         return torch.zeros_like(images)
     if (scanner.contrast or any(scanner.shading)) and not has_final_contrast:
         brain = torch.from_numpy(brain_fraction(images.numpy(), voxel_mm))
-        images = image_formation.with_contrast(images, scanner, brain, voxel_mm)
+        images = image_formation.apply_contrast(images, scanner, brain, voxel_mm)
     if not scanner.empirical:
         return image_formation.blurred(images, scanner.blur_mm, voxel_mm).abs()
     noise_seed = content_seed(volume[len(volume) // 2]) + (seed or 0)
     fields = image_formation.noise_fields(images.shape, noise_seed)
     fields = torch.zeros_like(fields) if seed is None else fields
-    return image_formation.empirical_images(images, scanner, voxel_mm, fields).abs()
+    return image_formation.apply_empirical_noise(images, scanner, voxel_mm, fields).abs()
 
 
 def _resampled_affine(scan: Scan, shape: tuple[int, int]) -> NDArray[np.float64]:

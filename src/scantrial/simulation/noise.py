@@ -32,7 +32,7 @@ def scanner_noise(
         return None
     indices = np.unique(np.linspace(0, prepared.scan.slices - 1, 9)[1:-1].round()).astype(int)
     magnitudes = load_source(prepared.slices(indices.tolist()), protocol.matrix).magnitudes()
-    is_low_field = protocol.scanner.remakes_images
+    is_low_field = protocol.scanner.simulates_low_field
     # Simulated coils all see the source's noise alike, as they do anatomy. It cannot stand in for
     # their own, which parallel imaging amplifies.
     has_noise = not (protocol.simulates_coils or uses_tissues(protocol, original.scan))

@@ -8,7 +8,7 @@ import torch
 from scantrial.base.files import digest
 from scantrial.base.version import code_fingerprint
 from scantrial.data.cohort import Cohort
-from scantrial.data.coil_arrays import whitened
+from scantrial.data.coil_arrays import whiten
 from scantrial.data.loader import PreparedScan
 from scantrial.data.scan import Scan
 from scantrial.data.source import ScannerNoise
@@ -34,7 +34,7 @@ def prepare(
         seed: another number gives other noise, and None gives none.
     """
     if as_acquired or not is_full_scan(protocol, scan):
-        return replace(_locate(whitened(scan), protocol), as_acquired=True)
+        return replace(_locate(whiten(scan), protocol), as_acquired=True)
     prepared = _locate(_convert(scan, protocol, seed), protocol, is_converted=True)
     if seed is None or not (noise := scanner_noise(prepared, _locate(scan, protocol), protocol)):
         return prepared
@@ -77,12 +77,12 @@ class PreparedCohort:
     def folder_of(self, member: int) -> Path | None:
         """Return where a member's changed scan is or will be stored, or None if it is unchanged."""
         mixes_coils = self.protocol.coils and self.protocol.coils.mixes
-        if self.protocol.scanner.remakes_images or mixes_coils or self.fading:
+        if self.protocol.scanner.simulates_low_field or mixes_coils or self.fading:
             return self._folder / self._member_key(member)
         return None
 
     def _member_key(self, member: int) -> str:
-        segmentation = self.fading and self.cohort.outline_fingerprint(member)
+        segmentation = self.fading and self.cohort.segmentation_fingerprint(member)
         return digest(self._key, self.cohort.members[member].scan.model_dump(), segmentation)
 
     def _store(self, member: int) -> tuple[Path, StoredScan] | None:
@@ -98,15 +98,17 @@ class PreparedCohort:
 
 
 def _convert(scan: Scan, protocol: Protocol, seed: int | None) -> Scan:
-    scan = whitened(scan)
-    if protocol.scanner.remakes_images:
+    scan = whiten(scan)
+    if protocol.scanner.simulates_low_field:
         with full_precision(torch.device("cpu")):  # A scan may first be needed during training.
             return simulate_low_field(scan, protocol, seed)
     return protocol.coils.mix(scan) if protocol.coils and protocol.coils.mixes else scan
 
 
 def _locate(scan: Scan, protocol: Protocol, is_converted: bool = False) -> PreparedScan:
-    if is_converted and protocol.scanner.remakes_images:  # It holds just the protocol's images.
+    if (
+        is_converted and protocol.scanner.simulates_low_field
+    ):  # It holds just the protocol's images.
         contrasts, frames = list(range(len(protocol.contrasts))), list(range(protocol.frames))
     else:
         contrasts, frames = locate_images(protocol, scan)

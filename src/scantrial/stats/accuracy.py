@@ -6,12 +6,17 @@ from pydantic import BaseModel
 from scantrial.base.errors import InputError
 from scantrial.stats.bootstrap import bootstrap
 from scantrial.stats.calibration import Calibration, measure_calibration
-from scantrial.stats.detection import Detection, detection
+from scantrial.stats.detection import Detection, fit_detection
 from scantrial.stats.estimate import Interval
 from scantrial.stats.non_inferiority import subtract_areas
-from scantrial.stats.operating_point import OperatingPoint, Rate, clustered_rate, operating_point
+from scantrial.stats.operating_point import (
+    OperatingPoint,
+    Rate,
+    clustered_rate,
+    measure_operating_point,
+)
 from scantrial.stats.predictions import Readings
-from scantrial.stats.roc import estimable, roc_area
+from scantrial.stats.roc import is_estimable, roc_area
 from scantrial.stats.verdicts import Judgement
 
 
@@ -47,7 +52,7 @@ class Outcome(Judgement, Accuracy):
 
 def check_readings(arm: Readings, reference: Readings | None, where: str) -> None:
     """Refuse readings that have no interval, or that cannot be compared with the reference's."""
-    if not estimable(arm.truth, arm.patient):
+    if not is_estimable(arm.truth, arm.patient):
         raise InputError(
             f"{where}: an interval needs two patients with a positive and two with a negative. "
             "Add patients, or leave this target out."
@@ -88,7 +93,7 @@ def describe_readings(
         outcome.small_lesions = _measure_accuracy(small, reference_small, prevalence)
     positives = arm.select(arm.truth)
     if positives.call is not None and positives.area_mm2 is not None:
-        outcome.detection = detection(
+        outcome.detection = fit_detection(
             positives.call.mean(axis=0), positives.area_mm2, positives.intensity, positives.patient
         )
     if arm.score.min() >= 0 and arm.score.max() <= 1:
@@ -111,7 +116,9 @@ def _measure_accuracy(
         auc_ci=area.interval(),
     )
     if arm.call is not None:
-        accuracy.operating_point = operating_point(arm.truth, arm.call, arm.patient, prevalence)
+        accuracy.operating_point = measure_operating_point(
+            arm.truth, arm.call, arm.patient, prevalence
+        )
         correct = np.bincount(arm.patient, (arm.call == arm.truth).mean(axis=0)).astype(float)
         if rate := clustered_rate(correct, np.bincount(arm.patient).astype(float)):
             accuracy.accuracy, accuracy.accuracy_ci = rate.value, rate.ci
@@ -136,4 +143,4 @@ def _select_small_lesions(readings: Readings, max_area_mm2: float) -> Readings |
     if readings.area_mm2 is None:
         return None
     small = readings.select(~readings.truth | (readings.area_mm2 < max_area_mm2))
-    return small if estimable(small.truth, small.patient) else None
+    return small if is_estimable(small.truth, small.patient) else None

@@ -14,7 +14,7 @@ from scantrial.stats.fit_variation import (
 from scantrial.stats.floor import Floor, cross_validate_position
 from scantrial.stats.non_inferiority import error_ratio, margin_test, subtract_areas
 from scantrial.stats.predictions import Readings
-from scantrial.stats.roc import RocArea, estimable, roc_area
+from scantrial.stats.roc import RocArea, is_estimable, roc_area
 
 CHANCE, MIN_REFERENCE_AUC = 0.5, 0.6
 SD_BETWEEN_FITS, AUC_OF_THAT_SD = 0.01, 0.96  # as measured on real brain scans
@@ -183,7 +183,7 @@ def _object_to_blindness(
         reference_small = reference.select(
             ~reference.truth | (reference_largest_mm2 <= max_area_mm2)
         )
-        if not all(estimable(side.truth, side.patient) for side in (small, reference_small)):
+        if not all(is_estimable(side.truth, side.patient) for side in (small, reference_small)):
             continue
         area, reference_area = _area(small), _area(reference_small)
         auc, reference_auc = area.repeats.mean(), reference_area.repeats.mean()

@@ -20,7 +20,7 @@ from scantrial.stats.measures import (
     ClassOutcome,
     MeasureOutcome,
     NumberOutcome,
-    OutlineOutcome,
+    SegmentationOutcome,
     compare_measure,
     measure_targets,
 )
@@ -30,7 +30,7 @@ from scantrial.stats.verdicts import ALPHA, Judgement
 MARGIN = 0.02
 SMALL_LESION_MM2 = 400.0
 
-AnyOutcome = Outcome | ImageOutcome | NumberOutcome | ClassOutcome | OutlineOutcome
+AnyOutcome = Outcome | ImageOutcome | NumberOutcome | ClassOutcome | SegmentationOutcome
 
 
 class Comparison(BaseModel):

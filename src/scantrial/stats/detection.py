@@ -63,7 +63,7 @@ def diameter_mm(area_mm2: Floats) -> Floats:
     return 2 * np.sqrt(area_mm2 / math.pi)
 
 
-def detection(
+def fit_detection(
     hits: Floats, area_mm2: Floats, intensity: Floats | None, patient: NDArray[np.int64]
 ) -> Detection | None:
     """Regress the detection of positive slices on their lesions, or return None if data are few.

@@ -95,7 +95,7 @@ class ClassOutcome(MeasureOutcome):
         return "accuracy", self.accuracy, self.accuracy_ci
 
 
-class OutlineOutcome(MeasureOutcome):
+class SegmentationOutcome(MeasureOutcome):
     """The Dice of a segmentation."""
 
     dice: float
@@ -236,7 +236,7 @@ def _describe(cases: pd.DataFrame, kind: str, margin: float, floor: float) -> Me
     mean = patient_mean(values)
     fields = {"patients": len(values), "repeats": values.shape[1], "margin": margin, "floor": floor}
     if kind == DICE:
-        return OutlineOutcome(**fields, dice=mean.value, dice_ci=mean.interval(0, 1))
+        return SegmentationOutcome(**fields, dice=mean.value, dice_ci=mean.interval(0, 1))
     if kind == CLASS:
         classes = sorted({*cases["true"], *cases["called"]})
         counts = pd.crosstab(cases["true"], cases["called"])
@@ -263,7 +263,7 @@ def _object_to_reference(reference: MeasureOutcome) -> str | None:
         return too_few
     name, value, _ = reference.figure
     subject = f"The reference ({name} {value:{reference.form}})"
-    if isinstance(reference, OutlineOutcome) and reference.dice < MIN_REFERENCE_DICE:
+    if isinstance(reference, SegmentationOutcome) and reference.dice < MIN_REFERENCE_DICE:
         return f"{subject} is under {MIN_REFERENCE_DICE}, which is too poor to be worth matching."
     if not reference.beats_floor:
         return (

@@ -30,7 +30,7 @@ class OperatingPoint(BaseModel):
     f1: Rate | None
 
 
-def threshold_for(
+def threshold_for_sensitivity(
     truth: NDArray[np.bool_], score: NDArray[np.float64], sensitivity: float
 ) -> float:
     """Return a threshold that reaches this sensitivity, and calls no more rows than it must."""
@@ -108,7 +108,7 @@ def _posterior(
     return Rate(value=value, ci=(low, high))
 
 
-def operating_point(
+def measure_operating_point(
     truth: NDArray[np.bool_],
     call: NDArray[np.bool_],
     patient: NDArray[np.int64],

@@ -86,7 +86,7 @@ class Chance(BaseModel):
     f1_range: Interval
 
 
-def chance(truth: NDArray[np.bool_], seed: int) -> Chance:
+def simulate_chance(truth: NDArray[np.bool_], seed: int) -> Chance:
     """Simulate the AUROC of random scores for (rows,) labels, and their F1 when cut at 0.5."""
     rng, positives = np.random.default_rng(seed), int(truth.sum())
     negatives = len(truth) - positives

@@ -9,7 +9,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from scantrial.base.errors import InputError
-from scantrial.base.tables import PATIENT, has_columns, read_table
+from scantrial.base.tables import PATIENT_COLUMNS, has_columns, read_table
 
 CASE = ["patient", "scan", "slice"]
 AREA, INTENSITY = "lesion_area_mm2", "lesion_intensity"
@@ -89,7 +89,7 @@ def read_predictions(path: Path, numbers: Collection[str] = ()) -> pd.DataFrame:
         numbers: targets that may have any truth, however few its values.
     """
     *other_headers, usual_header = (
-        {"arm": ["arm"], "patient": PATIENT} | {name: [name] for name in names}
+        {"arm": ["arm"], "patient": PATIENT_COLUMNS} | {name: [name] for name in names}
         for names in (IMAGE_METRICS, [DICE], ["truth", "score"])
     )
     header = next((header for header in other_headers if has_columns(path, header)), usual_header)

@@ -79,7 +79,7 @@ def _bessel_correction(count: int) -> float:
     return count / (count - 1)
 
 
-def estimable(truth: NDArray[np.bool_], patient: NDArray[np.int64]) -> bool:
+def is_estimable(truth: NDArray[np.bool_], patient: NDArray[np.int64]) -> bool:
     """Whether the variance exists, which takes two patients with each class."""
     return all(len(np.unique(patient[rows])) >= 2 for rows in (truth, ~truth))
 
@@ -97,7 +97,7 @@ def roc_area(truth: ArrayLike, score: ArrayLike, patient: ArrayLike | None = Non
     codes = np.arange(len(is_positive))
     if patient is not None:
         codes = np.unique(np.asarray(patient), return_inverse=True)[1]
-    if not estimable(is_positive, codes):
+    if not is_estimable(is_positive, codes):
         raise ValueError(
             "An AUROC's error needs two patients with a positive and two with a negative."
         )

@@ -14,7 +14,7 @@ _MAX_ERROR_RATIO = 0.9  # A further feature must bring the squared error under t
 _PROBIT_TO_LOGIT = 1.7
 
 
-def sizes_of(volumes_ml: Floats) -> Floats:
+def volume_features(volumes_ml: Floats) -> Floats:
     """Return (5 x structures,) features from (frames, structures) volumes.
 
     They are each structure's largest and smallest volume, the logarithms of those, and their
@@ -25,8 +25,8 @@ def sizes_of(volumes_ml: Floats) -> Floats:
     return np.concatenate([largest, smallest, np.log1p(largest), np.log1p(smallest), ratio])
 
 
-class FromVolumes(BaseModel):
-    """A linear model of the features that `sizes_of` gives. It is fitted to (patients, features).
+class VolumetricModel(BaseModel):
+    """A linear model that is fitted to (patients, features) of `volume_features`.
 
     Attributes:
         weights: a row for each logit or number, with its intercept last.
@@ -46,13 +46,13 @@ class FromVolumes(BaseModel):
         return log_positive - special.logsumexp(outputs[~is_positive])
 
     @classmethod
-    def of_number(cls, features: Floats, values: Floats) -> Self:
+    def fit_number(cls, features: Floats, values: Floats) -> Self:
         """Fit (patients,) values by least squares, on the few features that predict them."""
         weights, _ = _fit_by_forward_selection(features, values)
         return cls(weights=[weights.tolist()])
 
     @classmethod
-    def of_cut(cls, features: Floats, values: Floats, cut: float, above: bool) -> Self:
+    def fit_cutoff(cls, features: Floats, values: Floats, cut: float, above: bool) -> Self:
         """Fit the log odds that a value lies above a cut-off, or below it.
 
         They are the estimate's distance from the cut-off, in units of the estimate's error.
@@ -62,7 +62,7 @@ class FromVolumes(BaseModel):
         return cls(weights=[((slope if above else -slope) * weights).tolist()])
 
     @classmethod
-    def of_classes(cls, features: Floats, labels: NDArray[np.int64], num_classes: int) -> Self:
+    def fit_classes(cls, features: Floats, labels: NDArray[np.int64], num_classes: int) -> Self:
         """Fit multinomial logistic regression, with a unit normal prior on standardised weights."""
         mean, sd = features.mean(axis=0), features.std(axis=0) + 1e-6
         design, one_hot = _append_intercept((features - mean) / sd), np.eye(num_classes)[labels]

@@ -81,7 +81,7 @@ class SliceDataset:
 
 
 class Batch(NamedTuple):
-    """One step's ground truth, the protocol that was drawn for it, and the fraction of training done."""
+    """One step's ground truth, the protocol drawn for it, and the fraction of training done."""
 
     source: Source
     protocol: Protocol

@@ -23,12 +23,12 @@ def tuned_kernels(network: nn.Module, steps: int) -> Iterator[None]:
             stack.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
             cudnn.benchmark = True
             if world_size() == 1:  # Batch norms that processes share are not compiled.
-                stack.enter_context(compiled(network))
+                stack.enter_context(compile_blocks(network))
         yield
 
 
 @contextmanager
-def compiled(network: nn.Module, backend: str = "inductor") -> Iterator[None]:
+def compile_blocks(network: nn.Module, backend: str = "inductor") -> Iterator[None]:
     """Compile the repeated blocks, which are real-valued and keep their shapes as masks change."""
     from torch._dynamo import config
 

@@ -96,7 +96,7 @@ class GumbelTopK(LearnedMask):
     def __init__(self, protocol: Protocol, settings: Learned, central_lines: int = 1) -> None:
         super().__init__(protocol, 0.7, settings.learning_rate, central_lines)
         lines, count = protocol.available_lines, len(protocol.masks[0])
-        prior = masks.chances(lines)
+        prior = masks.prior_weights(lines)
         self.last_spread = _LAST_SPREAD_LINES / prior.max()
         block = masks.centre(lines, masks.block_size(count, settings.centre_share / self.images))
         prior[np.isin(lines, block)] *= _BLOCK_ODDS * len(lines) / count

@@ -8,13 +8,13 @@ import numpy as np
 from pydantic import BeforeValidator, Field, model_validator
 from torch import Tensor
 
-from scantrial.base.settings import Settings, with_kind
+from scantrial.base.settings import Settings, expand_kind
 from scantrial.data.measurement import Measurement
 from scantrial.protocol.protocol import Protocol
 from scantrial.recon import ReconstructionSettings
 from scantrial.training.loop import ParameterGroup
 from scantrial.training.samplings import Acquire, LearnedSampling
-from scantrial.training.splines import Parametric, Rotations, Splines
+from scantrial.training.splines import ParametricTrajectory, Rotations, Splines
 
 _ZOOM_RATE = 0.008
 _PENALTY_WEIGHT = 100.0  # Beside a loss in nepers, 3% over a limit throughout weighs as 0.4 dB.
@@ -45,7 +45,7 @@ class TrajectoryLearning(Settings):
         return self
 
 
-Learn = Annotated[TrajectoryLearning, BeforeValidator(with_kind)]
+Learn = Annotated[TrajectoryLearning, BeforeValidator(expand_kind)]
 
 
 class LearnedTrajectory(LearnedSampling):
@@ -58,7 +58,7 @@ class LearnedTrajectory(LearnedSampling):
         is_for_image = settings.goal == "image"
         super().__init__(protocol, learning_fraction=1 if is_for_image else 0.6)
         start, readout = protocol.coordinates(), protocol.readout
-        self.curve: Parametric = (
+        self.curve: ParametricTrajectory = (
             Splines(start, readout, settings.kernels)
             if settings.kind == "shape"
             else Rotations(start, readout)

@@ -143,7 +143,7 @@ def _build_optimisers(
     adamw = torch.optim.AdamW(groups, weight_decay=settings.weight_decay, fused=True)
     if not muon_weights:
         return [adamw]
-    peak = muon.RATE * settings.learning_rate
+    peak = muon.LEARNING_RATE_FACTOR * settings.learning_rate
     return [adamw, muon.Muon(muon_weights, peak, settings.weight_decay)]
 
 

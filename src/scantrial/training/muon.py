@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from scantrial.device import has_bfloat16
 from scantrial.networks.transformer import TransformerBlock
 
-RATE = 3.75  # Muon's learning rate over that of AdamW, which trains the other parameters
+LEARNING_RATE_FACTOR = (
+    3.75  # Muon's learning rate over that of AdamW, which trains the other parameters
+)
 _MOMENTUM = 0.95
 
 
@@ -38,7 +40,7 @@ class Muon(torch.optim.Optimizer):
             if weight.grad is not None:
                 by_shape.setdefault(weight.shape, []).append(weight)
         for weights in by_shape.values():  # Weights of one shape are batched.
-            steps = orthogonal(torch.stack([self._direction(weight) for weight in weights]))
+            steps = orthogonalise(torch.stack([self._direction(weight) for weight in weights]))
             rate = group["lr"] * max(steps.shape[1] / steps.shape[2], 1) ** 0.5
             for weight, step in zip(weights, steps, strict=True):
                 rows = weight.mul_(1 - group["lr"] * group["weight_decay"]).movedim(1, -1)
@@ -53,13 +55,13 @@ class Muon(torch.optim.Optimizer):
         return weight.grad.lerp(momentum, _MOMENTUM).movedim(1, -1).flatten(1)
 
 
-def orthogonal(matrices: Tensor) -> Tensor:
+def orthogonalise(matrices: Tensor) -> Tensor:
     """Return (count, rows, columns) matrices with their singular values moved near to 1.
 
     It takes five Newton-Schulz steps, X <- a X + (b G + c G^2) X with G = X X^T.
     """
     if matrices.shape[1] > matrices.shape[2]:
-        return orthogonal(matrices.mT).mT
+        return orthogonalise(matrices.mT).mT
     a, b, c = 3.4445, -4.775, 2.0315
     matrices = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)
     matrices = matrices.bfloat16() if has_bfloat16() else matrices

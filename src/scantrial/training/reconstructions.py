@@ -1,4 +1,4 @@
-"""Learning for image quality: a reconstruction's weights, a sampling, or a solver's regularisation."""
+"""Learning for image quality: a reconstruction's weights or regularisation, or a sampling."""
 
 from collections.abc import Callable
 from functools import cache
@@ -14,7 +14,7 @@ from scantrial.device import best_device
 from scantrial.physics.similarity import log_error
 from scantrial.protocol.protocol import Protocol
 from scantrial.recon.base import Reconstruction, SelfSupervised
-from scantrial.recon.maps import measured_maps
+from scantrial.recon.maps import estimate_maps
 from scantrial.recon.regularised import SolverSettings
 from scantrial.recon.solvers import REGULARISATION
 from scantrial.simulation.augmentation import Augmentation
@@ -88,7 +88,7 @@ def tune_regularisation(
     for start in range(0, len(rows), _TUNING_BATCH_SIZE):
         source = dataset.load(rows[start : start + _TUNING_BATCH_SIZE]).to(best_device())
         measurement = simulate(source, protocol).select(0, 0)
-        encoding = measurement.encoding(measured_maps(measurement))
+        encoding = measurement.encoding(estimate_maps(measurement))
         problems.append((encoding, measurement.samples, source.magnitudes()[:, 0, 0]))
 
     def with_weight(doublings: int) -> SolverSettings:

@@ -20,7 +20,7 @@ def spline_basis(samples: int, kernels: int) -> Floats:
     return scipy.interpolate.BSpline.design_matrix(time, np.arange(-2.0, kernels + 1), 2).toarray()
 
 
-class Parametric(nn.Module):
+class ParametricTrajectory(nn.Module):
     """A trajectory whose parameters, `values`, are in cycles/FOV.
 
     Calling it gives the coordinates (samples, shots, 2), in cycles/FOV too.
@@ -87,7 +87,7 @@ class Parametric(nn.Module):
         optimiser.step(cost)
 
 
-class Splines(Parametric):
+class Splines(ParametricTrajectory):
     """Shots of any shape, each a sum of quadratic B-splines.
 
     By default a shot has the fewest of 40, 80, 160, ... kernels that fit the start.
@@ -133,7 +133,7 @@ class Splines(Parametric):
         return (zoom.exp() * shots).unflatten(1, (-1, 2))
 
 
-class Rotations(Parametric):
+class Rotations(ParametricTrajectory):
     """The starting shots, each rotated about the centre. A value is the arc at k-space's rim."""
 
     start: Tensor

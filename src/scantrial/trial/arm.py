@@ -9,8 +9,15 @@ from scantrial.models.readers import ReaderSettings
 from scantrial.models.targets.pooling import Pooling
 from scantrial.protocol.coils import Coils
 from scantrial.protocol.imperfections import Imperfections
-from scantrial.protocol.masks import CENTRE_SHARE
-from scantrial.protocol.sampling import FromPrior, Learned, Loupe, Sampling, Searched, Shots
+from scantrial.protocol.masks import CENTRE_FRACTION
+from scantrial.protocol.sampling import (
+    Learned,
+    Loupe,
+    NonCartesian,
+    RandomPrior,
+    SamplingSettings,
+    Searched,
+)
 from scantrial.protocol.scanner import NamedScanner
 from scantrial.protocol.sequence import PulseSequence
 from scantrial.recon import ReconstructionSettings
@@ -29,7 +36,7 @@ AnyPooling = Annotated[Pooling, BeforeValidator(lambda v: v.lower() if isinstanc
 class Arm(Settings):
     """One way to scan and read. What it leaves out comes from the study's own tables."""
 
-    sampling: Sampling
+    sampling: SamplingSettings
     learn: Learn | None = None
     scanner: NamedScanner | None = None
     imperfections: Imperfections | None = None
@@ -71,7 +78,11 @@ class Arm(Settings):
     @property
     def centre_share(self) -> float:
         """The fraction of its random masks' lines that lie in the central block."""
-        return self.sampling.centre_share if isinstance(self.sampling, FromPrior) else CENTRE_SHARE
+        return (
+            self.sampling.centre_share
+            if isinstance(self.sampling, RandomPrior)
+            else CENTRE_FRACTION
+        )
 
     @property
     def design_reconstruction(self) -> ReconstructionSettings:
@@ -94,7 +105,7 @@ class Arm(Settings):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        has_trajectory = isinstance(self.sampling, Shots)
+        has_trajectory = isinstance(self.sampling, NonCartesian)
         if self.learn and not has_trajectory:
             raise ValueError('learn needs a trajectory to start from, such as sampling = "radial".')
         if self.train_rates and (
@@ -115,7 +126,7 @@ class Arm(Settings):
         )
         if has_trajectory and fills_in_lines:
             raise ValueError(
-                "the transformer and interpolation fill in missing Cartesian lines, and a trajectory "
-                'has none. Use reader = "unet", or another reconstruction.'
+                "the transformer and interpolation fill in missing Cartesian lines, and a "
+                'trajectory has none. Use reader = "unet", or another reconstruction.'
             )
         return self

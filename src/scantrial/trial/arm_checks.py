@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from scantrial.base.errors import InputError, about, suggest
+from scantrial.base.errors import InputError, prefix_errors, suggest
 from scantrial.data.cohort import Cohort
 from scantrial.data.identity import was_seen
 from scantrial.models.card import ModelCard
@@ -34,7 +34,7 @@ def check_reader(card: ModelCard, matrix: tuple[int, int], weights: StartingWeig
     if card.reader:
         card.reader.check(card.reader_shape, matrix)
     if weights:
-        with about("reader.weights"):
+        with prefix_errors("reader.weights"):
             weights.load_into(Model(card).require_reader())
 
 
@@ -47,7 +47,7 @@ def check_scans(arm: Arm, protocols: Sequence[Protocol], cohort: Cohort, members
     full_protocols, max_coils = {protocol.fully_sampled() for protocol in protocols}, 1
     for index in members:
         scan = cohort.scan(index)
-        with about(f"the scan from {cohort.members[index].source}"):
+        with prefix_errors(f"the scan from {cohort.members[index].source}"):
             for name in arm.contrasts:
                 if isinstance(name, str) and not scan.contrasts:
                     raise InputError(f"it has no contrast named '{name}'. Give an index.")

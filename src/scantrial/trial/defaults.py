@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from scantrial.base.errors import InputError
-from scantrial.base.settings import Settings, validated
+from scantrial.base.settings import Settings, validate_settings
 from scantrial.data.cohort import Cohort
 from scantrial.models.readers import ReaderSettings
 from scantrial.models.readers.classifier import ClassifierSettings
@@ -19,9 +19,9 @@ from scantrial.models.targets.base import Target
 from scantrial.models.targets.binary import BinaryTarget
 from scantrial.networks import LAYOUTS
 from scantrial.protocol.protocol import Protocol, full_protocol, on_scanner, with_shortest_times
-from scantrial.protocol.sampling import Shots
+from scantrial.protocol.sampling import NonCartesian
 from scantrial.protocol.scanner import Scanner
-from scantrial.protocol.sequence import Cost, PulseSequence
+from scantrial.protocol.sequence import PulseSequence, ScanTiming
 from scantrial.recon.base import NetworkMethod
 from scantrial.recon.regularised import SolverSettings
 from scantrial.recon.transformer import TransformerForm
@@ -35,6 +35,8 @@ from scantrial.trial.study import Study
 _READER: TypeAdapter[ReaderSettings] = TypeAdapter(ReaderSettings)
 _DEFAULT_SOLVER = SolverSettings(kind="cg-sense")
 _DENSE_TRAINING = {"epochs": 20, "batch_size": 2, "learning_rate": 4e-3, "optimiser": "muon"}
+# A decoder starts from scratch, and needs far more steps than a pre-trained classifier does.
+_DECODER_TRAINING = {"epochs": 20, "batch_size": 8}
 # A classifier's pixels are doubled in size from this matrix on, if the scan measures no more than
 # this fraction of the lines, or of k-space's radius.
 _MIN_MATRIX_TO_HALVE, _MAX_LINE_FRACTION, _MAX_RADIUS_FRACTION = 192, 0.25, 0.45
@@ -73,9 +75,9 @@ def setup_of(arm: Arm, study: Study, folder: Path) -> Setup:
             geometry = {"fov_mm", "slices", "slice_mm"}
             timing = study.sequence.model_dump(include=geometry, exclude_none=True)
             timing |= PulseSequence().under(scanner.sequence)
-    timing = validated(PulseSequence, timing, "sequence").under(arm.sequence)
+    timing = validate_settings(PulseSequence, timing, "sequence").under(arm.sequence)
     origin = Scanner(preset=origin_name).resolved(folder) if origin_name else None
-    return Setup(scanner, validated(PulseSequence, timing, "sequence"), origin, origin_name)
+    return Setup(scanner, validate_settings(PulseSequence, timing, "sequence"), origin, origin_name)
 
 
 def initial_protocol(
@@ -91,11 +93,13 @@ def initial_protocol(
         "coils": arm.coils or study.coils,
         "imperfections": imperfections if imperfections and imperfections.factors else None,
     }
-    sequence = validated(PulseSequence, typical.geometry | setup.sequence.under(None), "sequence")
+    sequence = validate_settings(
+        PulseSequence, typical.geometry | setup.sequence.under(None), "sequence"
+    )
     protocol = on_scanner(typical.protocol.model_copy(update=images), setup.scanner, sequence)
     if study.segmentation_targets:  # A label map would stay behind when the head moved.
         protocol = protocol.without_motion()
-    if isinstance(arm.sampling, Shots):
+    if isinstance(arm.sampling, NonCartesian):
         protocol = protocol.with_trajectory(arm.sampling.design(protocol.readout, folder))
     else:
         rng = np.random.default_rng(study.seed)
@@ -105,7 +109,7 @@ def initial_protocol(
     return with_shortest_times(protocol, initial_timing(arm, protocol))
 
 
-def initial_timing(arm: Arm, protocol: Protocol) -> Cost:
+def initial_timing(arm: Arm, protocol: Protocol) -> ScanTiming:
     """A trajectory that is only the start of learning need not be feasible itself."""
     return (
         LearnedTrajectory(protocol, arm.learn).final_protocol if arm.learn else protocol
@@ -135,7 +139,10 @@ def spell_out(arm: Arm, study: Study, targets: Sequence[Target], protocols: list
     # A patient-level target, or one structure of several, may be a side of the body, which
     # mirroring would scramble.
     training: dict[str, object] = {"flip": not has_patient_level and regions < 2}
-    training |= {} if isinstance(reader, ClassifierSettings | CustomSettings) else _DENSE_TRAINING
+    if not isinstance(reader, ClassifierSettings | CustomSettings):
+        training |= _DENSE_TRAINING
+    elif regions:
+        training |= _DECODER_TRAINING
     training |= _stated_keys(study.training) | _stated_keys(arm.training)
     can_learn_pooling = isinstance(reader, ClassifierSettings) and all(
         isinstance(target, BinaryTarget) for target in targets

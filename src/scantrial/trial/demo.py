@@ -4,7 +4,7 @@ from functools import partial
 from importlib import resources
 from pathlib import Path
 
-from scantrial.base.files import PathLike, owning, read_text, write_text
+from scantrial.base.files import PathLike, lock_output_folder, read_text, write_text
 from scantrial.data.virtual import virtual_cohort
 from scantrial.data.virtual_hearts import virtual_hearts
 from scantrial.trial.run import Run, run
@@ -28,7 +28,7 @@ def demo(
         resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
         for name in ("demo.toml", "demo-heart.toml")
     )
-    with owning(folder, "run", force):
+    with lock_output_folder(folder, "run", force):
         # The cohort comes first, since it refuses to replace the other demo's.
         make = partial(virtual_hearts, slices=2, frames=6) if heart else virtual_cohort
         cohort = make(folder / "cohort", patients=patients, force=force, progress=progress)

@@ -164,7 +164,7 @@ def _time_arm(plan: Plan, arm: str, scratch: Path) -> _ArmTiming:
 
 
 def _miniature(plan: Plan, arm: str) -> Plan:
-    """Return the plan of the first split alone, with just enough patients to time an arm's steps."""
+    """Return the plan of the first split alone, with just enough patients to time an arm."""
     split, settings = plan.splits[0], plan.study.arms[arm]
 
     def with_most_labels(patients: tuple[str, ...], slices_needed: int = 0) -> tuple[str, ...]:

@@ -28,7 +28,7 @@ _KILLED = (
 
 
 def pending_steps(fits: Sequence[Fit], folder: Path) -> dict[Step, Fit]:
-    """Return the steps still to compute, in a runnable order, each with the first fit that needs it."""
+    """Return the steps left to compute, in a runnable order, with the first fit to need each."""
     steps: dict[str, tuple[Step, Fit]] = {}
     for fit in fits:
         for step in fit.steps:
@@ -37,7 +37,7 @@ def pending_steps(fits: Sequence[Fit], folder: Path) -> dict[Step, Fit]:
 
 
 def longest_chain_first(steps: Sequence[Step]) -> list[Step]:
-    """Order steps by the most work that waits for each, so that no long chain is left to run alone."""
+    """Order steps by the most work that waits for each, so that no long chain ends up alone."""
     work_after: Counter[str] = Counter()
     for step in reversed(steps):
         for earlier in step.inputs:
@@ -141,7 +141,7 @@ class Executor:
             self._give_up(job, f"{job.title}: {note.error or _KILLED}")
 
     def _give_up(self, job: Job, reason: str) -> None:
-        """An arm without all its fits has no result, so none of its other steps is worth running."""
+        """An arm without all its fits has no result, so its other steps are not run."""
         self._progress.begin(f"Failed: {reason}")
         Note(error=reason, cause="mistake").write(self._folder, job.name)
         for fit in self._fits:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from scantrial.base.settings import plain_keys
+from scantrial.base.settings import normalise_keys
 
 MAX_ARMS = 200
 # The keys of an arm that may hold a list, and within each, the keys of its own table that may.
@@ -23,10 +23,10 @@ _LISTS: dict[str, tuple[str, ...]] = {
 
 def expanded(name: str, arm: Any) -> Iterator[tuple[str, Any]]:
     """The arms that this one stands for, named NAME+LABEL."""
-    table = plain_keys(arm) if isinstance(arm, dict) else {}
+    table = normalise_keys(arm) if isinstance(arm, dict) else {}
     for key, inner_keys in _LISTS.items():
         given = table.get(key)
-        inner = plain_keys(given) if isinstance(given, dict) else {}
+        inner = normalise_keys(given) if isinstance(given, dict) else {}
         listed = next((own for own in inner_keys if isinstance(inner.get(own), list)), None)
         entries = inner[listed] if listed else given
         if isinstance(entries, list) and entries:
@@ -43,7 +43,7 @@ def expanded(name: str, arm: Any) -> Iterator[tuple[str, Any]]:
 def label(key: str, entry: Any) -> str:
     """A word for one value of a key, fit for an arm's name."""
     if isinstance(entry, dict):
-        table = plain_keys(entry)
+        table = normalise_keys(entry)
         entry = table.get("kind") or table.get("name") or table.get("preset") or key
     if isinstance(entry, bool):
         return key if entry else f"no-{key}"

@@ -5,7 +5,7 @@ from pathlib import Path
 import pandas as pd
 from pydantic import BaseModel
 
-from scantrial.base.errors import InputError, about
+from scantrial.base.errors import InputError, prefix_errors
 from scantrial.base.files import PathLike, check_output, refuse_replacing_inputs
 from scantrial.base.tables import write_table
 from scantrial.models.model import Model
@@ -54,7 +54,7 @@ def export(model: Model | PathLike, out: PathLike, *, force: bool = False) -> Ex
 
     centre = 0 if protocol.trajectory else protocol.matrix[1] // 2
     readouts = range(protocol.trajectory.shots) if protocol.trajectory else protocol.lines[0][0]
-    with about(source):
+    with prefix_errors(source):
         schedule = protocol.schedule()
         verified = write_pulseq(path, schedule, [number + centre for number in readouts], centre)
     stated = protocol.sequence.model_dump(exclude_none=True) | {"echo_train": schedule.echoes}

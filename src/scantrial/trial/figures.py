@@ -17,11 +17,11 @@ from scantrial.physics.gridding import adjoint_nufft, sample_density
 from scantrial.protocol.compatibility import locate_images, nearest_frames
 from scantrial.protocol.gradients import RASTER_S, gradient_and_slew
 from scantrial.report.results import (
-    Case,
+    ClassificationCase,
     Figures,
     ImageCase,
-    OutlineCase,
-    OutlinePanel,
+    SegmentationCase,
+    SegmentationPanel,
     TrajectoryFigure,
 )
 from scantrial.simulation.forward import measure_slices
@@ -72,14 +72,14 @@ class _Gallery:
         self.members = {(m.patient, m.visit): index for index, m in enumerate(plan.cohort.members)}
         self.model: Callable[[FinishedFit], Model] = lru_cache(1)(FinishedFit.load_model)
 
-    def cases(self, predictions: pd.DataFrame) -> list[Case]:
-        """Return a few slices of the first binary target, picked by lesion size and not by score."""
+    def cases(self, predictions: pd.DataFrame) -> list[ClassificationCase]:
+        """Return a few slices of the first binary target, picked by lesion size, not by score."""
         target = self.plan.binary_targets[0].settings
         table = predictions[predictions["target"] == target.name].fillna({"slice": -1})
         ranked = table[table["arm"] == self.plan.study.reference].sort_values(AREA, kind="stable")
         positives, negatives = ranked[ranked["truth"] == 1], ranked[ranked["truth"] == 0]
         places = sorted({int(q * len(positives)) for q in _SIZE_QUANTILES}, reverse=True)
-        cases: list[Case] = []
+        cases: list[ClassificationCase] = []
         for row in [*(positives.iloc[p] for p in places), negatives.iloc[len(negatives) // 2]]:
             member, key = self.members[row["patient"], row["scan"]], ["patient", "scan", "slice"]
             scan = self.cohort.scan(member)
@@ -91,7 +91,7 @@ class _Gallery:
                 if not cases and (maps := self._activations(fit, member, index)) is not None:
                     activations[fit.name] = maps
             cases.append(
-                Case(
+                ClassificationCase(
                     target=target.name,
                     truth=bool(row["truth"]),
                     area_mm2=float(row[AREA]) if row[AREA] > 0 else None,
@@ -105,8 +105,8 @@ class _Gallery:
             )
         return cases
 
-    def segmentation_cases(self, predictions: pd.DataFrame) -> list[OutlineCase]:
-        """Return the test scans that the arms segmented with the median Dice, and with the lowest."""
+    def segmentation_cases(self, predictions: pd.DataFrame) -> list[SegmentationCase]:
+        """Return the test scans that the arms segmented with the median and the lowest Dice."""
         rows = predictions.dropna(subset=DICE)
         ranked = rows.groupby(["patient", "scan", "fold"])[DICE].mean().sort_values().index
         picks = {"median": ranked[len(ranked) // 2], "lowest": ranked[0]}
@@ -114,7 +114,7 @@ class _Gallery:
 
     def _segmentation_case(
         self, title: str, predictions: pd.DataFrame, patient: str, visit: int, fold: int
-    ) -> OutlineCase:
+    ) -> SegmentationCase:
         member = self.members[patient, visit]
         scan = self.cohort.scan(member)
         rows = predictions[(predictions["patient"] == patient) & (predictions["scan"] == visit)]
@@ -131,12 +131,12 @@ class _Gallery:
             images = self._images(fit, member, index)
             images = images[nearest_frames(classes.shape[1], len(images))]
             dice = rows[rows["arm"] == name].set_index("target")[DICE].to_dict()
-            panels[name] = OutlinePanel(_window(images), classes[0], dice)
+            panels[name] = SegmentationPanel(_window(images), classes[0], dice)
         contrasts, frames = locate_images(card.protocol, scan)
         full = scan.image([index])[0, contrasts[0], frames[0] : frames[0] + true.shape[1]]
         drawn_frame = int((true[index] > 0).sum(axis=(1, 2)).argmax())
-        drawn = OutlinePanel(_window(full), true[index], {})
-        return OutlineCase(title, drawn, panels, drawn_frame, scan.pixel_aspect)
+        drawn = SegmentationPanel(_window(full), true[index], {})
+        return SegmentationCase(title, drawn, panels, drawn_frame, scan.pixel_aspect)
 
     def image_cases(self) -> list[ImageCase]:
         """Return the middle slices of the first two test scans."""

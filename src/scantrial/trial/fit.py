@@ -1,6 +1,6 @@
 """A fit: one arm on one split with one seed, as the steps that make and test its model.
 
-    design -> reconstruction -> reader -> mask search -> retraining -> pooling -> calibration -> test
+    design -> reconstruction -> reader -> search -> retraining -> pooling -> calibration -> test
                   pre-training -^
 
 An arm has only the steps that it needs. Arms whose steps have the same arguments share them.
@@ -258,7 +258,7 @@ class _StepBuilder:
         )
 
     def training_protocol(self) -> Protocol:
-        """With `train_rates` the arm's own lines play no part, so such arms share their training."""
+        """With `train_rates` the arm's own lines play no part, so such arms share a training."""
         return self.card.protocol.fully_sampled() if self.arm.train_rates else self.card.protocol
 
     def reader_sampling(self) -> train.MakeSampling:

@@ -7,11 +7,11 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from scantrial.base.settings import Settings, with_kind
+from scantrial.base.settings import Settings, expand_kind
 from scantrial.models.readers import ReaderSettings
-from scantrial.protocol.sampling import Budgeted, Sampling, Spiral
+from scantrial.protocol.sampling import SamplingSettings, Spiral, Undersampled
 from scantrial.protocol.scanner import NamedScanner
-from scantrial.protocol.sequence import Cost, PulseSequence
+from scantrial.protocol.sequence import PulseSequence, ScanTiming
 from scantrial.training.learned_trajectories import TrajectoryLearning
 from scantrial.training.loop import Training
 from scantrial.trial.arm import Arm
@@ -34,7 +34,7 @@ Counts = Annotated[tuple[Annotated[int, Field(ge=1, le=2048)], ...], _LISTED]
 
 def _unbudgeted(given: Any) -> Any:
     """A sampling's table, with one readout standing in for the budgets."""
-    table = with_kind(given)
+    table = expand_kind(given)
     if not isinstance(table, dict):
         return table
     if table.keys() & {"rate", "acceleration", "readouts", "shots"}:
@@ -45,7 +45,7 @@ def _unbudgeted(given: Any) -> Any:
 
 
 def _for_diagnosis(given: Any) -> Any:
-    table = with_kind(given)
+    table = expand_kind(given)
     return {"kind": "shape", "goal": "diagnosis"} | table if isinstance(table, dict) else table
 
 
@@ -56,7 +56,7 @@ class FrontierSettings(Settings):
     averages: Counts = Field((), max_length=8)
     scanners: Annotated[tuple[NamedScanner, ...], _LISTED] = Field((), max_length=8)
     name: str = "learned"
-    sampling: Annotated[Sampling, BeforeValidator(_unbudgeted)] | None = None
+    sampling: Annotated[SamplingSettings, BeforeValidator(_unbudgeted)] | None = None
     learn: Annotated[TrajectoryLearning, BeforeValidator(_for_diagnosis)] | None = None
     reader: ReaderSettings | None = None
     training: Training = Training()
@@ -75,7 +75,7 @@ class FrontierSettings(Settings):
         learn = self.learn or (
             None if self.sampling else TrajectoryLearning(kind="shape", goal="diagnosis")
         )
-        key = "readouts" if isinstance(sampling, Budgeted) else "shots"
+        key = "readouts" if isinstance(sampling, Undersampled) else "shots"
         for scanner, count, averages in product(
             self.scanners or [None],
             dict.fromkeys(self.readouts),
@@ -94,7 +94,7 @@ class FrontierSettings(Settings):
             yield where, f"{name}+{where}" if len(self.scanners) > 1 else name, arm
 
 
-def longest_first(costs: Mapping[str, Cost]) -> list[str]:
+def longest_first(costs: Mapping[str, ScanTiming]) -> list[str]:
     """The order of testing. It rests on the design alone, and on no patient's result."""
 
     def size(name: str) -> tuple[float, float, int]:

@@ -16,7 +16,7 @@ from scantrial.trial.study import Study
 
 
 def resolve_targets(study: Study, cohort: Cohort) -> Study:
-    """Return the study with each target's kind filled in, and its reference as the arm spells it."""
+    """Return the study with its targets' kinds filled in, and its reference spelt as the arm."""
     targets = tuple(resolved for target in study.targets for resolved in target.resolve(cohort))
     if len({target.name for target in targets}) < len(targets):
         raise InputError("a label's target has the name of another. Rename that one.")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from scantrial.base.errors import about, raise_problems
+from scantrial.base.errors import prefix_errors, raise_problems
 from scantrial.base.files import PathLike
 from scantrial.base.settings import without_absolute_paths
 from scantrial.data.cohort import Cohort
@@ -90,19 +90,19 @@ def make_plan(study: Study | PathLike, cohort: Cohort | PathLike) -> Plan:
     cohort = cohort if isinstance(cohort, Cohort) else Cohort(cohort)
     remedy = "Two patients cannot share one. Correct that, and import again with --force."
     raise_problems(cohort.folder, [f"{conflict} {remedy}" for conflict in cohort.conflicts])
-    with about(f"{source}: targets"):
+    with prefix_errors(f"{source}: targets"):
         study = resolve_targets(study, cohort)
     targets = build_targets(study.reader_targets, cohort)
-    with about(source):
+    with prefix_errors(source):
         labels = cohort_labels(study, cohort, targets)
         splits = split_patients(study, cohort, targets, labels)
     planner = _ArmPlanner(study, cohort, targets, labels, splits, folder, source)
     for name, arm in study.arms.items():
-        with about(f"{source}: arms.{name}"):
+        with prefix_errors(f"{source}: arms.{name}"):
             planner.add(name, arm)
     budgets: dict[str, list[str]] = {}
     for scanner, name, arm in study.frontier.arms() if study.frontier else ():
-        with about(f"{source}: frontier: {name}"):
+        with prefix_errors(f"{source}: frontier: {name}"):
             planner.add(name, arm)
         budgets.setdefault(scanner, []).append(name)
     orders = _order_frontiers(budgets, planner)
@@ -146,12 +146,12 @@ class _ArmPlanner:
         self.members = self.subset(splits[0].patients).members
         self.arms: dict[str, Arm] = {}
         self.plans: dict[str, ArmPlan] = {}
-        with about(cohort.folder):
+        with prefix_errors(cohort.folder):
             self.typical_scans = [
                 defaults.TypicalScan.of(cohort, self.subset(split.seen).members, study.matrix)
                 for split in splits
             ]
-        with about(f"{source}: arms.{study.reference}"):
+        with prefix_errors(f"{source}: arms.{study.reference}"):
             self.reference_setup = defaults.setup_of(study.arms[study.reference], study, folder)
         self.source_scans = fairness.SourceScans.of(cohort, self.members)
 
@@ -174,7 +174,7 @@ class _ArmPlanner:
         arm = defaults.spell_out(stated, study, targets, protocols)
         weights = None
         if arm.reader:
-            with about("reader.weights"):
+            with prefix_errors("reader.weights"):
                 weights = find_starting_weights(arm.reader, folder)
         card = ModelCard(
             protocol=protocols[0],

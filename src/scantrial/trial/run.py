@@ -5,14 +5,14 @@ from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 
-from scantrial.base.errors import InputError, listing
-from scantrial.base.files import PathLike, owning, write_text
-from scantrial.base.settings import validated
+from scantrial.base.errors import InputError, format_list
+from scantrial.base.files import PathLike, lock_output_folder, write_text
+from scantrial.base.settings import validate_settings
 from scantrial.base.tables import write_table
 from scantrial.data.cohort import Cohort
 from scantrial.models.model import Model
 from scantrial.report.results import Results
-from scantrial.report.trial_page import trial_page
+from scantrial.report.trial_page import render_trial_page
 from scantrial.trial import summary, tables
 from scantrial.trial.arm_summary import fit_fingerprint
 from scantrial.trial.executor import Executor
@@ -83,7 +83,7 @@ def run(
     resources = Resources.of(jobs, threads, devices, slurm)
     plan, folder = make_plan(study, cohort), Path(out)
     resources.check(plan)
-    with owning(folder, "run", force):
+    with lock_output_folder(folder, "run", force):
         check_free(folder, plan.study.arms)
         fits = plan_fits(plan)
         if not force:
@@ -98,8 +98,8 @@ def run(
 
 
 def _failures(failed: Mapping[str, str]) -> str:
-    reasons = listing(list(dict.fromkeys(failed.values())), separator="\n  ")
-    return f"{listing(list(failed))} failed:\n  {reasons}"
+    reasons = format_list(list(dict.fromkeys(failed.values())), separator="\n  ")
+    return f"{format_list(list(failed))} failed:\n  {reasons}"
 
 
 def _without_failed_arms(plan: Plan, failed: Mapping[str, str]) -> Plan:
@@ -127,7 +127,7 @@ def refuse_change(plan: Plan, fits: list[Fit], folder: Path) -> None:
     old = Results.read(folder)
     # Through the settings, so that keys which the stored study lacks take their defaults.
     # The frontier's arms are among the stored ones already.
-    stored = validated(Study, old.study | {"frontier": None}, folder / Results.FILE)
+    stored = validate_settings(Study, old.study | {"frontier": None}, folder / Results.FILE)
     was = stored.model_dump(mode="json")
     was["frontier"] = old.study.get("frontier")
     new = plan.study.model_dump(mode="json")
@@ -166,7 +166,9 @@ def _write_results(plan: Plan, fits: list[Fit], failed: dict[str, str], folder: 
             f"No answer: the reference, {reference}, failed. The other arms are set beside "
             f"{plan.study.reference} in its place, which is not the comparison that was planned."
         )
-    page = trial_page(results, predictions, gather_figures(plan, finished, predictions, slices))
+    page = render_trial_page(
+        results, predictions, gather_figures(plan, finished, predictions, slices)
+    )
     deployed = deployed_fits(finished)
     with publishing(folder) as staging:
         for fit in finished:

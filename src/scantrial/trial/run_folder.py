@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from scantrial.base.errors import InputError, listing
+from scantrial.base.errors import InputError, format_list
 from scantrial.base.files import write_text
 from scantrial.models.card import ModelCard
 from scantrial.models.model import WEIGHTS
@@ -57,7 +57,7 @@ def _refuse_foreign(folder: Path, paths: Iterable[Path]) -> None:
     names = [path.relative_to(folder) for path in paths if path.exists()]
     if foreign := sorted(str(name) for name in names if name not in written):
         raise InputError(
-            f"{folder} holds {listing(foreign)}, which scantrial did not write and will not "
+            f"{folder} holds {format_list(foreign)}, which scantrial did not write and will not "
             "replace. Choose another folder, or move those files."
         )
 

@@ -42,7 +42,7 @@ class SerialRunner:
 
 
 class ProcessRunner:
-    """Has a worker for each slot, which starts when it is first needed and then runs job after job."""
+    """Has a worker for each slot, which starts when first needed and then runs job after job."""
 
     def __init__(self, slots: int) -> None:
         self._free_slots = list(range(slots))

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from scantrial.base.errors import InputError, about, suggest
+from scantrial.base.errors import InputError, prefix_errors, suggest
 from scantrial.base.tables import column_name
 from scantrial.data.cohort import Cohort
 from scantrial.models.targets.base import LabelArray, Target
@@ -46,7 +46,7 @@ def split_patients(
     """Divide the patients as the study says, and check that every fit can learn every target."""
     counts = count_classes(cohort, _strata(labels, targets))
     fraction, seed = study.validation_share, study.seed
-    with about("split" if study.split else "test_share" if study.test_share else "folds"):
+    with prefix_errors("split" if study.split else "test_share" if study.test_share else "folds"):
         if study.split:
             splits = [given_split(cohort, study.split, counts, fraction, seed)]
         elif study.test_share:

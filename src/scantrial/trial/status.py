@@ -8,7 +8,7 @@ from typing import ClassVar, Literal, Self
 from pydantic import BaseModel, ValidationError
 
 from scantrial.base.errors import InputError
-from scantrial.base.files import Document, PathLike, is_held, replacing
+from scantrial.base.files import Document, PathLike, is_locked, write_atomically
 
 # These are in a run's folder. Nothing of the user's is in the hidden one, so it may be emptied.
 PRIVATE, STAGES = ".scantrial-run", "stages"
@@ -30,7 +30,7 @@ class Note(BaseModel):
 
     def write(self, folder: Path, job: str) -> None:
         self.written = time.time()
-        with replacing(folder / JOBS / f"{job}.json", shared=True) as scratch:
+        with write_atomically(folder / JOBS / f"{job}.json", shared=True) as scratch:
             scratch.write_text(self.model_dump_json(), encoding="utf-8")
 
     @classmethod
@@ -41,7 +41,7 @@ class Note(BaseModel):
 
 
 class Ledger(Document):
-    """A run's work: by arm, each fit's steps, and how much work each step is. It goes with success."""
+    """An unfinished run's work: by arm, each fit's steps, and how much work each step is."""
 
     KIND: ClassVar[str] = "ledger"
     FILE: ClassVar[str] = "ledger.json"
@@ -83,7 +83,7 @@ class _Finished(Document):
 def status(run: PathLike) -> Status:
     """The progress of the run in this folder, which any process may ask for at any time."""
     folder = Path(run)
-    held = is_held(folder, "run")
+    held = is_locked(folder, "run")
     try:
         ledger = Ledger.read(folder / JOBS)
     except InputError:

@@ -1,4 +1,4 @@
-"""A step: a function and its arguments. Its result is computed once, and stored under their hash."""
+"""A step: a function and its arguments. Its result is stored under their hash."""
 
 import json
 import shutil
@@ -10,7 +10,7 @@ from typing import Any, get_type_hints
 
 from pydantic import BaseModel
 
-from scantrial.base.files import digest, own_scratch, write_text
+from scantrial.base.files import digest, unique_scratch_path, write_text
 from scantrial.base.version import code_fingerprint
 from scantrial.device import best_device, training_precision
 from scantrial.protocol.protocol import Protocol
@@ -78,7 +78,7 @@ class Step:
 
     def store(self, result: Any, cache: Path) -> None:
         """Store the result, whole or not at all."""
-        folder, scratch = cache / self.key, own_scratch(cache / self.key)
+        folder, scratch = cache / self.key, unique_scratch_path(cache / self.key)
         try:
             result.save(scratch)
             sizes = {file.name: file.stat().st_size for file in scratch.iterdir()}

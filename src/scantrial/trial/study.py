@@ -9,7 +9,7 @@ from pydantic import Field, field_validator, model_validator
 
 from scantrial.base.errors import suggest
 from scantrial.base.files import PathLike, read_toml
-from scantrial.base.settings import Fraction, Settings, validated
+from scantrial.base.settings import Fraction, Settings, validate_settings
 from scantrial.models.readers.classifier import ClassifierSettings
 from scantrial.models.targets.base import DecisionRules
 from scantrial.models.targets.settings import MASK, TargetSettings
@@ -67,7 +67,7 @@ class Study(Settings):
     @classmethod
     def read(cls, path: PathLike) -> Self:
         """Read and check a TOML study file."""
-        return validated(cls, read_toml(Path(path)), path)
+        return validate_settings(cls, read_toml(Path(path)), path)
 
     @property
     def reader_targets(self) -> list[TargetSettings]:

@@ -49,7 +49,7 @@ class Subset:
                 self.cohort.members[index].model_dump(mode="json", exclude=_IRRELEVANT),
                 [target.settings.values(self.cohort.members[index]) for target in self.targets],
                 labels.tolist(),
-                self.cohort.outline_fingerprint(index),
+                self.cohort.segmentation_fingerprint(index),
             ]
             for index, labels in self.labels.items()
         ]

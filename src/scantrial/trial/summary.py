@@ -11,13 +11,19 @@ from scantrial.base.files import digest
 from scantrial.base.version import VERSION
 from scantrial.models.targets.binary import BinaryTarget
 from scantrial.report import wording
-from scantrial.report.limits import limits
-from scantrial.report.results import CohortFacts, PatientRanking, Results, Stress, TargetFacts
+from scantrial.report.limits import describe_limits
+from scantrial.report.results import (
+    CohortFacts,
+    PatientRanking,
+    Results,
+    RobustnessPoint,
+    TargetFacts,
+)
 from scantrial.stats.comparison import compare
-from scantrial.stats.operating_point import operating_point, threshold_for
-from scantrial.stats.patient_calls import chance
+from scantrial.stats.operating_point import measure_operating_point, threshold_for_sensitivity
+from scantrial.stats.patient_calls import simulate_chance
 from scantrial.stats.predictions import Readings, arrange
-from scantrial.stats.roc import estimable, roc_area
+from scantrial.stats.roc import is_estimable, roc_area
 from scantrial.trial.arm_summary import summarise_masks, summarise_protocol
 from scantrial.trial.finished_fit import FinishedFit, deployed_fits
 from scantrial.trial.plan import Plan
@@ -78,12 +84,14 @@ def summarise(
         },
         protocols={name: summarise_protocol(plan, fit) for name, fit in deployed.items()},
         chance={
-            target.name: chance(_reference_truth(plan, predictions, target.name), study.seed)
+            target.name: simulate_chance(
+                _reference_truth(plan, predictions, target.name), study.seed
+            )
             for target in study.binary_targets
         },
         patient_calls={
             arm: {
-                target: operating_point(scans.truth, scans.call, scans.patient, None)
+                target: measure_operating_point(scans.truth, scans.call, scans.patient, None)
                 for target, scans in targets.items()
                 if scans.call is not None
             }
@@ -93,7 +101,7 @@ def summarise(
             arm: {
                 target: _rank_patients(scans, study.sensitivity)
                 for target, scans in targets.items()
-                if estimable(scans.truth, scans.patient)
+                if is_estimable(scans.truth, scans.patient)
             }
             for arm, targets in by_patient.items()
         },
@@ -114,7 +122,7 @@ def summarise(
         precision=_hardware(fits, "precision"),
         failed=dict(failed),
     )
-    results.answer, results.limits = wording.answer(results), limits(results)
+    results.answer, results.limits = wording.compose_answer(results), describe_limits(results)
     return results
 
 
@@ -133,7 +141,7 @@ def _reference_truth(plan: Plan, predictions: pd.DataFrame, target: str) -> np.n
 def _rank_patients(scans: Readings, sensitivity: float) -> PatientRanking:
     area, is_clear = roc_area(scans.truth, scans.score, scans.patient), ~scans.truth
     false_positives = [
-        (scores[is_clear] >= threshold_for(scans.truth, scores, sensitivity)).sum()
+        (scores[is_clear] >= threshold_for_sensitivity(scans.truth, scores, sensitivity)).sum()
         for scores in scans.score
     ]
     return PatientRanking(
@@ -144,18 +152,18 @@ def _rank_patients(scans: Readings, sensitivity: float) -> PatientRanking:
     )
 
 
-def _robustness(folds: list[FinishedFit]) -> dict[str, dict[str, list[Stress]]]:
+def _robustness(folds: list[FinishedFit]) -> dict[str, dict[str, list[RobustnessPoint]]]:
     """Return, by target and imperfection, the AUROC over one arm's folds at each size."""
-    curves: dict[str, dict[str, list[Stress]]] = {}
+    curves: dict[str, dict[str, list[RobustnessPoint]]] = {}
     tables = [table for fit in folds if len(table := fit.table("robustness"))]
     if not tables:
         return curves
     conditions = pd.concat(tables).groupby(["target", "factor", "times"], sort=False)
     for (target, factor, times), rows in conditions:
         truth, patient = rows["truth"].to_numpy() == 1, np.array(rows["patient"], str)
-        if estimable(truth, patient):
+        if is_estimable(truth, patient):
             area = roc_area(truth, rows["score"], patient)
-            point = Stress(times=times, auc=area.estimate().value, auc_ci=area.interval())
+            point = RobustnessPoint(times=times, auc=area.estimate().value, auc_ci=area.interval())
             curves.setdefault(target, {}).setdefault(factor, []).append(point)
     return curves
 

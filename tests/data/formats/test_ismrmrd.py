@@ -9,8 +9,8 @@ import pytest
 from benchmarks.fastmri_files import fft2, header_xml, ifft2, middle, rss
 from scantrial import InputError, import_cohort, read_scan, reconstruct
 from scantrial.data.formats.encoding import EncodingSpace
-from scantrial.data.formats.ismrmrd import header_of, readouts_of, records_of
-from scantrial.data.formats.pictures import pictures_of
+from scantrial.data.formats.ismrmrd import read_header, read_records, select_readouts
+from scantrial.data.formats.pictures import reconstruct_pictures
 from scantrial.data.formats.readouts import assemble
 
 
@@ -191,9 +191,11 @@ def test_pictures_made_without_kspace_are_the_scans_images(
     size_mm = {"shown_mm": (16, 12, 5)} if recon > encoded else {}
     path = write(readouts, (*encoded, 1), (*recon, 1), **size_mm)
     with h5py.File(path) as file:
-        records = records_of(file["dataset"])
-        encoding = EncodingSpace.from_xml(header_of(file["dataset"]))
-    pictures = pictures_of(readouts_of(records, np.ones(len(readouts), bool)), encoding)
+        records = read_records(file["dataset"])
+        encoding = EncodingSpace.from_xml(read_header(file["dataset"]))
+    pictures = reconstruct_pictures(
+        select_readouts(records, np.ones(len(readouts), bool)), encoding
+    )
     scan = read_scan(path)
     assert pictures.images.shape == (2, 1, 2, *recon)
     assert_close(pictures.images, scan.image())
@@ -204,13 +206,13 @@ def test_pictures_made_without_kspace_are_the_scans_images(
 def test_pictures_along_a_trajectory_are_the_scans_images(tool, tmp_path, assert_close):
     tool("ismrmrd_generate_cartesian_shepp_logan -m 24 -c 2 -r 2 -k -o scan.h5")
     with h5py.File(tmp_path / "scan.h5") as file:
-        records = records_of(file["dataset"])
-        stated = EncodingSpace.from_xml(header_of(file["dataset"]))
+        records = read_records(file["dataset"])
+        stated = EncodingSpace.from_xml(read_header(file["dataset"]))
     encoding = replace(stated, trajectory="other", trajectory_units="cycles/pixel")
-    readouts = readouts_of(records, np.ones(len(records.head), bool))
+    readouts = select_readouts(records, np.ones(len(records.head), bool))
     scan = assemble(readouts, encoding)
     assert scan.trajectory is not None and scan.frames == 2
-    assert_close(pictures_of(readouts, encoding).images, scan.image())
+    assert_close(reconstruct_pictures(readouts, encoding).images, scan.image())
 
 
 @pytest.mark.parametrize("codec", ["utf-8", "utf-16"])

@@ -57,7 +57,7 @@ def any_message(draw):
 
 
 def payload_of(message):
-    if isinstance(message, mrd.Readout):
+    if isinstance(message, mrd.ReadoutMessage):
         return bytes(message.traj) + bytes(message.data)
     return message.content if isinstance(message, mrd.Text) else message.pixels.tobytes()
 
@@ -101,7 +101,7 @@ def test_a_waveform_and_a_32_bit_image_at_the_standards_byte_offsets_are_read():
     pixels = np.arange(-3, 3, dtype="<i4")
     content = struct.pack("<H", 1026) + waveform + bytes(4 * 5 * 2)
     content += struct.pack("<H", 1022) + header + bytes(8) + pixels.tobytes() + b"\4\0"
-    (image,) = mrd.messages(io.BytesIO(content))
+    (image,) = mrd.read_messages(io.BytesIO(content))
     assert image.pixels.tolist() == [[[[-3, -2, -1], [0, 1, 2]]]]
     assert image.head["field_of_view"].tolist() == [30, 20, 5]
     assert (image.head["slice"], *image.head["position"]) == (6, 7, 8, 9)
@@ -118,18 +118,20 @@ def test_importing_the_layouts_leaves_the_programs_warning_filters_alone(monkeyp
 @given(sessions, st.sampled_from([7, 341, 10**6]))
 def test_any_session_is_read_back_however_it_is_cut_into_packets(session, step):
     content = b"".join(encoded for encoded, _ in session) + b"\4\0"
-    messages = list(mrd.messages(Trickle(content, step)))
+    messages = list(mrd.read_messages(Trickle(content, step)))
     payloads = [payload for _, payload in session if payload is not None]
     assert [payload_of(message) for message in messages] == payloads
     again = b"".join(map(bytes, messages)) + mrd.CLOSING
-    assert list(map(payload_of, mrd.messages(io.BytesIO(again)))) == list(map(payload_of, messages))
+    assert list(map(payload_of, mrd.read_messages(io.BytesIO(again)))) == list(
+        map(payload_of, messages)
+    )
 
 
 @given(sessions, st.floats(0, 1))
 def test_a_session_cut_anywhere_is_incomplete(session, fraction):
     content = b"".join(encoded for encoded, _ in session) + b"\4"
     with pytest.raises(InputError, match="incomplete"):
-        list(mrd.messages(io.BytesIO(content[: round(fraction * len(content))])))
+        list(mrd.read_messages(io.BytesIO(content[: round(fraction * len(content))])))
 
 
 @given(sessions, st.lists(st.tuples(st.integers(0, 400), st.integers(0, 255)), min_size=1))
@@ -139,7 +141,7 @@ def test_damage_gives_messages_or_a_refusal_and_never_a_large_allocation(session
         content[offset % len(content)] = value
     tracemalloc.start()
     try:
-        messages = list(mrd.messages(io.BytesIO(content), max_bytes=10**7))
+        messages = list(mrd.read_messages(io.BytesIO(content), max_bytes=10**7))
         assert sum(len(payload_of(message)) for message in messages) < len(content)
     except InputError as error:
         assert any(word in str(error) for word in ("incomplete", "limit", "define", "unknown"))

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Unpack
 
 from scantrial.base.errors import InputError
-from scantrial.base.files import PathLike, without_folders
+from scantrial.base.files import PathLike, strip_folders
 from scantrial.data.formats import nifti
 from scantrial.data.formats.options import ReadOptions
 from scantrial.data.scan import Scan
@@ -69,7 +69,7 @@ def read_scan(path: PathLike, **options: Unpack[ReadOptions]) -> Scan:
     cfl_file = Path(f"{str(file).removesuffix('.hdr')}.cfl")  # BART names both of its files as one
     if cfl_file.is_file() and (file.suffix == ".hdr" or not file.exists()):
         file = cfl_file
-    with reading(file):
+    with naming_file_in_errors(file):
         module = "dicom" if file.is_dir() else format_of(file)
         if file.suffix.lower() == ".seq":
             raise InputError("it is a Pulseq sequence, which holds no data. Give the raw file.")
@@ -80,12 +80,12 @@ def read_scan(path: PathLike, **options: Unpack[ReadOptions]) -> Scan:
 
 def read_segmentation(path: PathLike, scan: Scan) -> Segmentation:
     """Read a NIfTI mask as a label map (slices, frames, rows, columns) on the scan's grid."""
-    with reading(Path(path)):
+    with naming_file_in_errors(Path(path)):
         return nifti.read_segmentation(Path(path), scan)
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def naming_file_in_errors(path: Path) -> Iterator[None]:
     """Turn whatever goes wrong in reading a file into an `InputError` that names it."""
     if not path.exists():
         raise InputError(f"{path} does not exist. Check the path.")
@@ -98,7 +98,7 @@ def reading(path: Path) -> Iterator[None]:
     except PermissionError:
         raise InputError(f"{path} may not be read. Check its permissions.") from None
     except Exception as error:  # parsers meet damage with every kind of exception
-        cause = " ".join(without_folders(str(error), [path]).split())[:160] or type(error).__name__
+        cause = " ".join(strip_folders(str(error), [path]).split())[:160] or type(error).__name__
         raise InputError(
             f"{path} cannot be read: it is cut short, damaged or not what its name says "
             f"({cause}). Copy or export it again."

@@ -12,7 +12,7 @@ import numpy as np
 import pydicom
 from numpy.typing import NDArray
 
-from scantrial.base.errors import InputError, about, listing
+from scantrial.base.errors import InputError, format_list, prefix_errors
 from scantrial.data.formats import format_of
 from scantrial.data.formats.options import ReadOptions
 from scantrial.data.geometry import centred_affine, to_radiological_view
@@ -63,7 +63,7 @@ class _Frame:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def suppress_warnings() -> Iterator[None]:
     """Hide pydicom's warnings, which quote malformed values and so can identify a patient."""
     with _WARNINGS_LOCK, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="pydicom")
@@ -77,7 +77,7 @@ def read(path: Path, options: ReadOptions) -> Scan:
 def read_header(path: Path, options: ReadOptions) -> pydicom.Dataset:
     """Return the header of the first file of the scan that `read` gives."""
     first_file = _choose_files(path, options)[0]
-    with _quietly():
+    with suppress_warnings():
         header = pydicom.dcmread(first_file, stop_before_pixels=True)
         list(header.iterall())  # values are parsed, and warned of, when they are first used
     return header
@@ -96,7 +96,7 @@ def _choose_files(path: Path, options: ReadOptions) -> list[Path]:
     part = options.get("part")
     chosen = [series for series in all_series if part is None or str(part) == series.number]
     if len(chosen) != 1:
-        numbers = listing([series.number for series in all_series])
+        numbers = format_list([series.number for series in all_series])
         raise InputError(f"it holds the series {numbers}. Choose one with --part, or import it.")
     return chosen[0].files
 
@@ -107,7 +107,7 @@ def find_series(files: Sequence[Path]) -> tuple[list[Series], list[Path]]:
     unreadable = []
     for file in files:
         try:
-            with _quietly():
+            with suppress_warnings():
                 header = pydicom.dcmread(file, stop_before_pixels=True)
                 if "Rows" in header:
                     number, patient = str(header.get("SeriesNumber", "")), header.get("PatientID")
@@ -143,7 +143,7 @@ def _read_magnitude_frames(files: Sequence[Path]) -> list[_Frame]:
     """Read a series' magnitude images, which must share one size and orientation."""
     instances: dict[object, list[_Frame]] = {}
     for file in files:
-        with _quietly(), about(file.name):
+        with suppress_warnings(), prefix_errors(file.name):
             dataset = pydicom.dcmread(file)
             frames_per_file = dataset.get("NumberOfFrames") or 1
             check_size((len(files), frames_per_file, dataset.Rows, dataset.Columns))

@@ -51,7 +51,7 @@ class EncodingSpace:
         mirrored: whether the image runs against the readout and phase directions.
         contrasts, trajectory_units: from the user parameters of these names, if it has them.
         reach: how far its trajectory is known to go, as a fraction of the way to k-space's edge.
-        most_samples: the size past which the scan is refused, before it is allocated.
+        max_samples: the size past which the scan is refused, before it is allocated.
     """
 
     encoded: Size
@@ -65,7 +65,7 @@ class EncodingSpace:
     contrasts: tuple[str, ...] = ()
     trajectory_units: str | None = None
     reach: float = 1
-    most_samples: int = MAX_SAMPLES
+    max_samples: int = MAX_SAMPLES
 
     @classmethod
     def from_xml(cls, header: bytes | str) -> Self:
@@ -104,9 +104,9 @@ class EncodingSpace:
 
     def check_size(self, shape: Sequence[int]) -> None:
         check_size(shape)
-        if (samples := math.prod(int(n) for n in shape)) > self.most_samples:
+        if (samples := math.prod(int(n) for n in shape)) > self.max_samples:
             raise InputError(
-                f"it would fill {samples:,} samples, and there is room for {self.most_samples:,}. "
+                f"it would fill {samples:,} samples, and there is room for {self.max_samples:,}. "
                 "Check its header's matrix, and the limit on a scan's size."
             )
 

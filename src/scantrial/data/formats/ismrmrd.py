@@ -52,17 +52,17 @@ def _is_image_or_calibration(flags: Any, space: Any) -> Any:
     return ((flags & _NOT_IMAGE) == 0) & (space == 0)
 
 
-def header_of(group: h5py.Group) -> bytes:
+def read_header(group: h5py.Group) -> bytes:
     """Return a group's XML header."""
     return group["xml"][0] if group["xml"].shape else group["xml"][()]
 
 
 def read(group: h5py.Group, options: ReadOptions) -> Scan:
-    encoding = EncodingSpace.from_xml(header_of(group))
-    return scan_of(records_of(group), encoding, options.get("trajectory_units"))
+    encoding = EncodingSpace.from_xml(read_header(group))
+    return assemble_scan(read_records(group), encoding, options.get("trajectory_units"))
 
 
-def records_of(group: h5py.Group) -> Records:
+def read_records(group: h5py.Group) -> Records:
     """Read all the readouts of a group."""
     if len(group["data"]) > MAX_READOUTS or group.file.id.get_filesize() > 12 * MAX_SAMPLES:
         raise InputError(f"it is over the limit of {MAX_READOUTS:,} readouts or 12 GB. Split it.")
@@ -70,20 +70,22 @@ def records_of(group: h5py.Group) -> Records:
     return Records(records["head"], records["data"], records["traj"])
 
 
-def scan_of(records: Records, encoding: EncodingSpace, trajectory_units: str | None = None) -> Scan:
+def assemble_scan(
+    records: Records, encoding: EncodingSpace, trajectory_units: str | None = None
+) -> Scan:
     """Assemble the image readouts into a scan, with any calibration lines beside them."""
     flags, space = records.head["flags"], records.head["encoding_space_ref"]
     usable, imaging = _is_image_or_calibration(flags, space), is_image(flags, space)
     if not imaging.any():
         raise InputError("it holds no image readouts, only noise or calibration. Give the scan.")
-    scan = assemble(readouts_of(records, imaging), encoding, trajectory_units)
+    scan = assemble(select_readouts(records, imaging), encoding, trajectory_units)
     if (usable & ~imaging).any():
         reference = usable & ((flags & (_CALIBRATION | _CALIBRATION_AND_IMAGE)) > 0)
-        scan = with_calibration(scan, readouts_of(records, reference), encoding)
+        scan = with_calibration(scan, select_readouts(records, reference), encoding)
     return replace(scan, format="ismrmrd")
 
 
-def readouts_of(records: Records, chosen: NDArray[np.bool_]) -> Readouts:
+def select_readouts(records: Records, chosen: NDArray[np.bool_]) -> Readouts:
     """Describe the chosen records as `assemble` takes them. Noise comes from all the records."""
     head, data, trajectories = records
     flags, channels = head["flags"], head["active_channels"].tolist()

@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 from scipy import io
 
-from scantrial.base.errors import InputError, listing, suggest
+from scantrial.base.errors import InputError, format_list, suggest
 from scantrial.data.formats.arrays import scan_from_array
 from scantrial.data.formats.options import ReadOptions
 from scantrial.data.scan import Scan, check_size
@@ -47,7 +47,7 @@ def _choose_variable(shapes: Mapping[str, tuple[int, ...]], chosen: str | None) 
         if len(candidates) != 1:
             sizes = [f"{name} ({math.prod(shape):,} values)" for name, shape in shapes.items()]
             raise InputError(
-                f"it holds {listing(sizes) or 'no array'}. Name the scan's variable with --part."
+                f"it holds {format_list(sizes) or 'no array'}. Name the variable with --part."
             )
         chosen = candidates[0]
     elif chosen not in shapes:

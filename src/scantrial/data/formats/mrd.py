@@ -82,7 +82,7 @@ class Text(NamedTuple):
         return struct.pack("<HI", self.kind, len(self.content) + 1) + self.content + b"\0"
 
 
-class Readout(NamedTuple):
+class ReadoutMessage(NamedTuple):
     """A header laid out as `READOUT_HEAD`, and the bytes of its coordinates and samples."""
 
     head: bytes | memoryview
@@ -130,11 +130,11 @@ class Image(NamedTuple):
         return header + struct.pack("<Q", len(self.meta)) + self.meta + self.pixels.tobytes()
 
 
-Message = Text | Readout | Image
+Message = Text | ReadoutMessage | Image
 CLOSING = struct.pack("<H", CLOSE)
 
 
-def printable(text: str) -> str:
+def make_printable(text: str) -> str:
     """Replace the characters that XML cannot hold, or that terminals obey, with spaces."""
     if text.isprintable():
         return text
@@ -145,7 +145,7 @@ def _attributes_to_xml(attributes: Attributes) -> bytes:
     elements = []
     for name, values in attributes.items():
         texts = [values] if isinstance(values, str) else values
-        tagged = "".join(f"<value>{escape(printable(text))}</value>" for text in texts)
+        tagged = "".join(f"<value>{escape(make_printable(text))}</value>" for text in texts)
         elements.append(f"<meta><name>{escape(name)}</name>{tagged}</meta>")
     return f"<ismrmrdMeta>{''.join(elements)}</ismrmrdMeta>".encode()
 
@@ -190,7 +190,9 @@ class _SlabReader:
             self._end += arrived
 
 
-def messages(stream: io.RawIOBase | io.BytesIO, max_bytes: float = math.inf) -> Iterator[Message]:
+def read_messages(
+    stream: io.RawIOBase | io.BytesIO, max_bytes: float = math.inf
+) -> Iterator[Message]:
     """Yield an unbuffered stream's messages up to its close, skipping waveforms.
 
     A declared length is checked against the limits before any of it is read or allocated.
@@ -206,7 +208,7 @@ def messages(stream: io.RawIOBase | io.BytesIO, max_bytes: float = math.inf) -> 
             samples, channels, dimensions = _READOUT_SIZES.unpack_from(head)
             trajectory_bytes = 4 * samples * dimensions
             body = take(trajectory_bytes + 8 * samples * channels)
-            yield Readout(head, body[:trajectory_bytes], body[trajectory_bytes:])
+            yield ReadoutMessage(head, body[:trajectory_bytes], body[trajectory_bytes:])
         elif kind == _IMAGE:
             image_head = np.frombuffer(take(IMAGE_HEAD.itemsize), IMAGE_HEAD).reshape(())
             if (dtype := _PIXEL_TYPES.get(int(image_head["data_type"]))) is None:
@@ -226,13 +228,13 @@ def messages(stream: io.RawIOBase | io.BytesIO, max_bytes: float = math.inf) -> 
             raise InputError(f"a message has the ID {kind}, which MRD does not define.")
 
 
-def as_records(readouts: Sequence[Readout]) -> Records:
+def as_records(readouts: Sequence[ReadoutMessage]) -> Records:
     """Return streamed readouts as a file holds them, with no sample copied."""
     heads, trajectories, data = zip(*readouts, strict=True)
     return Records(np.frombuffer(b"".join(heads), READOUT_HEAD), data, trajectories)
 
 
-def as_readouts(records: Records) -> Iterator[Readout]:
+def as_readouts(records: Records) -> Iterator[ReadoutMessage]:
     """Yield a file's readouts as they would be streamed."""
     heads = require_fields(records.head, READOUT_HEAD)
     for head, data, traj in zip(heads, records.data, records.traj, strict=True):
@@ -240,4 +242,4 @@ def as_readouts(records: Records) -> Iterator[Readout]:
         samples, channels, dimensions = _READOUT_SIZES.unpack_from(packed)
         if data.nbytes != 8 * samples * channels or traj.nbytes < 4 * samples * dimensions:
             raise InputError("a readout is not as long as its header says. Export it again.")
-        yield Readout(packed, traj[: samples * dimensions].tobytes(), data.tobytes())
+        yield ReadoutMessage(packed, traj[: samples * dimensions].tobytes(), data.tobytes())

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from scantrial.base.errors import InputError
 from scantrial.data.formats.mrd import DIRECTIONS, Attributes, Image
 from scantrial.data.formats.pictures import Pictures
-from scantrial.data.formats.readouts import ranks, sort_slices
+from scantrial.data.formats.readouts import rank_rows, sort_slices
 from scantrial.data.geometry import centred_affine, to_radiological_view
 from scantrial.data.scan import Scan, check_finite
 
@@ -20,7 +20,9 @@ _DIRECTION_ATTRIBUTES = ("ImageRowDir", "ImageColumnDir")
 _AXIAL = np.array([[0, -1, 0, 0], [-1, 0, 0, 0], [0, 0, 1, 0], [0, 0, 0, 1]])
 
 
-def placement(grid: Scan | Pictures, slice_index: int, middle: Sequence[int]) -> dict[str, Any]:
+def slice_geometry(
+    grid: Scan | Pictures, slice_index: int, middle: Sequence[int]
+) -> dict[str, Any]:
     """Return a header's position and directions for a slice centred on the pixel `middle`.
 
     A scan that does not say how it lies in the patient counts as axial.
@@ -36,7 +38,7 @@ def placement(grid: Scan | Pictures, slice_index: int, middle: Sequence[int]) ->
     }
 
 
-def image_of(
+def make_image(
     plane: NDArray[Any],
     grid: Scan | Pictures,
     slice_index: int,
@@ -48,7 +50,7 @@ def image_of(
     Args:
         fields: further fields of its header.
     """
-    geometry = placement(grid, slice_index, [length // 2 for length in plane.shape])
+    geometry = slice_geometry(grid, slice_index, [length // 2 for length in plane.shape])
     directions = {
         name: [f"{cosine:.8f}" for cosine in geometry[field]]
         for name, field in zip(_DIRECTION_ATTRIBUTES, DIRECTIONS, strict=False)
@@ -59,7 +61,7 @@ def image_of(
     return Image.of(plane.T, all_attributes, field_of_view=fov_mm, **geometry, **fields)
 
 
-def scan_of(images: Sequence[Image]) -> Scan:
+def scan_from_images(images: Sequence[Image]) -> Scan:
     """Simulate k-space from one series of magnitude images, oriented as DICOM images are."""
     heads, first = np.stack([image.head for image in images]), images[0]
     if np.ptp(heads["image_series_index"]):
@@ -72,17 +74,17 @@ def scan_of(images: Sequence[Image]) -> Scan:
         raise InputError("its images differ in size or orientation. Is it a localiser?")
 
     def rank_counters(*names: str) -> NDArray[np.int64]:
-        return ranks(np.column_stack([heads[name] for name in names]).astype(np.int64))
+        return rank_rows(np.column_stack([heads[name] for name in names]).astype(np.int64))
 
     # A 3-D scan's images may share a slice counter, and differ only in position.
     position_ranks = np.unique(position.round(1), axis=0, return_inverse=True)[1].ravel()
-    slice_counters = ranks(np.column_stack([rank_counters("slice"), position_ranks]))
+    slice_counters = rank_rows(np.column_stack([rank_counters("slice"), position_ranks]))
     slices, centres = sort_slices(slice_counters, position, directions)
     planes = np.stack(
         [slices, rank_counters("contrast", "set"), rank_counters("repetition", "phase")]
     )
     plane_shape = tuple(planes.max(axis=1) + 1)
-    distinct_planes = ranks(planes.T).max() + 1
+    distinct_planes = rank_rows(planes.T).max() + 1
     if not len(images) == distinct_planes == np.prod(plane_shape):
         raise InputError("it is incomplete: an image is missing, or two have the same counters.")
     volume = np.empty((plane_shape[0], depth, *plane_shape[1:], width, height), np.float32)

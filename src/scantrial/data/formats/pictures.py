@@ -45,7 +45,7 @@ class Pictures(NamedTuple):
         return cls(images, scan.affine, scan.oriented, scan.acquired if has_lines else None)
 
 
-def pictures_of(
+def reconstruct_pictures(
     readouts: Readouts, encoding: EncodingSpace, finished: Mapping[int, Images] | None = None
 ) -> Pictures:
     """Reconstruct the root-sum-of-squares images of some readouts.

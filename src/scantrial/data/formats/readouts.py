@@ -93,7 +93,7 @@ def with_calibration(scan: Scan, readouts: Readouts, encoding: EncodingSpace) ->
         (int(counters.min()) + int(counters.max()) + 1) // 2
         for counters in (readouts.line, readouts.partition)
     ]
-    planes = np.stack([slices, ranks(readouts.contrast), np.zeros_like(slices)], axis=1)
+    planes = np.stack([slices, rank_rows(readouts.contrast), np.zeros_like(slices)], axis=1)
     averaged = replace(readouts, repeat=np.column_stack([readouts.repeat, readouts.frame]))
     centred = replace(encoding, centre=(middle[0], middle[1]))
     lines = LineGrid(averaged, centred, planes, centres).to_scan().kspace[:, 0, 0]
@@ -106,7 +106,9 @@ def assign_planes(readouts: Readouts) -> tuple[Ints, NDArray[np.float64] | None]
     if np.ptp(readouts.coils):
         raise InputError("its readouts come from different numbers of coils. Export one scan.")
     slices, centres = sort_slices(readouts.slice, readouts.position, readouts.directions)
-    return np.stack([slices, ranks(readouts.contrast), ranks(readouts.frame)], axis=1), centres
+    return np.stack(
+        [slices, rank_rows(readouts.contrast), rank_rows(readouts.frame)], axis=1
+    ), centres
 
 
 def is_cartesian(readouts: Readouts, encoding: EncodingSpace) -> bool:
@@ -122,7 +124,7 @@ def is_cartesian(readouts: Readouts, encoding: EncodingSpace) -> bool:
     return not spans.min() > 0.2 * spans.max()
 
 
-def ranks(counters: Ints) -> Ints:
+def rank_rows(counters: Ints) -> Ints:
     """Number the distinct rows of (readouts, counters) from 0, in order."""
     if not counters.any():
         return np.zeros(len(counters), np.int64)
@@ -307,8 +309,8 @@ def _check_counters(readouts: Readouts, planes: Ints, has_repeats: bool) -> None
     """Refuse readouts whose counters do not say which line or which slice each one is."""
     if np.ptp(readouts.line) and not has_repeats:
         return
-    distinct = ranks(np.column_stack([planes, readouts.line, readouts.partition]))
-    repeats = np.bincount(ranks(np.column_stack([distinct, readouts.repeat])))
+    distinct = rank_rows(np.column_stack([planes, readouts.line, readouts.partition]))
+    repeats = np.bincount(rank_rows(np.column_stack([distinct, readouts.repeat])))
     if not np.ptp(readouts.line) or np.median(repeats) > 2:
         raise InputError(
             "its readouts have no line counters, so where they lie in k-space is known only to "

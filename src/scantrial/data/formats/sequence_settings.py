@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import h5py
 import pydicom
 
-from scantrial.data.formats import dicom, hdf5, ismrmrd, reading
+from scantrial.data.formats import dicom, hdf5, ismrmrd, naming_file_in_errors
 from scantrial.data.formats.encoding import parse_xml, texts_at
 from scantrial.data.formats.options import ReadOptions
 
@@ -50,13 +50,13 @@ def read_settings(path: Path, scan_format: str, options: ReadOptions) -> HeaderS
     """
     if scan_format not in ("dicom", "ismrmrd", "fastmri"):
         return {}
-    with reading(path):
+    with naming_file_in_errors(path):
         if scan_format == "dicom":
             return settings_in_dicom(dicom.read_header(path, options))
         with h5py.File(path, "r") as file:
             if scan_format == "ismrmrd":
-                group = hdf5._ismrmrd_groups(file)[-1]
-                return settings_in_xml(parse_xml(ismrmrd.header_of(group)))
+                group = hdf5.find_ismrmrd_groups(file)[-1]
+                return settings_in_xml(parse_xml(ismrmrd.read_header(group)))
             if "ismrmrd_header" in file:
                 return settings_in_xml(parse_xml(file["ismrmrd_header"][()]))
     return {}

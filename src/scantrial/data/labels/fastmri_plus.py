@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from scantrial.base.files import read_text
-from scantrial.base.tables import folded, read_table
+from scantrial.base.tables import fold_case, read_table
 from scantrial.data.entries import Listing, SliceLabels
 from scantrial.data.targets import Box
 
@@ -83,7 +83,7 @@ def _read_annotations(path: Path) -> dict[str, _Annotations]:
     scans: dict[str, _Annotations] = {}
     for index, (row, file, label) in enumerate(table.cells[["file", "label"]].itertuples()):
         annotations = scans.setdefault(_normalise_name(file), _Annotations())
-        name = "_".join(re.findall(r"\w+", folded(label)))
+        name = "_".join(re.findall(r"\w+", fold_case(label)))
         for target in filter(None, (name, GROUPS.get(name))):
             if is_study_level[index]:  # its slice is a dummy
                 annotations.whole_study.add(target)

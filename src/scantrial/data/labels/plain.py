@@ -5,7 +5,7 @@ from pathlib import Path
 
 from scantrial.base.errors import raise_problems
 from scantrial.base.patient_ids import PatientIds
-from scantrial.base.tables import PATIENT, folded, has_columns, read_table
+from scantrial.base.tables import PATIENT_COLUMNS, fold_case, has_columns, read_table
 from scantrial.data.columns import read_targets
 from scantrial.data.entries import Entry, Listing, SliceLabels
 from scantrial.data.targets import LESION
@@ -13,14 +13,14 @@ from scantrial.data.targets import LESION
 
 def add_labels(path: Path, listing: Listing) -> int:
     """Label the entries, and return how many the table covers."""
-    table = read_table(path, {"patient": [*PATIENT, "file", "image"]})
+    table = read_table(path, {"patient": [*PATIENT_COLUMNS, "file", "image"]})
     columns = read_targets(table, ["slice", "scan", "file", "image"], listing)
     entries = listing.entries
     is_by_slice = "slice" in table
     _refuse_existing_targets(path, columns, entries, is_by_slice)
     by_patient, by_file = _build_lookups(entries)
     # An ID is first of all a patient's, and a file's name a file's.
-    if has_columns(path, {"patient": PATIENT}):
+    if has_columns(path, {"patient": PATIENT_COLUMNS}):
         scans_by_key = by_file | by_patient
         keys = [*by_patient, *by_file]
     else:
@@ -34,7 +34,7 @@ def add_labels(path: Path, listing: Listing) -> int:
     unmatched_rows: dict[str, int] = {}
     labelled = set()
     for index, (row, key) in enumerate(table.cells["patient"].items()):
-        scans = scans_by_key.get(folded(key), [])
+        scans = scans_by_key.get(fold_case(key), [])
         if not scans:
             if spelling := ids.find(key):
                 problems.append(f"row {row}: '{key}' is '{spelling}' elsewhere. Spell it the same.")
@@ -92,11 +92,11 @@ def _build_lookups(entries: list[Entry]) -> tuple[dict[str, list[Entry]], dict[s
     by_patient: dict[str, list[Entry]] = {}
     by_file: dict[str, list[Entry]] = {}
     for entry in entries:
-        by_patient.setdefault(folded(entry.patient), []).append(entry)
+        by_patient.setdefault(fold_case(entry.patient), []).append(entry)
         names = {entry.name, entry.image and entry.image.name, entry.source}
         if "/" in entry.patient:
             names.add(entry.patient.partition("/")[0])
-        for name in {folded(name) for name in names if name}:
+        for name in {fold_case(name) for name in names if name}:
             by_file.setdefault(name, []).append(entry)
     # A name that several patients' files share says nothing.
     by_unshared_name = {

@@ -8,7 +8,7 @@ import numpy as np
 from scantrial.base.errors import InputError
 from scantrial.base.files import read_text
 from scantrial.data.entries import Entry, file_identity
-from scantrial.data.formats import nifti, read_scan, reading
+from scantrial.data.formats import naming_file_in_errors, nifti, read_scan
 from scantrial.data.masks import to_labels
 from scantrial.data.scan import Scan
 from scantrial.data.targets import Segmentation, Value
@@ -21,7 +21,7 @@ def find_entry(folder: Path, files: list[Path]) -> Entry | None:
     cine = next((file for file in files if "_4d.nii" in file.name), None)
     if cine is None or folder / "Info.cfg" not in files:
         return None
-    with reading(folder / "Info.cfg"):
+    with naming_file_in_errors(folder / "Info.cfg"):
         pairs = (line.partition(":") for line in read_text(folder / "Info.cfg", 1).splitlines())
         info = {key.strip(): value.strip() for key, _, value in pairs}
         frames = {phase: int(info[phase]) - 1 for phase in ("ED", "ES")}
@@ -47,7 +47,7 @@ def find_entry(folder: Path, files: list[Path]) -> Entry | None:
 
 
 def _measure_ventricle_ml(path: Path) -> float:
-    with reading(path):
+    with naming_file_in_errors(path):
         volume, affine = nifti.load(path)
         labels = to_labels(volume)
         if labels.any() and volume.max() < 1:
@@ -61,7 +61,7 @@ def _load(cine: Path, masks: dict[int, Path]) -> tuple[Scan, Segmentation | None
         return scan, None
     segmentation = np.full((scan.slices, scan.kspace.shape[2], *scan.matrix), -1, np.int16)
     for frame, path in masks.items():
-        with reading(path):
+        with naming_file_in_errors(path):
             if not 0 <= frame < segmentation.shape[1]:
                 raise InputError(f"the cine has only {segmentation.shape[1]} frames.")
             # ACDC's affines are nominal and need not agree; its voxels always do.

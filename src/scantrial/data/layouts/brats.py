@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from scantrial.data.entries import MASK_WORDS, Entry, SliceLabels, file_identity
-from scantrial.data.formats import format_of, nifti, read_segmentation, reading
+from scantrial.data.formats import format_of, naming_file_in_errors, nifti, read_segmentation
 from scantrial.data.geometry import align_to_grid
 from scantrial.data.scan import Scan
 from scantrial.data.targets import LESION, Segmentation
@@ -47,13 +47,13 @@ def find_entry(folder: Path, files: list[Path]) -> Entry | None:
 
 def _load(contrasts: dict[str, Path], mask: Path | None) -> tuple[Scan, Segmentation | None]:
     first, *others = contrasts.values()
-    with reading(first):
+    with naming_file_in_errors(first):
         volume, grid, resliced = nifti.read_volume(first)
     volumes = [volume]
     for path in others:
-        with reading(path):
+        with naming_file_in_errors(path):
             volumes.append(align_to_grid(*nifti.load(path), grid, volume.shape[:3]))
-    with reading(first.parent):
+    with naming_file_in_errors(first.parent):
         scan = Scan.from_image(np.stack(volumes).transpose(3, 0, 4, 1, 2), grid)
     origins = tuple(origin for path in contrasts.values() for origin in nifti.read_origins(path))
     scan = replace(

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from scantrial.base.errors import InputError
-from scantrial.base.files import without_folders
+from scantrial.base.files import strip_folders
 from scantrial.data.entries import (
     MASK_WORDS,
     Entry,
@@ -16,7 +16,7 @@ from scantrial.data.entries import (
     file_entry,
     file_identity,
 )
-from scantrial.data.formats import format_of, reading, stem_of
+from scantrial.data.formats import format_of, naming_file_in_errors, stem_of
 from scantrial.data.formats.options import ReadOptions
 from scantrial.data.layouts import acdc, brats
 from scantrial.data.layouts.patients import SPLIT, UnassignedScan, merge_spellings, name_patients
@@ -48,7 +48,7 @@ def list_folder(root: Path, options: ReadOptions) -> tuple[Listing, list[Path]]:
         try:
             case = next(filter(None, (layout(folder, files) for layout in LAYOUTS)), None)
         except InputError as error:
-            listing.skip(folder.name, without_folders(str(error), files))
+            listing.skip(folder.name, strip_folders(str(error), files))
             continue
         if case:
             listing.entries.append(_add_split(case, root, folder))
@@ -148,7 +148,7 @@ def _list_series(files: list[Path], root: Path, listing: Listing) -> list[Unassi
     from scantrial.data.formats import dicom
 
     def load(series_files: list[Path]) -> tuple[Scan, None]:
-        with reading(series_files[0].parent):
+        with naming_file_in_errors(series_files[0].parent):
             return dicom.read_series(series_files), None
 
     all_series, unreadable = dicom.find_series(files)

@@ -4,13 +4,13 @@ from collections.abc import Collection
 from pathlib import Path
 
 from scantrial.base.errors import InputError
-from scantrial.base.tables import PATIENT, has_columns, read_table
+from scantrial.base.tables import PATIENT_COLUMNS, has_columns, read_table
 from scantrial.data.columns import read_targets
 from scantrial.data.entries import Listing, SliceLabels, file_entry
 from scantrial.data.formats.options import ReadOptions
 from scantrial.data.targets import LESION
 
-_COLUMNS = {"patient": PATIENT, "image": ("image", "file", "path", "filename")}
+_COLUMNS = {"patient": PATIENT_COLUMNS, "image": ("image", "file", "path", "filename")}
 _MASK_COLUMNS = ("mask", "masks", "segmentation", "seg", "lesion_mask", "mask_file", "mask_path")
 
 

@@ -80,7 +80,7 @@ def check_input(
     unchecked = [] if scan.voxel_mm and protocol.sequence.fov_mm else ["field of view"]
     # Where a new scan is simulated from this one, the header describes the source and not that.
     simulates_sequence = (
-        protocol.scanner.remakes_images or protocol.trajectory or protocol.imperfections
+        protocol.scanner.simulates_low_field or protocol.trajectory or protocol.imperfections
     )
     if as_acquired or not simulates_sequence:
         timing_mismatches, unstated = _compare_header(scan, protocol, header)

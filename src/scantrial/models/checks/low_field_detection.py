@@ -61,7 +61,7 @@ def is_low_field(
     coarse voxels, or be noisier than any of the source scans.
     """
     scanner = protocol.scanner
-    if not scanner.remakes_images:  # it then adds only the noise that a scan lacks
+    if not scanner.simulates_low_field:  # it then adds only the noise that a scan lacks
         return False
     if fields_t := header.get("field_t"):
         return fields_t[0] < min(LOW_FIELD_T, 2 * (scanner.field_t or LOW_FIELD_T))

@@ -41,7 +41,7 @@ class TrainingScansSurvey:
             measure_extent(survey.areas, scan.voxel_mm[2] if scan.voxel_mm else None)
         )
         self._appearances.append(survey.appearance)
-        if self._protocol.scanner.remakes_images:
+        if self._protocol.scanner.simulates_low_field:
             full = self._protocol.fully_sampled()
             simulated = zero_filled_images(prepared, full, middle_slices(scan))[0]
             self._noise_before.append(source_noise(scan, full))

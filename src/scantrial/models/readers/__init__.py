@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from scantrial.base.settings import plain_keys, with_kind
+from scantrial.base.settings import expand_kind, normalise_keys
 from scantrial.models.readers import image, kspace_net, kspace_resnet
 from scantrial.models.readers.custom import CustomSettings
 from scantrial.models.readers.image_mae import ImageMaeSettings
@@ -18,19 +18,20 @@ PRESETS: dict[str, Any] = {
     "kspace-net-paper": kspace_net.PAPER,
     "densenet-paper": image.PAPER,
     "kspace-resnet": kspace_resnet.PAPER,
-    "kmae": transformer.KMAE | _PRETRAINED,
-    "kmae-paper": transformer.PAPER | {"pretraining": {"steps": 2000, "learning_rate": 1e-4}},
-    "image-mae": {key: transformer.KMAE[key] for key in _SIZE} | _PRETRAINED,
+    "kmae": transformer.KMAE_PRESET | _PRETRAINED,
+    "kmae-paper": transformer.KMAE_PAPER_PRESET
+    | {"pretraining": {"steps": 2000, "learning_rate": 1e-4}},
+    "image-mae": {key: transformer.KMAE_PRESET[key] for key in _SIZE} | _PRETRAINED,
 }
 
 
 def _with_preset(given: Any) -> Any:
-    table = with_kind(given)
+    table = expand_kind(given)
     if not isinstance(table, dict):
         return table
     preset = PRESETS.get(str(table.get("kind")), {})
     if isinstance(own := table.get("pretraining"), dict):
-        table["pretraining"] = preset.get("pretraining", {}) | plain_keys(own)
+        table["pretraining"] = preset.get("pretraining", {}) | normalise_keys(own)
     return {"kind": "image"} | preset | table
 
 

@@ -71,7 +71,7 @@ class Classifier(Reader):
         raise NotImplementedError
 
     def stage_maps(self, measurement: Measurement) -> list[Tensor]:
-        """Return the feature maps (batch, channels, rows, columns) of each of the backbone's stages."""
+        """Return the feature maps (batch, channels, rows, columns) of each backbone stage."""
         images = torch.cat([self.images(image) for image in measurement.split()], dim=1)
         if self.context:  # The slices above and below are averaged, so a stack may run either way.
             stacks = images.unflatten(0, (-1, 2 * self.context + 1))

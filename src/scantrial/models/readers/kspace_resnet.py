@@ -27,7 +27,7 @@ class KSpaceResNetSettings(ClassifierSettings):
         super().check(shape, matrix)
         if shape.structures:
             raise InputError(
-                "kspace-resnet's features lie in k-space, where no place is a place in the patient, "
+                "kspace-resnet's features lie in k-space, and not at places in the patient, "
                 "so it cannot segment. Choose another reader, or give the arm outlines = false."
             )
         if self.context:

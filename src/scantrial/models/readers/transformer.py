@@ -12,7 +12,13 @@ from scantrial.models.readers.pretrainable import PretrainableReader, Pretrainab
 from scantrial.models.readers.unet import UNetHead
 from scantrial.physics.coils import root_sum_of_squares
 from scantrial.recon.cine import CineLines
-from scantrial.recon.transformer import VIEWS, KSpaceTransformer, TransformerForm, coil_maps, views
+from scantrial.recon.transformer import (
+    UNET_CHANNELS,
+    KSpaceTransformer,
+    TransformerForm,
+    low_resolution_maps,
+    unet_input,
+)
 
 
 class TransformerReaderSettings(TransformerForm, PretrainableSettings):
@@ -34,11 +40,14 @@ class HybridReader(_TransformerReader):
 
     def __init__(self, settings: TransformerReaderSettings, shape: ReaderShape) -> None:
         super().__init__(settings, shape)
-        self.head = UNetHead(VIEWS * shape.contrasts, settings.channels, shape)
+        self.head = UNetHead(UNET_CHANNELS * shape.contrasts, settings.channels, shape)
 
     def forward(self, measurement: Measurement) -> ReaderOutput:
         filled = [self.core.fill(lines) for lines in CineLines.of_contrasts(measurement)]
-        images = [views(cine.images, cine.change, coil_maps(cine.images)) for cine in filled]
+        images = [
+            unet_input(cine.images, cine.change, low_resolution_maps(cine.images))
+            for cine in filled
+        ]
         output: ReaderOutput = self.head(torch.cat(images, 1), self.prior_logits, filled[0].memory)
         return output._replace(self_supervised_loss=lambda full: self.core.error(filled, full))
 

@@ -1,4 +1,4 @@
-"""What numbers and classes share: a patient's scores are their slices' mean, or come from volumes."""
+"""What numbers and classes share: a patient's scores come from slices or from volumes."""
 
 from typing import Self
 
@@ -15,23 +15,23 @@ from scantrial.models.targets.base import (
     volumetric_training_set,
 )
 from scantrial.stats.predictions import ABSTAINED
-from scantrial.stats.volumetry import FromVolumes
+from scantrial.stats.volumetry import VolumetricModel
 
 
 class AveragedTarget(Target):
     """It has a score, and a row, for each of its logits."""
 
-    from_volumes: FromVolumes | None = None
+    from_volumes: VolumetricModel | None = None
 
     def scores_of_logits(self, logits: Floats) -> Floats:
         """Return (slices, scores) from (slices, logits)."""
         raise NotImplementedError
 
-    def fit_volumes(self, features: Floats, labels: Floats) -> FromVolumes:
+    def fit_volumes(self, features: Floats, labels: Floats) -> VolumetricModel:
         """Return a model of (scans,) labels from (scans, features) of the segmented volumes."""
         raise NotImplementedError
 
-    def scores_of_volumes(self, model: FromVolumes, reading: ScanReading) -> Floats:
+    def scores_of_volumes(self, model: VolumetricModel, reading: ScanReading) -> Floats:
         """Return a patient's (scores,)."""
         raise NotImplementedError
 

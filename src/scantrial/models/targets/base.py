@@ -14,7 +14,7 @@ from scantrial.data.source import Labels
 from scantrial.data.targets import Level, Segmentation
 from scantrial.models.readers.base import ReaderOutput
 from scantrial.models.targets.settings import TargetSettings
-from scantrial.stats.volumetry import sizes_of
+from scantrial.stats.volumetry import volume_features
 
 Floats = NDArray[np.float64]
 LabelArray = NDArray[np.floating[Any]]  # (slices, targets), with NaN where a label is unknown
@@ -124,7 +124,7 @@ class Target(BaseModel):
         return float(value)
 
     def strata(self, labels: LabelArray) -> LabelArray:
-        """Return (rows, strata) of 0, 1 or NaN, by which folds are balanced, from (rows,) labels."""
+        """Turn (rows,) labels into (rows, strata) of 0, 1 or NaN, by which folds are balanced."""
         return labels[:, None]
 
     def fitted_to_labels(self, labels: LabelArray) -> Self:
@@ -176,12 +176,12 @@ class Target(BaseModel):
 
 
 def has_known_label(labels: LabelArray) -> NDArray[np.bool_]:
-    """Return (slices,) which can be learned from. If there is nothing to find, all can be imaged."""
+    """Return (slices,) which can be learned from. In a study of images alone, all can."""
     return np.isfinite(labels).any(axis=1) | (labels.shape[1] == 0)
 
 
 def volumetric_training_set(target: Target, data: CalibrationData) -> tuple[list[Member], Floats]:
     """Return the segmented scans whose label is known, and (scans, features) of their volumes."""
     cases = [case for case in data.segmented if np.isfinite(target.labels(case.member)[0])]
-    features = np.array([sizes_of(case.reading.volumes_ml) for case in cases])
+    features = np.array([volume_features(case.reading.volumes_ml) for case in cases])
     return [case.member for case in cases], features

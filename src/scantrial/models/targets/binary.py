@@ -26,7 +26,7 @@ from scantrial.models.targets.base import (
 from scantrial.models.targets.pooling import Pooling, Weights, learned_pool
 from scantrial.models.targets.settings import comparable
 from scantrial.stats.calibration import Scaling, fit_scaling
-from scantrial.stats.operating_point import threshold_for
+from scantrial.stats.operating_point import threshold_for_sensitivity
 from scantrial.stats.patient_calls import (
     WINDOW_MM,
     agreeing_thresholds,
@@ -36,7 +36,7 @@ from scantrial.stats.patient_calls import (
 )
 from scantrial.stats.predictions import ABSTAINED, AREA, MIN_DISTINCT_NUMBERS
 from scantrial.stats.roc import roc_curve
-from scantrial.stats.volumetry import FromVolumes, sizes_of
+from scantrial.stats.volumetry import VolumetricModel, volume_features
 
 _BLENDS = (0, 0.15, 0.3, 0.45)
 
@@ -71,7 +71,7 @@ class BinaryTarget(Target):
     pooling: Pooling | None = None
     pooling_weights: Weights | None = None
     window_mm: float = WINDOW_MM
-    from_volumes: FromVolumes | None = None
+    from_volumes: VolumetricModel | None = None
 
     def encode(self, value: float | str) -> float:
         rule = self.settings
@@ -176,7 +176,7 @@ class BinaryTarget(Target):
         if not target.from_volumes:
             target.scaling = fit_scaling(log_odds, labels, patients)
         is_known = np.isfinite(labels)
-        target.threshold = data.rules.threshold or threshold_for(
+        target.threshold = data.rules.threshold or threshold_for_sensitivity(
             labels[is_known] == 1, target.scaling.risk(log_odds[is_known]), data.rules.sensitivity
         )
         saw_healthy = any(patient_labels(self.labels(member)) == 0 for member in data.members)
@@ -191,7 +191,9 @@ class BinaryTarget(Target):
         if self.pooling in (None, "window"):
             self.patient_threshold = patient_threshold(is_affected, scores)
         else:
-            self.patient_threshold = threshold_for(is_affected, scores, data.rules.sensitivity)
+            self.patient_threshold = threshold_for_sensitivity(
+                is_affected, scores, data.rules.sensitivity
+            )
         if data.rules.threshold is None:
             self.clear_below = min(clearing_threshold(scores[~is_affected]), self.patient_threshold)
 
@@ -212,16 +214,18 @@ class BinaryTarget(Target):
         false_positives, true_positives = roc_curve(labels[labels >= 0] == 1, log_odds[labels >= 0])
         return float(np.trapezoid(true_positives, false_positives))
 
-    def _fit_volumes(self, data: CalibrationData) -> FromVolumes:
+    def _fit_volumes(self, data: CalibrationData) -> VolumetricModel:
         """The rule is applied to a model of the column that the target is made from."""
         members, features = volumetric_training_set(self, data)
         values = np.array([self.settings.values(member)[0] for member in members])
         distinct, codes = np.unique(values, return_inverse=True)
         cut = self.settings.at_least if self.settings.below is None else self.settings.below
         if cut is not None and len(distinct) >= MIN_DISTINCT_NUMBERS:
-            return FromVolumes.of_cut(features, values, cut, above=self.settings.below is None)
+            return VolumetricModel.fit_cutoff(
+                features, values, cut, above=self.settings.below is None
+            )
         is_positive = [bool(self.encode(value)) for value in distinct.tolist()]
-        model = FromVolumes.of_classes(features, codes, len(distinct))
+        model = VolumetricModel.fit_classes(features, codes, len(distinct))
         return model.model_copy(update={"positive": is_positive})
 
     def _patient_label(self, case: LabelledReading) -> float:
@@ -242,7 +246,7 @@ class BinaryTarget(Target):
 
     def _pooled_log_odds(self, reading: ScanReading) -> float:
         if self.from_volumes:
-            return float(self.from_volumes(sizes_of(reading.volumes_ml))[0])
+            return float(self.from_volumes(volume_features(reading.volumes_ml))[0])
         log_odds = reading.logits[reading.counted_slices, self.first_logit].astype(float)
         match self.pooling:
             case "learned":

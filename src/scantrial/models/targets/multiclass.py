@@ -15,7 +15,7 @@ from scantrial.models.targets.averaged import AveragedTarget
 from scantrial.models.targets.base import Floats, LabelArray, ScanReading
 from scantrial.models.targets.settings import comparable
 from scantrial.stats.predictions import CLASS
-from scantrial.stats.volumetry import FromVolumes, sizes_of
+from scantrial.stats.volumetry import VolumetricModel, volume_features
 
 
 class MulticlassTarget(AveragedTarget):
@@ -47,11 +47,11 @@ class MulticlassTarget(AveragedTarget):
     def scores_of_logits(self, logits: Floats) -> Floats:
         return special.softmax(logits, axis=1)
 
-    def fit_volumes(self, features: Floats, labels: Floats) -> FromVolumes:
-        return FromVolumes.of_classes(features, labels.astype(int), self.logit_count)
+    def fit_volumes(self, features: Floats, labels: Floats) -> VolumetricModel:
+        return VolumetricModel.fit_classes(features, labels.astype(int), self.logit_count)
 
-    def scores_of_volumes(self, model: FromVolumes, reading: ScanReading) -> Floats:
-        return special.softmax(model(sizes_of(reading.volumes_ml)))
+    def scores_of_volumes(self, model: VolumetricModel, reading: ScanReading) -> Floats:
+        return special.softmax(model(volume_features(reading.volumes_ml)))
 
     def call_columns(self, scores: Floats) -> pd.DataFrame:
         classes = np.array(self.settings.classes, object)

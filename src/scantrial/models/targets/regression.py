@@ -11,7 +11,7 @@ from scantrial.data.source import Labels
 from scantrial.models.readers.base import ReaderOutput
 from scantrial.models.targets.averaged import AveragedTarget
 from scantrial.models.targets.base import Floats, LabelArray, ScanReading
-from scantrial.stats.volumetry import FromVolumes, sizes_of
+from scantrial.stats.volumetry import VolumetricModel, volume_features
 
 
 class RegressionTarget(AveragedTarget):
@@ -39,11 +39,11 @@ class RegressionTarget(AveragedTarget):
     def scores_of_logits(self, logits: Floats) -> Floats:
         return logits * self.sd + self.mean
 
-    def fit_volumes(self, features: Floats, labels: Floats) -> FromVolumes:
-        return FromVolumes.of_number(features, labels)
+    def fit_volumes(self, features: Floats, labels: Floats) -> VolumetricModel:
+        return VolumetricModel.fit_number(features, labels)
 
-    def scores_of_volumes(self, model: FromVolumes, reading: ScanReading) -> Floats:
-        return model(sizes_of(reading.volumes_ml))
+    def scores_of_volumes(self, model: VolumetricModel, reading: ScanReading) -> Floats:
+        return model(volume_features(reading.volumes_ml))
 
     def call_columns(self, scores: Floats) -> pd.DataFrame:
         return pd.DataFrame({"call": [None] * len(scores)})

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Final, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from scantrial.base.errors import InputError, listing, suggest
-from scantrial.base.settings import Settings, with_kind
-from scantrial.base.tables import column_name, folded
+from scantrial.base.errors import InputError, format_list, suggest
+from scantrial.base.settings import Settings, expand_kind
+from scantrial.base.tables import column_name, fold_case
 from scantrial.data.cohort import Cohort, Member
 from scantrial.data.targets import Value
 from scantrial.stats.image_quality import IMAGE
@@ -42,7 +42,7 @@ class TargetSettings(Settings):
     @model_validator(mode="before")
     @classmethod
     def _from_name(cls, value: Any) -> Any:
-        return {"name": value} if isinstance(value, str) else with_kind(value)
+        return {"name": value} if isinstance(value, str) else expand_kind(value)
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -109,7 +109,7 @@ class TargetSettings(Settings):
             return [self.model_copy(update={"kind": kind})]
         for value in map(comparable, self.any_of or self.none_of or ()):
             if value not in values:
-                choices = listing(sorted(values))
+                choices = format_list(sorted(values))
                 raise InputError(f"'{self.source}' is never '{value}'. It has: {choices}.")
         if self.margin:
             raise InputError(
@@ -123,16 +123,16 @@ class TargetSettings(Settings):
             rule = 'any_of = ["..."]' if kind == "class" else "at_least = 2"
             raise InputError(
                 f"'{self.source}' is a {kind} with {count} values, not 0 or 1. Say what is "
-                f'positive: {{ name = "positive", column = "{self.source}", {rule} }}. Or give it a '
-                'kind, "class" or "number".'
+                f'positive: {{ name = "positive", column = "{self.source}", {rule} }}. Or give it '
+                'a kind, "class" or "number".'
             )
 
     def _resolve_masks(self, cohort: Cohort) -> list[Self]:
-        values = cohort.outline_labels
+        values = cohort.segmentation_labels
         if not values:
             raise InputError("the cohort has no outlines. Import it with a 'mask' column.")
         if absent := sorted(set(self.label) - set(values)):
-            choices = listing(list(map(str, values)))
+            choices = format_list(list(map(str, values)))
             raise InputError(f"no outline has the label {absent[0]}. They have: {choices}.")
         if (self.margin or 0) >= 1:
             raise InputError(f"'{self.name}' needs a margin in Dice, such as 0.02.")
@@ -175,4 +175,4 @@ class TargetSettings(Settings):
 
 def comparable(value: float | str) -> str:
     """Return a value as text in which letter case and a number's spelling make no difference."""
-    return folded(value) if isinstance(value, str) else f"{value:.12g}"
+    return fold_case(value) if isinstance(value, str) else f"{value:.12g}"

@@ -21,10 +21,10 @@ from scantrial.rating.reader_study.statistics import (
 )
 from scantrial.report.page import render
 
-REPORT, ANSWERS = "report.html", "answers.csv"
+REPORT_FILE, ANSWERS_FILE = "report.html", "answers.csv"
 
 
-class Analysis(Document):
+class ReaderStudyAnalysis(Document):
     """A reader study's results.
 
     Attributes:
@@ -48,10 +48,10 @@ class Analysis(Document):
     fingerprint: str
 
 
-_OUTPUT_FILES = (REPORT, ANSWERS, Analysis.FILE)
+_OUTPUT_FILES = (REPORT_FILE, ANSWERS_FILE, ReaderStudyAnalysis.FILE)
 
 
-def analyse_rating(folder: PathLike, *, force: bool = False) -> Analysis:
+def analyse_rating(folder: PathLike, *, force: bool = False) -> ReaderStudyAnalysis:
     """Analyse the answers so far, into the folder's report.html, answers.csv and analysis.json.
 
     Args:
@@ -83,21 +83,21 @@ def analyse_rating(folder: PathLike, *, force: bool = False) -> Analysis:
             alpha=ALPHA,
             lesion=LESION,
         )
-        write_table(path / ANSWERS, answers)
-        write_text(path / REPORT, page)
+        write_table(path / ANSWERS_FILE, answers)
+        write_text(path / REPORT_FILE, page)
         analysis.write(path)
     return analysis
 
 
-def _is_written(analysis: Analysis, folder: Path) -> bool:
+def _is_written(analysis: ReaderStudyAnalysis, folder: Path) -> bool:
     has_all_files = all((folder / name).is_file() for name in _OUTPUT_FILES)
-    return has_all_files and Analysis.read(folder) == analysis
+    return has_all_files and ReaderStudyAnalysis.read(folder) == analysis
 
 
 def _refuse_replacing(folder: Path, title: str, force: bool) -> None:
-    refuse_replacing_foreign(folder / ANSWERS, "rater,patient,arm,level,slice,")
-    refuse_replacing_foreign(folder / REPORT, f"<title>{title}</title>")
-    Analysis.refuse_foreign(folder)
+    refuse_replacing_foreign(folder / ANSWERS_FILE, "rater,patient,arm,level,slice,")
+    refuse_replacing_foreign(folder / REPORT_FILE, f"<title>{title}</title>")
+    ReaderStudyAnalysis.refuse_foreign(folder)
     for name in _OUTPUT_FILES:
         if (folder / name).exists() and not force:
             raise InputError(
@@ -128,7 +128,7 @@ def _analyse(
     key: UnblindingKey,
     sheets: list[AnswerSheet],
     answers: pd.DataFrame,
-) -> Analysis:
+) -> ReaderStudyAnalysis:
     questions, picture_count = questionnaire.questions, len(questionnaire.items)
     rated_counts = {
         sheet.rater: sum(len(item) == len(questions) for item in sheet.answers.values())
@@ -148,7 +148,7 @@ def _analyse(
         for arm in key.arms
     }
     tests = compare_arms(answers, key.arms, questions)
-    return Analysis(
+    return ReaderStudyAnalysis(
         finished=is_finished,
         status=status,
         patients=len({origin.patient for origin in key.origins.values()}),

@@ -8,10 +8,10 @@ from typing import NamedTuple, Unpack
 import numpy as np
 from pydantic import BaseModel
 
-from scantrial.base.errors import InputError, listing
-from scantrial.base.files import PathLike, digest, owning
+from scantrial.base.errors import InputError, format_list
+from scantrial.base.files import PathLike, digest, lock_output_folder
 from scantrial.base.progress import Progress
-from scantrial.base.tables import folded
+from scantrial.base.tables import fold_case
 from scantrial.data.cohort import Cohort
 from scantrial.data.formats.options import ReadOptions
 from scantrial.rating.answers import list_sheet_files
@@ -109,7 +109,7 @@ def prepare_rating(
     UnblindingKey.refuse_foreign(folder)
     Questionnaire.refuse_foreign(folder)
 
-    with owning(folder, Questionnaire.KIND, force):
+    with lock_output_folder(folder, Questionnaire.KIND, force):
         _refuse_replacing(folder, force)
         selection = _select_slices(by_patient, slices, seed, progress)
         fov_mm, pixels = choose_picture_size([shown.crop for shown in selection.slices])
@@ -123,7 +123,7 @@ def prepare_rating(
         anonymous_notes, named_notes = list(selection.notes), list(selection.notes)
         for caution, names in selection.patients_by_caution.items():
             anonymous_notes.append(f"{caution}: {len(names)} of {len(by_patient)} patients.")
-            named_notes.append(f"{caution}: {listing(sorted(names))}.")
+            named_notes.append(f"{caution}: {format_list(sorted(names))}.")
         UnblindingKey(
             arms=shown_arms,
             fov_mm=fov_mm,
@@ -166,9 +166,9 @@ def _list_sources(
     run = run if isinstance(run, Run) else Run(run)
     cohort = cohort if isinstance(cohort, Cohort) else Cohort(cohort)
     run_sources = list_run_sources(run, cohort, arms)
-    run_arms = {folded(source.arm) for source in run_sources}
+    run_arms = {fold_case(source.arm) for source in run_sources}
     for source in table_sources:
-        if folded(source.arm) in run_arms:
+        if fold_case(source.arm) in run_arms:
             raise InputError(
                 f"{table}: the run also has an arm '{source.arm}'. Rename it in the table."
             )
@@ -181,7 +181,7 @@ def _draw_patients(
     """Return each drawn patient's sources. The order of the table's rows has no effect."""
     by_patient = defaultdict(list)
     for source in sources:
-        by_patient[folded(source.patient)].append(source)
+        by_patient[fold_case(source.patient)].append(source)
     order = sorted(by_patient, key=lambda name: (-len(by_patient[name]), digest(seed, name)))
     return [by_patient[name] for name in order[:count]]
 
@@ -196,9 +196,9 @@ def _select_slices(
         for number, sources in enumerate(patients, start=1):
             bar.begin(f"Choosing the slices of patient {number} of {len(patients)}")
             patient = sources[0].patient
-            sources = sorted(sources, key=lambda source: folded(source.arm))
+            sources = sorted(sources, key=lambda source: fold_case(source.arm))
             volumes = [source.load() for source in sources]
-            indices = choose_paired_slices(volumes, count, _make_rng(seed, folded(patient)))
+            indices = choose_paired_slices(volumes, count, _make_rng(seed, fold_case(patient)))
             crops = crop_to_shared_region(volumes, indices)
             for source, arm_indices, crop in zip(sources, indices.tolist(), crops, strict=True):
                 origins = [

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from scantrial.base.errors import InputError, about, suggest
-from scantrial.base.tables import PATIENT, folded, read_table
+from scantrial.base.errors import InputError, prefix_errors, suggest
+from scantrial.base.tables import PATIENT_COLUMNS, fold_case, read_table
 from scantrial.data.cohort import Cohort
 from scantrial.data.formats import read_scan
 from scantrial.data.formats.options import ReadOptions
@@ -16,7 +16,11 @@ from scantrial.rating.reader_study.slices import ArmVolume
 from scantrial.recon.base import NetworkMethod
 from scantrial.trial.run import Run
 
-_COLUMNS = {"patient": PATIENT, "arm": ("arm",), "image": ("image", "file", "path", "filename")}
+_COLUMNS = {
+    "patient": PATIENT_COLUMNS,
+    "arm": ("arm",),
+    "image": ("image", "file", "path", "filename"),
+}
 
 
 @dataclass(frozen=True)
@@ -52,11 +56,11 @@ def _read_volume(file: Path, options: ReadOptions) -> ArmVolume:
 
 def list_run_sources(run: Run, cohort: Cohort, arms: Sequence[str]) -> list[VolumeSource]:
     """Return each patient's first scan as each of `arms`, or else every arm, would image it."""
-    run_arms = {folded(arm): arm for arm in run.results.arms}
+    run_arms = {fold_case(arm): arm for arm in run.results.arms}
     for arm in arms:
-        if folded(arm) not in run_arms:
+        if fold_case(arm) not in run_arms:
             raise InputError(f"{run.folder} has no arm '{arm}'. {suggest(arm, run_arms.values())}")
-    arm_names = [run_arms[folded(arm)] for arm in arms] or run_arms.values()
+    arm_names = [run_arms[fold_case(arm)] for arm in arms] or run_arms.values()
     models = {arm: run.model(arm) for arm in arm_names}
     return [
         VolumeSource(member.patient, arm, partial(_simulate_volume, model, cohort, index))
@@ -76,5 +80,5 @@ def _simulate_volume(model: Model, cohort: Cohort, index: int) -> ArmVolume:
             "it. Give a cohort that the run has not seen."
         )
     name = f"{cohort.folder}, patient {member.patient}, arm {arm}"
-    with about(name):
+    with prefix_errors(name):
         return ArmVolume.on_grid_of(name, model.image(scan), scan, notes)

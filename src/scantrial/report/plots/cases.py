@@ -10,12 +10,12 @@ from matplotlib.figure import Figure
 
 from scantrial.report.pictures import show_image
 from scantrial.report.plots.style import BLACK, GREY, RED, SKY_BLUE, WIDTH_IN
-from scantrial.report.results import Case, ImageCase
+from scantrial.report.results import ClassificationCase, ImageCase
 
 _ERROR_GAIN = 3
 
 
-def plot_calls(case: Case, arms: Sequence[str], columns: int) -> Figure:
+def plot_calls(case: ClassificationCase, arms: Sequence[str], columns: int) -> Figure:
     """Plot each arm's image with its score and call. The first shows the lesion's contour."""
     figure, panels = _blank_grid(1, columns, WIDTH_IN / columns + 0.45)
     for axes, arm in zip(panels[0], arms, strict=False):
@@ -28,7 +28,7 @@ def plot_calls(case: Case, arms: Sequence[str], columns: int) -> Figure:
     return figure
 
 
-def plot_activations(case: Case, arms: Sequence[str], columns: int) -> Figure:
+def plot_activations(case: ClassificationCase, arms: Sequence[str], columns: int) -> Figure:
     """Plot each arm's activation map of its reader's first stage, and below that of its last."""
     figure, panels = _blank_grid(2, columns, 2 * WIDTH_IN / columns + 0.6)
     for column, arm in zip(panels.T, arms, strict=False):

@@ -6,7 +6,7 @@ from itertools import cycle
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from scantrial.protocol.imperfections import Factor, Imperfections
+from scantrial.protocol.imperfections import ImperfectionKind, Imperfections
 from scantrial.report.plots.style import (
     BLACK,
     GREY,
@@ -19,7 +19,7 @@ from scantrial.report.results import Results
 from scantrial.stats.accuracy import Accuracy
 
 _NUDGE = 1.08  # Scans that take equally long stand side by side, this factor apart.
-_FACTOR_UNITS: dict[Factor, str] = {
+_FACTOR_UNITS: dict[ImperfectionKind, str] = {
     "off-resonance": "Hz",
     "decay": "T2*, ms",
     "gradient delay": "µs",
@@ -99,7 +99,7 @@ def plot_robustness(results: Results, target: str) -> Figure:
     return figure
 
 
-def _format_size(imperfections: Imperfections, factor: Factor) -> str:
+def _format_size(imperfections: Imperfections, factor: ImperfectionKind) -> str:
     match factor:
         case "off-resonance":
             return f"{imperfections.off_resonance_hz:g}"

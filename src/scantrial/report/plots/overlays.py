@@ -8,7 +8,7 @@ from PIL import Image, ImageColor
 from scipy import ndimage
 
 from scantrial.report.page import data_url
-from scantrial.report.results import OutlineCase, OutlinePanel
+from scantrial.report.results import SegmentationCase, SegmentationPanel
 
 STRUCTURE_COLOURS = ("#56B4E9", "#ffd23f", "#ff6f61", "#3ddc97", "#d9a0ff", "#ffffff")
 _WIDTH_PX, _HEARTBEAT_MS = 320, 1200
@@ -28,13 +28,13 @@ class Overlay(NamedTuple):
     animation: str | None
 
 
-def draw_overlays(case: OutlineCase) -> list[Overlay]:
+def draw_overlays(case: SegmentationCase) -> list[Overlay]:
     """Return the full scan with its labels, and then each arm's image with its segmentation."""
     panels = [("Full scan, true labels", case.true), *case.arms.items()]
     return [_draw_panel(title, panel, case) for title, panel in panels]
 
 
-def _draw_panel(title: str, panel: OutlinePanel, case: OutlineCase) -> Overlay:
+def _draw_panel(title: str, panel: SegmentationPanel, case: SegmentationCase) -> Overlay:
     rows, columns = panel.classes.shape[1:]
     size_px = _WIDTH_PX, max(round(_WIDTH_PX * rows * case.aspect / columns), 1)
     frames = [

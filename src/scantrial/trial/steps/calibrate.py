@@ -90,7 +90,7 @@ def _quality_baseline(
     protocol, volumes = model.card.protocol.without_motion(), []
     for index in members:
         images = model.reconstruct(scans[index], protocol=protocol)[:, 0]
-        if not protocol.scanner.remakes_images:  # Then the images may still be oversampled.
+        if not protocol.scanner.simulates_low_field:  # Then the images may still be oversampled.
             scan = scans.cohort.scan(index)
             images = to_protocol_pixels(to_scan_grid(images, protocol, scan), protocol, scan)
         volumes.append(images)

@@ -8,7 +8,7 @@ import nibabel
 import numpy as np
 from numpy.typing import NDArray
 
-from scantrial.base.files import replacing
+from scantrial.base.files import write_atomically
 from scantrial.data.formats import provenance
 from scantrial.data.formats.nifti import COMMENT
 from scantrial.data.geometry import Affine, to_file_orientation
@@ -21,7 +21,7 @@ def write_npy(path: Path, array: NDArray[Any], origins: Sequence[str] = ()) -> N
 
     A simulated scan's `origins` follow as a second array, which `numpy.load` passes over.
     """
-    with replacing(path) as scratch, scratch.open("wb") as file:
+    with write_atomically(path) as scratch, scratch.open("wb") as file:
         np.save(file, array.squeeze())
         if origins:
             np.save(file, np.array(provenance.to_record(origins)))
@@ -70,5 +70,5 @@ def _write_volume(
     if origins:
         record = nibabel.nifti1.Nifti1Extension(COMMENT, provenance.to_record(origins))
         nifti.header.extensions.append(record)
-    with replacing(path) as scratch:
+    with write_atomically(path) as scratch:
         nibabel.save(nifti, scratch)

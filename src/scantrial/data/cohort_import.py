@@ -8,8 +8,8 @@ from typing import Unpack
 from scantrial.base.errors import InputError, suggest
 from scantrial.base.files import PathLike
 from scantrial.base.tables import column_name
-from scantrial.data.building import build_cohort
 from scantrial.data.cohort import Cohort
+from scantrial.data.cohort_builder import build_cohort
 from scantrial.data.entries import Listing
 from scantrial.data.formats import SUFFIXES, format_of
 from scantrial.data.formats.options import ReadOptions

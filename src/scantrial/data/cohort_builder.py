@@ -8,18 +8,18 @@ from pathlib import Path
 
 import pandas as pd
 
-from scantrial.base.errors import InputError, listing, raise_problems
+from scantrial.base.errors import InputError, format_list, raise_problems
 from scantrial.base.files import (
     digest,
-    owning,
+    lock_output_folder,
     refuse_replacing_foreign,
     refuse_replacing_inputs,
-    without_folders,
+    strip_folders,
 )
 from scantrial.base.progress import Progress
 from scantrial.base.tables import write_table
 from scantrial.data.cohort import Cohort, CohortIndex, Member, Skipped
-from scantrial.data.coil_arrays import whitened
+from scantrial.data.coil_arrays import whiten
 from scantrial.data.conflicts import find_conflicts
 from scantrial.data.entries import Entry, Listing
 from scantrial.data.identity import mask_fingerprint
@@ -51,14 +51,14 @@ def build_cohort(
     entries = source.entries
     folders = [digest(READER_VERSION, entry.identity) for entry in entries]
     _refuse_destroying(out, source)
-    with owning(out, "cohort", force):
+    with lock_output_folder(out, "cohort", force):
         remove_unfinished_scans(out / "scans")
         stored = _store_all(dict(zip(folders, entries, strict=True)), out / "scans", progress)
         imported, unreadable = _create_members(entries, folders, stored)
         members = [member for _, member in imported]
         skipped = unreadable + source.skipped
         if not members:
-            reasons = listing([f"{item.source}: {item.reason}" for item in skipped], 5, "\n  ")
+            reasons = format_list([f"{item.source}: {item.reason}" for item in skipped], 5, "\n  ")
             raise InputError(f"No scan could be imported:\n  {reasons}")
         if Cohort.is_at(out) and not force:
             _refuse_loss(Cohort(out), members)
@@ -105,10 +105,10 @@ def _store_all(
         try:
             scan, segmentation = entries[folder].load()
         except InputError as error:
-            return without_folders(str(error), entries[folder].files)
+            return strip_folders(str(error), entries[folder].files)
         if not any(planes.any() for planes in scan.kspace):
             return "the scan is zero everywhere. Export it again."
-        scan = whitened(scan)
+        scan = whiten(scan)
         anatomy = Signature.of(scan)
         return store_scan(
             scans_folder / folder,

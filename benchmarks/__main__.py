@@ -1,4 +1,4 @@
-"""`python -m benchmarks [--json] [CASE...]`"""
+"""`python -m benchmarks [--json] [CASE...]` runs the named cases, or all of them."""
 
 import argparse
 import json
@@ -55,14 +55,10 @@ if unknown := set(arguments.cases) - set(CASES):
 results = []
 with tempfile.TemporaryDirectory() as folder:
     for name in arguments.cases or CASES:
-        found = CASES[name](Path(folder))
-        for result in [found] if isinstance(found, Result) else found:
+        outcome = CASES[name](Path(folder))
+        for result in [outcome] if isinstance(outcome, Result) else outcome:
             results.append(asdict(result) | {"ratio": result.ratio})
             if not arguments.json:
-                print(
-                    f"{result.case}: {result.ratio:.1f}x {result.peer} (target {result.target}x); "
-                    f"{result.seconds:.3g} s against {result.peer_seconds:.3g} s; {result.note}",
-                    flush=True,
-                )
+                print(result, flush=True)
 if arguments.json:
     print(json.dumps(results, indent=1))

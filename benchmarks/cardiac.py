@@ -1,130 +1,139 @@
-"""Training the k-space transformer, beside one of the same size from PyTorch's own layers."""
-
-from dataclasses import replace
+"""Training the k-space transformer, beside one of its size and precision from PyTorch's layers."""
 
 import numpy as np
 import torch
-from pydantic import TypeAdapter
 from torch import nn
 
 import scantrial
-from benchmarks.timing import Result, median_seconds, timed
-from scantrial.protocol.protocol import Acquisition
-from scantrial.protocol.sampling import Gaussian
-from scantrial.device import best_device, seeded
-from scantrial.learning.examples import Examples
-from scantrial.learning.imaging import train_imaging
-from scantrial.training.loop import Training
-from scantrial.learning.samplers import Sampler
-from scantrial.learning.supervised import train_reader
-from scantrial.learning.variation import Variation
+from benchmarks.timing import Result, median_seconds, take_step, time_call
+from scantrial.device import best_device, mixed_precision, to_device, training_precision
+from scantrial.models.card import ModelCard
+from scantrial.models.targets.binary import BinaryTarget
 from scantrial.networks.transformer import sinusoidal_encoding
-from scantrial.models.readers import ReaderSettings
-from scantrial.models.readers.base import Shape
+from scantrial.protocol.protocol import full_protocol
+from scantrial.protocol.sampling import Gaussian
+from scantrial.simulation.preparation import PreparedCohort
+from scantrial.training.batches import SliceDataset
+from scantrial.training.loop import Training
+from scantrial.training.readers import train_reader
+from scantrial.training.reconstructions import train_reconstruction
+from scantrial.training.samplings import RandomMasks
 
-PLAIN = "plain float32 PyTorch"
-MATRIX, FRAMES = 128, 20
-SAMPLING = Gaussian(kind="gaussian", acceleration=4)
+PEER = "plain PyTorch"
+MATRIX, FRAMES, SLICES = 128, 20, 2
 
 
-class Plain(nn.Module):
-    """K-GIN without its refiners. Its encoder sees only the measured lines, as ours does."""
+class PlainTransformer(nn.Module):
+    """K-GIN without its refiners. Its encoder sees only the measured lines, as ours does.
 
-    def __init__(self, form):
+    Its methods take tokens (batch, frames x lines, 2 x readout), and (frames x lines,) whether
+    each is measured.
+    """
+
+    def __init__(self, settings):
         super().__init__()
-        width = form.width
+        width = settings.width
         layer = nn.TransformerEncoderLayer(
-            width, form.heads, 4 * width, 0, "gelu", batch_first=True, norm_first=True
+            width, settings.heads, 4 * width, 0, "gelu", batch_first=True, norm_first=True
         )
         self.encoder, self.decoder = (
             nn.TransformerEncoder(layer, count, nn.LayerNorm(width), enable_nested_tensor=False)
-            for count in (form.layers, form.decoder_layers)
+            for count in (settings.layers, settings.decoder_layers)
         )
         self.embed, self.bridge = nn.Linear(2 * MATRIX, width), nn.Linear(width, width)
-        self.lines, self.logit = nn.Linear(width, 2 * MATRIX), nn.Linear(width, 1)
-        self.missing = nn.Parameter(torch.zeros(width))
-        places = torch.ones(FRAMES, MATRIX).nonzero().float()
-        self.register_buffer("places", sinusoidal_encoding(places, width))
+        self.to_lines, self.to_logit = nn.Linear(width, 2 * MATRIX), nn.Linear(width, 1)
+        self.mask_token = nn.Parameter(torch.zeros(width))
+        frames_and_lines = torch.ones(FRAMES, MATRIX).nonzero().float()
+        self.register_buffer("positions", sinusoidal_encoding(frames_and_lines, width))
 
-    def encode(self, tokens, taken):
-        return self.encoder((self.embed(tokens) + self.places)[:, taken])
+    def encode(self, tokens, is_measured):
+        return self.encoder((self.embed(tokens) + self.positions)[:, is_measured])
 
-    def forward(self, tokens, taken):
-        every = self.missing.repeat(len(tokens), len(taken), 1)
-        every[:, taken] = self.bridge(self.encode(tokens, taken))
-        return self.lines(self.decoder(every + self.places))
+    def forward(self, tokens, is_measured):
+        sequence = self.mask_token.repeat(len(tokens), len(is_measured), 1)
+        sequence[:, is_measured] = self.bridge(self.encode(tokens, is_measured)).float()
+        return self.to_lines(self.decoder(sequence + self.positions))
 
 
-def _problem(folder, kind, patients):
-    """Our settings, grid and examples; and the plain model, with its tokens already in memory."""
-    size = {"patients": patients, "matrix": MATRIX, "slices": 2, "frames": FRAMES}
+def _set_up(folder, patients, **reader):
+    """Return an untrained model, its random masks at R = 4, and cines with arbitrary labels."""
+    size = {"patients": patients, "matrix": MATRIX, "slices": SLICES, "frames": FRAMES}
     cohort = scantrial.virtual_hearts(folder / f"hearts-{patients}", **size)
-    scans = [cohort.scan(index) for index in range(patients)]
-    grid = Acquisition.full_scan(scans).as_cine(FRAMES)
-    truth = {index: np.full((2, 1), index % 2, np.float32) for index in range(patients)}
-    form = TypeAdapter(ReaderSettings).validate_python({"kind": kind, "strip": MATRIX})
-    kspace = torch.from_numpy(np.concatenate([scan.kspace[:, 0, :, 0] for scan in scans]))
-    tokens = torch.view_as_real(kspace.mT / kspace.abs().std()).reshape(-1, FRAMES * MATRIX, 256)
-    plain = Plain(form).to(best_device())
-    return form, grid, Examples.of(cohort, truth), plain, tokens.to(best_device())
+    still = full_protocol([cohort.scan(0)])
+    protocol = still.model_copy(update={"lines": (still.lines[0] * FRAMES,)})
+    target = BinaryTarget(settings="odd", level="slice")
+    card = ModelCard(protocol=protocol, reader=reader | {"strip": MATRIX}, targets=[target])
+    labels = {index: np.full((SLICES, 1), index % 2, np.float32) for index in range(patients)}
+    dataset = SliceDataset(PreparedCohort(cohort, protocol, folder / "prepared"), labels)
+    sampling = RandomMasks(protocol, Gaussian(kind="gaussian", acceleration=4))
+    return scantrial.Model(card), sampling, dataset
 
 
-def _taken(grid, rng):
-    taken = torch.zeros(FRAMES, MATRIX, dtype=torch.bool)
-    for frame, lines in enumerate(SAMPLING.draw_cine(grid.available_lines, FRAMES, rng)):
-        taken[frame, lines + MATRIX // 2] = True
-    return taken.flatten().to(best_device())
+def _load_tokens(dataset):
+    """Return what the peer keeps in memory: (slices, frames x lines, 2 x readout)."""
+    kspace = dataset.load(np.arange(len(dataset))).kspace[:, 0, :, 0]
+    tokens = torch.view_as_real(kspace.mT / kspace.abs().std())
+    return tokens.reshape(-1, FRAMES * MATRIX, 2 * MATRIX).to(best_device())
 
 
-def _step(optimiser, loss):
-    optimiser.zero_grad()
-    loss.backward()
-    optimiser.step()
-    return loss.item()  # waits for a GPU
+def _draw_dense_mask(sampling, rng):
+    """Return (frames x lines,) whether each token is measured."""
+    lines = np.arange(MATRIX) - MATRIX // 2
+    is_measured = np.concatenate([np.isin(lines, mask) for mask in sampling.draw(rng).masks])
+    return to_device(is_measured, best_device())
 
 
-def _pretraining(folder, kind, steps):
-    form, grid, examples, plain, tokens = _problem(folder, kind, 2)
-    with seeded(0):
-        core = form.build(Shape(1, frames=FRAMES)).core
-    rng, adam = np.random.default_rng(0), torch.optim.AdamW(plain.parameters(), 1e-4)
-    sampler = Sampler(lambda rng: grid.drawn(SAMPLING, rng))
-    budget = {"steps": steps, "batch_size": 1, "learning_rate": 1e-4, "seed": 0}
+def _time_pretraining(folder, kind, steps):
+    model, sampling, dataset = _set_up(folder, patients=2, kind=kind)
+    plain, tokens = PlainTransformer(model.card.reader).to(best_device()), _load_tokens(dataset)[:1]
+    rng, optimiser = np.random.default_rng(0), torch.optim.AdamW(plain.parameters(), 1e-4)
 
-    def ours():
-        train_imaging(core, examples, grid, sampler, **budget)
+    def our_steps():
+        budget = {"steps": steps, "batch_size": 1, "learning_rate": 1e-4}
+        train_reconstruction(model.reader.core, sampling, dataset, **budget, seed=0)
 
-    def theirs():
+    def plain_steps():
         for _ in range(steps):
-            _step(adam, (plain(tokens[:1], _taken(grid, rng)) - tokens[:1]).abs().mean())
+            with mixed_precision():
+                restored = plain(tokens, _draw_dense_mask(sampling, rng))
+            take_step(optimiser, (restored - tokens).abs().mean())
 
-    seconds = [own / steps for own in median_seconds(ours, theirs, repeats=2)]
-    note = f"{FRAMES} frames of {MATRIX} x {MATRIX} at R = 4; only ours loads and augments"
-    return Result(f"Pre-training step, {kind}", PLAIN, *seconds, 2, note)
+    seconds = [total / steps for total in median_seconds(our_steps, plain_steps, repeats=2)]
+    note = (
+        f"{FRAMES} frames of {MATRIX} x {MATRIX} at R = 4, both in {training_precision()}; "
+        "only ours loads and augments"
+    )
+    return Result(f"Pre-training step, {kind}", PEER, *seconds, target=2, note=note)
 
 
 def pretraining_step(folder):
-    return [_pretraining(folder, "kmae-paper", 1), _pretraining(folder, "kmae", 4)]
+    yield _time_pretraining(folder, "kmae-paper", steps=1)
+    yield _time_pretraining(folder, "kmae", steps=4)
 
 
-def frozen_training(folder):
-    form, grid, examples, plain, tokens = _problem(folder, "kmae", 8)
-    with seeded(0):
-        reader = form.model_copy(update={"frozen": True}).build(Shape(1, frames=FRAMES))
-    settings, rng = Training(epochs=50, batch_size=4), np.random.default_rng(0)
-    examples = replace(examples, variation=Variation(grid))
-    sampler = Sampler(lambda rng: grid.drawn(SAMPLING, rng))
-    adam = torch.optim.AdamW(plain.logit.parameters())
-    truth = torch.from_numpy(examples.truth).to(best_device())
+def frozen_training(folder, epochs=50):
+    """Only the heads learn. The peer runs its encoder again at every step."""
+    model, sampling, dataset = _set_up(folder, patients=8, kind="kmae", frozen=True)
+    plain, tokens = PlainTransformer(model.card.reader).to(best_device()), _load_tokens(dataset)
+    settings, rng = Training(epochs=epochs, batch_size=4), np.random.default_rng(0)
+    optimiser = torch.optim.AdamW(plain.to_logit.parameters())
+    labels = to_device(dataset.labels, best_device())
 
-    def theirs():
-        for _ in range(settings.epochs):
+    def train_plain():
+        for _ in range(epochs):
             for rows in torch.randperm(len(tokens)).split(settings.batch_size):
-                with torch.no_grad():
-                    summary = plain.encode(tokens[rows], _taken(grid, rng)).mean(dim=1)
-                logits = plain.logit(summary)
-                _step(adam, nn.functional.binary_cross_entropy_with_logits(logits, truth[rows]))
+                with torch.no_grad(), mixed_precision():
+                    encoded = plain.encode(tokens[rows], _draw_dense_mask(sampling, rng))
+                logits = plain.to_logit(encoded.float().mean(dim=1))
+                loss = nn.functional.binary_cross_entropy_with_logits(logits, labels[rows])
+                take_step(optimiser, loss)
 
-    ours, _ = timed(lambda: train_reader(reader, examples, sampler, settings=settings, seed=0))
-    note = f"{settings.epochs} epochs of {len(tokens)} cines; ours encodes four draws of each, once"
-    return Result("Frozen-encoder training", PLAIN, ours, timed(theirs)[0], 10, note)
+    seconds, _ = time_call(
+        lambda: train_reader(model, sampling, dataset, settings=settings, seed=0)
+    )
+    peer_seconds, _ = time_call(train_plain)
+    note = (
+        f"{epochs} epochs of {len(tokens)} cines, both in {training_precision()}; "
+        "ours encodes four draws of each, once"
+    )
+    return Result("Frozen-encoder training", PEER, seconds, peer_seconds, target=10, note=note)

@@ -5,6 +5,7 @@ import numpy as np
 
 
 def fft2(image):
+    """Return the centred orthonormal transform of the last two axes."""
     shifted = np.fft.ifftshift(image, axes=(-2, -1))
     return np.fft.fftshift(np.fft.fft2(shifted, norm="ortho"), axes=(-2, -1))
 
@@ -14,10 +15,12 @@ def ifft2(kspace):
 
 
 def rss(images):
+    """Return the root sum of squares of (..., coils, rows, columns)."""
     return np.linalg.norm(images, axis=-3)
 
 
 def middle(image, rows, columns):
+    """Crop the last two axes about their centre."""
     top, left = (image.shape[-2] - rows) // 2, (image.shape[-1] - columns) // 2
     return image[..., top : top + rows, left : left + columns]
 
@@ -25,7 +28,14 @@ def middle(image, rows, columns):
 def header_xml(
     encoded, shown, *, pixel_mm=2.0, shown_mm=None, limits=None, trajectory="cartesian", extra=""
 ):
-    """An ISMRMRD header. Sizes are (x, y, z); `limits` are the centre and the last line."""
+    """Return an ISMRMRD header.
+
+    Args:
+        encoded, shown: the (x, y, z) matrices of k-space and of the image.
+        shown_mm: the image's field of view, if its pixels are not `pixel_mm` wide.
+        limits: the counters of the central line and of the last line.
+        extra: XML to put before the encoding.
+    """
 
     def space(name, size, extent):
         cells = [
@@ -48,10 +58,17 @@ def header_xml(
 
 
 def write_fastmri(path, kspace, shown, *, padding=0, patient="anonymous", mask=None):
-    """`kspace` is (slice, [coil,] readout, phase); `padding` columns on each side are zeroed."""
+    """Write one scan, and return its path.
+
+    Args:
+        kspace: (slices, [coils,] readout, lines).
+        shown: the rows and columns of the image.
+        padding: how many lines on each side are zero.
+        mask: (lines,) makes it a file of the test set, which is undersampled and has no image.
+    """
     readout, width = kspace.shape[-2:]
-    held = (np.arange(width) >= padding) & (np.arange(width) < width - padding)
-    kspace = (kspace * held).astype(np.complex64)
+    is_acquired = (np.arange(width) >= padding) & (np.arange(width) < width - padding)
+    kspace = np.where(is_acquired, kspace, 0).astype(np.complex64)
     limits = (width // 2 - padding, width - 2 * padding - 1)
     path.parent.mkdir(parents=True, exist_ok=True)
     with h5py.File(path, "w") as file:

@@ -1,7 +1,7 @@
-"""Every feature through the command line and the API, on a small input and a large one.
+"""Timing every feature through the command line and the API, on a small input and a large one.
 
-Few have a peer. The baseline of a command is its own API call plus starting Python and importing
-torch, so a ratio well under 1 is time lost before the work begins.
+Few features have a peer. The baseline of a command is its own API call plus starting Python and
+importing torch, so a ratio well under 1 is time lost before the work begins.
 """
 
 import shlex
@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 
 import scantrial
-from benchmarks.timing import Result, timed
+from benchmarks.timing import Result, time_call
 
 SIZES = {"small": (64, 6), "large": (200, 24)}  # the matrix and the slices: 39 times the voxels
 PATIENTS = 12
@@ -30,7 +30,8 @@ arms.full.sampling = "full"
 arms.short.sampling = { kind = "dense-spiral", shots = 4 }
 """
 MODEL = "run-api/models/short"
-# A command, in which OUT is a new name; and the same in Python. Later ones read what earlier wrote.
+# Each command, in which OUT stands for a new name, and the same call in Python. The order matters,
+# because later features read what earlier ones wrote.
 FEATURES = {
     "inspect 0.nii.gz": lambda: scantrial.inspect("0.nii.gz"),
     "import scans.csv --out OUT": lambda: scantrial.import_cohort("scans.csv", "cohort"),
@@ -77,24 +78,34 @@ def _write_inputs(matrix, slices):
     Path("pairs.csv").write_text(pairs)
 
 
-def _python(*arguments):
+def _time_python(*arguments):
     command = [sys.executable, *arguments]
-    return timed(lambda: subprocess.run(command, check=True, capture_output=True))[0]
+    return time_call(lambda: subprocess.run(command, check=True, capture_output=True))[0]
 
 
 def commands(folder):
-    for name in scantrial.__all__:  # so that no call's time includes an import
+    for name in scantrial.__all__:  # No call's time is to include an import.
         getattr(scantrial, name)
-    starting = min(_python("-c", "import torch") for _ in range(2))
-    bare = min(_python("-c", "import typer") for _ in range(2))
-    yield Result("--help", "importing typer", _python("-m", "scantrial", "--help"), bare, 0.3, "")
+    torch_s = min(_time_python("-c", "import torch") for _ in range(2))
+    typer_s = min(_time_python("-c", "import typer") for _ in range(2))
+    help_s = _time_python("-m", "scantrial", "--help")
+    yield Result("--help", "importing typer", help_s, typer_s, target=0.3, note="")
     for size, shape in SIZES.items():
         (folder / size).mkdir()
         with chdir(folder / size):
             _write_inputs(*shape)
             for number, (line, call) in enumerate(FEATURES.items()):
                 words = shlex.split(line.replace("OUT", f"out-{number}"))
-                command, api = _python("-m", "scantrial", *words), timed(call)[0]
-                name = " ".join(takewhile(str.isalpha, words)) + " --dry-run" * ("--dry" in line)
-                times, note = (command, api + starting), f"the API takes {api:.2f} s"
-                yield Result(f"{name}, {size}", "the API and importing torch", *times, 0.7, note)
+                command_s = _time_python("-m", "scantrial", *words)
+                api_s, _ = time_call(call)
+                name = " ".join(takewhile(str.isalpha, words))
+                if "--dry-run" in words:
+                    name += " --dry-run"
+                yield Result(
+                    f"{name}, {size}",
+                    "the API and importing torch",
+                    command_s,
+                    api_s + torch_s,
+                    target=0.7,
+                    note=f"the API takes {api_s:.2f} s",
+                )

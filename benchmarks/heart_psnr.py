@@ -1,6 +1,7 @@
-"""`python -m benchmarks.heart_psnr RUN COHORT`: each arm's PSNR over the heart, on one split.
+"""`python -m benchmarks.heart_psnr RUN COHORT` prints each arm's PSNR over the heart.
 
-The heart is the box around a scan's outlines, widened by ten pixels.
+The run must have one split. The heart is the box around a scan's segmentation, widened by ten
+pixels.
 """
 
 import sys
@@ -12,14 +13,19 @@ from skimage.metrics import peak_signal_noise_ratio
 
 import scantrial
 
+MARGIN_PIXELS = 10
+
 run, cohort = scantrial.Run(sys.argv[1]), scantrial.Cohort(sys.argv[2])
+patients = [member.patient for member in cohort.members]
 rows = pd.read_csv(run.predictions, dtype={"patient": str})
-for place, row in rows.iterrows():
-    index = [member.patient for member in cohort.members].index(row["patient"])
-    scan, drawn = cohort.scan(index), (cohort.segmentation(index) > 0).any(axis=(0, 1))
-    (box,) = ndimage.find_objects(ndimage.maximum_filter(drawn, 21).astype(int))
-    made = run.model(row["arm"]).image(scan)[..., *box]
-    true = np.abs(scan.image()[:, 0][..., *box])
-    rows.loc[place, "heart"] = peak_signal_noise_ratio(true, made, data_range=true.max())
+for number, row in rows.iterrows():
+    index = patients.index(row["patient"])
+    scan, is_heart = cohort.scan(index), (cohort.segmentation(index) > 0).any(axis=(0, 1))
+    widened = ndimage.maximum_filter(is_heart, 2 * MARGIN_PIXELS + 1)
+    (box,) = ndimage.find_objects(widened.astype(int))
+    images = run.model(row["arm"]).image(scan)[..., *box]
+    reference = np.abs(scan.image()[:, 0][..., *box])
+    psnr = peak_signal_noise_ratio(reference, images, data_range=reference.max())
+    rows.loc[number, "heart"] = psnr
 table = rows.pivot_table("heart", "patient", "arm", margins=True, margins_name="mean")
 print(table.drop(columns="mean").round(2))

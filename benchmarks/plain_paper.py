@@ -1,23 +1,28 @@
-"""KSpace-Net as the paper words it, in plain float32 PyTorch. Also the tests' oracle."""
+"""KSpace-Net as the EMRT paper describes it, in plain PyTorch. The tests use it as an oracle."""
 
 import torch
 from torch.nn import functional
 
 
 def plain_logits(reader, kspace, mask):
-    """The same network and weights as `reader`, on `kspace` (batch, rows, columns) times `mask`."""
+    """Return (batch, logits) from the weights of `reader`, with none of its short cuts.
+
+    Args:
+        kspace: complex (batch, rows, columns), fully sampled.
+        mask: (columns,) whether each line is measured.
+    """
     rows, columns = kspace.shape[-2:]
     masked = kspace * mask
     masked = masked / masked.abs().square().mean((1, 2), keepdim=True).sqrt()
     if reader.downsample > 1:
-        image = torch.view_as_real(_centred_inverse(masked)).permute(0, 3, 1, 2)
+        image = torch.view_as_real(_centred_ifft2(masked)).permute(0, 3, 1, 2)
         image = functional.avg_pool2d(image, reader.downsample, ceil_mode=True)
         rows, columns = image.shape[-2:]
         spectrum = torch.fft.fft2(torch.complex(image[:, 0], image[:, 1]))
-        maps = torch.fft.ifft2(spectrum[:, None] * _spectra(reader, rows, columns))
+        maps = torch.fft.ifft2(spectrum[:, None] * _kernel_spectra(reader, rows, columns))
     else:
-        spectra = torch.fft.fftshift(_spectra(reader, rows, columns), (-2, -1))
-        maps = _centred_inverse(masked[:, None] * spectra)
+        spectra = torch.fft.fftshift(_kernel_spectra(reader, rows, columns), (-2, -1))
+        maps = _centred_ifft2(masked[:, None] * spectra)
 
     backbone = reader.backbone
     if reader.magnitude:
@@ -30,14 +35,16 @@ def plain_logits(reader, kspace, mask):
         maps = getattr(backbone, f"layer{stage + 1}")(maps)
     maps = backbone.last(maps)
     features = torch.cat([maps.mean((2, 3)), maps.amax((2, 3))], 1)
-    return torch.cat([head(features) for head in reader.heads], 1) + reader.prior_logits
+    with torch.autocast(features.device.type, enabled=False):  # Logits would tie in bfloat16.
+        features = features.to(reader.prior_logits.dtype)
+        return torch.cat([head(features) for head in reader.heads], 1) + reader.prior_logits
 
 
-def _spectra(reader, rows, columns):
-    """The kernels, zero-padded to the right and bottom, in the frequency domain."""
+def _kernel_spectra(reader, rows, columns):
+    """Return the spectra (kernels, rows, columns) of the kernels, zero-padded at their ends."""
     return torch.fft.fft2(torch.view_as_complex(reader.kernels.contiguous()), s=(rows, columns))
 
 
-def _centred_inverse(kspace):
+def _centred_ifft2(kspace):
     shifted = torch.fft.ifftshift(kspace, (-2, -1))
     return torch.fft.fftshift(torch.fft.ifft2(shifted, norm="ortho"), (-2, -1))

@@ -14,13 +14,13 @@ from scantrial.quality.model import QualityModel
 
 
 def plain_chen(image):
-    """Chen's estimate of the noise's SD, from all 8 x 8 patches."""
+    """Return Chen's estimate of the noise's SD, from the covariance of all 8 x 8 patches."""
     patches = sliding_window_view(image, (8, 8)).reshape(-1, 64)
     patches = patches - patches.mean(axis=0)
-    values = np.linalg.eigvalsh(patches.T @ patches / len(patches))
-    while (values > values.mean()).sum() < (values < values.mean()).sum():
-        values = values[:-1]
-    return np.sqrt(values.mean())
+    eigenvalues = np.linalg.eigvalsh(patches.T @ patches / len(patches))
+    while (eigenvalues > eigenvalues.mean()).sum() < (eigenvalues < eigenvalues.mean()).sum():
+        eigenvalues = eigenvalues[:-1]
+    return np.sqrt(eigenvalues.mean())
 
 
 def quality_score(folder):
@@ -28,16 +28,16 @@ def quality_score(folder):
     nibabel.save(nibabel.Nifti1Image(images.T, np.diag([1, 1, 3, 1])), folder / "head.nii.gz")
     model, scan = QualityModel.load(), scantrial.read_scan(folder / "head.nii.gz")
     command = [sys.executable, "-m", "scantrial", "quality", "score", folder / "head.nii.gz"]
-    ours, theirs, from_kspace = median_seconds(
+    images_s, peer_s, kspace_s = median_seconds(
         lambda: model.assess(images),
         lambda: [plain_chen(image) for image in images],
         lambda: model.assess(scan),
     )
-    (whole,) = median_seconds(
+    (command_s,) = median_seconds(
         lambda: subprocess.run(command, check=True, capture_output=True), repeats=3
     )
     note = (
-        f"noise and motion, against noise alone; {from_kspace:.2f} s from k-space, "
-        f"and {whole:.1f} s as a command"
+        f"noise and motion, against noise alone; {kspace_s:.2f} s from k-space, "
+        f"and {command_s:.1f} s as a command"
     )
-    yield Result("quality score", "NumPy Chen", ours, theirs, target=2, note=note)
+    yield Result("quality score", "NumPy Chen", images_s, peer_s, target=2, note=note)

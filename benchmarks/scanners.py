@@ -11,7 +11,7 @@ from scantrial.data.virtual import virtual_patient
 VOXEL_MM = (1.6, 1.6, 5.0)
 
 
-def _volume(folder):
+def _write_volume(folder):
     brain = virtual_patient(np.random.default_rng(0), matrix=112, slices=42)[0].image()[:, 0, 0]
     volume = ndimage.zoom(brain.T, np.divide((182, 218, 182), brain.T.shape), order=1)
     nibabel.save(nibabel.Nifti1Image(volume, np.eye(4)), folder / "head.nii")
@@ -22,11 +22,11 @@ def simulation(folder):
     import torchio
     from ulfsynth.simulate import simulate_ulf
 
-    path = _volume(folder)
-    # The paper's steps without its brain mask, which TorchIO cannot find.
-    widths = (0.8, 2.5)
+    path = _write_volume(folder)
+    # These are the steps of Arnold et al. without their brain mask, which TorchIO cannot find.
+    blur_mm = (0.8, 2.5)
     noise = {"first_noise": 0.1, "second_noise": 0.05}
-    scanner = scantrial.Scanner(voxel_mm=VOXEL_MM, blur_mm=widths, empirical=noise)
+    scanner = scantrial.Scanner(voxel_mm=VOXEL_MM, blur_mm=blur_mm, empirical=noise)
     pipeline = torchio.Compose(
         [
             torchio.Resample(VOXEL_MM, antialias=True),
@@ -35,7 +35,7 @@ def simulation(folder):
             torchio.Noise(mean=0, std=25, seed=1),
         ]
     )
-    empirical, physical, theirs, ulfsynth = median_seconds(
+    empirical_s, physical_s, torchio_s, ulfsynth_s = median_seconds(
         lambda: scantrial.simulate(path, scanner).image(),
         lambda: scantrial.simulate(path, "64mT").image(),
         lambda: pipeline(torchio.ScalarImage(path)).numpy(),
@@ -43,6 +43,6 @@ def simulation(folder):
         repeats=3,
     )
     note = "182 x 218 x 182 at 1 mm: reslicing, noise, blur and noise"
-    yield Result("empirical scanner", "TorchIO", empirical, theirs, target=2, note=note)
+    yield Result("empirical scanner", "TorchIO", empirical_s, torchio_s, target=2, note=note)
     note = "the same volume on the 64mT preset: contrast, slices, off-resonance and noise"
-    yield Result("physical scanner", "ulfsynth", physical, ulfsynth, target=2, note=note)
+    yield Result("physical scanner", "ulfsynth", physical_s, ulfsynth_s, target=2, note=note)

@@ -2,14 +2,21 @@
 
 import statistics
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 
 @dataclass
 class Result:
-    """`ratio` is the peer's time over ours. `note` says how their accuracy compares."""
+    """One comparison of scantrial with a peer that does the same work.
+
+    Attributes:
+        target: the least `ratio` that the project aims for.
+        note: the size of the problem, and how the two compare in accuracy.
+    """
 
     case: str
     peer: str
@@ -19,20 +26,34 @@ class Result:
     note: str
 
     @property
-    def ratio(self):
+    def ratio(self) -> float:
+        """How many times as fast as its peer scantrial is."""
         return self.peer_seconds / self.seconds
 
+    def __str__(self) -> str:
+        return (
+            f"{self.case}: {self.ratio:.1f}x {self.peer} (target {self.target}x); "
+            f"{self.seconds:.3g} s against {self.peer_seconds:.3g} s; {self.note}"
+        )
 
-def timed(function):
-    """One call's seconds, and its result."""
+
+def time_call(function: Callable[[], Any]) -> tuple[float, Any]:
+    """Return the seconds that one call takes, and what it returns."""
     start = time.perf_counter()
     result = function()
-    if torch.cuda.is_initialized():  # a GPU's work goes on after the call returns
+    if torch.cuda.is_initialized():  # A GPU's work goes on after the call returns.
         torch.cuda.synchronize()
     return time.perf_counter() - start, result
 
 
-def median_seconds(*functions, repeats=5):
-    """Each function's median time after a warm-up. They take turns, so drift hits all alike."""
-    rounds = [[timed(function)[0] for function in functions] for _ in range(repeats + 1)]
+def median_seconds(*functions: Callable[[], Any], repeats: int = 5) -> list[float]:
+    """Return each function's median time after a warm-up. They take turns, to share any drift."""
+    rounds = [[time_call(function)[0] for function in functions] for _ in range(repeats + 1)]
     return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
+
+
+def take_step(optimiser: torch.optim.Optimizer, loss: torch.Tensor) -> None:
+    """Update the weights once, as a plain training loop does."""
+    optimiser.zero_grad()
+    loss.backward()
+    optimiser.step()

@@ -3,19 +3,22 @@
 import numpy as np
 import torch
 
-import scantrial
-from benchmarks.timing import Result, median_seconds
+from benchmarks.timing import Result, median_seconds, take_step
+from scantrial.data.loader import load_source
+from scantrial.data.virtual import virtual_patient
+from scantrial.device import best_device, mixed_precision, seeded, training_precision
 from scantrial.protocol import masks
 from scantrial.protocol.coils import CoilArray
-from scantrial.protocol.protocol import Acquisition
-from scantrial.device import best_device, mixed_precision, seeded
+from scantrial.protocol.protocol import full_protocol
 from scantrial.recon.varnet import VarNetSettings
+from scantrial.simulation.forward import measure_slices
+from scantrial.simulation.preparation import prepare
 
 MATRIX, COILS, LINES = 256, 8, 64
 
 
-def _from_fastmri(state):
-    """A state dict of `fastmri.models.VarNet` at its default size, under our names."""
+def _rename_weights(state):
+    """Return the state dict of a `fastmri.models.VarNet` of the default size, under our names."""
     pairs = {f"down.{level}": f"down_sample_layers.{level}" for level in range(4)}
     pairs |= {f"up.{level}": f"up_conv.{level}" for level in range(3)}
     pairs |= {"down.4": "conv", "up.3": "up_conv.3.0"}
@@ -35,59 +38,58 @@ def _from_fastmri(state):
     }
 
 
-def _problem(folder):
-    """One slice: its Measurement, its reference, and the peer's dense k-space and mask."""
-    scan = scantrial.virtual_cohort(folder / "varnet", patients=4, matrix=MATRIX, slices=3).scan(0)
-    full = Acquisition.full_scan([scan])
-    lines = masks.random(full.available_lines, LINES, 0.5, np.random.default_rng(0))
+def _measure_slice():
+    """Return one slice's measurement, its true image, and the peer's dense k-space and mask."""
+    rng = np.random.default_rng(0)
+    scan, _ = virtual_patient(rng, matrix=MATRIX, slices=3)
+    full = full_protocol([scan])
+    lines = masks.random(full.available_lines, LINES, 0.5, rng)
     coils = CoilArray(kind="simulated", count=COILS)
-    acquisition = full.with_lines(lines).model_copy(update={"coils": coils})
-    measured = acquisition.measure([(scan, 1)], device=best_device())
-    columns = measured.sampling + MATRIX // 2
-    kspace = measured.samples.new_zeros(1, COILS, MATRIX, MATRIX)
-    kspace[..., columns] = measured.samples
+    protocol = full.with_masks([lines]).model_copy(update={"coils": coils})
+    slices = prepare(scan, protocol).slices([1])
+    measurement = measure_slices(slices, protocol)[0].select(0, 0)
+    reference = load_source(slices, protocol.matrix).magnitudes()[:, 0, 0].to(best_device())
+    columns = measurement.lines + MATRIX // 2
+    kspace = measurement.samples.new_zeros(1, COILS, MATRIX, MATRIX)
+    kspace[..., columns] = measurement.samples
     mask = torch.zeros(1, 1, 1, MATRIX, 1, dtype=torch.bool, device=best_device())
     mask[..., columns, :] = True
-    reference = acquisition.reference([(scan, 1)]).to(best_device())
-    return measured, reference, (torch.view_as_real(kspace), mask)
+    return measurement, reference, (torch.view_as_real(kspace), mask)
 
 
 def varnet_step(folder):
+    """Both networks start from the same weights, and train at the same precision."""
     from fastmri import SSIMLoss
     from fastmri.models import VarNet
 
-    measured, reference, dense = _problem(folder)
+    measurement, reference, dense = _measure_slice()
     with seeded(0):
         peer, ours = VarNet().to(best_device()), VarNetSettings(kind="varnet").build()
-    ours.load_state_dict(_from_fastmri(peer.state_dict()))
+    ours.load_state_dict(_rename_weights(peer.state_dict()))
     ours.to(best_device()).to(memory_format=torch.channels_last)  # as the training loop does
     peer_loss = SSIMLoss().to(best_device())
     with torch.no_grad():
-        expected, single = peer(*dense), ours(measured)
-        with mixed_precision():
-            mixed = ours(measured)
-    apart = [float((found - expected).norm() / expected.norm()) for found in (single, mixed)]
-    assert apart[0] < 1e-3, f"with the same weights, the images are {apart[0]:.1e} apart"
+        expected = peer(*dense)
+        difference = float((ours(measurement) - expected).norm() / expected.norm())
+    assert difference < 1e-3, f"With the same weights, the images differ by {difference:.1e}."
     our_adam = torch.optim.AdamW(ours.parameters(), 3e-4, weight_decay=0, fused=True)
     peer_adam = torch.optim.Adam(peer.parameters(), 3e-4)
 
-    def step(optimiser, loss):
-        optimiser.zero_grad()
-        loss.backward()
-        optimiser.step()
-        return loss.item()  # waits for a GPU
-
     def our_step():
         with mixed_precision():
-            loss = ours.loss(ours(measured), reference)
-        step(our_adam, loss)
+            loss = ours.loss(ours(measurement), reference)
+        take_step(our_adam, loss)
 
     def peer_step():
+        with mixed_precision():
+            images = peer(*dense)
         peak = reference.amax(dim=(1, 2))
-        step(peer_adam, peer_loss(peer(*dense)[:, None], reference[:, None], peak))
+        take_step(peer_adam, peer_loss(images[:, None], reference[:, None], peak))
 
     note = (
-        f"the published size, {COILS} coils of {MATRIX} x {MATRIX}; with the same untrained "
-        f"weights, images are {apart[0]:.0e} apart in float32 and {apart[1]:.0e} in mixed precision"
+        f"the published size, {COILS} coils of {MATRIX} x {MATRIX}, both in "
+        f"{training_precision()}; with the same untrained weights, images are "
+        f"{difference:.0e} apart in float32"
     )
-    return Result("VarNet step", "fastmri", *median_seconds(our_step, peer_step), 2, note)
+    seconds = median_seconds(our_step, peer_step)
+    return Result("VarNet step", "fastmri", *seconds, target=2, note=note)

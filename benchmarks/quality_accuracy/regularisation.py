@@ -6,11 +6,11 @@ from scipy.interpolate import CubicSpline
 
 from benchmarks.quality_accuracy import scans
 from scantrial import Scan, reconstruct
-from scantrial.protocol import masks
 from scantrial.physics.coils import simulated_sensitivities
 from scantrial.physics.fourier import fourier_resample, to_kspace
 from scantrial.physics.similarity import similarity
 from scantrial.physics.simulation import smooth_phase
+from scantrial.protocol import masks
 from scantrial.recon.regularised import SOLVERS, SolverSettings
 from scantrial.recon.scans import coil_maps, solved
 

@@ -133,14 +133,17 @@ def _compare_solvers(case, workload, folder, *, is_l1, target):
 
     goal = nrmse_and_cost(torch.as_tensor(peers[peer]()).cfloat().contiguous())
     counts = [*range(6, 16), *range(16, 3 * steps, steps // 10)]
-    fewest = next(n for n in counts if (nrmse_and_cost(ours(n)) <= TIE_FACTOR * goal).all())
+    fewest = next((n for n in counts if (nrmse_and_cost(ours(n)) <= TIE_FACTOR * goal).all()), None)
     equal_steps_s, fewest_s, peer_s = median_seconds(
-        partial(ours, steps), partial(ours, fewest), peers[peer]
+        partial(ours, steps), partial(ours, fewest or steps), peers[peer]
     )
+    at_equal_accuracy = f"at equal accuracy, {fewest} steps and {peer_s / fewest_s:.1f}x"
+    if fewest is None:
+        at_equal_accuracy = f"{counts[-1]} steps do not reach both its error and its cost"
     others = ", ".join(f"{name} {peers_s[name]:.2f} s" for name in peers if name != peer)
     note = (
         f"{steps} steps each, NRMSE {workload.nrmse(ours(steps)):.4f} against {goal[0]:.4f}; "
-        f"at equal accuracy, {fewest} steps and {peer_s / fewest_s:.1f}x; {others}"
+        f"{at_equal_accuracy}; {others}"
     )
     return Result(case, peer, equal_steps_s, peer_s, target, note)
 

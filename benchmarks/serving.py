@@ -98,7 +98,8 @@ def _encode_session(kspace, lines, fov_mm, slice_mm, config, interleaved=False):
     head = np.zeros((), mrd.READOUT_HEAD)
     head["number_of_samples"], head["center_sample"] = 2 * size, size
     head["active_channels"] = coils
-    head["read_dir"], head["phase_dir"], head["slice_dir"] = np.eye(3)
+    # A virtual patient's rows run to the back, and its columns to the left.
+    head["read_dir"], head["phase_dir"], head["slice_dir"] = (0, 1, 0), (1, 0, 0), (0, 0, 1)
     order = [(index, line) for index in range(slices) for line in lines]
     for index, line in sorted(order, key=lambda pair: pair[::-1]) if interleaved else order:
         head["idx"]["slice"], head["idx"][mrd.LINE] = index, line
@@ -131,17 +132,17 @@ def _simulate_patient(size, slices):
     return kspace, scan.voxel_mm[0] * size, scan.voxel_mm[2]
 
 
-def _train_model(folder, size, slices, slice_mm, rate):
+def _train_model(folder, size, slices, rate):
     """Return a model of central lines, and their counters. One epoch is as slow to use as many."""
     import scantrial
 
-    cohort = scantrial.virtual_cohort(folder / f"cohort-{size}", patients=20, matrix=size, slices=6)
+    shape = {"patients": 20, "matrix": size, "slices": slices}
+    cohort = scantrial.virtual_cohort(folder / f"cohort-{size}", **shape)
     study = scantrial.Study(
         targets=["lesion"],
         reference="short",
         test_share=0.2,
         coils={"kind": "simulated", "count": COILS},
-        sequence={"slices": slices, "slice_mm": slice_mm},
         training={"epochs": 1},
         arms={"short": {"sampling": {"kind": "centre", "rate": rate}}},
     )
@@ -150,8 +151,9 @@ def _train_model(folder, size, slices, slice_mm, rate):
 
 
 def _read_headline(images):
-    headline = images[-1].attributes["ImageComments"][0]
-    assert "cannot assess" not in headline, f"A refusal would flatter the time: {headline}"
+    comments = images[-1].attributes["ImageComments"]
+    headline = comments[0]
+    assert "cannot assess" not in headline, f"A refusal would flatter the time: {comments}"
     return headline
 
 
@@ -196,22 +198,23 @@ def server_answer(folder):
             time_answer("quality gate", server, range(SIZE), interleaved)
             for interleaved in (True, False)
         ]
-    model, lines = _train_model(folder, SIZE, SLICES, geometry[1], 0.08)
+    model, lines = _train_model(folder, SIZE, SLICES, rate=0.08)
     with _start_scantrial(folder, model) as server:
         return [*results, time_answer("model", server, lines, interleaved=True)]
 
 
-def server_memory(folder, size=64, slices=6):
+def server_memory(folder, size=64, slices=6, scans_per_round=100):
     """Four clients at once send 500 scans to a model."""
     kspace, *geometry = _simulate_patient(size, slices)
-    model, lines = _train_model(folder, size, slices, geometry[1], 0.5)
+    model, lines = _train_model(folder, size, slices, rate=0.5)
     content, cpu_s, resident_mb = _encode_session(kspace, lines, *geometry, b"scantrial"), [], []
     with _start_scantrial(folder, model) as server, ThreadPoolExecutor(4) as pool:
         for _ in range(5):
             cpu_before_s = server.cpu_s()
             list(
                 pool.map(
-                    lambda _: _read_headline(_send_session(server.port, content)[0]), range(100)
+                    lambda _: _read_headline(_send_session(server.port, content)[0]),
+                    range(scans_per_round),
                 )
             )
             cpu_s.append(server.cpu_s() - cpu_before_s)

@@ -1,10 +1,10 @@
-"""`python -m benchmarks.quality_accuracy CHECK DATA [--tuning]`"""
+"""`python -m benchmarks.quality_accuracy CHECK DATA [--tuning]` prints one check's figures."""
 
 import argparse
 from pathlib import Path
 
 from benchmarks.quality_accuracy import artefacts, calibration, motion, noise, regularisation
-from benchmarks.quality_accuracy.scans import Data
+from benchmarks.quality_accuracy.scans import PublicScans
 
 CHECKS = {
     "noise": noise.against_true_snr,
@@ -19,6 +19,6 @@ CHECKS = {
 parser = argparse.ArgumentParser(description="Measure the quality gate on public scans.")
 parser.add_argument("check", choices=CHECKS)
 parser.add_argument("data", type=Path, help="the folder of the public data sets")
-parser.add_argument("--tuning", action="store_true", help="use the patients kept for design")
+parser.add_argument("--tuning", action="store_true", help="use the patients set aside for design")
 arguments = parser.parse_args()
-CHECKS[arguments.check](Data(arguments.data, arguments.tuning))
+CHECKS[arguments.check](PublicScans(arguments.data, arguments.tuning))

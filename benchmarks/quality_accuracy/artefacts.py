@@ -47,14 +47,14 @@ SAMPLINGS = {
         (np.hypot(down, across) - 3 * np.arctan2(down, across) / np.pi) % 6 < 1.2
     ),
 }
-_MAX_SLICES, _RECORDED_SCANS = 6, 12
+_MAX_SLICES, _BASELINE_SCANS = 6, 12
 
 
 def against_simulated(data):
     """Judge each whole scan as it is, and then up to six of its slices with each artefact."""
     model, rng = QualityModel.load(), np.random.default_rng(0)
     counts = defaultdict(Counter)
-    for kind, file, volume in _volumes(data):
+    for kind, file, volume in _load_volumes(data):
         clean = model.assess(volume)
         counts["clean"].update(scans=1, flagged=bool(clean.artefacts))
         if clean.artefacts:
@@ -64,10 +64,10 @@ def against_simulated(data):
             if reasons == {"blank slices"} and len(volume) < 3:
                 continue
             axes = (0, 1, 2) if rng.random() < 0.5 else (0, 2, 1)
-            spoilt = model.assess(simulate(volume.transpose(axes), rng).transpose(axes))
+            corrupted = model.assess(simulate(volume.transpose(axes), rng).transpose(axes))
             for group in ("all", kind, "across" if axes[1] == 1 else "down"):
                 counts[f"{simulate.__name__}, {group}"].update(
-                    scans=1, failed=spoilt.verdict == "fail", named=spoilt.reason in reasons
+                    scans=1, failed=corrupted.verdict == "fail", named=corrupted.reason in reasons
                 )
     for name, count in sorted(counts.items()):
         print(f"{name:32}", ", ".join(f"{int(number)} {key}" for key, number in count.items()))
@@ -77,26 +77,26 @@ def on_short_scans(data):
     """Count sound short scans that are flagged, against a record from 12 tuning patients."""
     model = QualityModel.load()
     for kind, pattern in COHORTS.items():
-        recorded, judged = (
-            [_some_slices(scans.volume_of(file)[0]) for file in files]
+        tuning_volumes, test_volumes = (
+            [_some_slices(scans.load_volume(file)[0]) for file in files]
             for files in (
-                scans.Data(data.folder, True).matching(pattern)[:_RECORDED_SCANS],
+                scans.PublicScans(data.folder, True).matching(pattern)[:_BASELINE_SCANS],
                 data.matching(pattern),
             )
         )
         for name, sampling in SAMPLINGS.items():
-            expected = model.expect(_undersample(volume, sampling) for volume in recorded)
+            expected = model.expect(_undersample(volume, sampling) for volume in tuning_volumes)
             flagged = sum(
                 bool(model.assess(_undersample(volume, sampling), expected).artefacts)
-                for volume in judged
+                for volume in test_volumes
             )
-            print(f"{kind}, {name}: {flagged} of {len(judged)} are flagged")
+            print(f"{kind}, {name}: {flagged} of {len(test_volumes)} are flagged")
 
 
-def _volumes(data):
+def _load_volumes(data):
     for kind, pattern in COHORTS.items():
         for file in data.matching(pattern):
-            yield kind, file, scans.volume_of(file)[0]
+            yield kind, file, scans.load_volume(file)[0]
     for pattern in OTHER_TUNING if data.tuning else OTHER_TEST:
         for file in sorted(data.folder.glob(pattern)):
             yield "other", file, read_scan(file).image()[:, 0, 0]

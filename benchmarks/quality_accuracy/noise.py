@@ -12,7 +12,7 @@ from scantrial.quality.model import RULER, SHIPPED, QualityModel
 
 
 def against_true_snr(data):
-    """Eight levels of added noise 3 dB apart, offset at random from those of the shipped ruler."""
+    """Add eight levels of noise 3 dB apart, each offset at random from the shipped ruler's."""
     model = QualityModel.load()
     scorers, levels = {"network": model.score} | HEURISTICS, np.array(model.ruler.snr_db)
     rulers = {
@@ -20,33 +20,36 @@ def against_true_snr(data):
         for name, score in scorers.items()
     }
     for kind in scans.PATTERNS:
-        rng, truth, verdicts = np.random.default_rng(0), [], []
-        found = {name: [] for name in scorers}
+        rng, true_snr_db, verdicts = np.random.default_rng(0), [], []
+        scores_by_name = {name: [] for name in scorers}
         for file in data.files(kind):
-            for image in scans.two_slices(scans.volume_of(file)[0]):
+            for image in scans.two_slices(scans.load_volume(file)[0]):
                 signal = scans.signal_of(image)
                 added = signal * 10 ** (-(levels + rng.uniform(-1.5, 1.5)) / 20)
                 versions = scans.with_noise(image, added[:, None, None], rng)
-                truth.append(20 * np.log10(signal / np.hypot(added, scans.own_noise(image, kind))))
+                true_snr_db.append(
+                    20 * np.log10(signal / np.hypot(added, scans.source_noise_sd(image, kind)))
+                )
                 for name, score in scorers.items():
-                    found[name].append(score(torch.from_numpy(versions)).numpy())
+                    scores_by_name[name].append(score(torch.from_numpy(versions)).numpy())
                 verdicts.append(_verdicts(model, image, versions))
-        print(f"\n{kind}: {len(data.files(kind))} patients, {np.size(truth)} images")
-        true_levels = _nearest(levels, np.array(truth))
-        for name, scores in found.items():
-            given, errors = _nearest(rulers[name], np.array(scores)), np.subtract(scores, truth)
+        print(f"\n{kind}: {len(data.files(kind))} patients, {np.size(true_snr_db)} images")
+        true_levels = _nearest(levels, np.array(true_snr_db))
+        for name, scores in scores_by_name.items():
+            rated_levels = _nearest(rulers[name], np.array(scores))
+            errors = np.subtract(scores, true_snr_db)
             print(
                 f"{name:13} falls {np.mean(np.diff(scores) > 0):.1%}, "
-                f"pass or fail {np.mean((given >= 4) == (true_levels >= 4)):.1%}, "
-                f"class error {np.abs(given - true_levels).mean():.2f}, "
+                f"pass or fail {np.mean((rated_levels >= 4) == (true_levels >= 4)):.1%}, "
+                f"class error {np.abs(rated_levels - true_levels).mean():.2f}, "
                 f"off by {errors.mean():+.2f} dB (SD {errors.std():.2f})"
             )
         plain, *altered = np.concatenate(verdicts, axis=1)
-        for name, own in zip(("x 1e-6", "x 1e6", "zeroed"), altered, strict=True):
-            changed, moved = (np.abs(own - plain).T[part] for part in (0, 1))
+        for name, outcomes in zip(("x 1e-6", "x 1e6", "zeroed"), altered, strict=True):
+            rank_changes, shifts_db = np.abs(outcomes - plain).T
             print(
-                f"{name}: {np.count_nonzero(changed)} verdicts change; "
-                f"scores move {np.median(moved):.3f} dB, at most {moved.max():.3f}"
+                f"{name}: {np.count_nonzero(rank_changes)} verdicts change; "
+                f"scores move {np.median(shifts_db):.3f} dB, at most {shifts_db.max():.3f}"
             )
 
 
@@ -55,13 +58,14 @@ def _nearest(levels, values):
 
 
 def _verdicts(model, image, versions):
-    """(4, versions, 2) ranks and scores: as they are, scaled both ways, and with the air zeroed."""
+    """Return (4, versions, 2) ranks and scores: unchanged, scaled both ways, and with no air."""
     body = ndimage.binary_fill_holes(
         ndimage.uniform_filter(image, 3) > 0.2 * scans.signal_of(image)
     )
     limits = [model.ruler.min_score(model.ruler.pass_level + step) for step in (-1, 1)]
     scores = [
-        model.score(torch.from_numpy(versions * factor)).numpy() for factor in (1, 1e-6, 1e6, body)
+        model.score(torch.from_numpy(images)).numpy()
+        for images in (versions, 1e-6 * versions, 1e6 * versions, np.where(body, versions, 0))
     ]
     return np.stack([np.digitize(scores, limits), scores], axis=-1)
 
@@ -75,8 +79,8 @@ def low_field(data):
             print(
                 f"{patient} {table.stem[6:]:5}",
                 *(
-                    f"{name} {own.score:.1f} (motion {own.motion:.2f}, {own.verdict});"
-                    for name, own in {"3 T": high, "55 mT": low, "its k-space": raw}.items()
+                    f"{name} {scan.score:.1f} (motion {scan.motion:.2f}, {scan.verdict});"
+                    for name, scan in {"3 T": high, "55 mT": low, "its k-space": raw}.items()
                 ),
                 f"least gap of a slice {min(gaps):.1f}",
             )

@@ -9,11 +9,12 @@ import numpy as np
 from scantrial.physics.noise import noise_sd
 
 PATTERNS = {"glioma": "lgg_flair/*_flair.nii.gz", "ACDC": "acdc_ed_es/*_edes.nii.gz"}
+_RAYLEIGH_SD = 0.655  # of the magnitude of complex noise whose parts have an SD of 1
 
 
 @dataclass
-class Data:
-    """Every fourth patient is for `tuning` a design. The rest are for its figures."""
+class PublicScans:
+    """Every fourth patient is for `tuning` a design. The rest give the reported figures."""
 
     folder: Path
     tuning: bool
@@ -22,12 +23,12 @@ class Data:
         return self.matching(PATTERNS[kind])
 
     def matching(self, pattern):
-        every = sorted(self.folder.glob(pattern))
-        return [file for place, file in enumerate(every) if (place % 4 == 0) == self.tuning]
+        files = sorted(self.folder.glob(pattern))
+        return [file for place, file in enumerate(files) if (place % 4 == 0) == self.tuning]
 
 
-def volume_of(file):
-    """The first frame (slices, rows, columns), and its spacing in mm."""
+def load_volume(file):
+    """Return the first frame (slices, rows, columns), and its spacing in mm."""
     image = nibabel.load(file)
     values = np.asarray(image.dataobj, np.float32).reshape(*image.shape[:3], -1)[..., 0]
     return np.ascontiguousarray(values.T), image.header.get_zooms()[2::-1]
@@ -38,18 +39,18 @@ def two_slices(volume):
 
 
 def signal_of(image):
-    """The mean of the pixels over a fifth of the 99th percentile."""
+    """Return the mean of the pixels that are above a fifth of the 99th percentile."""
     return float(image[image > 0.2 * np.percentile(image, 99)].mean())
 
 
-def own_noise(image, kind):
-    """The SD in tissue's finest detail, or if more, by Rayleigh's law in a head's corners."""
+def source_noise_sd(image, kind):
+    """Return the SD of tissue's finest detail, or if larger, the SD that a head's air implies."""
     corners = [image[::down, ::across][4:24, 4:24] for down in (1, -1) for across in (1, -1)]
-    in_air = np.median([corner.std() for corner in corners]) / 0.655 if kind == "glioma" else 0
-    return max(noise_sd(image[None]), in_air)
+    air_sd = np.median([corner.std() for corner in corners]) / _RAYLEIGH_SD
+    return max(noise_sd(image[None]), air_sd if kind == "glioma" else 0)
 
 
 def with_noise(images, sd, rng):
-    """Magnitudes after white noise in k-space, whose image is as white."""
+    """Return the magnitudes after adding complex white noise, whose parts have this SD."""
     real, imaginary = rng.standard_normal((2, *np.broadcast(images, sd).shape), np.float32) * sd
     return np.hypot(images + real, imaginary).astype(np.float32)

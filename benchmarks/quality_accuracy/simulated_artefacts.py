@@ -1,6 +1,6 @@
 """Gross artefacts, simulated with no help from the quality gate.
 
-Each function takes magnitudes (slices, rows, columns) and a generator, and spoils them along the
+Each function takes magnitudes (slices, rows, columns) and a generator, and corrupts them along the
 last axis. Half of the time the object is first given a smooth phase, as a real one has.
 """
 
@@ -21,9 +21,9 @@ def spike(volume, rng):
 
 
 def spike_in_one_slice(volume, rng):
-    spoilt, middle = volume.copy(), len(volume) // 2
-    spoilt[middle] = spike(volume[middle][None], rng)[0]
-    return spoilt
+    corrupted, middle = volume.copy(), len(volume) // 2
+    corrupted[middle] = spike(volume[middle][None], rng)[0]
+    return corrupted
 
 
 def zipper(volume, rng):
@@ -53,7 +53,7 @@ def periodic_ghost(volume, rng):
 
 
 def skipped_lines(volume, rng):
-    """Every second, third or fourth line is kept, and half of the time the central 8% too."""
+    """Every second, third or fourth line is measured, and half of the time the central 8% too."""
     lines = np.fft.fftfreq(volume.shape[2], 1 / volume.shape[2]).round()
     centre = np.abs(lines) < rng.choice([0, 0.04]) * len(lines)
     return _weight_lines(_with_phase(volume, rng), (lines % rng.integers(2, 5) == 0) | centre)
@@ -83,10 +83,10 @@ def one_blank_slice(volume, rng):
 
 def _blank(volume, slices, rng):
     """Blank slices are zero, or hold noise alone."""
-    spoilt = volume.copy()
-    noise = rng.rayleigh(0.04 * signal_of(volume), spoilt[slices].shape)
-    spoilt[slices] = noise if rng.random() < 0.5 else 0
-    return spoilt
+    corrupted = volume.copy()
+    noise = rng.rayleigh(0.04 * signal_of(volume), corrupted[slices].shape)
+    corrupted[slices] = noise if rng.random() < 0.5 else 0
+    return corrupted
 
 
 def _with_phase(volume, rng):

@@ -105,7 +105,7 @@ def _encode_session(kspace, lines, fov_mm, slice_mm, config, interleaved=False):
         head["idx"]["slice"], head["idx"][mrd.LINE] = index, line
         head["flags"] = _LAST_IN_SLICE_FLAG if line == lines[-1] else 0
         head["position"] = 0, 0, index * slice_mm
-        parts.append(mrd.Readout(head.tobytes(), b"", kspace[index, :, :, line].tobytes()))
+        parts.append(mrd.ReadoutMessage(head.tobytes(), b"", kspace[index, :, :, line].tobytes()))
     return b"".join([*map(bytes, parts), mrd.CLOSING])
 
 
@@ -116,7 +116,9 @@ def _send_session(port, content):
     with socket.create_connection(("127.0.0.1", port)) as link, ThreadPoolExecutor(1) as pool:
         sent_at = pool.submit(lambda: link.sendall(content) or time.perf_counter())
         with link.makefile("rb", 0) as stream:
-            images = [message for message in mrd.messages(stream) if isinstance(message, mrd.Image)]
+            images = [
+                message for message in mrd.read_messages(stream) if isinstance(message, mrd.Image)
+            ]
         return images, time.perf_counter() - sent_at.result()
 
 

@@ -9,7 +9,7 @@ import torch
 from benchmarks.quality_accuracy import scans
 from scantrial import import_cohort
 from scantrial.quality.agreement import quality_agreement
-from scantrial.quality.sets import Labels, draw_sets
+from scantrial.quality.sets import QualityLabels, draw_sets
 from scantrial.quality.tissue import normalise
 from scantrial.quality.training import train_quality
 
@@ -53,5 +53,5 @@ def _simulate_labels(data, folder):
             scans.signal_of(image) / np.hypot(added, scans.source_noise_sd(image, kind))
         )
         case.labels = {"rater": 1 + int(sum(snr_db < rng.normal(MIN_SNR_DB[kind], RATER_SD_DB)))}
-    Labels(of="sets", cases=cases).write(folder / "labels")
+    QualityLabels(of="sets", cases=cases).write(folder / "labels")
     return cohort, folder / "labels"

@@ -12,7 +12,7 @@ from scantrial.physics.similarity import similarity
 from scantrial.physics.simulation import smooth_phase
 from scantrial.protocol import masks
 from scantrial.recon.regularised import SOLVERS, SolverSettings
-from scantrial.recon.scans import coil_maps, solved
+from scantrial.recon.scans import coil_maps, reconstruct_with_solver
 
 SIDE, SNRS_DB, PATIENTS = 128, (12, 21, 30), 2
 SCANS = {"1 coil, all lines": (1, 128), "1 coil, 40%": (1, 52), "4 coils, 40%": (4, 52)}
@@ -63,5 +63,5 @@ def _psnrs(reference, scan, method):
     images, maps = [reconstruct(scan, method=method, regularisation="auto")], coil_maps(scan)
     for weight in 2.0**OCTAVES:
         solver = SolverSettings(kind=method, regularisation=weight).build()
-        images.append(solved(scan, maps, solver, torch.device("cpu")))
+        images.append(reconstruct_with_solver(scan, maps, solver, torch.device("cpu")))
     return [similarity(torch.from_numpy(image[:, 0, 0]), reference).psnr for image in images]

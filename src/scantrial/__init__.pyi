@@ -1,8 +1,8 @@
 # The public names. Each is imported on first use, so that --help does not wait for torch.
 from .base.errors import InputError as InputError
 from .data.cohort import Cohort as Cohort
+from .data.cohort_import import import_cohort as import_cohort
 from .data.formats import read_scan as read_scan
-from .data.importing import import_cohort as import_cohort
 from .data.measurement import Measurement as Measurement
 from .data.scan import Scan as Scan
 from .data.virtual import virtual_cohort as virtual_cohort

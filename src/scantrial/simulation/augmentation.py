@@ -38,6 +38,8 @@ class Augmentation:
     zoom: bool = True
 
     def __call__(self, source: Source, rng: np.random.Generator) -> Source:
+        if not self.warp and source.labels and source.labels.label_maps is not None:
+            raise ValueError("Only a warp moves label maps with their images.")
         with full_precision(source.kspace.device):
             return self._warp(source, rng) if self.warp else self._shift_in_kspace(source, rng)
 

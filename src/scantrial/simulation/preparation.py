@@ -1,6 +1,8 @@
 """The part of a simulation that works on whole volumes, before any slice is sampled."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -58,21 +60,27 @@ class PreparedCohort:
         protocol_json = self.protocol.model_dump_json(exclude={"lines", "imperfections"})
         self._key = digest(code_fingerprint(), protocol_json, protocol.frames, fading)
         self._members: dict[int, tuple[Path, StoredScan] | None] = {}
-        self._noise: dict[int, ScannerNoise | None] = {}
+        # Only the scans are opened anew each time, as an open scan holds a file.
+        self._with_scan: dict[int, Callable[[Scan], PreparedScan]] = {}
 
     def __getitem__(self, member: int) -> PreparedScan:
         if member not in self._members:
             self._members[member] = self._store(member)
         stored = self._members[member]
         scan = open_scan(*stored) if stored else self.cohort.scan(member)
+        if member not in self._with_scan:
+            fields = vars(self._prepare(member, scan))
+            others = {name: value for name, value in fields.items() if name != "scan"}
+            self._with_scan[member] = partial(PreparedScan, **others)
+        return self._with_scan[member](scan)
+
+    def _prepare(self, member: int, scan: Scan) -> PreparedScan:
         prepared = _locate(scan, self.protocol, is_converted=True)
-        if member not in self._noise:
-            key = digest(self._member_key(member), bool(self.protocol.imperfections))
-            if key not in _NOISE_BY_KEY:
-                original = _locate(self.cohort.scan(member), self.protocol)
-                _NOISE_BY_KEY[key] = scanner_noise(prepared, original, self.protocol)
-            self._noise[member] = _NOISE_BY_KEY[key]
-        return replace(prepared, noise=self._noise[member])
+        key = digest(self._member_key(member), bool(self.protocol.imperfections))
+        if key not in _NOISE_BY_KEY:
+            original = _locate(self.cohort.scan(member), self.protocol)
+            _NOISE_BY_KEY[key] = scanner_noise(prepared, original, self.protocol)
+        return replace(prepared, noise=_NOISE_BY_KEY[key])
 
     def folder_of(self, member: int) -> Path | None:
         """Return where a member's changed scan is or will be stored, or None if it is unchanged."""

@@ -84,9 +84,8 @@ class Step:
             sizes = {file.name: file.stat().st_size for file in scratch.iterdir()}
             hardware = {"device": best_device().type, "precision": training_precision()}
             write_text(scratch / _RECORD, json.dumps(hardware | {"sizes": sizes}))
-            if not self.is_stored(
-                cache
-            ):  # A job that was thought lost may have finished after all.
+            # A job that was thought lost may have finished after all.
+            if not self.is_stored(cache):
                 shutil.rmtree(folder, ignore_errors=True)
                 scratch.rename(folder)
         finally:

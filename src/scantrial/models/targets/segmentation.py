@@ -63,9 +63,8 @@ class SegmentationTarget(Target):
     def example_losses(self, output: ReaderOutput, labels: Labels) -> Tensor:
         """Return the mean cross-entropy of each example's known pixels."""
         pixels = _PixelPredictions(output, labels)
-        return pixels.cross_entropy.sum((1, 2, 3, 4)) / pixels.is_known.sum((1, 2, 3, 4)).clamp_min(
-            1
-        )
+        known_pixels = pixels.is_known.flatten(1).sum(dim=1).clamp_min(1)
+        return pixels.cross_entropy.flatten(1).sum(dim=1) / known_pixels
 
     def loss(self, output: ReaderOutput, labels: Labels) -> Tensor:
         """Return cross-entropy plus one minus soft Dice, both over the whole batch."""

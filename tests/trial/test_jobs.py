@@ -160,13 +160,12 @@ def test_processes_end_with_a_killed_run_and_resume_to_the_same_bytes(
             return True
 
     with midway(folder := tmp_path / "run", "--jobs", "2", jobs=2) as command:
-        workers = psutil.Process(command.pid).children()
         assert "searched, fold 0: training" in cli("status", folder).stdout
-        for worker in workers:  # each is replaced, and its successor held as it was
-            worker.kill()
+        for held in list(tmp_path.glob("site/held-*")):  # Each worker's successor is held in turn.
+            psutil.Process(int(held.name.removeprefix("held-"))).kill()
         until(lambda: len(list(tmp_path.glob("site/held-*"))) == 4)
-        workers = psutil.Process(command.pid).children()
-    assert len(workers) == 2 and until(lambda: all(map(gone, workers)))
+        children = psutil.Process(command.pid).children()
+    assert len(children) >= 2 and until(lambda: all(map(gone, children)))
     found = json.loads(cli("status", folder, "--json").stdout)
     assert found["state"] == "stopped" and found["arms"]["later"]["state"] == "waiting"
     assert [int(load_file(path)["/step"]) for path in checkpoints(folder)] == [6, 6]

@@ -156,9 +156,8 @@ class VarNet(Reconstruction):
         maps = maps * (_power(maps) + _EPSILON).rsqrt()[:, None]
         if self.is_published:
             return maps
-        has_one_coil = (is_real_coil.sum(dim=1) == 1).view(
-            -1, 1, 1, 1
-        )  # as if it had not been padded
+        # A slice of one coil gets the maps that it would have had without padding.
+        has_one_coil = (is_real_coil.sum(dim=1) == 1).view(-1, 1, 1, 1)
         return torch.where(has_one_coil, is_real_coil[..., None, None].to(maps.dtype), maps)
 
     def _map_correction(self, images: Tensor) -> Tensor:

@@ -114,9 +114,8 @@ def _convert(scan: Scan, protocol: Protocol, seed: int | None) -> Scan:
 
 
 def _locate(scan: Scan, protocol: Protocol, is_converted: bool = False) -> PreparedScan:
-    if (
-        is_converted and protocol.scanner.simulates_low_field
-    ):  # It holds just the protocol's images.
+    if is_converted and protocol.scanner.simulates_low_field:
+        # Such a scan holds just the protocol's images.
         contrasts, frames = list(range(len(protocol.contrasts))), list(range(protocol.frames))
     else:
         contrasts, frames = locate_images(protocol, scan)

@@ -161,9 +161,8 @@ def _list_series(files: list[Path], root: Path, listing: Listing) -> list[Unassi
         folder = series.files[0].parent
         name = folder.resolve().name if series_counts[folder] == 1 else stem_of(series.files[0])
         source = f"{folder.relative_to(root).as_posix()}, series {series.number}"
-        if (
-            folder in damaged_folders
-        ):  # without its first file, every slice would be numbered wrongly
+        # Without its first file, every slice would be numbered wrongly.
+        if folder in damaged_folders:
             listing.skip(source, "a file in its folder is damaged. Copy or remove that file.")
             continue
         entry = Entry(

@@ -29,14 +29,20 @@ def test_a_version_1_model_gives_its_lines_and_says_how_to_get_its_sequence(tmp_
 
 
 @pytest.mark.parametrize(
-    ("name", "arm"), [("run", "full"), ("run", "short"), ("run-2", "learned-1")]
+    ("name", "arm", "model"),
+    [
+        ("run", "full", "folds/0"),
+        ("run", "short", "folds/0"),
+        ("run-2", "learned-1", "folds/0"),
+        ("run-4", "short", "."),
+    ],
 )
-def test_a_run_of_each_version_opens_and_its_models_give_their_predictions(name, arm):
+def test_a_run_of_each_version_opens_and_its_models_give_their_predictions(name, arm, model):
     run = scantrial.Run(STORED / name)
-    again = scantrial.compare(run.predictions, reference="full").arms[arm]["lesion"]
+    again = scantrial.compare(run.predictions, reference=run.results.reference).arms[arm]["lesion"]
     assert again.auc == pytest.approx(run.results.arms[arm]["lesion"].auc)
-    stored = pd.read_csv(run.predictions).query("arm == @arm and fold == 0")
-    rows = scantrial.predict(run.folder / "models" / arm / "folds" / "0", STORED / "cohort")
+    stored = pd.read_csv(run.predictions).query("arm == @arm and fold == 0 and slice >= 0")
+    rows = scantrial.predict(run.folder / "models" / arm / model, STORED / "cohort")
     both = stored.merge(rows, on=["patient", "slice"])
     assert len(both) == 12
     np.testing.assert_allclose(both["score_x"], both["score_y"], atol=1e-4)

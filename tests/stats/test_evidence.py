@@ -170,3 +170,8 @@ def test_a_reference_must_beat_the_position_of_the_slice(kind, rng):
     rows = pd.concat([rows.assign(arm="full"), rows.assign(arm="short", score=similar)])
     assert judge(rows.drop(columns="slice")).non_inferior
     assert "not shown to beat" in judge(rows).reason
+
+
+def test_slice_numbers_that_only_count_rows_sorted_by_label_are_no_floor(rng):
+    rows = equal_arms("binary", 150, rng)
+    assert judge(rows.assign(slice=rows["truth"])) == judge(rows)

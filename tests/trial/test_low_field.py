@@ -83,8 +83,8 @@ def test_a_preset_combines_with_any_sampling_and_the_densenet(sampling, cohort, 
     arms = {"full": {"sampling": sampling, "scanner": "64mT", "reader": reader}}
     study = Study(**TABLES | {"arms": arms, "training": {"batch_size": 2}})
     assert scantrial.dry_run(study, cohort, tmp_path).seconds > 0
-    start = make_plan(study, cohort).starts["full"][0]
-    assert start.sequence.slab and start.cost().scan_time_s % 4 == 0
+    start = make_plan(study, cohort).arms["full"].cards[0].protocol
+    assert start.sequence.slab and start.timing().scan_time_s % 4 == 0
 
 
 def test_a_scanner_fitted_to_a_test_patient_is_refused(cohort, tmp_path):

@@ -147,6 +147,18 @@ def test_a_copied_mask_is_a_conflict_but_a_blank_or_a_box_is_not(original, save,
     ]
 
 
+def test_small_masks_that_mirror_each_other_are_no_conflict(save, tmp_path, rng):
+    mask = np.zeros((4, 32, 32))
+    mask[:3, 15:17, 15:17] = mask[0, 3, 5] = 1
+    for index, patient_mask in enumerate([mask, mask[:, ::-1], mask]):
+        save(f"{index}.nii", rng.random(mask.shape))
+        save(f"m{index}.nii", patient_mask)
+    rows = "".join(f"p{index},{index}.nii,m{index}.nii\n" for index in range(3))
+    assert conflicts(tmp_path, f"patient,image,mask\n{rows}") == [
+        "row 4 has the same mask as row 2."
+    ]
+
+
 def test_a_real_scan_is_recognised_on_a_noisy_coarse_scanner_by_its_content(shared):
     first, second = (
         read_scan(shared / "lgg_flair" / f"TCGA_CS_{number}_flair.nii.gz")

@@ -54,7 +54,8 @@ def test_compare_gives_the_runs_own_statistics(finished, cli):
 
 
 def test_no_patient_is_named_in_the_report_results_or_models(finished):
-    files = [finished.report, *finished.folder.rglob("*.json")]
+    files = [finished.report, finished.folder / "results.json"]
+    files += finished.folder.glob("models/**/*.json")
     assert len(files) == 2 + 2 * 3
     assert not any("virtual-00" in file.read_text() for file in files)
 

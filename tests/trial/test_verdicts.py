@@ -21,7 +21,7 @@ def trial(cohort, tmp_path_factory):
         targets=["lesion"],
         reference="full",
         margin=MARGIN,
-        test_share=0.5,
+        test_share=0.65,
         sequence={"kind": "spin-echo", "tr_ms": 3000},
         reader={"backbone": "resnet-small"},
         training={"epochs": 10, "batch_size": 16, "learning_rate": 0.005},

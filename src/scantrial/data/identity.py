@@ -16,6 +16,7 @@ from scantrial.data.targets import Segmentation
 
 MAX_SHARED_SLICES = 48  # keeps a scan's entry in a model or scanner file to 2 kB
 MIN_MASK_VOXELS = 12  # two patients' lesions that are smaller can coincide by chance
+MIN_TURNED_MASK_VOXELS = 32  # a smaller one can be another's mirror image by chance
 _MAX_CANDIDATE_DISTANCE = 0.15
 
 
@@ -118,7 +119,7 @@ def _is_signature(identity: str) -> bool:
 
 
 def mask_fingerprint(segmentation: Segmentation) -> str | None:
-    """Return a hash of the foreground, the same if it is flipped, transposed or relabelled.
+    """Return a hash of the foreground, the same if it is relabelled or, unless small, turned.
 
     Returns:
         None if different patients may rightly have this mask: it is empty, tiny or a plain box.
@@ -129,10 +130,8 @@ def mask_fingerprint(segmentation: Segmentation) -> str | None:
     box_voxels = len(mask) * mask.any(axis=(0, 1)).sum() * mask.any(axis=(0, 2)).sum()
     if voxels < MIN_MASK_VOXELS or voxels == box_voxels:
         return None
-    return min(
-        hashlib.sha256(f"{oriented.shape}".encode() + np.packbits(oriented).tobytes()).hexdigest()[
-            :24
-        ]
-        for stack in (mask, mask[::-1])
-        for oriented in signature.orientations(stack)
-    )
+    forms = [mask]
+    if voxels >= MIN_TURNED_MASK_VOXELS:
+        forms = [form for stack in (mask, mask[::-1]) for form in signature.orientations(stack)]
+    contents = (f"{form.shape}".encode() + np.packbits(form).tobytes() for form in forms)
+    return min(hashlib.sha256(content).hexdigest()[:24] for content in contents)

@@ -95,13 +95,13 @@ class Arm(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _misplaced(cls, given: Any) -> Any:
-        keys = [str(key).lower() for key in given] if isinstance(given, dict) else []
+    def _misplaced(cls, table: Any) -> Any:
+        keys = [str(key).lower() for key in table] if isinstance(table, dict) else []
         if "rate" in keys:
             raise ValueError('put the rate inside: sampling = { kind = "centre", rate = 0.08 }')
         if any(key[:1].isdigit() for key in keys):
             raise ValueError('a name with a point in it needs quotes, as in [arms."centre-2.5"].')
-        return given
+        return table
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

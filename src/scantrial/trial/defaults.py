@@ -164,9 +164,9 @@ def _spell_out_reader(
     arm: Arm, study: Study, protocols: list[Protocol], reconstructs: bool, segments: bool
 ) -> ReaderSettings:
     protocol = protocols[0]
-    reads_given_lines = not (protocol.trajectory or reconstructs or arm.learns_with_reader)
+    reads_fixed_lines = not (protocol.trajectory or reconstructs or arm.learns_with_reader)
     default = "unet" if segments else "image"
-    default = "kspace-transformer" if protocol.is_cine and reads_given_lines else default
+    default = "kspace-transformer" if protocol.is_cine and reads_fixed_lines else default
     reader = arm.reader or _READER.validate_python(default)
     if not isinstance(reader, ClassifierSettings):
         keys: dict[str, object] = {"weights": reader.weights or "none"}

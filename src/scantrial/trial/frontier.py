@@ -28,13 +28,13 @@ _OF_LINES: tuple[str, ...] = (
     "loupe",
 )
 _OF_LINES += ("gaussian", "vista")
-_LISTED = BeforeValidator(lambda given: given if isinstance(given, list | tuple) else [given])
+_LISTED = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 Counts = Annotated[tuple[Annotated[int, Field(ge=1, le=2048)], ...], _LISTED]
 
 
-def _unbudgeted(given: Any) -> Any:
+def _unbudgeted(value: Any) -> Any:
     """A sampling's table, with one readout standing in for the budgets."""
-    table = expand_kind(given)
+    table = expand_kind(value)
     if not isinstance(table, dict):
         return table
     if table.keys() & {"rate", "acceleration", "readouts", "shots"}:
@@ -44,8 +44,8 @@ def _unbudgeted(given: Any) -> Any:
     return table if table["kind"] in _OF_SHOTS else table | {"readouts": 1}
 
 
-def _for_diagnosis(given: Any) -> Any:
-    table = expand_kind(given)
+def _for_diagnosis(value: Any) -> Any:
+    table = expand_kind(value)
     return {"kind": "shape", "goal": "diagnosis"} | table if isinstance(table, dict) else table
 
 

@@ -95,8 +95,8 @@ class Study(Settings):
 
     @field_validator("targets", mode="before")
     @classmethod
-    def _one_or_many(cls, given: Any) -> Any:
-        return [given] if isinstance(given, str | dict) else given
+    def _one_or_many(cls, targets: Any) -> Any:
+        return [targets] if isinstance(targets, str | dict) else targets
 
     @field_validator("margin")
     @classmethod

@@ -25,13 +25,13 @@ PRESETS: dict[str, Any] = {
 }
 
 
-def _with_preset(given: Any) -> Any:
-    table = expand_kind(given)
+def _with_preset(value: Any) -> Any:
+    table = expand_kind(value)
     if not isinstance(table, dict):
         return table
     preset = PRESETS.get(str(table.get("kind")), {})
-    if isinstance(own := table.get("pretraining"), dict):
-        table["pretraining"] = preset.get("pretraining", {}) | normalise_keys(own)
+    if isinstance(pretraining := table.get("pretraining"), dict):
+        table["pretraining"] = preset.get("pretraining", {}) | normalise_keys(pretraining)
     return {"kind": "image"} | preset | table
 
 

@@ -38,7 +38,7 @@ class KSpaceResNet(Classifier):
     """The real and imaginary parts of each frame or contrast are channels."""
 
     def stage_maps(self, measurement: Measurement) -> list[Tensor]:
-        images = [own.zero_filled(self.downsample) for own in measurement.split()]
-        combined = [matched_combination(own) if own.shape[1] > 1 else own for own in images]
+        images = [frame.zero_filled(self.downsample) for frame in measurement.split()]
+        combined = [matched_combination(image) if image.shape[1] > 1 else image for image in images]
         kspace = to_kspace(torch.cat(combined, dim=1))
         return self.backbone.stage_maps(torch.cat([kspace.real, kspace.imag], dim=1))

@@ -28,7 +28,7 @@ class UNetSettings(ReaderOptions):
 
 
 class UNetHead(nn.Module):
-    """TimeSegments each frame, and reads logits from its deepest features' extremes over time."""
+    """Segments each frame, and reads logits from its deepest features' extremes over time."""
 
     def __init__(self, inputs: int, channels: int, shape: ReaderShape) -> None:
         super().__init__()

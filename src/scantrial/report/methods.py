@@ -1,6 +1,7 @@
 """Each arm's acquisition, reconstruction and reader, in a phrase for the table of methods."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from scantrial.report.results import ProtocolSummary, Results
@@ -10,6 +11,16 @@ StudyTable = dict[str, Any]  # a part of the study, as `results.json` holds it
 
 _TIMES = "\N{MULTIPLICATION SIGN}"
 _STARTING_WEIGHTS = {"none": "from scratch", "imagenet": "ImageNet weights"}
+_RECONSTRUCTION_SIZES = (
+    "{layers} layers of width {width}, {cascades} cascades",
+    "{unrolls} unrolls of {layers} layers and {channels} channels",
+    "{cascades} cascades of {channels} channels",
+)
+_READER_SIZES = (
+    "{layers} + {decoder_layers} layers of width {width}",
+    "{network}",
+    "{channels} channels",
+)
 
 
 def describe_methods(results: Results) -> dict[str, list[str]]:
@@ -83,17 +94,14 @@ def _describe_reconstruction(
         return "zero-filled" if is_cartesian else "gridded"
     if method["kind"] == "interpolation":
         return "each line interpolated in time"
-    if "regularisation" in method:
+    if {"regularisation", "iterations"} <= method.keys() and protocol.regularisation is not None:
         iterations = f"{method['iterations']} iterations, " if method["iterations"] else ""
         tuned = " (tuned)" if method["regularisation"] is None else ""
         return f"{method['kind']}, {iterations}regularisation {protocol.regularisation:.2g}{tuned}"
-    if "width" in method:
-        size = "{layers} layers of width {width}, {cascades} cascades"
-    elif "unrolls" in method:
-        size = "{unrolls} unrolls of {layers} layers and {channels} channels"
-    else:
-        size = "{cascades} cascades of {channels} channels"
-    return f"{method['kind']}, {size.format(**method)}, trained for {method['steps']} steps"
+    phrases = [method["kind"], _describe_size(method, _RECONSTRUCTION_SIZES)]
+    if "steps" in method:
+        phrases.append(f"trained for {method['steps']} steps")
+    return ", ".join(filter(None, phrases))
 
 
 def _describe_reader(arm: StudyTable, protocol: ProtocolSummary) -> Iterator[str]:
@@ -102,7 +110,7 @@ def _describe_reader(arm: StudyTable, protocol: ProtocolSummary) -> Iterator[str
         start = f"starting from the reader of {arm['start_from']}"
     else:
         start = _STARTING_WEIGHTS.get(reader["weights"], "weights from a file")
-    yield f"{reader['kind']}, {_describe_network(reader)}, {start}"
+    yield ", ".join(filter(None, [reader["kind"], _describe_network(reader), start]))
     if protocol.pretraining_psnr:
         steps = reader["pretraining"]["steps"]
         yield f"pre-trained for {steps} steps, to a PSNR of {protocol.pretraining_psnr:.1f} dB"
@@ -125,11 +133,17 @@ def _describe_reader(arm: StudyTable, protocol: ProtocolSummary) -> Iterator[str
 
 
 def _describe_network(reader: StudyTable) -> str:
-    if "backbone" in reader:
+    if {"backbone", "downsample"} <= reader.keys():
         factor = reader["downsample"]
         resolution = "native matrix" if factor == 1 else f"downsampled {factor}{_TIMES}"
         return f"{reader['backbone']}, {resolution}"
-    if "width" in reader:
-        cascades = f", {reader['cascades']} cascades" if reader.get("cascades") else ""
-        return "{layers} + {decoder_layers} layers of width {width}".format(**reader) + cascades
-    return reader.get("network") or f"{reader['channels']} channels"
+    cascades = f"{reader['cascades']} cascades" if reader.get("cascades") else ""
+    return ", ".join(filter(None, [_describe_size(reader, _READER_SIZES), cascades]))
+
+
+def _describe_size(table: StudyTable, phrases: Sequence[str]) -> str:
+    """Fill in the first phrase whose keys the table has. A network may fit none of them."""
+    for phrase in phrases:
+        if set(re.findall(r"{(\w+)}", phrase)) <= table.keys():
+            return phrase.format(**table)
+    return ""

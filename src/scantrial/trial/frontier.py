@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from itertools import pairwise, product
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, get_args
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -17,17 +17,18 @@ from scantrial.training.loop import Training
 from scantrial.trial.arm import Arm
 from scantrial.trial.expansion import label
 
-_OF_SHOTS = ("radial", "golden-angle", "spiral", "dense-spiral")
-_OF_LINES: tuple[str, ...] = (
-    "centre",
-    "center",
-    "equispaced",
-    "random",
-    "searched",
-    "learned",
-    "loupe",
-)
-_OF_LINES += ("gaussian", "vista")
+
+def _kinds_with(key: str) -> tuple[str, ...]:
+    """Return the kinds in `SamplingSettings` whose table has this key."""
+    union = get_args(SamplingSettings)[0]
+    tables = [sampling.model_fields for sampling in get_args(union)]
+    return tuple(
+        kind for fields in tables if key in fields for kind in get_args(fields["kind"].annotation)
+    )
+
+
+_OF_SHOTS = _kinds_with("shots")
+_OF_LINES = (*_kinds_with("readouts"), "center")  # "center" is another spelling of "centre".
 _LISTED = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 Counts = Annotated[tuple[Annotated[int, Field(ge=1, le=2048)], ...], _LISTED]
 

@@ -1,4 +1,7 @@
-"""The kinds of question that a model answers. To add one, list its class in `AnyTarget`."""
+"""The kinds of question that a model answers.
+
+To add one, list its class in `AnyTarget`, and its name in `TargetSettings.kind`.
+"""
 
 from collections.abc import Sequence
 from typing import Annotated

@@ -103,7 +103,7 @@ class TargetSettings(Settings):
         if column_kind == "class" and (kind or self.at_least is not None or self.below is not None):
             text = next(value for value in values.values() if isinstance(value, str))
             raise InputError(f"'{self.source}' holds {text!r:.40}. Write a number, or use any_of.")
-        if kind == "number":
+        if kind:  # Masks and classes have returned, so every kind that is left is a number.
             if len(values) < 3:
                 raise InputError(f"'{self.source}' has only {len(values)} values. It is no number.")
             return [self.model_copy(update={"kind": kind})]

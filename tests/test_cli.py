@@ -1,6 +1,8 @@
 import json
 import subprocess
 import sys
+from functools import partial
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -49,7 +51,9 @@ def test_a_mistake_ends_in_one_message(cli, tmp_path, arguments):
 
 def test_the_demo_runs_offline_in_miniature(tmp_path, monkeypatch):
     monkeypatch.setattr("socket.socket.connect", lambda *_: pytest.fail("went online"))
-    run = scantrial.demo(tmp_path, patients=9)
+    small = partial(scantrial.virtual_cohort, matrix=32, slices=4, diameter_mm=(20, 30))
+    monkeypatch.setattr(import_module("scantrial.trial.demo"), "virtual_cohort", small)
+    run = scantrial.demo(tmp_path, patients=12)
     assert len(run.results.arms) == 4
     assert "The patients are virtual" in run.report.read_text()
 

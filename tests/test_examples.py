@@ -13,7 +13,7 @@ from scantrial.data.entries import Entry, Listing, SliceLabels
 
 EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.toml"))
 FASTMRI = ["enlarged_ventricles", "any_mass", "meniscus_tear", "acl_sprain", "significant_cancer"]
-LEAST = {"epochs": 1, "steps": 1, "candidates": 2}
+MIN_TRAINING = {"epochs": 1, "steps": 1, "candidates": 2}
 LISTS = ("rate", "lesion_contrast", "acceleration", "readouts", "averages")
 
 
@@ -28,7 +28,7 @@ def relabelled(cohort, folder, values, copies=1):
         labels = values(index, member), dict.fromkeys(["lesion", *FASTMRI], lesions)
         return Entry(member.patient, member.patient, index, lambda: (scan, outlines), *labels)
 
-    return build_cohort(Listing([entry(*own) for own in enumerate(cohort.members)]), folder)
+    return build_cohort(Listing([entry(*pair) for pair in enumerate(cohort.members)]), folder)
 
 
 @pytest.fixture(scope="module")
@@ -53,12 +53,14 @@ def cohorts(tmp_path_factory):
 
 def shrunk(table):
     """A study's tables with the least training, and the first of a list of numbers."""
-    table = {key: LEAST.get(key, value) for key, value in table.items()}
+    table = {key: MIN_TRAINING.get(key, value) for key, value in table.items()}
     for key, value in table.items():
         if isinstance(value, dict):
             table[key] = shrunk(value)
         elif key in LISTS and isinstance(value, list):
             table[key] = value[:1]
+        elif key == "readouts":
+            table[key] = min(value, 24)
     return table
 
 

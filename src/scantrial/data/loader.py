@@ -1,4 +1,4 @@
-"""Reading slices from disk into tensors. No other code of a trial reads k-space."""
+"""Reading slices from disk into tensors, for training and for testing."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

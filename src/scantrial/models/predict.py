@@ -90,8 +90,8 @@ def predict(
     if len(refusals) == len(scans):
         raise InputError(format_list(refusals, 5, "\n") or "Give at least one scan or cohort.")
     table = pd.concat(tables, ignore_index=True)
-    numbers = any(target.kind == "number" for target in model.card.targets)
-    table = table.astype({"slice": "Int64", "truth": float if numbers else "Int64"})
+    has_numbers = any(t.kind not in ("binary", "class", "mask") for t in model.card.targets)
+    table = table.astype({"slice": "Int64", "truth": float if has_numbers else "Int64"})
     extra = [name for name in _EXTRA if name in table]
     table = table[_COLUMNS + ["scan"] * bool(table["scan"].any()) + extra]
     if out is not None:

@@ -272,8 +272,9 @@ def test_a_second_run_is_refused_and_two_jobs_may_store_one_scan(small, cohort, 
 
 
 @pytest.mark.skipif(len(resources.visible_gpus()) == 1, reason="needs no GPU, or two")
-def test_a_fit_on_two_devices_predicts_as_on_one(small, cohort, in_turn, lacking):
+def test_a_fit_on_two_devices_predicts_as_on_one(small, cohort, in_turn, lacking, capfd):
     run = scantrial.run(small, cohort, lacking("later"), devices=2)
+    assert "find_unused_parameters" not in capfd.readouterr().err
     shared, alone = (pd.read_csv(own.predictions)["score"] for own in (run, in_turn))
     assert 0 < (shared - alone).abs().mean() < 0.01
 

@@ -65,6 +65,8 @@ class _LossModule(nn.Module):
     def __init__(self, network: nn.Module, compute_loss: Loss) -> None:
         super().__init__()
         self.network, self._compute_loss = network, compute_loss
+        # DDP prints a warning whenever it looks for unused parameters and finds none.
+        self.never_used = nn.Parameter(torch.zeros(1, device=best_device()))
 
     def forward(self, *arguments: Any) -> Tensor:
         return self._compute_loss(*arguments)

@@ -25,17 +25,17 @@ def expanded(name: str, arm: Any) -> Iterator[tuple[str, Any]]:
     """The arms that this one stands for, named NAME+LABEL."""
     table = normalise_keys(arm) if isinstance(arm, dict) else {}
     for key, inner_keys in _LISTS.items():
-        given = table.get(key)
-        inner = normalise_keys(given) if isinstance(given, dict) else {}
-        listed = next((own for own in inner_keys if isinstance(inner.get(own), list)), None)
-        entries = inner[listed] if listed else given
+        setting = table.get(key)
+        inner = normalise_keys(setting) if isinstance(setting, dict) else {}
+        listed = next((field for field in inner_keys if isinstance(inner.get(field), list)), None)
+        entries = inner[listed] if listed else setting
         if isinstance(entries, list) and entries:
             labels = [label(listed or key, entry) for entry in entries]
             if len(set(labels)) < len(labels):
-                labels = [f"{own}-{number}" for number, own in enumerate(labels, start=1)]
-            for own, entry in zip(labels, entries, strict=True):
+                labels = [f"{suffix}-{number}" for number, suffix in enumerate(labels, start=1)]
+            for suffix, entry in zip(labels, entries, strict=True):
                 value = inner | {listed: entry} if listed else entry
-                yield from expanded(f"{name}+{own}", table | {key: value})
+                yield from expanded(f"{name}+{suffix}", table | {key: value})
             return
     yield name, arm
 

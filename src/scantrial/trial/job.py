@@ -89,8 +89,8 @@ class Job:
             os.environ.setdefault(variable, socket.if_indextoname(1))
         rendezvous = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "rendezvous"
         for rank in range(1, size):
-            own_gpu_first = {"CUDA_VISIBLE_DEVICES": ",".join(gpus[rank:] + gpus[:rank])}
-            worker = start_worker(self.resources.variables() | own_gpu_first)
+            rank_gpu_first = {"CUDA_VISIBLE_DEVICES": ",".join(gpus[rank:] + gpus[:rank])}
+            worker = start_worker(self.resources.variables() | rank_gpu_first)
             stack.callback(worker.shutdown, kill_workers=True)
             # A process that cannot even load the job fails here, and is not waited for in vain.
             worker.submit(repr, self.networks).result()

@@ -16,10 +16,10 @@ from scantrial.base.errors import InputError
 from scantrial.device import best_device
 from scantrial.trial.plan import Plan
 
-_MOST_JOBS, _QUEUED_JOBS = 1024, 64
+_MAX_JOBS, _QUEUED_JOBS = 1024, 64
 _LOADER_WORKERS = 2
 _WORTH_PROCESSES = 5e7  # less work than this is done before new processes have earned their start
-_OWN_SBATCH = ("job-name", "output", "error", "array", "wrap", "nodes", "ntasks", "chdir")
+_RESERVED_SBATCH = ("job-name", "output", "error", "array", "wrap", "nodes", "ntasks", "chdir")
 
 
 @dataclass(frozen=True)
@@ -42,17 +42,17 @@ class Resources:
     ) -> Self:
         """From the options of `run`, checked."""
         for name, count in {"jobs": jobs, "threads": threads, "devices": devices}.items():
-            if count is not None and not 1 <= count <= _MOST_JOBS:
-                raise InputError(f"{name} is {count}. Give a number from 1 to {_MOST_JOBS}.")
-        given = slurm.items() if isinstance(slurm, Mapping) else ()
-        sbatch = {key.strip("- ").replace("_", "-"): str(own).strip() for key, own in given}
+            if count is not None and not 1 <= count <= _MAX_JOBS:
+                raise InputError(f"{name} is {count}. Give a number from 1 to {_MAX_JOBS}.")
+        options = slurm.items() if isinstance(slurm, Mapping) else ()
+        sbatch = {key.strip("- ").replace("_", "-"): str(value).strip() for key, value in options}
         for key, value in sbatch.items():
             if not re.fullmatch(r"[a-z][a-z-]+", key) or not value.isprintable():
                 raise InputError(
                     f"{key!r} = {value!r} is no option of sbatch. Give its long name and one line, "
                     "as in partition=gpu."
                 )
-            if key in _OWN_SBATCH:
+            if key in _RESERVED_SBATCH:
                 raise InputError(f"scantrial sets sbatch's {key} itself. Leave it out.")
         if slurm is not False and not all(map(shutil.which, ("sbatch", "squeue", "srun"))):
             raise InputError(

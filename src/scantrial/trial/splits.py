@@ -48,7 +48,7 @@ def split_patients(
     fraction, seed = study.validation_share, study.seed
     with prefix_errors("split" if study.split else "test_share" if study.test_share else "folds"):
         if study.split:
-            splits = [given_split(cohort, study.split, counts, fraction, seed)]
+            splits = [split_by_column(cohort, study.split, counts, fraction, seed)]
         elif study.test_share:
             splits = [held_out(counts, study.test_share, fraction, seed)]
         else:
@@ -73,8 +73,8 @@ def count_classes(cohort: Cohort, truth: Sequence[LabelArray]) -> Counts:
     """Slices of each class, for each patient with any known label or with none to find."""
     counts: dict[str, NDArray[np.int64]] = {}
     for member, rows in zip(cohort.members, truth, strict=True):
-        own = np.stack([(rows == 0).sum(axis=0), (rows == 1).sum(axis=0)], axis=1)
-        counts[member.patient] = counts.get(member.patient, 0) + own
+        scan_counts = np.stack([(rows == 0).sum(axis=0), (rows == 1).sum(axis=0)], axis=1)
+        counts[member.patient] = counts.get(member.patient, 0) + scan_counts
     return {p: counts[p] for p in sorted(counts) if counts[p].any() or not counts[p].size}
 
 
@@ -108,7 +108,7 @@ def held_out(counts: Counts, test_share: float, validation_share: float, seed: i
     return Split(0, *_hold_out(others, counts, validation_share, rng), test)
 
 
-def given_split(
+def split_by_column(
     cohort: Cohort, column: str, counts: Counts, validation_share: float, seed: int
 ) -> Split:
     """The split that a patient-level column names. Patients with no value in it take no part."""
@@ -145,10 +145,12 @@ def check_classes(splits: Sequence[Split], counts: Counts, names: Sequence[str])
         raise InputError("an interval needs two test patients. Add some.")
     for split in splits:
         groups += [("training", list(split.train), 1), ("validation", list(split.validation), 1)]
-    for role, patients, least in groups:
+    for role, patients, min_patients in groups:
         having = np.sum([counts[patient] > 0 for patient in patients], axis=0)
-        for target, positive in np.argwhere(np.reshape(having, (-1, 2))[: len(names)] < least):
-            everyone = sum(own[target, positive] > 0 for own in counts.values())
+        for target, positive in np.argwhere(
+            np.reshape(having, (-1, 2))[: len(names)] < min_patients
+        ):
+            everyone = sum(slices[target, positive] > 0 for slices in counts.values())
             raise InputError(
                 f"too few {role} patients have a {'positive' if positive else 'negative'} "
                 f"'{names[target]}' ({everyone} in the whole cohort). Add patients, or drop it."

@@ -107,16 +107,17 @@ def status(run: PathLike) -> Status:
 
     arms = {}
     for arm, fits in ledger.fits.items():
-        own = list(dict.fromkeys(name for fit in fits for name in fit))
-        found = arms[arm] = ArmStatus(
-            state="done" if stored.issuperset(own) else "waiting",
+        steps = list(dict.fromkeys(name for fit in fits for name in fit))
+        arm_status = arms[arm] = ArmStatus(
+            state="done" if stored.issuperset(steps) else "waiting",
             fits=len(fits),
             fits_done=sum(map(stored.issuperset, fits)),
-            share_done=share(own),
-            doing=[doing[name] for name in own if name in doing],
-            error=next((errors[name] for name in own if name in errors), None),
+            share_done=share(steps),
+            doing=[doing[name] for name in steps if name in doing],
+            error=next((errors[name] for name in steps if name in errors), None),
         )
-        found.state = "failed" if found.error else "running" if found.doing else found.state
+        if arm_status.error or arm_status.doing:
+            arm_status.state = "failed" if arm_status.error else "running"
     since, left = sum(done.values()) - ledger.work_before, None
     if held and since > 0:
         left = (
@@ -124,7 +125,7 @@ def status(run: PathLike) -> Status:
             / since
             * (time.time() - ledger.started)
         )
-    over = errors and all(own.state in ("done", "failed") for own in arms.values())
+    over = errors and all(entry.state in ("done", "failed") for entry in arms.values())
     state: Literal["running", "failed", "stopped"] = "failed" if over else "stopped"
     return Status(
         state="running" if held else state,

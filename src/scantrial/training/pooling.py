@@ -45,7 +45,7 @@ def train_pooling(
     reader, protocol, device = model.require_reader(), model.card.protocol, best_device()
     members = list(labels)
     by_patient = np.array([patient_labels(labels[member]) for member in members])
-    targets = model.card.targets[: by_patient.shape[1]]
+    targets = model.card.targets
     has_both_classes = (by_patient == 0).any(axis=0) & (by_patient == 1).any(axis=0)
     by_patient[:, ~has_both_classes] = np.nan  # With one class, there is no pooling to learn.
     is_patient_level = np.array([target.level == "patient" for target in targets])

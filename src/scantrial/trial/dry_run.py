@@ -27,6 +27,7 @@ from scantrial.trial.fit import Fit, plan_fit, plan_fits
 from scantrial.trial.plan import Plan, make_plan
 from scantrial.trial.resources import Resources
 from scantrial.trial.run import refuse_change
+from scantrial.trial.run_folder import check_free
 from scantrial.trial.status import STAGES
 from scantrial.trial.step import Step, StepContext
 from scantrial.trial.study import Study
@@ -96,6 +97,7 @@ def dry_run(
     resources = Resources.of(jobs, threads, devices, slurm)
     plan, folder = make_plan(study, cohort), Path(out)
     resources.check(plan)
+    check_free(folder, plan.study.arms)
     fits = plan_fits(plan)
     if not force:
         refuse_change(plan, fits, folder)

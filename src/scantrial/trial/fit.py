@@ -16,7 +16,6 @@ from scantrial.base.files import digest
 from scantrial.models.card import ModelCard
 from scantrial.models.readers.pretrainable import PretrainableSettings
 from scantrial.models.starting_weights import StartingWeights
-from scantrial.protocol.protocol import Protocol
 from scantrial.protocol.sampling import Learned, Loupe, Random, Searched
 from scantrial.recon.base import NetworkMethod
 from scantrial.training import pooling, reconstructions, search
@@ -24,7 +23,7 @@ from scantrial.training.learned_masks import GumbelTopK, LoupeMask
 from scantrial.training.learned_trajectories import LearnedTrajectory
 from scantrial.training.samplings import RandomMasks, RandomRates, Sampling
 from scantrial.trial.arm import Arm
-from scantrial.trial.plan import Plan
+from scantrial.trial.plan import Plan, training_protocol
 from scantrial.trial.splits import Split
 from scantrial.trial.step import Step
 from scantrial.trial.steps import calibrate, evaluate, train
@@ -87,6 +86,7 @@ class _StepBuilder:
         self.plan, self.name, self.arm, self.repeat = plan, name, arm, repeat
         self.split_index, self.split = split_index, plan.splits[split_index]
         self.card = plan.arms[name].cards[split_index]
+        self.training_protocol = training_protocol(arm, self.card.protocol)
         self.train, self.validation, self.test = (
             plan.subset(patients, arm)
             for patients in (self.split.train, self.split.validation, self.split.test)
@@ -143,7 +143,7 @@ class _StepBuilder:
             "learning the sampling" if is_design else "training the reconstruction",
             budget.steps * budget.batch_size,
             is_distributed=True,
-            card=ModelCard(protocol=self.training_protocol(), reconstruction=settings),
+            card=ModelCard(protocol=self.training_protocol, reconstruction=settings),
             design=design,
             make_sampling=make_sampling,
             train=self.train,
@@ -161,7 +161,7 @@ class _StepBuilder:
             activity,
             settings.steps(self.train.labelled_slices) * settings.batch_size,
             is_distributed=True,
-            card=self.card.model_copy(update={"protocol": self.training_protocol()}),
+            card=self.card.model_copy(update={"protocol": self.training_protocol}),
             imaging=imaging,
             initial=self.initial_reader(),
             make_sampling=make_sampling,
@@ -256,10 +256,6 @@ class _StepBuilder:
             image_slices=study.image_slices,
             robustness_slices=robustness_slices,
         )
-
-    def training_protocol(self) -> Protocol:
-        """With `train_rates` the arm's own lines play no part, so such arms share a training."""
-        return self.card.protocol.fully_sampled() if self.arm.train_rates else self.card.protocol
 
     def reader_sampling(self) -> train.MakeSampling:
         if self.arm.learns_with_reader:

@@ -10,17 +10,18 @@ from scantrial.base.files import PathLike
 from scantrial.base.settings import without_absolute_paths
 from scantrial.data.cohort import Cohort
 from scantrial.models.card import ModelCard
-from scantrial.models.readers.custom import CustomSettings
 from scantrial.models.starting_weights import StartingWeights, find_starting_weights
 from scantrial.models.targets import AnyTarget, build_targets
 from scantrial.models.targets.base import LabelArray
 from scantrial.models.targets.binary import BinaryTarget
 from scantrial.models.targets.segmentation import SegmentationTarget
+from scantrial.protocol.protocol import Protocol
 from scantrial.simulation.lesions import Fading
 from scantrial.trial import arm_checks, defaults, fairness
 from scantrial.trial.arm import Arm
 from scantrial.trial.frontier import longest_first, with_reused_readers
 from scantrial.trial.labels import cohort_labels, labelled_members, resolve_targets
+from scantrial.trial.network_fingerprint import fingerprint_network
 from scantrial.trial.splits import Split, split_patients
 from scantrial.trial.study import Study
 from scantrial.trial.subset import Subset
@@ -128,6 +129,11 @@ def make_plan(study: Study | PathLike, cohort: Cohort | PathLike) -> Plan:
     )
 
 
+def training_protocol(arm: Arm, protocol: Protocol) -> Protocol:
+    """With `train_rates` the arm's own lines play no part, so such arms share a training."""
+    return protocol.fully_sampled() if arm.train_rates else protocol
+
+
 class _ArmPlanner:
     """Spells out one arm after another, and checks each against the scans and the earlier arms."""
 
@@ -190,9 +196,8 @@ class _ArmPlanner:
         if arm.start_from:
             earlier_cards = {earlier: plan.cards[0] for earlier, plan in self.plans.items()}
             arm_checks.check_start_from(arm.start_from, card, earlier_cards)
-        network = None
-        if isinstance(arm.reader, CustomSettings):
-            network = arm.reader.fingerprint(card.reader_shape, card.protocol.matrix)
+        trained = card.model_copy(update={"protocol": training_protocol(arm, card.protocol)})
+        network = fingerprint_network(trained, coils)
         cards = [card.model_copy(update={"protocol": protocol}) for protocol in protocols]
         self.arms[name], self.plans[name] = arm, ArmPlan(cards, coils, weights, network)
 

@@ -9,6 +9,7 @@ from scantrial.base.errors import InputError, format_list
 from scantrial.base.files import PathLike, lock_output_folder, write_text
 from scantrial.base.settings import validate_settings
 from scantrial.base.tables import write_table
+from scantrial.base.version import VERSION
 from scantrial.data.cohort import Cohort
 from scantrial.models.model import Model
 from scantrial.report.results import Results
@@ -112,9 +113,9 @@ def _without_failed_arms(plan: Plan, failed: Mapping[str, str]) -> Plan:
         raise InputError(_failures(failed))
     reference = study.reference if study.reference in arms else able[0]
     orders = {
-        scanner: kept
+        scanner: tested
         for scanner, order in plan.orders.items()
-        if (kept := [name for name in takewhile(arms.__contains__, order) if name != reference])
+        if (tested := [name for name in takewhile(arms.__contains__, order) if name != reference])
     }
     study = study.model_copy(update={"arms": arms, "reference": reference})
     return replace(plan, study=study, orders=orders)
@@ -135,7 +136,9 @@ def refuse_change(plan: Plan, fits: list[Fit], folder: Path) -> None:
         was["reference"] = plan.study.reference
     changed = [key for key in new if key not in ("arms", "title") and new[key] != was[key]]
     changed += [f"arms.{name}" for name, arm in was["arms"].items() if new["arms"].get(name) != arm]
-    if old.cohort.fingerprint != summary.cohort_fingerprint(plan):
+    if old.versions.get("scantrial") != VERSION:  # Releases name the same cohort differently.
+        changed.append("the version of scantrial")
+    elif old.cohort.fingerprint != summary.cohort_fingerprint(plan):
         changed.append("the cohort")
     deployed = {fit.name: fit for fit in fits if fit.repeat == 0}
     changed = (

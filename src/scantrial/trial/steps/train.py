@@ -204,8 +204,10 @@ def train_pooling(
 ) -> Model:
     """Learn from whole volumes how each binary target's slices add up to the patient."""
     targets, scans = model.card.targets, context.scans(train, model.card.protocol)
+    # An arm with outlines = false has no target for the last column of its study's labels.
+    labels = {member: values[:, : len(targets)] for member, values in train.labels.items()}
     weights = pooling.train_pooling(
-        model, scans, train.labels, settings=settings, seed=seed, monitor=context.monitor
+        model, scans, labels, settings=settings, seed=seed, monitor=context.monitor
     )
     targets = [
         target.model_copy(update={"pooling_weights": tuple(column.tolist())})

@@ -20,11 +20,6 @@ class Brightest(nn.Module):
         return self.head(self.filter(images).amax(dim=(2, 3)))
 
 
-class Darkest(Brightest):
-    def forward(self, images):
-        return self.head(self.filter(images).amin(dim=(2, 3)))
-
-
 class OfSamples(Brightest):
     def forward(self, measurement):
         return super().forward(measurement.zero_filled().abs())
@@ -50,15 +45,6 @@ def test_it_learns_and_its_model_opens_only_where_it_is_known(network, given, co
     custom._REGISTERED.clear()
     with pytest.raises(InputError, match="register_network"):
         run.model("a")
-
-
-def test_another_forward_pass_is_another_fit(monkeypatch):
-    settings = custom.CustomSettings(kind="custom", network="mine")
-    scantrial.register_network("mine", Brightest)
-    first = settings.fingerprint(custom.ReaderShape(1), (16, 16))
-    assert settings.fingerprint(custom.ReaderShape(1), (16, 16)) == first
-    monkeypatch.setattr(Brightest, "forward", Darkest.forward)
-    assert settings.fingerprint(custom.ReaderShape(1), (16, 16)) != first
 
 
 def test_a_network_that_gives_maps_learns_to_segment(cohort, tmp_path):

@@ -4,20 +4,16 @@ A model's file only names the network. Its code comes from the program that regi
 an installed package, so opening a model never runs code that came with it.
 """
 
-import hashlib
 from collections.abc import Callable
 from importlib.metadata import entry_points
 from typing import Literal
 
 import torch
-from safetensors.torch import save
 from torch import Tensor, nn
 from torch.nn import functional
 
 from scantrial.base.errors import InputError
-from scantrial.base.files import digest
 from scantrial.data.measurement import Measurement
-from scantrial.device import seeded, thread_limit
 from scantrial.models.readers.base import (
     Reader,
     ReaderOptions,
@@ -69,27 +65,6 @@ class CustomSettings(ReaderOptions):
                 "first, or install the package that provides it."
             )
         return CustomReader(build, self.input == "images", shape)
-
-    def fingerprint(self, shape: ReaderShape, matrix: tuple[int, int]) -> str:
-        """Return a name that changes with anything that the untrained network computes.
-
-        No inspection of its code can follow every helper, argument and loaded weight. So it is run
-        on fixed random images, and its weights, outputs and gradients are named.
-        """
-        with seeded(0), thread_limit(1):
-            reader = self.build(shape)
-            probe = Measurement.of_images(torch.rand(2, shape.contrasts, shape.frames, *matrix))
-            tensors = [tensor.clone() for tensor in reader.state_dict().values()]
-            with torch.no_grad():  # A last layer that starts at zero would hide all before it.
-                for parameter in reader.parameters():
-                    parameter.add_(0.01 * torch.randn_like(parameter))
-            for output in (reader.eval()(probe), reader.train()(probe)):
-                parts = [part for part in (output.logits, output.segmentation) if part is not None]
-                tensors.append(torch.cat([part.flatten() for part in parts]))
-            tensors[-1].sum().backward()
-        tensors += [weight.grad for weight in reader.parameters() if weight.grad is not None]
-        named = {str(number): tensor.detach().contiguous() for number, tensor in enumerate(tensors)}
-        return digest(repr(reader), hashlib.sha256(save(named)).hexdigest())
 
 
 class CustomReader(Reader):

@@ -38,10 +38,10 @@ def values(field):
     if "$ref" in field or "discriminator" in field:
         return "table"
     if choices := field.get("anyOf"):
-        kept = [values(own) for own in choices if own.get("type") != "null"]
-        return ", or ".join(dict.fromkeys(kept))
+        options = [values(choice) for choice in choices if choice.get("type") != "null"]
+        return ", or ".join(dict.fromkeys(options))
     if named := field.get("enum") or "const" in field and [field["const"]]:  # noqa: RUF021
-        return ", ".join(f"`{own}`" for own in named)
+        return ", ".join(f"`{name}`" for name in named)
     if places := field.get("prefixItems"):
         return f"list of {len(places)} ({values(places[0])})"
     if field["type"] == "array":

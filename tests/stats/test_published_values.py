@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from scantrial import compare
+from scantrial import InputError, compare
 from scantrial.stats import sample_size
 from scantrial.stats.operating_point import clustered_rate, predictive_values, proportion_interval
-from scantrial.stats.roc import hanley_mcneil_se, roc_area
+from scantrial.stats.roc import roc_area
 
 
 def close(expected):
@@ -107,7 +107,6 @@ def test_hanley_and_mcneil(shared):
     score = np.concatenate([np.repeat(counts.rating, counts[c]) for c in ("normal", "abnormal")])
     auc = roc_area(np.arange(109) >= 58, score).estimate()
     assert (auc.value, auc.se) == close((0.89317106, 0.03072441))
-    assert hanley_mcneil_se(auc.value, 51, 58) == close(0.03248658)
 
 
 @pytest.mark.parametrize(
@@ -143,3 +142,9 @@ def test_one_curve_sample_size():
     assert sample_size.cases_for_auc(0.73, 1.7, 0.95) == close(29.6701956187)
     assert sample_size.cases_for_auc(0.80) == close(12.743616529)
     assert sample_size.power_for_auc(0.73, 41, 72) == close(0.989745343551)
+
+
+def test_equal_areas_have_no_sample_size_that_tells_them_apart(rng):
+    area = roc_area(np.arange(40) >= 20, rng.random(40))
+    with pytest.raises(InputError, match="equal"):
+        sample_size.growth_for_difference(area, area)

@@ -141,13 +141,6 @@ def unpaired_difference(first: RocArea, second: RocArea) -> Estimate:
     return Estimate(first_auc.value - second_auc.value, se, patients, df)
 
 
-def hanley_mcneil_se(auc: float, positives: int, negatives: int) -> float:
-    """Return the standard error of a published AUROC of independent cases, from its counts."""
-    q1, q2 = auc / (2 - auc), 2 * auc**2 / (1 + auc)
-    spread = auc * (1 - auc) + (positives - 1) * (q1 - auc**2) + (negatives - 1) * (q2 - auc**2)
-    return math.sqrt(spread / (positives * negatives))
-
-
 def roc_curve(truth: NDArray[np.bool_], score: Floats) -> tuple[Floats, Floats]:
     """Return the false-positive rate and the sensitivity, from (0, 0) to (1, 1).
 

@@ -4,6 +4,7 @@ import math
 
 from scipy import special
 
+from scantrial.base.errors import InputError
 from scantrial.stats.estimate import Z95
 from scantrial.stats.roc import RocArea
 
@@ -18,6 +19,11 @@ def growth_for_difference(first: RocArea, second: RocArea, power: float = 0.8) -
     difference = (first - second).estimate()
     # Under the null hypothesis the second area varies as the first does.
     null_variance = difference.se**2 + first.estimate().se ** 2 - second.estimate().se ** 2
+    if null_variance <= 0 or not difference.value:
+        raise InputError(
+            "The two areas are equal, or the second varies far more than the first, so the "
+            "formula does not hold. Give the area that varies more as the first."
+        )
     detectable = Z95 * math.sqrt(null_variance) + special.ndtri(power) * difference.se
     return (detectable / difference.value) ** 2
 

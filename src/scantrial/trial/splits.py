@@ -147,9 +147,8 @@ def check_classes(splits: Sequence[Split], counts: Counts, names: Sequence[str])
         groups += [("training", list(split.train), 1), ("validation", list(split.validation), 1)]
     for role, patients, min_patients in groups:
         having = np.sum([counts[patient] > 0 for patient in patients], axis=0)
-        for target, positive in np.argwhere(
-            np.reshape(having, (-1, 2))[: len(names)] < min_patients
-        ):
+        is_too_few = np.reshape(having, (-1, 2))[: len(names)] < min_patients
+        for target, positive in np.argwhere(is_too_few):
             everyone = sum(slices[target, positive] > 0 for slices in counts.values())
             raise InputError(
                 f"too few {role} patients have a {'positive' if positive else 'negative'} "

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 from pydantic import BaseModel
 from scipy import stats
-from statsmodels.stats.multitest import multipletests
 
 from scantrial.rating.questionnaire import Question
+from scantrial.stats.verdicts import holm
 
 ALPHA = 0.05  # two-sided, over all the tests of a study
 
@@ -76,7 +76,7 @@ def compare_arms(
                 test.p_value = float(stats.wilcoxon(nonzero).pvalue) if len(nonzero) > 1 else 1.0
             tests.append(test)
     if tested := [test for test in tests if test.p_value is not None]:
-        adjusted = multipletests([test.p_value for test in tested], method="holm")[1].tolist()
+        adjusted = holm([test.p_value for test in tests if test.p_value is not None])
         for test, p in zip(tested, adjusted, strict=True):
             test.p_adjusted, test.differs = p, p < ALPHA
     return tests

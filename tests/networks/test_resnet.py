@@ -1,8 +1,8 @@
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
-from scantrial import InputError
+from scantrial import InputError, Study, dry_run
 from scantrial.networks import LAYOUTS
 from scantrial.networks.pretrained import find_weights, load_weights
 
@@ -29,17 +29,19 @@ def test_folding_batch_norm_changes_no_output(name):
 def test_colour_weights_from_a_folder_give_the_response_to_grey(tmp_path):
     colour, grey = LAYOUTS["resnet18"].build(3).eval(), LAYOUTS["resnet18"].build(1).eval()
     save_file(colour.state_dict(), tmp_path / "model.safetensors")
-    load_weights(grey, find_weights(tmp_path.name, None, tmp_path.parent))
+    load_weights(grey, load_file(find_weights(tmp_path.name, None, tmp_path.parent)))
     images = torch.randn(1, 1, 32, 32)
     torch.testing.assert_close(grey(images), colour(images.expand(1, 3, 32, 32)))
     with pytest.raises(InputError, match="does not fit"):
-        load_weights(LAYOUTS["resnet-small"].build(1), tmp_path / "model.safetensors")
+        load_weights(LAYOUTS["resnet-small"].build(1), colour.state_dict())
 
 
-def test_a_pickle_is_never_loaded(tmp_path):
+def test_a_pickle_is_never_loaded(cohort, tmp_path):
     torch.save({}, tmp_path / "weights.pt")
+    arm = {"sampling": "full", "reader": {"weights": str(tmp_path / "weights.pt")}}
+    study = Study(targets=["lesion"], reference="full", arms={"full": arm})
     with pytest.raises(InputError, match="not a safetensors file"):
-        load_weights(LAYOUTS["resnet-small"].build(1), tmp_path / "weights.pt")
+        dry_run(study, cohort, tmp_path / "run")
 
 
 def test_the_hubs_imagenet_weights_fit():
@@ -48,7 +50,7 @@ def test_the_hubs_imagenet_weights_fit():
         path = find_weights("imagenet", network.layout.imagenet)
     except InputError:
         pytest.skip("the Hugging Face hub cannot be reached")
-    load_weights(network, path)
+    load_weights(network, load_file(path))
     assert network.bn1.num_batches_tracked > 1000
 
 
@@ -61,5 +63,5 @@ def test_densenet_121_has_the_published_size_and_takes_the_published_weights():
         path = find_weights("imagenet", layout.imagenet)
     except InputError:
         pytest.skip("needs the ImageNet weights from the model hub")
-    load_weights(network, path)
+    load_weights(network, load_file(path))
     assert network.body.norm5.running_var.std() > 0

@@ -14,15 +14,18 @@ def demo(
     out: PathLike,
     *,
     heart: bool = False,
-    patients: int = 90,
+    patients: int | None = None,
     force: bool = False,
     progress: bool = False,
 ) -> Run:
     """Run the demo in `out`, and leave its `cohort` and `study.toml` there to experiment with.
 
-    It finds lesions in brains, or with `heart` measures and outlines beating hearts.
+    It finds lesions in brains, or with `heart` measures and outlines beating hearts. By default
+    there are 150 brains, which is about what a verdict at the demo's margin takes, or 90 hearts.
     """
     folder = Path(out)
+    if patients is None:
+        patients = 90 if heart else 150
     study = folder / "study.toml"
     brain_study, heart_study = (
         resources.files(__package__).joinpath(name).read_text(encoding="utf-8")

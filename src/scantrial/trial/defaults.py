@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from statistics import median_high
 from typing import Self
@@ -27,7 +28,7 @@ from scantrial.recon.regularised import SolverSettings
 from scantrial.recon.transformer import TransformerForm
 from scantrial.recon.zero_filled import RssSettings
 from scantrial.simulation.image_formation import typical_geometry
-from scantrial.training.learned_trajectories import LearnedTrajectory
+from scantrial.training.learned_trajectories import LearnedTrajectory, TrajectoryLearning
 from scantrial.trial.arm import Arm
 from scantrial.trial.fairness import Setup
 from scantrial.trial.study import Study
@@ -106,14 +107,14 @@ def initial_protocol(
         protocol = protocol.with_masks(
             arm.sampling.draw_cine(protocol.available_lines, frames, rng)
         )
-    return with_shortest_times(protocol, initial_timing(arm, protocol))
+    return with_shortest_times(protocol, initial_timing(arm.learn, protocol))
 
 
-def initial_timing(arm: Arm, protocol: Protocol) -> ScanTiming:
+@lru_cache(maxsize=64)  # Making a trajectory feasible is slow, and most splits share a protocol.
+def initial_timing(learn: TrajectoryLearning | None, protocol: Protocol) -> ScanTiming:
     """A trajectory that is only the start of learning need not be feasible itself."""
-    return (
-        LearnedTrajectory(protocol, arm.learn).final_protocol if arm.learn else protocol
-    ).timing()
+    feasible = LearnedTrajectory(protocol, learn).final_protocol if learn else protocol
+    return feasible.timing()
 
 
 def spell_out(arm: Arm, study: Study, targets: Sequence[Target], protocols: list[Protocol]) -> Arm:

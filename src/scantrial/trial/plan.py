@@ -218,7 +218,8 @@ def _order_frontiers(
     for scanner, names in budgets.items():
         protocols = {name: planner.plans[name].cards[-1].protocol for name in names}
         timings = {
-            name: defaults.initial_timing(planner.arms[name], protocols[name]) for name in names
+            name: defaults.initial_timing(planner.arms[name].learn, protocols[name])
+            for name in names
         }
         orders[scanner or protocols[names[0]].scanner.name or "the scanner"] = longest_first(
             timings

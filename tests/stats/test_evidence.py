@@ -174,4 +174,11 @@ def test_a_reference_must_beat_the_position_of_the_slice(kind, rng):
 
 def test_slice_numbers_that_only_count_rows_sorted_by_label_are_no_floor(rng):
     rows = equal_arms("binary", 150, rng)
-    assert judge(rows.assign(slice=rows["truth"])) == judge(rows)
+    rows = pd.concat([rows.assign(slice=2 * rows["truth"] + copy) for copy in range(2)])
+    assert judge(rows) == judge(rows.drop(columns="slice"))
+    assert "not shown to beat" not in judge(rows).reason
+
+
+def test_a_lesion_at_one_end_of_every_short_stack_still_gives_a_floor(rng):
+    rows = equal_arms("binary", 150, rng)
+    assert "not shown to beat" in judge(rows.assign(slice=rows["truth"])).reason

@@ -9,6 +9,7 @@ from scipy import ndimage
 from scantrial.stats.estimate import Interval
 
 _BINS, _SMOOTHING_BINS, _FOLDS = 100, 5, 5
+_MIN_SORTED_SLICES = 4  # In a shorter stack, a lesion often lies at one end by nature.
 
 Floats = NDArray[np.float64]
 
@@ -65,6 +66,8 @@ def cross_validate_position(cases: pd.DataFrame) -> Floats | None:
 
 def _is_sorted_by_label(cases: pd.DataFrame) -> bool:
     """Whether every scan has all its positive slices first, or every scan has them last."""
+    if cases.groupby(["patient", "scan"]).size().median() < _MIN_SORTED_SLICES:
+        return False
     in_order = cases.sort_values(["patient", "scan", "slice"])
     changes = in_order["truth"].astype(int).groupby([in_order["patient"], in_order["scan"]]).diff()
     return not ((changes > 0).any() and (changes < 0).any())

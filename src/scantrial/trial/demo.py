@@ -21,7 +21,7 @@ def demo(
     """Run the demo in `out`, and leave its `cohort` and `study.toml` there to experiment with.
 
     It finds lesions in brains, or with `heart` measures and outlines beating hearts. By default
-    there are 150 brains, which is about what a verdict at the demo's margin takes, or 90 hearts.
+    there are 150 brains or 90 hearts.
     """
     folder = Path(out)
     if patients is None:

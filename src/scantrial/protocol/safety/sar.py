@@ -10,9 +10,8 @@ def head_sar_w_kg(b1_rms_ut: float, field_t: float) -> float:
     challenge of 2016 (Grissom and Setsompop). A sphere of 9 cm radius and 0.5 S/m in a uniform
     rotating field absorbs sigma (omega B1 R)^2 / (10 rho), which gives 0.26 and the field's square.
 
-    Trust it to a factor of two, as the head's size and the transmit coil matter. It errs high at
-    low field, where tissue conducts less, and says nothing of local SAR, which sets the limit
-    above 3 T. The scanner's own monitor decides.
+    Trust it to a factor of two at 1.5 and 3 T, as the head's size and the transmit coil matter,
+    and less at other fields. It says nothing of local SAR. The scanner's own monitor decides.
 
     Args:
         b1_rms_ut: the root mean square of B1+ over the repetition time.

@@ -31,6 +31,7 @@ from .stats.comparison import compare as compare
 from .trial.demo import demo as demo
 from .trial.dry_run import dry_run as dry_run
 from .trial.export import export as export
+from .trial.protocols import protocol_card as protocol_card
 from .trial.run import ArmsFailed as ArmsFailed
 from .trial.run import Run as Run
 from .trial.run import run as run

@@ -14,12 +14,22 @@ import typer
 from typer import Option
 
 import scantrial
-from scantrial.cli import comparison, models, quality, rating, runs, scanners, scans, serving
+from scantrial.cli import (
+    comparison,
+    models,
+    protocols,
+    quality,
+    rating,
+    runs,
+    scanners,
+    scans,
+    serving,
+)
 
 _COMMANDS_BY_PANEL: dict[str, list[Callable[..., None]]] = {
     "Trials": [runs.demo, runs.run, runs.status, comparison.compare],
     "Scans and cohorts": [scans.import_, scans.inspect, scans.recon, scans.virtual, scans.hearts],
-    "Other scanners": [scanners.simulate],
+    "Protocols and scanners": [protocols.protocol, scanners.simulate],
     "Using a model": [models.predict, models.export, serving.serve, serving.send],
 }
 _CTRL_C_EXIT_CODE = 130
@@ -28,7 +38,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 for panel, commands in _COMMANDS_BY_PANEL.items():
     for command in commands:
         app.command(command.__name__.rstrip("_"), rich_help_panel=panel)(command)
-app.add_typer(scanners.app, name="scanner", rich_help_panel="Other scanners")
+app.add_typer(scanners.app, name="scanner", rich_help_panel="Protocols and scanners")
 app.add_typer(quality.app, name="quality", rich_help_panel="Judging images")
 app.add_typer(rating.app, name="rate", rich_help_panel="Judging images")
 

@@ -66,7 +66,8 @@ def predict(
 
 def export(
     model: Annotated[
-        Path, Argument(help="RUN/models/ARM, or RUN for the shortest scan that passed.")
+        Path,
+        Argument(help="A protocol file, RUN/models/ARM, or RUN for the shortest scan that passed."),
     ],
     out: Annotated[
         Path, Option(help="The file to write: a Pulseq .seq, or a .csv of lines or coordinates.")
@@ -74,7 +75,7 @@ def export(
     force: Force = False,
     json: Json = False,
 ) -> None:
-    """Write a model's protocol for the scanner, and verify it."""
+    """Write a protocol for the scanner, and verify it."""
     exported = scantrial.export(model, out, force=force)
     if json:
         print_json(exported)
@@ -83,7 +84,7 @@ def export(
     if exported.sequence and exported.verified:
         _print_section("Sequence", exported.sequence)
         _print_section("Verified on reading it back", exported.verified)
-        print(f"\n{exported.caution}")
+        print(f"\n{exported.orientation}\n{exported.caution}")
 
 
 def _print_section(title: str, values: Mapping[str, object]) -> None:

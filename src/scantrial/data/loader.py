@@ -10,7 +10,7 @@ from torch import Tensor
 
 from scantrial.data.measurement import Masks, Measurement
 from scantrial.data.scan import Scan
-from scantrial.data.source import ScannerNoise, SliceInfo, Source
+from scantrial.data.source import ScanNoise, SliceInfo, Source
 from scantrial.data.store import fetch_lines
 from scantrial.device import to_device
 
@@ -24,6 +24,8 @@ class PreparedScan:
         scanner_slices: (slices,) the simulated scanner's slice that each of the scan's lies in.
         heights_mm: (slices,) the distance of that slice from the magnet's centre.
         as_acquired: whether the scan is a real short one, on which nothing is to be simulated.
+        tissues: (slices, tissues, *matrix) the amount of each, in units of the tissue level.
+        air_field_ppm: (slices, rows, columns) on a coarse grid, the field of the air cavities.
     """
 
     scan: Scan
@@ -31,8 +33,10 @@ class PreparedScan:
     frames: Sequence[int]
     scanner_slices: NDArray[np.int64]
     heights_mm: NDArray[np.float64]
-    noise: ScannerNoise | None = None
+    noise: ScanNoise | None = None
     as_acquired: bool = False
+    tissues: NDArray[np.float16] | None = None
+    air_field_ppm: NDArray[np.float32] | None = None
 
     def slices(self, indices: Sequence[int] | None = None) -> "Slices":
         """Return these slices, or all of them, as the loading functions take them."""
@@ -79,10 +83,12 @@ def load_source(
             scanner_slice=int(prepared.scanner_slices[index]),
             height_mm=float(prepared.heights_mm[index]),
             noise=prepared.noise,
+            air_field_ppm=None if prepared.air_field_ppm is None else prepared.air_field_ppm[index],
         )
         for prepared, index in slices
     )
-    return Source(_read_lines(slices, lines, matrix[0]), lines, matrix, infos, slices_per_example)
+    kspace = _read_lines(slices, lines, matrix[0])
+    return Source(kspace, lines, matrix, infos, slices_per_example, tissues=_read_tissues(slices))
 
 
 def load_measurement(
@@ -104,6 +110,17 @@ def load_measurement(
         ]
     )
     return Measurement(to_device(samples, device), matrix, trajectory=to_device(trajectory, device))
+
+
+def _read_tissues(slices: Slices) -> Tensor | None:
+    """Return (slices, tissues, rows, columns) in the units of each scan, if the scans have them."""
+    amounts, levels = [], []
+    for prepared, index in slices:
+        if prepared.tissues is None or prepared.noise is None:
+            return None
+        amounts.append(prepared.tissues[index])
+        levels.append(float(prepared.noise.level[0, 0]))
+    return torch.from_numpy(np.stack(amounts)).float().mul_(torch.tensor(levels).view(-1, 1, 1, 1))
 
 
 def _read_lines(slices: Slices, lines: NDArray[np.int64], readout: int) -> Tensor:

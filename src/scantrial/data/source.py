@@ -14,18 +14,25 @@ from scantrial.physics.coils import root_sum_of_squares
 from scantrial.physics.fourier import resize_centred, to_image
 
 
-class ScannerNoise(NamedTuple):
-    """The noise of one scan on a simulated scanner, as the SD of a sample's real part.
+class ScanNoise(NamedTuple):
+    """The signal and noise levels of one prepared scan, from which a protocol's noise follows.
 
     Attributes:
-        total_sd: (contrasts, frames) all of the scanner's noise.
-        added_sd: (contrasts, frames) what the scan's own noise falls short of that.
+        level: (contrasts, frames) the signal of tissue.
+        present_sd: (contrasts, frames) the SD of the real part of the noise that its samples keep.
+        source_sd: (contrasts, frames) that of the source scan's noise, on the scale of `level`.
         seed: a number that comes from the scan's content, so that tests always meet the same noise.
     """
 
-    total_sd: NDArray[np.float64]
-    added_sd: NDArray[np.float64]
+    level: NDArray[np.float64]
+    present_sd: NDArray[np.float64]
+    source_sd: NDArray[np.float64]
     seed: int
+
+    def of_first_frame(self) -> "ScanNoise":
+        return ScanNoise(
+            self.level[:, :1], self.present_sd[:, :1], self.source_sd[:, :1], self.seed
+        )
 
 
 class SliceInfo(NamedTuple):
@@ -36,13 +43,15 @@ class SliceInfo(NamedTuple):
         is_magnitude: whether its phase was simulated, and so may be replaced.
         scanner_slice: the simulated scanner's slice that it lies in, which may be thicker.
         height_mm: that slice's distance from the magnet's centre.
+        air_field_ppm: (rows, columns) on a coarse grid, the field of the head's air cavities.
     """
 
     coils: int
     is_magnitude: bool
     scanner_slice: int
     height_mm: float
-    noise: ScannerNoise | None
+    noise: ScanNoise | None
+    air_field_ppm: NDArray[np.float32] | None = None
 
 
 class Labels(NamedTuple):
@@ -74,6 +83,8 @@ class Source:
         lines: (lines,) the sorted offsets from the centre of k-space that it holds.
         matrix: the rows and columns of its images.
         slices_per_example: how many slices in a row are one example's.
+        tissues: (slices, tissues, rows, columns) the amount of each, if the protocol simulates its
+            own contrast. Pure white matter has about its signal in the scan.
     """
 
     kspace: Tensor
@@ -82,6 +93,7 @@ class Source:
     slices: tuple[SliceInfo, ...]
     slices_per_example: int = 1
     labels: Labels | None = None
+    tissues: Tensor | None = None
 
     @property
     def examples(self) -> int:
@@ -89,7 +101,9 @@ class Source:
 
     def to(self, device: torch.device) -> Self:
         labels = self.labels and self.labels.apply(lambda tensor: to_device(tensor, device))
-        return replace(self, kspace=to_device(self.kspace.mT, device).mT, labels=labels)
+        tissues = None if self.tissues is None else to_device(self.tissues, device)
+        kspace = to_device(self.kspace.mT, device).mT
+        return replace(self, kspace=kspace, labels=labels, tissues=tissues)
 
     def slices_of(self, examples: slice) -> slice:
         """Return where a run of examples lies along the first axis of `kspace`."""
@@ -99,7 +113,9 @@ class Source:
     def of_examples(self, examples: slice) -> Self:
         slices = self.slices_of(examples)
         labels = self.labels and self.labels.apply(lambda tensor: tensor[examples])
-        return replace(self, kspace=self.kspace[slices], slices=self.slices[slices], labels=labels)
+        tissues = None if self.tissues is None else self.tissues[slices]
+        kspace, infos = self.kspace[slices], self.slices[slices]
+        return replace(self, kspace=kspace, slices=infos, labels=labels, tissues=tissues)
 
     def coil_images(self, shape: tuple[int, int] | None = None) -> Tensor:
         """Return complex (slices, contrasts, frames, coils, rows, columns). It needs every line.

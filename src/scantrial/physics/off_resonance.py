@@ -19,7 +19,8 @@ from numpy.typing import NDArray
 from scipy import linalg
 from torch import Tensor
 
-GAMMA_HZ_T = 42.576e6  # the proton's gyromagnetic ratio
+from scantrial.physics.constants import GAMMA_HZ_T
+
 _SPHERE_RADIUS_M = 0.1  # a magnet's inhomogeneity is stated on a sphere of this radius
 
 _FIT_GRID_SIZE = 21  # positions along each axis at which the approximation is fitted

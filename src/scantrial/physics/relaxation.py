@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+FAT_SHIFT_PPM = -3.45
+
 
 class Relaxation(NamedTuple):
     """A tissue's proton density, relative to that of CSF, and its relaxation times."""

@@ -10,6 +10,9 @@ from scipy import ndimage, special
 from torch import Tensor
 
 Matrix = NDArray[np.float64]  # (new length, old length)
+SAME_SIZE_RATIO = (
+    1.05  # Slices that are no thicker than this, beside the source's, stay as they are.
+)
 
 
 def apply_along_axes(volume: Tensor, slices: Matrix, rows: Matrix, columns: Matrix) -> Tensor:
@@ -74,7 +77,7 @@ def slice_centres(num_slices: int, ratio: float) -> NDArray[np.float64]:
         num_slices: The number of thin slices.
         ratio: The spacing of the thick slices, divided by that of the thin ones.
     """
-    if ratio <= 1.05:
+    if ratio <= SAME_SIZE_RATIO:
         return np.arange(num_slices, dtype=float)
     num_thick = max(round(num_slices / ratio), 1)
     return (num_slices - 1) / 2 + ratio * (np.arange(num_thick) - (num_thick - 1) / 2)

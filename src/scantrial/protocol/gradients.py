@@ -6,7 +6,7 @@ gradient vector, so that the slice may be tilted at will.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,11 +14,14 @@ import scipy  # which loads each of its parts on first use
 from numpy.typing import NDArray
 
 from scantrial.base.errors import InputError
-from scantrial.physics.off_resonance import GAMMA_HZ_T
+from scantrial.physics.constants import GAMMA_HZ_T, RASTER_S
+from scantrial.protocol.safety import SafetyLimits, stimulation_percent
 
-RASTER_S, DWELL_RASTER_S = 10e-6, 100e-9
+DWELL_RASTER_S = 100e-9
+GRID = 2  # Every ramp, flat top and block lasts a multiple of 20 us, which suits every vendor.
 # The fractions of the scanner's limits that may be used. Numbers are rounded in a file.
 MAX_LOBE_LOAD, _MAX_READOUT_LOAD = 0.98, 0.999
+READOUT_PNS_SHARE = 0.96  # of the limit, which leaves room for the lobes around a readout
 
 Floats = NDArray[np.floating[Any]]
 Coordinates = Floats  # (samples, shots, 2) in cycles/FOV, down and across the image
@@ -53,6 +56,11 @@ class Waveforms(NamedTuple):
     adc_start: int
 
 
+def round_up(points: float) -> int:
+    """Return the next duration on the grid, in raster points."""
+    return GRID * math.ceil(points / GRID - 1e-9)
+
+
 def gradient_and_slew(hz_m: Floats) -> tuple[Floats, Floats]:
     """Return magnitudes (points, shots) in mT/m and T/m/s of waveforms (points, shots, axes)."""
     tesla_m = hz_m / GAMMA_HZ_T
@@ -64,8 +72,8 @@ def shortest_trapezoid(area: float, limits: GradientLimits) -> tuple[int, int]:
     """Return the raster points of each ramp and of the flat top, for an area in cycles/m."""
     max_hz_m, max_step = MAX_LOBE_LOAD * limits.hz_m, MAX_LOBE_LOAD * limits.step_hz_m
     sum_hz_m = abs(area) / RASTER_S
-    ramp = max(math.ceil(min(math.sqrt(sum_hz_m / max_step), max_hz_m / max_step)), 1)
-    return ramp, max(math.ceil(sum_hz_m / min(max_hz_m, ramp * max_step)) - ramp, 0)
+    ramp = max(round_up(min(math.sqrt(sum_hz_m / max_step), max_hz_m / max_step)), GRID)
+    return ramp, max(round_up(sum_hz_m / min(max_hz_m, ramp * max_step)) - ramp, 0)
 
 
 def unit_lobe(max_area: float, limits: GradientLimits) -> Floats:
@@ -78,12 +86,24 @@ def unit_lobe(max_area: float, limits: GradientLimits) -> Floats:
 
 @dataclass(frozen=True)
 class Readout:
-    """The geometry, duration and hardware that turn coordinates into gradients and times."""
+    """The geometry, duration and hardware that turn coordinates into gradients and times.
+
+    Attributes:
+        lobe_slew: the fraction of the slew limit that ramps and lobes may use. It is lowered to
+            spare the patient's nerves.
+    """
 
     matrix: tuple[int, int]
     fov_mm: tuple[float, float]
     duration_ms: float
     limits: GradientLimits
+    safety: SafetyLimits = field(default_factory=SafetyLimits)
+    dwell_step_s: float = DWELL_RASTER_S
+    lobe_slew: float = 1
+
+    @property
+    def lobe_limits(self) -> GradientLimits:
+        return self.limits._replace(slew_t_m_s=self.lobe_slew * self.limits.slew_t_m_s)
 
     @property
     def edge(self) -> Floats:
@@ -92,10 +112,10 @@ class Readout:
 
     def dwell_s(self, samples: int) -> float:
         """Return the longest dwell on the ADC's raster that keeps the readout within its time."""
-        steps = math.floor(self.duration_ms * 1e-3 / samples / DWELL_RASTER_S + 1e-6)
+        steps = math.floor(self.duration_ms * 1e-3 / samples / self.dwell_step_s + 1e-6)
         if steps < 1:
             raise InputError(f"{samples} samples do not fit in the readout. Raise its readout_ms.")
-        return steps * DWELL_RASTER_S
+        return steps * self.dwell_step_s
 
     def rasterise(self, coordinates: Coordinates) -> Coordinates:
         """Return where the samples truly fall, as the raster rounds off sudden changes of slew."""
@@ -106,8 +126,16 @@ class Readout:
         return k * self.fov_mm / 1e3
 
     def load(self, coordinates: Coordinates) -> Floats:
-        """Return (shots,) the peak gradient or slew over its limit. Above 1, it is infeasible."""
-        return self._load(self._adc_gradient(coordinates)[0])
+        """Return (shots,) the peak gradient, slew or nerve stimulation, over its limit.
+
+        Above 1, a shot is infeasible.
+        """
+        hz_m = self._adc_gradient(coordinates)[0]
+        # Only changes of the gradient stimulate, and the ramp up to the first point is not its own.
+        changes = np.pad(hz_m - hz_m[0], ((0, 0), (0, 0), (0, 1)))
+        percent = stimulation_percent(changes, self.safety).max(axis=0)
+        pns_load = percent / (READOUT_PNS_SHARE * self.safety.max_pns_percent)
+        return np.maximum(self._load(hz_m), pns_load)
 
     def waveforms(self, coordinates: Coordinates, cartesian: bool) -> Waveforms:
         """Return the whole of each shot: prephaser, ramp, readout, ramp and rewinder.
@@ -131,7 +159,9 @@ class Readout:
         # The way back to the centre is a prephaser for the readout's end, played backwards.
         end_k = start_k + hz_m.sum(axis=0) * RASTER_S
         rewinder = self._prephaser(hz_m[-1], -end_k, peak_hz_m)[::-1]
-        return Waveforms(np.concatenate([prephaser, hz_m, rewinder]), len(prephaser) + 1)
+        shots = np.concatenate([prephaser, hz_m, rewinder])
+        to_grid = round_up(len(shots)) - len(shots)
+        return Waveforms(np.pad(shots, ((0, to_grid), (0, 0), (0, 0))), len(prephaser) + 1)
 
     @property
     def _corner_k(self) -> float:
@@ -173,9 +203,10 @@ class Readout:
             end_hz_m: (shots, 2) the gradient that the ramp leads up to.
             area: (shots, 2) that of the lobe and the ramp together, in cycles/m.
         """
-        steps = math.ceil(peak_hz_m / (MAX_LOBE_LOAD * self.limits.step_hz_m))
+        limits = self.lobe_limits
+        steps = math.ceil(peak_hz_m / (MAX_LOBE_LOAD * limits.step_hz_m))
         ramp = np.arange(steps)[:, None, None] / steps * end_hz_m
         lobe_area = area - ramp.sum(axis=0) * RASTER_S
         worst_area = self._corner_k + peak_hz_m * (steps / 2 + 4) * RASTER_S
-        lobe = unit_lobe(max(worst_area, np.linalg.norm(lobe_area, axis=1).max()), self.limits)
+        lobe = unit_lobe(max(worst_area, np.linalg.norm(lobe_area, axis=1).max()), limits)
         return np.concatenate([lobe[:, None, None] * lobe_area, ramp])

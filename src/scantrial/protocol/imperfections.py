@@ -17,6 +17,7 @@ class Imperfections(Settings):
         off_resonance_hz: the peak of a smooth field across the head.
         shift_mm, turn_deg: the head's displacement and rotation within the slice. They apply only
             in training, unless `move_in_testing` is set.
+        air_cavities: whether the sinuses and ears disturb the field, on a scanner that states one.
     """
 
     off_resonance_hz: float = Field(0, ge=0, le=2000)
@@ -25,6 +26,7 @@ class Imperfections(Settings):
     shift_mm: float = Field(0, ge=0, le=100)
     turn_deg: float = Field(0, ge=0, le=45)
     move_in_testing: bool = False
+    air_cavities: bool = True
 
     @property
     def factors(self) -> list[ImperfectionKind]:

@@ -4,6 +4,7 @@ Each mask has exactly `count` of the `available` lines, which are consecutive.
 """
 
 import numpy as np
+import scipy  # which loads each of its parts on first use
 from numpy.typing import NDArray
 
 Mask = NDArray[np.int64]
@@ -32,6 +33,40 @@ def equispaced(available: Mask, count: int) -> Mask:
     """Return lines at the widest equal spacing that fits. The central line is one of them."""
     spacing = len(available) // count
     return centre(available[available % spacing == 0], count)
+
+
+def regular(available: Mask, acceleration: int, reference_lines: int) -> Mask:
+    """Return every `acceleration`-th line, and a fully sampled centre for parallel imaging."""
+    is_reference = (-(reference_lines // 2) <= available) & (available < (reference_lines + 1) // 2)
+    return available[(available % acceleration == 0) | is_reference]
+
+
+def poisson_disc(
+    is_certain: NDArray[np.bool_], count: int, rng: np.random.Generator
+) -> NDArray[np.bool_]:
+    """Return `count` points of the ellipse within a grid, which keep apart more so towards its rim.
+
+    Each next point is the one farthest from all so far, in units of the spacing wanted there.
+
+    Args:
+        is_certain: (lines, partitions) the points to start from.
+    """
+    shape = is_certain.shape
+    (down, across), radius = np.indices(shape), ellipse_radius(shape)
+    weight = np.where(radius <= 1, rng.uniform(0.8, 1, shape) / (1 + 1.5 * radius), 0)
+    is_sampled = is_certain.copy()
+    distance = scipy.ndimage.distance_transform_edt(~is_sampled)
+    for _ in range(min(count, np.count_nonzero(weight)) - is_sampled.sum()):
+        point = np.unravel_index((distance * weight).argmax(), shape)
+        is_sampled[point] = True
+        np.minimum(distance, np.hypot(down - point[0], across - point[1]), out=distance)
+    return is_sampled
+
+
+def ellipse_radius(shape: tuple[int, ...]) -> NDArray[np.float64]:
+    """Return each point's distance from k-space's centre, which is 1 on the inscribed ellipse."""
+    down, across = ((np.arange(length) - length // 2) / max(length / 2, 1) for length in shape)
+    return np.hypot(down[:, None], across)
 
 
 def prior_weights(available: Mask) -> NDArray[np.float64]:

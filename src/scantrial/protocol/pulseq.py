@@ -1,275 +1,243 @@
-"""Writing a scan as a Pulseq file, and checking the file as it reads back."""
+"""Writing a protocol as a Pulseq file."""
 
 import math
+from collections.abc import Hashable
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pypulseq as pp
-from pydantic import BaseModel
-from scipy.interpolate import make_interp_spline
 
 from scantrial.base.errors import InputError
 from scantrial.base.files import write_atomically
-from scantrial.physics.off_resonance import GAMMA_HZ_T
-from scantrial.protocol.gradients import RASTER_S, Floats, gradient_and_slew
-from scantrial.protocol.schedule import (
-    PULSES,
-    RF_DEAD_POINTS,
-    SECH_BETA_T,
-    SECH_MU,
-    Lobe,
-    Schedule,
-    SequenceEvent,
-)
+from scantrial.physics.constants import RASTER_S
+from scantrial.protocol.blocks import RF_DEAD_POINTS, Adc, Block, Lobe, TimedBlocks
+from scantrial.protocol.labels import ReadoutLabels
+from scantrial.protocol.protocol import Protocol
+from scantrial.protocol.pulseq_check import PulseqSummary, system_of, verify
+from scantrial.protocol.pulses import Pulse
+from scantrial.protocol.schedule import Slot
+from scantrial.protocol.vendors import VENDORS
 
 CAUTION = (
-    "This file has not been run on a scanner. It needs your site's own safety checks "
-    "(SAR, nerve stimulation, acoustic resonances) before it is played."
+    "This file has not been run on a scanner. Its nerve stimulation and RF power are estimates, "
+    "so it needs your site's own safety checks before it is played."
 )
-MAX_ERROR_CYCLES = 0.01  # between the file's k-space and the protocol's, in cycles/FOV
 MAX_READOUTS = 200_000
 _RF_SPOILING_DEG = 117
+_RF_DWELL_S = 4e-6
+_PLACEHOLDER_HZ_M = 0.1  # GE's segments must hold every gradient, even where it encodes nothing.
 
 
-class PulseqSummary(BaseModel):
-    """What the written file holds, measured on reading it back."""
-
-    duration_s: float
-    readouts: int
-    gradient_mt_m: float
-    slew_t_m_s: float
-    error_cycles_fov: float
-
-
-def write_pulseq(
-    path: Path, schedule: Schedule, line_labels: list[int], centre_label: int
-) -> PulseqSummary:
-    """Write a scan and verify the file. A file that fails is not kept.
+def write_pulseq(path: Path, protocol: Protocol, orientation: str = "") -> PulseqSummary:
+    """Write a protocol's scan and verify the file. A file that fails is not kept.
 
     Args:
-        line_labels: each shot's `LIN` label.
-        centre_label: the label of the centre of k-space.
+        orientation: a sentence on how to prescribe it, for the file's definitions.
     """
-    readouts = schedule.slices * schedule.repetitions * schedule.echoes
+    schedule = protocol.schedule()
+    readouts = schedule.slices * schedule.repetitions * schedule.trains.echoes
     if readouts > MAX_READOUTS:
         raise InputError(
             f"its {readouts:,} readouts are over the limit of {MAX_READOUTS:,}. Export its "
             "sampling as .csv."
         )
-    sequence = _SequenceBuilder(schedule, line_labels).build()
-    fov_m = [length / 1000 for length in schedule.readout.fov_mm]
-    sequence.set_definition("FOV", [*fov_m, schedule.slices * schedule.slice_m])
-    sequence.set_definition("Name", "scantrial")
-    sequence.set_definition("SliceThickness", schedule.slice_m / schedule.partitions)
-    sequence.set_definition("kSpaceCenterLine", centre_label)
-    sequence.set_definition("Caution", CAUTION)
+    sequence = _SequenceBuilder(protocol).build()
+    if orientation:
+        sequence.set_definition("Orientation", orientation)
     with write_atomically(path) as scratch:
         with_suffix = scratch.with_suffix(".seq")  # pypulseq would add it to any other name.
         sequence.write(str(with_suffix), check_timing=False)
         with_suffix.replace(scratch)
-        return verify(scratch, schedule)
-
-
-def _system_limits(schedule: Schedule) -> pp.Opts:
-    gradient, slew = schedule.readout.limits
-    return pp.Opts(
-        max_grad=gradient,
-        grad_unit="mT/m",
-        max_slew=slew,
-        slew_unit="T/m/s",
-        gamma=GAMMA_HZ_T,
-        rf_dead_time=RF_DEAD_POINTS * RASTER_S,
-        rf_ringdown_time=60e-6,
-        adc_dead_time=RASTER_S,
-    )
+        return verify(scratch, protocol)
 
 
 class _SequenceBuilder:
-    """Turns events into blocks. Each shape is registered once, as that is pypulseq's slow step."""
+    """Turns a schedule into blocks. Each shape is registered once, as that is pypulseq's slow step."""
 
-    def __init__(self, schedule: Schedule, line_labels: list[int]) -> None:
-        self.schedule, self.line_labels, self.system = (
-            schedule,
-            line_labels,
-            _system_limits(schedule),
-        )
+    def __init__(self, protocol: Protocol) -> None:
+        self.protocol, self.schedule = protocol, protocol.schedule()
+        self.labels, self.system = ReadoutLabels(protocol), system_of(protocol)
+        self.vendor = VENDORS[protocol.scanner.vendor or "siemens"]
+        self.samples = len(self.schedule.trains.encodings.shots)
         self.sequence = pp.Sequence(self.system)
+        self._segments: dict[Hashable, int] = {}
+        self._current_labels: dict[str, int] = {}
+        self._pending_labels: list[SimpleNamespace] = []
         self._trapezoid = cache(self._register_trapezoid)
         self._pulse_shape = cache(self._register_pulse_shape)
         self._pulse = cache(self._register_pulse)
         self._shot_gradients = cache(self._register_shot_gradients)
-        self._partition_gradient = cache(self._register_partition_gradient)
 
     def build(self) -> pp.Sequence:
-        now = 0
-        for event in self.schedule.events():
-            self._wait(event.start - now)
-            if isinstance(event.block, Lobe):
-                self._add_lobe(event, event.block)
-                now = event.start + event.block.length
-            else:
-                self._add_readout(event, event.block)
-                now = event.start + self.schedule.shot_length
-        self._wait(self.schedule.length - now)
+        self._add_noise_scan()
+        now = self.schedule.noise_scan
+        for slot, blocks in self.schedule.blocks():
+            self._add_wait(slot.start - now, is_segment=True)
+            now = slot.start + self._add_slot(slot, blocks)
+        self._add_wait(self.schedule.length - now, is_segment=True)
+        self._add_definitions()
         return self.sequence
 
-    def _wait(self, points: int) -> None:
-        assert points >= 0, "events overlap"
+    def _add_noise_scan(self) -> None:
+        """Open the ADC once with no signal, so that the coils' noise can be whitened."""
+        self._start_segment("noise")
+        adc = self._make_adc(RF_DEAD_POINTS, phase=0)
+        delay = pp.make_delay(self.schedule.noise_scan * RASTER_S)
+        self._add_block(adc, delay, labels={"NOISE": 1})
+        self._set_labels({"NOISE": 0})
+
+    def _add_slot(self, slot: Slot, blocks: TimedBlocks) -> int:
+        """Add one inversion or train, and return its length."""
+        if self.vendor.needs_trid:
+            self._start_segment(self._structure(slot, blocks))
+        now = 0
+        for start, block in blocks:
+            self._add_wait(start - now)
+            events = [self._trapezoid(lobe) for lobe in block.lobes]
+            labels = None
+            if block.pulse:
+                events.append(self._pulse(block, slot.slice, self._phase(slot, block.pulse)))
+            if block.adc and block.plays_shot:
+                events += self._shot_gradients(block.adc)
+            if block.adc and slot.average is not None:
+                events.append(self._make_adc(block.adc.start, self._phase(slot)))
+                labels = self.labels(slot, block.adc)
+            if not (block.lobes or block.plays_shot):
+                events.append(pp.make_delay(block.length * RASTER_S))
+            self._add_block(*events, labels=labels)
+            now = start + block.length
+        return now
+
+    def _structure(self, slot: Slot, blocks: TimedBlocks) -> Hashable:
+        """Return what must be equal in two slots for GE's interpreter to play them as one segment."""
+        has_shapes = self.protocol.trajectory is not None
+        timing = [(start, has_shapes and block.adc and block.adc.shot) for start, block in blocks]
+        return slot.train is None, slot.average is None, *timing
+
+    def _start_segment(self, structure: Hashable) -> None:
+        if self.vendor.needs_trid:
+            number = self._segments.setdefault(structure, len(self._segments) + 1)
+            self._pending_labels.append(pp.make_label("TRID", "SET", number))
+
+    def _set_labels(self, labels: dict[str, int]) -> None:
+        """A label keeps its value until it is set again, so only changes are written."""
+        for name, value in labels.items():
+            if self._current_labels.get(name) != value:
+                self._pending_labels.append(pp.make_label(name, "SET", value))
+        self._current_labels |= labels
+
+    def _add_block(self, *events: SimpleNamespace, labels: dict[str, int] | None = None) -> None:
+        self._set_labels(labels or {})
+        self.sequence.add_block(*events, *self._pending_labels)
+        self._pending_labels = []
+
+    def _add_wait(self, points: int, is_segment: bool = False) -> None:
+        assert points >= 0, "Blocks overlap."
         if points:
-            self.sequence.add_block(pp.make_delay(points * RASTER_S))
+            if is_segment:
+                self._start_segment("wait")
+            self._add_block(pp.make_delay(points * RASTER_S))
 
-    def _phase(self, event: SequenceEvent) -> float:
-        """Return the phase of the excitation and the receiver. A gradient echo is RF-spoiled."""
-        if self.schedule.sequence.family != "gradient-echo":
+    def _phase(self, slot: Slot, pulse: Pulse | None = None) -> float:
+        """Return the phase of a pulse, or of the receiver. A gradient echo is RF-spoiled."""
+        if pulse and pulse.use == "refocusing":  # CPMG refocuses at a right angle.
+            return math.pi / 2
+        if self.protocol.sequence.family != "gradient-echo":
             return 0
-        return math.radians(_RF_SPOILING_DEG * math.comb(event.repetition + 1, 2) % 360)
+        return math.radians(_RF_SPOILING_DEG * math.comb(slot.repetition + 1, 2) % 360)
 
-    def _add_lobe(self, event: SequenceEvent, lobe: Lobe) -> None:
-        if lobe.use is None:
-            self.sequence.add_block(self._trapezoid(lobe))
-            return
-        # CPMG refocuses at a right angle to the excitation.
-        phase = math.pi / 2 if lobe.use == "refocusing" else self._phase(event)
-        self.sequence.add_block(self._trapezoid(lobe), self._pulse(lobe, event.slice, phase))
-
-    def _add_readout(self, event: SequenceEvent, shot: int) -> None:
-        events = self._shot_gradients(shot) + self._partition_gradient(event.partition)
-        if event.average is not None:
-            adc = pp.make_adc(
-                len(self.schedule.shots),
-                dwell=self.schedule.dwell_s,
-                delay=self.schedule.adc_start * RASTER_S,
-                phase_offset=self._phase(event),
-                system=self.system,
-            )
-            counters = {"LIN": self.line_labels[shot], "SLC": event.slice, "AVG": event.average}
-            if self.schedule.partitions > 1:
-                counters["PAR"] = event.partition
-            events += [adc, *(pp.make_label(name, "SET", n) for name, n in counters.items())]
-        self.sequence.add_block(*events)
+    def _make_adc(self, start: float, phase: float) -> SimpleNamespace:
+        return pp.make_adc(
+            self.samples,
+            dwell=self.schedule.trains.dwell_s,
+            delay=round(start * RASTER_S, 6),
+            phase_offset=phase,
+            system=self.system,
+        )
 
     def _register_trapezoid(self, lobe: Lobe) -> SimpleNamespace:
         gradient = pp.make_trapezoid(
-            "z",
-            amplitude=lobe.hz_m,
+            "xyz"[lobe.axis],
+            amplitude=lobe.hz_m or _PLACEHOLDER_HZ_M,
             rise_time=lobe.ramp * RASTER_S,
             flat_time=lobe.top * RASTER_S,
+            delay=lobe.delay * RASTER_S,
             system=self.system,
         )
         gradient.id = self.sequence.register_grad_event(gradient)
         return gradient
 
-    def _register_pulse_shape(self, lobe: Lobe) -> SimpleNamespace:
-        assert lobe.use is not None
-        duration, settings = lobe.top * RASTER_S, self.schedule.sequence
-        common = {"duration": duration, "delay": lobe.ramp * RASTER_S, "system": self.system}
-        if lobe.use == "inversion":
-            pulse = pp.make_adiabatic_pulse(
-                "hypsec", beta=SECH_BETA_T / duration, mu=SECH_MU, **common
-            )
-        else:
-            flip = math.radians(180 if lobe.use == "refocusing" else settings.flip)
-            _, time_bandwidth = PULSES[lobe.use]
-            pulse = pp.make_sinc_pulse(
-                flip, apodization=0.46, time_bw_product=time_bandwidth, use=lobe.use, **common
-            )
-        pulse.shape_IDs = self.sequence.register_rf_event(pulse)[1]
-        return pulse
+    def _register_pulse_shape(self, block: Block) -> SimpleNamespace:
+        assert block.pulse is not None
+        pulse = block.pulse
+        shape = pp.make_arbitrary_rf(
+            pulse.waveform_hz(round(pulse.duration_s / _RF_DWELL_S)),
+            math.radians(pulse.flip_deg),
+            no_signal_scaling=True,
+            delay=(block.length - pulse.points) // 2 * RASTER_S,
+            dwell=_RF_DWELL_S,
+            center=pulse.duration_s / 2,
+            use=pulse.use,
+            system=self.system,
+        )
+        shape.shape_IDs = self.sequence.register_rf_event(shape)[1]
+        return shape
 
-    def _register_pulse(self, lobe: Lobe, slice_index: int, phase: float) -> SimpleNamespace:
-        pulse = SimpleNamespace(**vars(self._pulse_shape(lobe)))
-        height_m = (slice_index - (self.schedule.slices - 1) / 2) * self.schedule.slice_m
-        pulse.freq_offset = lobe.hz_m * height_m
+    def _register_pulse(self, block: Block, slice_index: int, phase: float) -> SimpleNamespace:
+        assert block.pulse is not None
+        pulse = SimpleNamespace(**vars(self._pulse_shape(block)))
+        slice_hz = block.slice_hz_m * self.schedule.height_m(slice_index)
+        pulse.freq_offset = block.pulse.offset_hz + slice_hz
         # The offset turns the phase from the pulse's start; undo what it has turned by the centre.
         pulse.phase_offset = (phase - 2 * math.pi * pulse.freq_offset * pulse.center) % math.tau
         pulse.id = self.sequence.register_rf_event(pulse)[0]
         return pulse
 
-    def _register_shot_gradients(self, shot: int) -> list[SimpleNamespace]:
-        along, across = self.schedule.waveforms.hz_m[:, shot].T
-        return self._register_waveform("x", along) + self._register_waveform("y", across)
+    def _register_shot_gradients(self, adc: Adc) -> list[SimpleNamespace]:
+        trains, gradients = self.schedule.trains, []
+        waveforms = trains.shot_gradients(adc)
+        for axis, waveform in enumerate(waveforms.T):
+            if axis and np.abs(waveform).max() < 1e-3:  # It encodes the central line or partition.
+                if not self.vendor.needs_trid:
+                    continue
+                waveform = trains.shot_gradients(Adc(adc.start, 0))[:, axis]
+                if np.abs(waveform).max() < 1e-3:
+                    continue
+                waveform = waveform * (_PLACEHOLDER_HZ_M / np.abs(waveform).max())
+            gradients.append(self._register_waveform("xyz"[axis], waveform))
+        return gradients
 
-    def _register_partition_gradient(self, partition: int) -> list[SimpleNamespace]:
-        return self._register_waveform("z", self.schedule.partition_waveform(partition))
-
-    def _register_waveform(self, axis: str, waveform: Floats) -> list[SimpleNamespace]:
-        """Return the gradient in a list, which is empty for a phase encoding of zero."""
-        if axis != "x" and np.abs(waveform).max() < 1e-3:
-            return []
-        gradient = pp.make_arbitrary_grad(axis, waveform, 0, 0, system=self.system)
+    def _register_waveform(self, channel: str, waveform: np.ndarray) -> SimpleNamespace:
+        steps = round(len(waveform) * RASTER_S / self.system.grad_raster_time)
+        if steps != len(waveform):
+            points = (np.arange(steps) + 0.5) * len(waveform) / steps - 0.5
+            waveform = np.interp(points, np.arange(len(waveform)), waveform)
+        gradient = pp.make_arbitrary_grad(channel, waveform, 0, 0, system=self.system)
         gradient.id = self.sequence.register_grad_event(gradient)[0]
-        return [gradient]
+        return gradient
 
-
-def verify(path: Path, schedule: Schedule) -> PulseqSummary:
-    """Read a file, and refuse it unless its timing, gradients and k-space are the schedule's."""
-    sequence = pp.Sequence(_system_limits(schedule))
-    sequence.read(str(path))
-    expected_shots = (
-        event.block
-        for event in schedule.events()
-        if isinstance(event.block, int) and event.average is not None
-    )
-    peaks, error_cycles, readouts = np.zeros(2), 0.0, 0
-    checked_blocks = set()  # A scan repeats a few blocks many times.
-    for index, event_ids in sequence.block_events.items():
-        gradient_ids, adc_id = event_ids[2:5], event_ids[5]
-        shot = None
-        if adc_id:
-            shot, readouts = next(expected_shots), readouts + 1
-        if (key := (*gradient_ids, shot)) in checked_blocks:
-            continue
-        checked_blocks.add(key)
-        block = sequence.get_block(index)
-        time_s, hz_m = _gradients_on_half_raster(block)
-        if len(time_s) > 2:
-            gradient, half_slew = gradient_and_slew(hz_m[:, None])
-            peaks = np.maximum(peaks, [gradient.max(), 2 * half_slew.max()])
-        if shot is not None:
-            adc = block.adc
-            sample_times_s = adc.delay + (np.arange(adc.num_samples) + 0.5) * adc.dwell
-            area = make_interp_spline(time_s, hz_m[:, :2], k=1).antiderivative()
-            coordinates = area(sample_times_s) * schedule.readout.fov_mm / 1000
-            error_cycles = max(error_cycles, np.abs(coordinates - schedule.shots[:, shot]).max())
-    duration_s = math.fsum(sequence.block_durations.values())
-    checks = {
-        "breaks Pulseq's timing rules": not sequence.check_timing()[0],
-        "exceeds the gradient limits": (peaks > schedule.readout.limits).any(),
-        f"strays {error_cycles:.3f} cycles/FOV from its trajectory": error_cycles
-        > MAX_ERROR_CYCLES,
-        "has another duration": abs(duration_s - schedule.length * RASTER_S) > RASTER_S / 2,
-        "lacks readouts": next(expected_shots, None) is not None,
-    }
-    if faults := [fault for fault, is_present in checks.items() if is_present]:
-        raise InputError(
-            f"the sequence, read back, {' and '.join(faults)}, so it was not kept. A trajectory "
-            "must be smooth over the gradients' 10 us raster."
-        )
-    return PulseqSummary(
-        duration_s=round(duration_s, 6),
-        readouts=readouts,
-        gradient_mt_m=peaks[0],
-        slew_t_m_s=peaks[1],
-        error_cycles_fov=error_cycles,
-    )
-
-
-def _gradients_on_half_raster(block: SimpleNamespace) -> tuple[Floats, Floats]:
-    """Return times in s, which include every corner, and the gradients (times, 3) in Hz/m."""
-    gradients = [block.gx, block.gy, block.gz]
-    end_s = block.block_duration if any(gradients) else 0
-    time_s = np.arange(2 * round(end_s / RASTER_S) + 1) * RASTER_S / 2
-    hz_m = np.zeros((len(time_s), 3))
-    for axis, gradient in enumerate(gradients):
-        if gradient is None:
-            continue
-        if gradient.type == "trap":
-            corners_s = np.cumsum([0, gradient.rise_time, gradient.flat_time, gradient.fall_time])
-            values = [0, gradient.amplitude, gradient.amplitude, 0]
-        else:
-            corners_s = np.array([0, *gradient.tt, gradient.shape_dur])
-            values = [gradient.first, *gradient.waveform, gradient.last]
-        hz_m[:, axis] = np.interp(time_s, gradient.delay + corners_s, values)
-    return time_s, hz_m
+    def _add_definitions(self) -> None:
+        schedule, stated = self.schedule, self.protocol.sequence
+        assert stated.fov_mm and stated.slices and stated.slice_mm and stated.spacing_mm
+        stack_mm = stated.slices * stated.spacing_mm - stated.gap_mm
+        definitions = {
+            "Name": "scantrial",
+            "Caution": CAUTION,
+            "FOV": [length / 1000 for length in (*stated.fov_mm, stack_mm)],
+            "SliceThickness": stated.slice_mm / 1000,
+            "SliceGap": stated.gap_mm / 1000,
+            "SlicePositions": [schedule.height_m(index) for index in range(schedule.slices)],
+            "TR": schedule.tr * RASTER_S,
+            "TE": schedule.trains.te * RASTER_S,
+            "TI": stated.ti_ms and stated.ti_ms / 1000,
+            "kSpaceCenterLine": self.labels.centre_line,
+        }
+        if self.samples > (self.vendor.max_adc_samples or math.inf):
+            _, definitions["MaxAdcSegmentLength"] = pp.calc_adc_segments(
+                self.samples, schedule.trains.dwell_s, self.system
+            )
+        for name, value in definitions.items():
+            if value is not None:
+                self.sequence.set_definition(name, value)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from scantrial.base.errors import InputError
@@ -19,6 +20,9 @@ from scantrial.base.settings import Fraction, Settings, expand_kind
 from scantrial.protocol import masks, trajectories
 from scantrial.protocol.gradients import Coordinates, Readout
 from scantrial.protocol.masks import Mask
+from scantrial.protocol.protocol import Protocol, adc_length
+
+MAX_GRAPPA = 4  # Its kernel reaches two lines to either side.
 
 
 class Cartesian(Settings):
@@ -32,6 +36,12 @@ class Cartesian(Settings):
         """Return a mask for each frame. Unless the kind says otherwise, they are all the same."""
         return [self.draw(available, rng)] * frames
 
+    def draw_slab(
+        self, available: Mask, partitions: int, rng: np.random.Generator
+    ) -> NDArray[np.bool_] | None:
+        """Return (available, partitions) a slab's ky-kz mask, or None if each line has them all."""
+        return None
+
 
 class Full(Cartesian):
     """Every line that holds signal."""
@@ -40,6 +50,72 @@ class Full(Cartesian):
 
     def draw(self, available: Mask, rng: np.random.Generator) -> Mask:
         return available
+
+
+class Console(Cartesian):
+    """The lines that a stock scanner measures, as its console states them.
+
+    Attributes:
+        acceleration: every so-manyth line is measured, or that fraction with compressed sensing.
+        reference_lines: the fully sampled centre of an accelerated scan.
+        phase_resolution: the fraction of k-space's width that is covered.
+        partial_fourier: the fraction of that width that is measured. The early lines are left out.
+        elliptical: whether a slab leaves out the corners of ky-kz space.
+    """
+
+    kind: Literal["cartesian"]
+    acceleration: float = Field(1, ge=1, le=32)
+    reference_lines: int = Field(24, ge=6, le=256)
+    phase_resolution: Fraction = Field(1, gt=0)
+    partial_fourier: Fraction = Field(1, gt=0.5)
+    compressed_sensing: bool = False
+    elliptical: bool = False
+
+    @field_validator("partial_fourier", mode="before")
+    @classmethod
+    def _read_eighths(cls, value: Any) -> Any:
+        numerator, slash, denominator = str(value).partition("/")
+        return float(numerator) / max(float(denominator), 1e-9) if slash else value
+
+    @model_validator(mode="after")
+    def _check_acceleration(self) -> Self:
+        if not self.compressed_sensing and self.acceleration not in range(1, MAX_GRAPPA + 1):
+            raise ValueError(
+                f"parallel imaging takes a whole acceleration of up to {MAX_GRAPPA}. For another, "
+                "set compressed_sensing = true."
+            )
+        return self
+
+    @property
+    def is_parallel(self) -> bool:
+        return self.acceleration > 1 and not self.compressed_sensing
+
+    def draw(self, available: Mask, rng: np.random.Generator) -> Mask:
+        covered = self._covered(available)
+        if not self.compressed_sensing:
+            return masks.regular(covered, int(self.acceleration), self.reference_lines)
+        count = masks.line_budget(1 / self.acceleration, covered)
+        return masks.random(covered, count, min(self.reference_lines / count, 0.75), rng)
+
+    def draw_slab(
+        self, available: Mask, partitions: int, rng: np.random.Generator
+    ) -> NDArray[np.bool_] | None:
+        if not (self.elliptical or self.compressed_sensing):
+            return None
+        width = masks.centre(available, masks.line_budget(self.phase_resolution, available))
+        radius = masks.ellipse_radius((len(width), partitions))
+        is_sampled = radius <= 1
+        if self.compressed_sensing:
+            is_centre = radius <= min(self.reference_lines / len(width), 1)
+            is_sampled = masks.poisson_disc(is_centre, round(radius.size / self.acceleration), rng)
+        lines = self._covered(available) if self.compressed_sensing else self.draw(available, rng)
+        mask = np.zeros((len(available), partitions), bool)
+        mask[np.isin(available, width)] = is_sampled & np.isin(width, lines)[:, None]
+        return mask
+
+    def _covered(self, available: Mask) -> Mask:
+        width = masks.centre(available, masks.line_budget(self.phase_resolution, available))
+        return width[-math.ceil(self.partial_fourier * len(width)) :]
 
 
 class Undersampled(Cartesian):
@@ -268,6 +344,7 @@ def _expand_preset(value: Any) -> Any:
 
 SamplingSettings = Annotated[
     Full
+    | Console
     | Centre
     | Equispaced
     | Gaussian
@@ -283,3 +360,23 @@ SamplingSettings = Annotated[
     Field(discriminator="kind"),
     BeforeValidator(_expand_preset),
 ]
+
+
+def with_sampling(
+    protocol: Protocol, sampling: SamplingSettings, folder: Path, rng: np.random.Generator
+) -> Protocol:
+    """Return a full protocol with a sampling's first lines, ky-kz mask or trajectory."""
+    if isinstance(sampling, NonCartesian):
+        coordinates = sampling.design(protocol.readout, folder)
+        if adc_length(len(coordinates), protocol.scanner) != len(coordinates):
+            raise InputError(
+                f"its shots have {len(coordinates)} samples, which this vendor's scanners cannot "
+                "take. Give a multiple of 4."
+            )
+        return protocol.with_trajectory(coordinates)
+    available, sequence = protocol.available_lines, protocol.sequence
+    if sequence.slab and len(protocol.masks) == 1:
+        slab_mask = sampling.draw_slab(available, sequence.partitions, rng)
+        if slab_mask is not None:
+            return protocol.with_slab_mask(slab_mask)
+    return protocol.with_masks(sampling.draw_cine(available, protocol.frames, rng))

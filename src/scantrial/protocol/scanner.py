@@ -13,7 +13,9 @@ from scantrial.base.settings import Settings, validate_settings
 from scantrial.physics.off_resonance import Magnet
 from scantrial.physics.relaxation import Relaxation, relaxation_at
 from scantrial.protocol.gradients import GradientLimits
+from scantrial.protocol.safety import SafetyLimits, read_site_limits
 from scantrial.protocol.sequence import Millimetres, PulseSequence
+from scantrial.protocol.vendors import VendorName
 
 VERSION = 1
 # Intensities relative to the tissue level, at which `Scanner.contrast` gives the new ones.
@@ -28,6 +30,10 @@ Widths = tuple[
     _NonNegative, _NonNegative
 ]  # a Gaussian's SD in mm, within the slice and across slices
 _PRESETS = resources.files("scantrial.protocol") / "scanners"
+
+
+def _lower_case(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
 
 
 class Empirical(Settings):
@@ -64,6 +70,8 @@ class Scanner(Settings):
     Args:
         preset: the name of a preset or of a scanner's file. The other keys override its values.
         gradient_mt_m, slew_t_m_s: the gradient limits.
+        vendor: whose Pulseq interpreter is to play the exported file.
+        site_file: a Siemens `.asc` file, from which the nerve model and resonances are read.
         snr: the signal-to-noise ratio of tissue in a full Cartesian scan with one average.
         field_t: the field strength, which sets the default noise and the relaxation times.
         voxel_mm: the spacing of rows, columns and slices.
@@ -79,6 +87,9 @@ class Scanner(Settings):
     sources: str | None = None
     gradient_mt_m: float = Field(50, ge=0.1, le=10_000)
     slew_t_m_s: float = Field(150, ge=0.1, le=100_000)
+    vendor: Annotated[VendorName, BeforeValidator(_lower_case)] | None = None
+    safety: SafetyLimits = SafetyLimits()
+    site_file: str | None = None
     snr: float | None = Field(None, gt=0)
     field_t: float | None = Field(None, ge=0.001, le=30)
     sensitivity: float | None = Field(None, gt=0)
@@ -135,11 +146,16 @@ class Scanner(Settings):
 
         A stated `snr` takes its place. The result is None if the scanner adds no thermal noise.
         """
-        sensitivity = self.sensitivity
-        if self.field_t and not sensitivity:
-            ratio = self.field_t / _ANCHOR_T
-            sensitivity = _ANCHOR_SENSITIVITY * min(ratio, ratio**1.75)
+        sensitivity = self.effective_sensitivity
         return self.snr or (sensitivity and sensitivity * voxel_mm3 * sampling_s**0.5)
+
+    @property
+    def effective_sensitivity(self) -> float | None:
+        """The SNR in 1 mm3 after 1 s of sampling: as stated, or else as the field implies."""
+        if self.sensitivity or not self.field_t:
+            return self.sensitivity
+        ratio = self.field_t / _ANCHOR_T
+        return _ANCHOR_SENSITIVITY * min(ratio, ratio**1.75)
 
     def resolved(self, folder: Path = Path(), over: "Scanner | None" = None) -> "Scanner":
         """Return the scanner with what it leaves out filled in from its preset or file.
@@ -155,6 +171,13 @@ class Scanner(Settings):
             table["sequence"] = base.sequence.under(self.sequence)
         if self.empirical and base.empirical:
             table["empirical"] = base.empirical.model_dump() | overrides["empirical"]
+        safety = base.safety.model_dump(exclude_unset=True)
+        if site_file := table.pop("site_file", None):
+            safety |= read_site_limits(folder / expand_home(site_file)).model_dump(
+                exclude_unset=True
+            )
+        if safety:
+            table["safety"] = safety | overrides.get("safety", {})
         if "contrast" in overrides and "contrast_from" not in overrides:
             table["contrast_from"] = None
         return validate_settings(Scanner, table, "scanner")
@@ -189,12 +212,10 @@ def _load(name: str, folder: Path) -> Scanner:
     if not (table := read_toml(path)):
         raise InputError(f"{path} is empty. State at least one key, such as snr = 10.")
     scanner = validate_settings(Scanner, {"name": path.stem} | table, path)
-    if scanner.preset is None:
-        return scanner
-    if not is_preset(scanner.preset):
+    if scanner.preset and not is_preset(scanner.preset):
         names = ", ".join(preset_names())
         raise InputError(f"{path}: preset: a file can build on one of {names}.")
-    return scanner.resolved()
+    return scanner.resolved(path.parent)
 
 
 def _from_name(value: Any) -> Any:

@@ -1,290 +1,220 @@
-"""When each pulse and readout of a scan is played. Times are in points of the gradient raster.
+"""When each slice of a scan is inverted and read. Times are in points of the gradient raster.
 
-Scan time and the exported file both come from here, so they cannot disagree.
+The scan time, the simulated signal and the exported file all come from here, so they cannot
+disagree.
 """
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Literal, NamedTuple
-
-import numpy as np
+from functools import cache
+from typing import NamedTuple
 
 from scantrial.base.errors import InputError
-from scantrial.protocol.gradients import (
-    MAX_LOBE_LOAD,
-    RASTER_S,
-    Coordinates,
-    Floats,
-    GradientLimits,
-    Readout,
-    Waveforms,
-    shortest_trapezoid,
-    unit_lobe,
-)
-from scantrial.protocol.sequence import PulseSequence
-
-PulseUse = Literal["excitation", "refocusing", "inversion"]
-SECH_BETA_T, SECH_MU = 8, 4.9  # the shape of the inversion's hyperbolic secant
-# Each pulse's duration in ms and its time-bandwidth product. Each peaks at about 13 uT or less.
-PULSES: dict[PulseUse, tuple[float, float]] = {
-    "excitation": (2.0, 4.0),
-    "refocusing": (4.0, 4.0),
-    "inversion": (10.0, SECH_BETA_T * SECH_MU / math.pi),
-}
-RF_DEAD_POINTS = 10
-_SPOILING_CYCLES = 4  # across a slice
-_RASTER_MS = 1e3 * RASTER_S
+from scantrial.physics.constants import RASTER_S
+from scantrial.protocol.blocks import RF_DEAD_POINTS, Block, back_to_back, length_of
+from scantrial.protocol.gradients import GRID, round_up
+from scantrial.protocol.safety import head_sar_w_kg
+from scantrial.protocol.slice_pulses import INVERSION_WIDTH, SlicePulses
+from scantrial.protocol.train_design import design_trains
+from scantrial.protocol.trains import Encodings, Trains, stated_or_shortest
 
 
-@dataclass(frozen=True)
-class Lobe:
-    """A trapezoid along the slice normal. With a `use`, that RF pulse fills its flat top."""
-
-    hz_m: float
-    ramp: int
-    top: int
-    use: PulseUse | None = None
-
-    @classmethod
-    def of_area(cls, cycles_per_m: float, limits: GradientLimits) -> "Lobe":
-        ramp, top = shortest_trapezoid(cycles_per_m, limits)
-        return cls(cycles_per_m / ((ramp + top) * RASTER_S), ramp, top)
-
-    @property
-    def length(self) -> int:
-        return 2 * self.ramp + self.top
-
-
-class SequenceEvent(NamedTuple):
-    """One block of a scan.
+class Slot(NamedTuple):
+    """One inversion of a slice, or one of its echo trains.
 
     Attributes:
-        block: a lobe, or the index of the shot that is read out.
+        repetition: counts the TRs of the slice's pass.
+        train: None for an inversion.
         average: None during the dummy shots, which are not sampled.
     """
 
     start: int
-    block: Lobe | int
     slice: int
-    average: int | None
     repetition: int
-    partition: int = 0
-
-
-_TimedBlocks = list[tuple[int, Lobe | int]]  # Each start has a lobe, or an echo's index.
+    train: int | None
+    average: int | None
 
 
 class Schedule:
-    """The whole scan of one contrast and frame.
+    """The whole scan of one contrast and frame. A slab counts as one slice.
 
-    A slab is excited as one slice, and each shot is played once for each of its partitions.
-
-    Args:
-        sequence: it must have its geometry filled in.
-        shots: (samples, lines or shots, 2) in cycles/FOV.
-        echo: the sample of a trajectory that falls at TE, or None for Cartesian lines.
+    Slices are interleaved within the TR, and those that do not fit take further passes. Other
+    slices are inverted and read while one waits for its inversion time.
 
     Attributes:
-        trains, echoes: the echo trains of one slice and average, and the length of each.
-        passes: the groups of slices that are scanned in turn, as not all may fit in a TR.
-        shot_length, adc_start: those of `waveforms`.
+        passes: the groups of slices that are scanned in turn, which consoles call concatenations.
+        inversion: the blocks of one inversion, if the sequence has one.
+        train_delay: from the start of a slice's inversion to that of its train.
+        noise_scan: the length of the readout with no signal that comes first.
     """
 
-    def __init__(
-        self, sequence: PulseSequence, readout: Readout, shots: Coordinates, echo: int | None
-    ) -> None:
-        assert sequence.slices and sequence.slice_mm
-        self.sequence, self.readout, self.shots = sequence, readout, shots
-        self._is_cartesian = echo is None
-        self.partitions = sequence.slices if sequence.slab else 1
-        self.slices = sequence.slices // self.partitions
-        self.slice_m = self.partitions * sequence.slice_mm / 1000
-        self._partition_lobe: Floats = np.zeros(0)
-        if self.partitions > 1:
-            self._partition_lobe = unit_lobe(self.partitions // 2 / self.slice_m, readout.limits)
+    def __init__(self, trains: Trains) -> None:
+        self.trains, self.pulses = trains, trains.pulses
+        self.sequence, self.readout = trains.pulses.sequence, trains.pulses.readout
+        self.slices = self.sequence.excited_slices
+        readout_points = len(trains.encodings.shots) * trains.dwell_s / RASTER_S
+        self.noise_scan = round_up(readout_points) + 2 * RF_DEAD_POINTS
+        if self.sequence.has_inversion and not (self.sequence.ti_ms and self.sequence.tr_ms):
+            raise InputError("inversion recovery needs sequence.ti_ms and tr_ms. Give both.")
+        for self.passes in range(self.min_passes, self.slices + 1):
+            self._time_slice()
+            if offsets := self._place_slices(math.ceil(self.slices / self.passes)):
+                self._offsets = offsets
+                return
+        raise InputError(
+            f"its pulses deposit over {self.readout.safety.max_sar_w_kg:g} W/kg in the head. "
+            "Lower sequence.refocusing_deg or flip_deg, or lengthen tr_ms."
+        )
 
-        if self._is_cartesian:  # All lines are timed as the outermost is, so one waveform will do.
-            outermost = np.abs(shots[0, :, 1]).argmax()
-            timed = self._design_waveforms(shots[:, [outermost]])
-        else:
-            timed = self.waveforms
-        self.shot_length, self.adc_start = len(timed.hz_m), timed.adc_start
-        self.dwell_s = readout.dwell_s(len(shots))
-        echo_sample = len(shots) // 2 if echo is None else echo
-        self._shot_to_echo = self.adc_start + round((echo_sample + 0.5) * self.dwell_s / RASTER_S)
+    @classmethod
+    def quickest(cls, pulses: SlicePulses, encodings: Encodings) -> "Schedule":
+        """Return the quickest scan whose trains are no longer than the sequence's `echo_train`.
 
-        # Lines all share their trains. Each shot of a trajectory may cross the centre, and must do
-        # so at TE, so it is a group whose trains hold only its partitions.
-        groups, central_shot = shots.shape[1], 0
-        if self._is_cartesian:
-            groups, central_shot = 1, int(np.linalg.norm(shots[echo_sample], axis=1).argmin())
-        self._readouts_per_group = shots.shape[1] * self.partitions // groups
-        self._central_readout = central_shot * self.partitions + self.partitions // 2
-        self._trains_per_group = math.ceil(self._readouts_per_group / sequence.echo_train)
-        self.trains = groups * self._trains_per_group
-        self.echoes = math.ceil(self._readouts_per_group / self._trains_per_group)
+        A shorter train may let the slices fit in fewer passes, so a longer one is never slower.
+        """
+        candidates = design_trains(pulses, encodings)
+        best = cls(next(candidates))
+        if pulses.sequence.tr_ms and best.passes == best.min_passes and not best._overhang:
+            return best
+        for trains in candidates:
+            least_repetitions = best.min_passes * _count_repetitions(trains)
+            if pulses.sequence.tr_ms and least_repetitions * best.tr >= best.length:
+                break
+            best = min(best, cls(trains), key=lambda schedule: schedule.length)
+        return best
 
-        self._spoiler = Lobe.of_area(_SPOILING_CYCLES / sequence.slice_mm * 1000, readout.limits)
-        self._train, self.te, self._central_echo = self._time_train()
-        self._inversion = self._time_inversion()
-        # Each slice gets a slot in the TR that its train, and its inversion, fit in.
-        spoiler_starts = [blocks[-1][0] for blocks in (self._train, self._inversion) if blocks]
-        self._slot = max(spoiler_starts) + self._spoiler.length
-        self._train_delay = self._time_recovery() if self._inversion else 0
-        self.tr, self.passes = self._time_repetition()
+    @property
+    def min_passes(self) -> int:
+        """As stated, or else so many that no inversion reaches another slice of its pass."""
+        sequence = self.sequence
+        assert sequence.slice_mm and sequence.spacing_mm
+        width = INVERSION_WIDTH * sequence.slice_mm if sequence.has_inversion else sequence.slice_mm
+        return min(sequence.passes or math.ceil(width / sequence.spacing_mm), self.slices)
 
     @property
     def repetitions(self) -> int:
         """The TRs in each pass."""
-        return self.sequence.dummy_shots + self.trains * self.sequence.averages
+        return _count_repetitions(self.trains)
 
     @property
     def length(self) -> int:
-        return self.passes * self.repetitions * self.tr
+        return self.passes * self.repetitions * self.tr + self._overhang
 
-    @cached_property
-    def waveforms(self) -> Waveforms:
-        """Every shot's gradients within the slice."""
-        return self._design_waveforms(self.shots)
+    @property
+    def duration_s(self) -> float:
+        return round(self.length * RASTER_S, 6)
 
-    def partition_waveform(self, partition: int) -> Floats:
-        """Return (points,) in Hz/m along the slab's normal: a lobe at each end of the shot."""
-        waveform = np.zeros(self.shot_length)
-        lobe = self._partition_lobe * (partition - self.partitions // 2) / self.slice_m
-        waveform[: len(lobe)] = lobe
-        waveform[len(waveform) - len(lobe) :] = -lobe[::-1]
-        return waveform
+    @property
+    def _overhang(self) -> int:
+        """How far the last train reaches beyond a whole number of TRs."""
+        last_start = self.noise_scan + self._offsets[self.slices // self.passes - 1]
+        return max(last_start + self.train_delay + self.trains.length - self.tr, 0)
 
-    def events(self) -> Iterator[SequenceEvent]:
-        """Yield every event, in the order of time."""
-        for pass_index, repetition in np.ndindex(self.passes, self.repetitions):
+    @property
+    def b1_rms_ut(self) -> float:
+        """The root mean square of the RF field, over a TR of the fullest pass."""
+        return math.sqrt(self._energy_ut2_s(len(self._offsets)) / (self.tr * RASTER_S))
+
+    def slots(self) -> list[Slot]:
+        """Return every inversion and train, in the order of time."""
+        slots, repetitions = [], self.repetitions
+        for pass_index in range(self.passes):
             slices = range(pass_index, self.slices, self.passes)
             interleaved = [*slices[::2], *slices[1::2]]
-            average, train = divmod(repetition - self.sequence.dummy_shots, self.trains)
-            sampled_average = average if average >= 0 else None
-            tr_start = (pass_index * self.repetitions + repetition) * self.tr
-            for start, block, slice_index in self._blocks_of_tr(interleaved):
-                event = SequenceEvent(
-                    tr_start + start, block, slice_index, sampled_average, repetition
-                )
-                if isinstance(block, Lobe):
-                    yield event
-                elif (readout := self._readout_at(train, echo=block)) is not None:
-                    shot, partition = divmod(readout, self.partitions)
-                    yield event._replace(block=shot, partition=partition)
+            for repetition in range(repetitions):
+                average, train = divmod(repetition - self.sequence.dummy_shots, self.trains.count)
+                tr_start = self.noise_scan + (pass_index * repetitions + repetition) * self.tr
+                for offset, slice_index in zip(self._offsets, interleaved, strict=False):
+                    slot = Slot(tr_start + offset, slice_index, repetition, None, None)
+                    slots += [slot] if self.inversion else []
+                    sampled_average = average if average >= 0 else None
+                    start = slot.start + self.train_delay
+                    slots.append(slot._replace(start=start, train=train, average=sampled_average))
+        return sorted(slots, key=lambda slot: slot.start)
 
-    def _blocks_of_tr(self, slices: list[int]) -> Iterator[tuple[int, Lobe | int, int]]:
-        """Yield each start, block and slice. A TR inverts all of its slices, then reads them."""
-        for delay, blocks in ((0, self._inversion), (self._train_delay, self._train)):
-            for slot, slice_index in enumerate(slices):
-                for start, block in blocks:
-                    yield delay + slot * self._slot + start, block, slice_index
+    def blocks(self) -> Iterator[tuple[Slot, list[tuple[int, Block]]]]:
+        """Yield every slot with its blocks, whose starts count from the slot's."""
+        blocks_of_train, inversion = cache(self.trains.blocks), back_to_back(self.inversion)
+        for slot in self.slots():
+            yield slot, inversion if slot.train is None else blocks_of_train(slot.train)
 
-    def _design_waveforms(self, shots: Coordinates) -> Waveforms:
-        """Return the waveforms, with room at both ends for a slab's partition encoding."""
-        hz_m, adc_start = self.readout.waveforms(shots, self._is_cartesian)
-        room = len(self._partition_lobe)
-        padding = np.zeros((room, *hz_m.shape[1:]))
-        return Waveforms(np.concatenate([padding, hz_m, padding]), adc_start + room)
+    def height_m(self, slice_index: int) -> float:
+        """Return a slice's distance from the middle of the stack."""
+        assert self.sequence.spacing_mm
+        return (slice_index - (self.slices - 1) / 2) * self.sequence.spacing_mm / 1000
 
-    def _readout_at(self, train: int, echo: int) -> int | None:
-        """Return shot * partitions + partition, or None for an unused echo at a train's end."""
-        group, train_in_group = divmod(train, self._trains_per_group)
-        rank = echo * self._trains_per_group + train_in_group
-        if rank >= self._readouts_per_group:
-            return None
-        return group * self._readouts_per_group + self._readout_order[rank]
-
-    @cached_property
-    def _readout_order(self) -> list[int]:
-        """A group's readouts by echo, so that decay varies smoothly over the centre of k-space.
-
-        They run straight through the centre for as long after TE as before it, and then outwards
-        on both sides. With the shortest TE that is centre-out.
-        """
-        centre, count = self._central_readout, self._readouts_per_group
-        trains = self._trains_per_group
-        before_centre = min(self._central_echo * trains + trains // 2, count - 1)
-        order = np.roll(np.arange(count), before_centre - centre).tolist()
-        linear, outer = order[: 2 * before_centre + 1], order[2 * before_centre + 1 :]
-        return linear + sorted(outer, key=lambda readout: abs(readout - centre))
-
-    def _selective_pulse(self, use: PulseUse) -> Lobe:
-        """Return a pulse's lobe, stretched if the slice is too thin for the gradients."""
-        duration_ms, time_bandwidth = PULSES[use]
-        limits, sum_hz_m = self.readout.limits, time_bandwidth / self.slice_m / RASTER_S
-        min_top = max(round(duration_ms / _RASTER_MS), sum_hz_m / (MAX_LOBE_LOAD * limits.hz_m))
-        top = 2 * math.ceil(min_top / 2)  # This puts the pulse's centre on the raster.
-        ramp = math.ceil(sum_hz_m / top / (MAX_LOBE_LOAD * limits.step_hz_m))
-        return Lobe(sum_hz_m / top, max(ramp, RF_DEAD_POINTS), top, use)
-
-    def _time_train(self) -> tuple[_TimedBlocks, int, int]:
-        """Return one slice's blocks from excitation to spoiler, TE, and the echo that is at TE."""
-        excitation = self._selective_pulse("excitation")
-        half_area = excitation.hz_m * (excitation.top + excitation.ramp) / 2 * RASTER_S
-        rephaser = Lobe.of_area(-half_area, self.readout.limits)
-        blocks: _TimedBlocks = [(0, excitation), (excitation.length, rephaser)]
-        excited_at = excitation.length // 2
-        until_rephased = excitation.length + rephaser.length - excited_at
-        if self.sequence.family == "gradient-echo":
-            te = self._stated_or_shortest("te_ms", until_rephased + self._shot_to_echo)
-            first_shot, central_echo = excited_at + te - self._shot_to_echo, 0
-            blocks += [(first_shot + echo * self.shot_length, echo) for echo in range(self.echoes)]
+    def _time_slice(self) -> None:
+        """Work out one slice's inversion and TR. TI runs from centre to centre of the pulses."""
+        self.inversion, self.train_delay = self.pulses.inversion(self.passes), 0
+        if self.inversion:
+            centres = self.pulses.excited_at - self.inversion[0].length // 2
+            shortest_ti = length_of(self.inversion) + centres
+            self.train_delay = stated_or_shortest(self.sequence, "ti_ms", shortest_ti) - centres
+        if self.sequence.tr_ms:
+            shortest = self.train_delay + self.trains.length
         else:
-            refocusing, crusher = self._selective_pulse("refocusing"), self._spoiler
-            half_pulse = refocusing.length // 2
-            after_echo = self.shot_length - self._shot_to_echo if self.echoes > 1 else 0
-            readout_room = max(until_rephased, self._shot_to_echo, after_echo)
-            min_spacing = 2 * (half_pulse + crusher.length + readout_room)
-            te = self._stated_or_shortest("te_ms", min_spacing)
-            echoes_to_te = min(te // min_spacing, self.echoes)
-            half_spacing = te // (2 * echoes_to_te)
-            te, central_echo = 2 * half_spacing * echoes_to_te, echoes_to_te - 1
-            for echo in range(self.echoes):
-                refocused_at = excited_at + (2 * echo + 1) * half_spacing
-                blocks += [
-                    (refocused_at - half_pulse - crusher.length, crusher),
-                    (refocused_at - half_pulse, refocusing),
-                    (refocused_at + half_pulse, crusher),
-                    (refocused_at + half_spacing - self._shot_to_echo, echo),
-                ]
-        blocks.append((blocks[-1][0] + self.shot_length, self._spoiler))
-        return blocks, te, central_echo
+            count = math.ceil(self.slices / self.passes)
+            shortest = max(count * self.trains.length, self._coolest_tr(count))
+        self.tr = stated_or_shortest(self.sequence, "tr_ms", shortest)
 
-    def _time_inversion(self) -> _TimedBlocks:
-        """Return one slice's inversion pulse and spoiler, if the sequence has them."""
-        if self.sequence.family != "inversion-recovery":
-            return []
-        if not (self.sequence.ti_ms and self.sequence.tr_ms):
-            raise InputError("inversion recovery needs sequence.ti_ms and tr_ms. Give both.")
-        inversion = self._selective_pulse("inversion")
-        return [(0, inversion), (inversion.length, self._spoiler)]
+    def _energy_ut2_s(self, count: int) -> float:
+        inversion = sum(block.pulse.energy_ut2_s for block in self.inversion if block.pulse)
+        return count * (inversion + self.trains.energy_ut2_s)
 
-    def _time_recovery(self) -> int:
-        """Return the time from an inversion's start to its train's. TI runs centre to centre."""
-        inversion = self._selective_pulse("inversion")
-        excitation = self._selective_pulse("excitation")
-        centre_offset = (inversion.length - excitation.length) // 2
-        return self._stated_or_shortest("ti_ms", self._slot - centre_offset) + centre_offset
+    def _coolest_tr(self, count: int) -> int:
+        """Return the shortest TR in which so many slices keep to the limit on RF power."""
+        joules_per_kg = head_sar_w_kg(self._energy_ut2_s(count) ** 0.5, self.pulses.field_t or 0)
+        return round_up(joules_per_kg / self.readout.safety.max_sar_w_kg / RASTER_S)
 
-    def _time_repetition(self) -> tuple[int, int]:
-        """Return TR, and the passes that the slices need."""
-        if self.sequence.tr_ms is None:
-            return self.slices * self._slot, 1
-        tr = self._stated_or_shortest("tr_ms", self._train_delay + self._slot)
-        room = min(tr - self._train_delay, self._train_delay) if self._inversion else tr
-        return tr, math.ceil(self.slices / (room // self._slot))
-
-    def _stated_or_shortest(self, key: str, shortest: int) -> int:
-        stated_ms = getattr(self.sequence, key)
-        if stated_ms is None:
-            return shortest
-        if round(stated_ms / _RASTER_MS) < shortest:
-            raise InputError(
-                f"sequence.{key} is {stated_ms:g}, and this {self.sequence.family} sequence needs "
-                f"at least {shortest * _RASTER_MS:.2f}. Raise it, or shorten the readout or the "
-                "echo train."
+    def _place_slices(self, count: int) -> list[int] | None:
+        """Return when each of so many slices starts within the TR, or None if they do not fit."""
+        if self._coolest_tr(count) > self.tr:
+            return None
+        if count == 1:
+            return [0]
+        if not self.inversion:
+            period = GRID * (self.tr // (GRID * count))
+            return (
+                [index * period for index in range(count)] if period >= self.trains.length else None
             )
-        return round(stated_ms / _RASTER_MS)
+        lengths = length_of(self.inversion), self.trains.length
+        return _interleave_inversions(count, self.tr, self.train_delay, *lengths, self.noise_scan)
+
+
+def _count_repetitions(trains: Trains) -> int:
+    sequence = trains.pulses.sequence
+    return sequence.dummy_shots + trains.count * sequence.averages
+
+
+def _interleave_inversions(
+    count: int, tr: int, delay: int, inversion: int, train: int, spare: int
+) -> list[int] | None:
+    """Return evenly spaced starts for inversions, such that each train falls between two of them.
+
+    Slices that all end within their TR are preferred. Otherwise the last trains run on into the
+    next TR, whose inversions have begun.
+
+    Args:
+        delay: from the start of an inversion to that of its train.
+        inversion, train: the length of each.
+        spare: the time to leave free at the end of the TR, if the slices end within it.
+    """
+
+    def has_room(period: float) -> bool:  # The margin allows for starts that are rounded.
+        return inversion + GRID <= delay % period <= period - train - GRID
+
+    longest = (tr - spare - delay - train) // (count - 1)
+    inversions_first = min(longest, (delay - inversion) // (count - 1))
+    periods = [inversions_first] if inversions_first - GRID >= max(inversion, train) else []
+    for inversions_between in range(1, delay // (inversion + train) + 1):
+        period = min(longest, (delay - inversion - GRID) // inversions_between)
+        period -= period % GRID
+        periods += [period] if period > 0 and has_room(period) else []
+    periods += [longest] if longest - GRID >= delay + train else []
+    if periods:
+        period = max(periods) - max(periods) % GRID
+        return [index * period for index in range(count)]
+    for places in range(count, tr // (inversion + train) + 1):
+        if has_room(tr / places):
+            return [GRID * (index * tr // (GRID * places)) for index in range(count)]
+    return None

@@ -2,17 +2,20 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, field_validator, model_validator
+from pydantic import BaseModel, Field, ModelWrapValidatorHandler, field_validator, model_validator
 
 from scantrial.base.settings import Settings
 
-SequenceKind = Literal["gradient-echo", "spin-echo", "inversion-recovery"]
+SequenceKind = Literal["gradient-echo", "spin-echo", "inversion-recovery", "echo-planar"]
 Millimetres = Annotated[float, Field(ge=0.01, le=2000)]
-_TIMING_KEYS = ("tr_ms", "te_ms", "ti_ms", "flip_deg", "echo_train")
+GEOMETRY_KEYS = {"fov_mm", "slices", "slice_mm", "gap_mm"}
+_TIMING_KEYS = ("tr_ms", "te_ms", "ti_ms", "flip_deg", "refocusing_deg", "echo_train")
+_ECHO_PLANAR_BANDWIDTH_HZ = 1500
 _ALIASES = {
     "gre": "gradient-echo",
     **dict.fromkeys(("se", "tse", "fse"), "spin-echo"),
     **dict.fromkeys(("ir", "flair"), "inversion-recovery"),
+    **dict.fromkeys(("epi", "se-epi"), "echo-planar"),
 }
 
 
@@ -28,14 +31,34 @@ class PulseSequence(Settings):
     te_ms: float | None = Field(None, gt=0, le=1e4)
     ti_ms: float | None = Field(None, gt=0, le=1e5)
     flip_deg: float | None = Field(None, gt=0, le=180)
+    refocusing_deg: float = Field(180, ge=30, le=180)
     echo_train: int = Field(1, ge=1, le=4096)
+    fat_saturation: bool = False
     averages: int = Field(1, ge=1, le=4096)
     dummy_shots: int = Field(0, ge=0, le=4096)
     readout_ms: float = Field(5.0, gt=0, le=1000)
+    bandwidth_hz: float | None = Field(None, ge=1, le=20_000, exclude=True)
+    passes: int | None = Field(None, ge=1, le=4096)
     slab: bool = False
     fov_mm: tuple[Millimetres, Millimetres] | None = None
     slices: int | None = Field(None, ge=1, le=4096)
     slice_mm: Millimetres | None = None
+    gap_mm: float = Field(0, ge=0, le=100)
+    phase_direction: Literal["across", "down"] = "across"
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _bandwidth_as_readout(cls, table: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        """The bandwidth of a pixel is a console's way to state the readout's duration."""
+        sequence = validate(table)
+        if "readout_ms" in sequence.model_fields_set:
+            if sequence.bandwidth_hz:
+                raise ValueError("give either bandwidth_hz or readout_ms, which is 1000 over it.")
+            return sequence
+        default_hz = _ECHO_PLANAR_BANDWIDTH_HZ if sequence.kind == "echo-planar" else None
+        if bandwidth_hz := sequence.bandwidth_hz or default_hz:
+            return validate(sequence.under(None) | {"readout_ms": 1000 / bandwidth_hz})
+        return sequence
 
     @field_validator("kind", mode="before")
     @classmethod
@@ -51,10 +74,35 @@ class PulseSequence(Settings):
         return (value, value) if isinstance(value, int | float) else value
 
     @model_validator(mode="after")
-    def _check_inversion_time(self) -> Self:
-        if self.ti_ms and self.family != "inversion-recovery":
-            raise ValueError('ti_ms needs kind = "inversion-recovery".')
+    def _check_keys_suit_kind(self) -> Self:
+        if self.ti_ms and self.family not in ("inversion-recovery", "echo-planar"):
+            raise ValueError('ti_ms needs kind = "inversion-recovery" or "echo-planar".')
+        if self.slab and self.gap_mm:
+            raise ValueError("a slab's partitions have no gaps. Leave out gap_mm.")
         return self
+
+    @property
+    def states_contrast(self) -> bool:
+        """Whether it says what kind of image it gives. Otherwise it only times the readouts."""
+        return any((self.kind, self.tr_ms, self.te_ms, self.ti_ms))
+
+    @property
+    def has_inversion(self) -> bool:
+        return self.family == "inversion-recovery" or bool(self.ti_ms)
+
+    @property
+    def spacing_mm(self) -> float | None:
+        """The distance from one slice's centre to the next."""
+        return self.slice_mm and self.slice_mm + self.gap_mm
+
+    @property
+    def partitions(self) -> int:
+        """The slices that are phase-encoded within each excited one."""
+        return (self.slices or 1) if self.slab else 1
+
+    @property
+    def excited_slices(self) -> int:
+        return 1 if self.slab else (self.slices or 1)
 
     @property
     def flip(self) -> float:

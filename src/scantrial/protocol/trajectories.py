@@ -20,7 +20,7 @@ from scantrial.protocol.gradients import Coordinates, Floats, Readout
 
 GOLDEN_ANGLE = math.pi * (math.sqrt(5) - 1) / 2
 MIN_SHOT_SAMPLES, MAX_TRAJECTORY_SAMPLES = 16, 2**21
-_MAX_SPIRAL_LOAD = 0.98  # of the gradient and slew limits
+_MAX_SPIRAL_LOAD = 0.98  # of the limits on gradient, slew and nerve stimulation
 _BISECTION_STEPS = 10
 _MIN_REACH_CYCLES = 3.2  # Coordinates that end at pi or less are in other units than cycles/FOV.
 
@@ -96,16 +96,17 @@ def spiral(
     """
     check_size(samples, shots)
     time, nyquist_turns = np.linspace(0, 1, samples), density * edge.max() / shots
-    # One arm loads the gradients as all others do, unless the pixels are oblong.
-    arms_to_check = 1 if np.ptp(edge / readout.fov_mm) == 0 else min(shots, 8)
+    # A few arms stand for all. Their loads repeat every quarter turn, or half if pixels are oblong.
+    rotations = np.arange(shots) / shots
+    checked = np.arange(3) / 12 if np.ptp(edge / readout.fov_mm) == 0 else np.arange(6) / 12
 
-    def arms(turns: float, progress: Floats, count: int) -> Coordinates:
-        angles = 2 * math.pi * (turns * progress[:, None] + np.arange(count) / shots)
+    def arms(turns: float, progress: Floats, rotations: Floats) -> Coordinates:
+        angles = 2 * math.pi * (turns * progress[:, None] + rotations)
         reach = edge * (turns / nyquist_turns if keeps_spacing else 1)
         return _as_coordinates(progress[:, None] ** density * np.exp(1j * angles)) * reach
 
     def is_feasible(turns: float, progress: Floats) -> bool:
-        return bool(readout.load(arms(turns, progress, arms_to_check)).max() < _MAX_SPIRAL_LOAD)
+        return bool(readout.load(arms(turns, progress, checked)).max() < _MAX_SPIRAL_LOAD)
 
     # The angle grows as time^(2/3) where the slew limits it, and as time^(1/2) where the gradient
     # does. An offset softens the start.
@@ -114,14 +115,14 @@ def spiral(
         progress = (time + offset) ** power - offset**power
         progress /= progress[-1]
         if is_feasible(nyquist_turns, progress):
-            return arms(nyquist_turns, progress, shots)
+            return arms(nyquist_turns, progress, rotations)
         low, high = best_turns, nyquist_turns
         for _ in range(_BISECTION_STEPS):
             middle = (low + high) / 2
             low, high = (middle, high) if is_feasible(middle, progress) else (low, middle)
         if low > best_turns:
             best_turns, best_progress = low, progress
-    return arms(best_turns, best_progress, shots)
+    return arms(best_turns, best_progress, rotations)
 
 
 def coordinates_table(coordinates: Coordinates) -> pd.DataFrame:

@@ -8,6 +8,7 @@ from scantrial.base.settings import expand_kind
 from scantrial.recon.cine import InterpolationSettings
 from scantrial.recon.modl import ModlSettings
 from scantrial.recon.regularised import SolverSettings
+from scantrial.recon.stock import StockSettings
 from scantrial.recon.transformer import KMAE_PAPER_PRESET, KMAE_PRESET, TransformerSettings
 from scantrial.recon.varnet import SMALL, VarNetSettings
 from scantrial.recon.zero_filled import RssSettings
@@ -26,6 +27,7 @@ def _expand_preset(value: Any) -> Any:
 
 ReconstructionSettings = Annotated[
     RssSettings
+    | StockSettings
     | SolverSettings
     | ModlSettings
     | VarNetSettings

@@ -10,16 +10,18 @@ from pydantic import BaseModel, model_validator
 
 from scantrial.base.files import Document
 from scantrial.data.targets import Level, Segmentation
+from scantrial.protocol.card import ProtocolCard
 from scantrial.protocol.gradients import Coordinates, Floats, GradientLimits
 from scantrial.protocol.imperfections import ImperfectionKind, Imperfections
 from scantrial.protocol.scanner import Scanner
 from scantrial.protocol.sequence import PulseSequence, ScanTiming
+from scantrial.protocol.signal_model import SignalModel
 from scantrial.stats.comparison import Comparison
 from scantrial.stats.estimate import Interval
 from scantrial.stats.operating_point import OperatingPoint
 from scantrial.stats.patient_calls import Chance
 
-ContrastSource = Literal["source", "curve", "relaxation"]
+ContrastSource = Literal["source", "curve", "relaxation", "scaled"]
 
 
 class Masks(BaseModel):
@@ -90,6 +92,8 @@ class ProtocolSummary(BaseModel):
     slew_t_m_s: float
     regularisation: float | None
     imperfections: Imperfections | None = None
+    signal_model: SignalModel | None = None
+    card: ProtocolCard | None = None
     frames: int | None = None
     pretraining_psnr: float | None = None
     quality: float | None = None

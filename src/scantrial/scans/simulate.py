@@ -185,7 +185,8 @@ def _simulate_scan(
     for number, (contrast, frame) in enumerate(np.ndindex(scan.kspace.shape[1:3])):
         volume_protocol = protocol.model_copy(update={"contrasts": (contrast,), "frame": frame})
         prepared = prepare(scan, volume_protocol, seed=None if seed is None else seed + number)
-        volume = _measure_kspace(prepared, slice_indices, volume_protocol)
+        sampled_under = volume_protocol.without_noise() if seed is None else volume_protocol
+        volume = _measure_kspace(prepared, slice_indices, sampled_under)
         if scanner.simulates_low_field:  # This brings it back to the source's units.
             volume *= _source_level(scan, contrast, frame)
         volumes.append(volume)

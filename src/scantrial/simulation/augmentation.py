@@ -56,6 +56,7 @@ class Augmentation:
             repeated = to_device(values.repeat(source.slices_per_example, axis=0), device)
             return repeated.view(len(repeated), 1, 1, 1, *repeated.shape[1:])
 
+        is_mirrored = np.zeros((source.examples, 1, 1), bool)
         if self.flip:
             mirrored = by_line.flip(-1).roll(1 - rows % 2, -1).conj()
             is_mirrored = rng.random((source.examples, 1, 1)) < 0.5
@@ -67,18 +68,23 @@ class Augmentation:
         cycles_across = np.outer(across, source.lines) / columns + offset
         for cycles in (cycles_down[:, None, :], cycles_across[:, :, None]):
             by_line = by_line * per_slice(np.exp(-2j * math.pi * cycles).astype(np.complex64))
-        return replace(source, kspace=by_line.mT)
+        tissues = source.tissues
+        if tissues is not None:
+            by_example = tissues.unflatten(0, (source.examples, -1))
+            moves = zip(by_example, is_mirrored.flat, down.tolist(), across.tolist(), strict=True)
+            tissues = torch.cat([_mirror_and_shift(*move) for move in moves])
+        return replace(source, kspace=by_line.mT, tissues=tissues)
 
     def _warp(self, source: Source, rng: np.random.Generator) -> Source:
         images = source.coil_images().unflatten(0, (source.examples, -1)).flatten(1, 3)
         grids = self._sampling_grids(source, rng)
-        warped = torch.zeros_like(images)
+        warped, gains = torch.zeros_like(images), []
         for example, info in enumerate(source.slices[:: source.slices_per_example]):
             coil_images = images[example, :, : info.coils]
             keeps_phase = info.coils > 1 or not info.is_magnitude
-            warped[example, :, : info.coils] = _warp_images(
-                coil_images, grids[example], keeps_phase, rng
-            )
+            moved, gain = _warp_images(coil_images, grids[example], keeps_phase, rng)
+            warped[example, :, : info.coils] = moved
+            gains.append(gain)
         labels = source.labels
         if labels and labels.label_maps is not None:
             # What comes in from outside is a reflection of the image, so its class is unknown.
@@ -86,8 +92,13 @@ class Augmentation:
                 labels.label_maps + 1.0, grids, "nearest", "zeros", False
             )
             labels = labels._replace(label_maps=moved.long() - 1)
+        tissues = source.tissues
+        if tissues is not None:
+            planes = tissues.view(source.examples, -1, *source.matrix)
+            moved = functional.grid_sample(planes, grids, "bilinear", "reflection", False)
+            tissues = moved.view_as(tissues) * torch.cat(gains)
         kspace = to_kspace(warped).reshape(source.kspace.shape)
-        return replace(source, kspace=kspace, labels=labels)
+        return replace(source, kspace=kspace, labels=labels, tissues=tissues)
 
     def _sampling_grids(self, source: Source, rng: np.random.Generator) -> Tensor:
         """Return (examples, rows, columns, 2), as `grid_sample` takes it."""
@@ -110,10 +121,21 @@ class Augmentation:
         return functional.affine_grid(matrices, [count, 1, rows, columns], False)
 
 
+def _mirror_and_shift(images: Tensor, is_mirrored: bool, down: int, across: int) -> Tensor:
+    """Move images (..., rows, columns) as `_shift_in_kspace` moves their k-space."""
+    if is_mirrored:
+        images, across = images.flip(-1), across + 1 - images.shape[-1] % 2
+    return images.roll((down, across), (-2, -1))
+
+
 def _warp_images(
     images: Tensor, grid: Tensor, keeps_phase: bool, rng: np.random.Generator
-) -> Tensor:
-    """Warp complex (images, coils, rows, columns), and give them a new gamma and B0 phase."""
+) -> tuple[Tensor, Tensor]:
+    """Warp complex (images, coils, rows, columns), and give them a new gamma and B0 phase.
+
+    Returns:
+        The new images, and (images, 1, rows, columns) the factor by which the gamma scaled them.
+    """
 
     def resample(planes: Tensor) -> Tensor:
         flat = planes.flatten(0, 1)[None]
@@ -132,4 +154,4 @@ def _warp_images(
     gain = (magnitudes + 1e-3) ** (np.exp(rng.normal(0, _LOG_GAMMA_SD)) - 1)
     gain = gain * (magnitudes.norm() / (magnitudes * gain).norm().clamp_min(1e-30))  # the same SNR
     phase = to_device(smooth_phase(images.shape[2], images.shape[3], rng), images.device)
-    return images * (gain * peak) * torch.complex(phase.cos(), phase.sin())
+    return images * (gain * peak) * torch.complex(phase.cos(), phase.sin()), gain

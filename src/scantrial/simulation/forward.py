@@ -16,11 +16,12 @@ from scantrial.device import best_device, full_precision, to_device
 from scantrial.physics.motion import move_rigidly
 from scantrial.protocol.masks import Mask
 from scantrial.protocol.protocol import Protocol
+from scantrial.simulation import tissue_signals
 from scantrial.simulation.imperfections import ImperfectionDraw, draw_imperfections
 from scantrial.simulation.noise import add_noise
-from scantrial.simulation.readout import ideal_samples, imperfect_samples
+from scantrial.simulation.readout import ideal_samples, imperfect_samples, is_imperfect
 
-_MARGIN_CYCLES = 8  # of k-space that training keeps beyond a trajectory's reach
+_MARGIN_CYCLES = 8  # of k-space that training keeps beyond a sampling's reach
 
 
 def simulate(
@@ -38,10 +39,21 @@ def simulate(
         trajectory: (samples, shots, 2) in cycles/FOV, to use in place of the protocol's while it
             is being learned.
     """
+    if protocol.partitions:  # A ky-kz mask joins all slices, so `prepare` has done the work.
+        masks = [[source.lines]]
+        return Measurement.of_lines(source.kspace, source.lines, masks, protocol.matrix)
+    return acquire_slices(source, protocol, rng, trajectory)
+
+
+def acquire_slices(
+    source: Source,
+    protocol: Protocol,
+    rng: np.random.Generator | None = None,
+    trajectory: Tensor | None = None,
+) -> Measurement:
+    """Simulate as `simulate` does, with each slice on its own. A slab gets all its partitions."""
     device = source.kspace.device
-    if trajectory is not None:  # The timing, the concomitant fields and the noise follow it too.
-        protocol = protocol.with_trajectory(trajectory.detach().cpu().numpy())
-    elif protocol.trajectory:
+    if trajectory is None and protocol.trajectory:
         trajectory = torch.from_numpy(protocol.trajectory.coordinates)
     with full_precision(device):
         kspace, lines = source.kspace, source.lines
@@ -54,7 +66,8 @@ def simulate(
         else:
             trajectory = to_device(trajectory, device)
             measurement = Measurement(kspace, protocol.matrix, trajectory=trajectory)
-        return add_noise(measurement, source, protocol, rng)
+        gain = tissue_signals.white_matter_gain(protocol, device) if protocol.signal_model else None
+        return add_noise(measurement, source, protocol, rng, gain)
 
 
 def measure_slices(slices: Slices, protocol: Protocol) -> tuple[Measurement, Tensor]:
@@ -81,8 +94,8 @@ def lines_needed(protocol: Protocol) -> Mask | None:
 
 def _needs_images(protocol: Protocol) -> bool:
     """Otherwise the samples are simply lines of the full scan."""
-    is_imperfect = bool(protocol.imperfections or protocol.scanner.magnet)
-    return is_imperfect or protocol.trajectory is not None or protocol.simulates_coils
+    changes = (protocol.signal_model, protocol.trajectory, protocol.partitions)
+    return any(changes) or is_imperfect(protocol) or protocol.simulates_coils
 
 
 def _sample_images(
@@ -95,28 +108,37 @@ def _sample_images(
     """
     is_training, device = rng is not None, source.kspace.device
     shape = _reached_matrix(positions, protocol) if is_training else protocol.matrix
-    images = source.coil_images(shape).flatten(0, 2)
-    images_per_slice = len(images) // len(source.slices)
+    # The images are (images, components, coils, rows, columns).
+    images, weights = tissue_signals.split_by_signal(source, protocol, shape)
     draw: ImperfectionDraw | None = None
     if protocol.imperfections:
-        draw = draw_imperfections(protocol.imperfections, source, images_per_slice, rng)
+        draw = draw_imperfections(protocol.imperfections, source, len(protocol.masks), rng)
         if draw.shift_mm.any() or draw.rotation_rad.any():
-            images = move_rigidly(images, draw.shift_mm, draw.rotation_rad, protocol.readout.fov_mm)
+            fov_mm = protocol.readout.fov_mm
+            moved = move_rigidly(images.flatten(1, 2), draw.shift_mm, draw.rotation_rad, fov_mm)
+            images = moved.view_as(images)
     if protocol.coils and protocol.simulates_coils:
         images = images * to_device(protocol.coils.maps(shape), device)
     positions = to_device(positions, device)
-    if draw or protocol.scanner.magnet:
-        heights_mm = np.repeat([info.height_mm for info in source.slices], images_per_slice)
-        samples = imperfect_samples(images, positions, protocol, heights_mm, draw, is_training)
-    else:
-        samples = ideal_samples(images, positions)
+    # Training leaves the field's errors out of the minor components, which hold little signal.
+    exact_count = 0 if not is_imperfect(protocol) else 1 if is_training else images.shape[1]
+    exact, rest = (part.flatten(1, 2) for part in images.tensor_split([exact_count], dim=1))
+    parts = (
+        [imperfect_samples(exact, positions, protocol, source, draw, is_training)]
+        if exact_count
+        else []
+    )
+    parts += [ideal_samples(rest, positions)] if rest.numel() else []
+    samples = torch.cat(parts, dim=1).unflatten(1, images.shape[1:3])
+    samples = samples[:, 0] if weights is None else (samples * weights[:, :, None]).sum(dim=1)
     return samples.unflatten(0, source.kspace.shape[:3])
 
 
 def _reached_matrix(positions: Tensor, protocol: Protocol) -> tuple[int, int]:
-    """K-space far beyond a trajectory leaks next to nothing into it, so training leaves it out."""
+    """K-space far beyond a sampling leaks next to nothing into it, so training leaves it out."""
     if positions.ndim == 1:
-        return protocol.matrix
-    reach = (positions.detach().abs().amax(dim=(0, 1)) + _MARGIN_CYCLES).tolist()
-    rows, columns = (16 * math.ceil(cycles / 8) for cycles in reach)
+        reach = [protocol.matrix[0], int(positions.abs().max())]
+    else:
+        reach = positions.detach().abs().amax(dim=(0, 1)).tolist()
+    rows, columns = (16 * math.ceil((cycles + _MARGIN_CYCLES) / 8) for cycles in reach)
     return min(rows, protocol.matrix[0]), min(columns, protocol.matrix[1])

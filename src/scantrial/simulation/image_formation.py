@@ -16,6 +16,7 @@ from scantrial.data.scan import Scan
 from scantrial.physics.anatomy import brain_fraction
 from scantrial.physics.relaxation import Relaxation
 from scantrial.physics.resampling import (
+    SAME_SIZE_RATIO,
     apply_along_axes,
     gaussian_matrix,
     nearest_thick_slice,
@@ -49,19 +50,21 @@ class SliceStack:
     Attributes:
         centres: (slices,) in units of source slices.
         source_count, source_mm: the number of source slices, and their spacing.
+        gap_mm: the part of `spacing_mm` that no slice covers.
     """
 
     centres: NDArray[np.float64]
     spacing_mm: float
     source_count: int
     source_mm: float
+    gap_mm: float = 0
 
     @classmethod
-    def of(cls, scanner: Scanner, count: int, source_mm: float) -> "SliceStack":
+    def of(cls, scanner: Scanner, count: int, source_mm: float, gap_mm: float = 0) -> "SliceStack":
         ratio = scanner.voxel_mm[2] / source_mm if scanner.voxel_mm else 1
         centres = slice_centres(count, ratio)
-        is_thicker = ratio > 1.05
-        return cls(centres, source_mm * ratio if is_thicker else source_mm, count, source_mm)
+        spacing_mm = source_mm * ratio if ratio > SAME_SIZE_RATIO else source_mm
+        return cls(centres, spacing_mm, count, source_mm, gap_mm)
 
     @property
     def covering(self) -> NDArray[np.int64]:
@@ -75,7 +78,7 @@ class SliceStack:
 
     def profile(self, edge: float) -> NDArray[np.float64]:
         """Return the weights (slices, source slices). `edge` is as a scanner's `slice_edge`."""
-        width = self.spacing_mm / self.source_mm
+        width = max((self.spacing_mm - self.gap_mm) / self.source_mm, 1)
         # Source slices that are as thick as the scanner's have a profile already.
         edge_sd = edge * width if width > 1 else 0
         return slice_profile(self.source_count, self.centres, width, edge_sd)

@@ -22,7 +22,8 @@ from scantrial.simulation.image_formation import NOMINAL_VOXEL_MM, SliceStack
 
 def scanner_stack(protocol: Protocol, scan: Scan) -> SliceStack:
     """Return where the scanner's slices lie within the scan's."""
-    return SliceStack.of(protocol.scanner, scan.slices, (scan.voxel_mm or NOMINAL_VOXEL_MM)[2])
+    source_mm = (scan.voxel_mm or NOMINAL_VOXEL_MM)[2]
+    return SliceStack.of(protocol.scanner, scan.slices, source_mm, protocol.sequence.gap_mm)
 
 
 def uses_tissues(protocol: Protocol, scan: Scan) -> bool:
@@ -54,7 +55,7 @@ def simulate_low_field(scan: Scan, protocol: Protocol, seed: int | None = 0) -> 
         # A cine's frames share one level, or their brightness would flicker.
         level = tissue_level(magnitudes[:, contrasts[contrast], frames[0]].numpy()) or 1
         volume = magnitudes[:, contrasts[contrast], frames[frame]] / level
-        if from_tissues := uses_tissues(protocol, scan):
+        if from_tissues := not protocol.signal_model and uses_tissues(protocol, scan):
             volume = _contrast_from_relaxation(protocol, volume, tissues)
         images[:, contrast, frame] = _image_volume(
             volume, protocol, stack, voxel_mm, from_tissues, None if seed is None else seed + number

@@ -9,25 +9,43 @@ Fourier transforms.
 
 import math
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from scantrial.data.source import Source
 from scantrial.device import to_device
+from scantrial.physics.constants import GAMMA_HZ_T, RASTER_S
 from scantrial.physics.encoding import Encoding
 from scantrial.physics.fourier import image_to_lines
-from scantrial.physics.off_resonance import (
-    GAMMA_HZ_T,
-    Magnet,
-    TimeSegments,
-    fit_time_segments,
-    phase_factors,
-)
+from scantrial.physics.off_resonance import Magnet, TimeSegments, fit_time_segments, phase_factors
 from scantrial.protocol.gradients import Floats
 from scantrial.protocol.imperfections import TRAINING_REACH
 from scantrial.protocol.protocol import Protocol
+from scantrial.simulation.air_field import MAX_AIR_FIELD_PPM
 from scantrial.simulation.imperfections import ImperfectionDraw
+
+
+class _Timeline(NamedTuple):
+    """The axis of k-space along which time passes: the samples of a shot, or the lines of EPI.
+
+    Attributes:
+        time_s: (steps,) evenly spaced, from the spin echo or else from the excitation.
+        gradient_t_m: (steps, shots, 2) down and across the image.
+        first_line: in EPI, the line at the first step. Otherwise it is None.
+    """
+
+    time_s: Floats
+    gradient_t_m: Floats
+    first_line: int | None = None
+
+
+def is_imperfect(protocol: Protocol) -> bool:
+    """Whether anything disturbs the phase or the size of the samples, apart from the tissues."""
+    return bool(protocol.imperfections or protocol.scanner.magnet)
 
 
 def ideal_samples(images: Tensor, positions: Tensor) -> Tensor:
@@ -49,41 +67,38 @@ def imperfect_samples(
     images: Tensor,
     positions: Tensor,
     protocol: Protocol,
-    heights_mm: Floats,
+    source: Source,
     draw: ImperfectionDraw | None,
     approximate: bool,
 ) -> Tensor:
     """Return the samples as `ideal_samples` does, in the protocol's magnet and under a draw.
 
     Args:
-        heights_mm: (batch,) each slice's distance from the magnet's centre.
+        source: the slices that the images are of, for their places in the magnet and the head.
         approximate: use fewer time segments, which is accurate enough for training.
     """
-    device, is_cartesian = images.device, positions.ndim == 1
-    shape = images.shape[2], images.shape[3]
-    # Every line is read with the same gradient, so one plan serves all masks.
-    planned = protocol.with_masks([np.zeros(1, int)]) if is_cartesian else protocol
-    plan = _time_segments(planned, shape, approximate)
+    device, shape = images.device, (images.shape[2], images.shape[3])
+    timeline, plan = _plan_readout(_protocol_to_plan(protocol, positions), shape, approximate)
+    heights_m = np.repeat([info.height_mm / 1000 for info in source.slices], len(protocol.masks))
+    gains = phase_factors(np.multiply.outer(heights_m**2, plan.cycles_per_m2))
     phase_maps = to_device(plan.images[None], device)  # (batch, segments, rows, columns)
-    gains = phase_factors(np.multiply.outer((heights_mm / 1000) ** 2, plan.cycles_per_m2))
+    if (field_hz := _patient_field_hz(source, protocol, draw, shape)) is not None:
+        times_s = to_device(plan.times_s, device).view(-1, 1, 1)
+        angles = to_device(field_hz, device)[:, None] * (-2 * math.pi * times_s)
+        phase_maps = phase_maps * torch.complex(angles.cos(), angles.sin())
     if draw:
-        sample_count = gains.shape[1]
-        gains = gains * _t2_star_decay(protocol, draw.r2_star_hz, sample_count)[:, :, None]
-        if draw.off_resonance_hz.any():
-            field_hz = to_device(draw.field_hz(shape), device)[:, None]
-            angles = field_hz * (-2 * math.pi * to_device(plan.times_s, device).view(-1, 1, 1))
-            phase_maps = phase_maps * torch.complex(angles.cos(), angles.sin())
-        delay = draw.delay_s / protocol.readout.dwell_s(sample_count)  # in samples
-        if is_cartesian:  # All of a line is early by as much, which is a phase ramp down the image.
-            rows = (torch.arange(shape[0], device=device) - shape[0] // 2) / shape[0]
-            images = images * torch.exp(2j * math.pi * float(delay[0]) * rows)[:, None]
-        else:
-            positions = positions - to_device(delay, device) * torch.gradient(positions, dim=0)[0]
-    weights = to_device(gains[:, None] * plan.weights, device)  # (batch, segments, samples, shots)
-    if is_cartesian:
-        return image_to_lines(
-            _distort_along_readout(images, phase_maps, weights[..., 0]), positions
-        )
+        gains = gains * _t2_star_decay(protocol, draw.r2_star_hz, timeline.time_s)[:, :, None]
+        if timeline.first_line is None:  # EPI's navigators measure the delay, which is then undone.
+            delay = draw.delay_s / (timeline.time_s[1] - timeline.time_s[0])
+            images, positions = _delay_gradients(images, positions, delay)
+    weights = to_device(gains[:, None] * plan.weights, device)  # (batch, segments, steps, shots)
+    if timeline.first_line is not None:
+        start = timeline.first_line + shape[1] // 2
+        by_line = functional.pad(weights[..., 0], (start, shape[1] - start - weights.shape[2]))
+        return image_to_lines(_distort_rows(images, phase_maps, by_line), positions)
+    if positions.ndim == 1:
+        distorted = _distort_rows(images.mT.contiguous(), phase_maps.mT, weights[..., 0]).mT
+        return image_to_lines(distorted, positions)
     # The operator takes the segments for coils, and each coil's image for a slice.
     batch, coils = images.shape[:2]
     phase_maps = phase_maps.expand(batch, -1, -1, -1).repeat_interleave(coils, dim=0)
@@ -91,43 +106,98 @@ def imperfect_samples(
     return (by_segment.unflatten(0, (batch, coils)) * weights[:, None]).sum(dim=2)
 
 
-def _distort_along_readout(images: Tensor, phase_maps: Tensor, weights: Tensor) -> Tensor:
-    """Return the images that Cartesian lines see, given weights (batch, segments, readout).
+def _patient_field_hz(
+    source: Source, protocol: Protocol, draw: ImperfectionDraw | None, shape: tuple[int, int]
+) -> Tensor | None:
+    """Return (images, rows, columns) the off-resonance that the head itself causes, if any."""
+    field_hz = draw.field_hz(shape) if draw and draw.off_resonance_hz.any() else None
+    air_fields = [info.air_field_ppm for info in source.slices if info.air_field_ppm is not None]
+    if not air_fields:
+        return field_hz
+    coarse_hz = torch.from_numpy(np.stack(air_fields))[None] * _hz_per_ppm(protocol)
+    air_hz = functional.interpolate(coarse_hz, shape, mode="bilinear")[0]
+    return air_hz if field_hz is None else field_hz + air_hz
 
-    Time runs down the rows alone, so the segments can be summed before any line is picked. Each is
-    a circular convolution along that axis, which needs no shift.
+
+def _hz_per_ppm(protocol: Protocol) -> float:
+    return (protocol.field_t or 0) * GAMMA_HZ_T * 1e-6
+
+
+def _delay_gradients(images: Tensor, positions: Tensor, delay: Tensor) -> tuple[Tensor, Tensor]:
+    """Return images and positions under gradients that are `delay` (2,) samples late."""
+    device = images.device
+    if positions.ndim > 1:
+        return images, positions - to_device(delay, device) * torch.gradient(positions, dim=0)[0]
+    # All of a line is early by as much, which is a phase ramp down the image.
+    length = images.shape[2]
+    rows = (torch.arange(length, device=device) - length // 2) / length
+    return images * torch.exp(2j * math.pi * float(delay[0]) * rows)[:, None], positions
+
+
+def _distort_rows(images: Tensor, phase_maps: Tensor, weights: Tensor) -> Tensor:
+    """Return the images that a scan sees whose time runs along their last axis.
+
+    The segments can then be summed before any line is picked. Each is a circular convolution along
+    that axis, which needs no shift.
+
+    Args:
+        weights: (batch, segments, columns) in k-space.
     """
-    columns, weights = images.mT.contiguous(), torch.fft.ifftshift(weights, dim=2)
-    hybrid = torch.zeros_like(columns)
+    weights, hybrid = torch.fft.ifftshift(weights, dim=2), torch.zeros_like(images)
     for phase_map, weight in zip(phase_maps.unbind(1), weights.unbind(1), strict=True):
-        hybrid.addcmul_(torch.fft.fft(columns * phase_map.mT[:, None]), weight[:, None, None])
-    return torch.fft.ifft(hybrid).mT
+        hybrid.addcmul_(torch.fft.fft(images * phase_map[:, None]), weight[:, None, None])
+    return torch.fft.ifft(hybrid)
 
 
-def _time_from_echo_s(protocol: Protocol, sample_count: int) -> Floats:
-    echo = protocol.trajectory.echo if protocol.trajectory else sample_count // 2
-    return (np.arange(sample_count) - echo) * protocol.readout.dwell_s(sample_count)
-
-
-def _t2_star_decay(protocol: Protocol, r2_star_hz: Tensor, sample_count: int) -> Tensor:
-    """Return (batch, samples): the signal relative to that at TE, where the SNR is stated.
+def _t2_star_decay(protocol: Protocol, r2_star_hz: Tensor, time_s: Floats) -> Tensor:
+    """Return (batch, steps): the signal relative to that at TE, where the SNR is stated.
 
     It is exp(-R2* |t|) about a spin echo, and exp(-R2* t) through a gradient echo.
     """
-    time_s = torch.from_numpy(_time_from_echo_s(protocol, sample_count)).float()
-    is_refocused = protocol.sequence.family != "gradient-echo"
-    return torch.exp(-r2_star_hz[:, None] * (time_s.abs() if is_refocused else time_s))
+    if protocol.sequence.family == "gradient-echo":
+        decay_s = time_s - (protocol.sequence.te_ms or 0) / 1000
+    else:
+        decay_s = np.abs(time_s)
+    return torch.exp(-r2_star_hz[:, None] * torch.from_numpy(decay_s).float())
 
 
-@lru_cache(maxsize=16)
-def _time_segments(protocol: Protocol, shape: tuple[int, int], approximate: bool) -> TimeSegments:
-    coordinates = protocol.coordinates()
-    readout, stated = protocol.readout, protocol.imperfections
-    time_s, fov_m = _time_from_echo_s(protocol, len(coordinates)), np.divide(readout.fov_mm, 1000)
-    if protocol.sequence.family == "gradient-echo":  # Nothing has refocused the magnet's phase.
-        time_s = time_s + (protocol.sequence.te_ms or 0) / 1e3
-    dwell_s = readout.dwell_s(len(coordinates))
-    gradient_t_m = np.gradient(coordinates / fov_m, dwell_s, axis=0) / GAMMA_HZ_T
-    magnet = protocol.scanner.magnet or Magnet(None, 0, False)
+def _protocol_to_plan(protocol: Protocol, positions: Tensor) -> Protocol:
+    if positions.requires_grad:  # The concomitant fields follow a trajectory as it is learned.
+        return protocol.with_trajectory(positions.detach().cpu().numpy())
+    if protocol.trajectory or protocol.sequence.family == "echo-planar":
+        return protocol
+    return protocol.with_masks([np.zeros(1, int)])  # One plan serves all masks.
+
+
+@lru_cache(maxsize=64)
+def _plan_readout(
+    protocol: Protocol, shape: tuple[int, int], approximate: bool
+) -> tuple[_Timeline, TimeSegments]:
+    stated, model, timeline = protocol.imperfections, protocol.signal_model, _timeline(protocol)
     spread_hz = TRAINING_REACH * stated.off_resonance_hz if stated else 0
-    return fit_time_segments(magnet, gradient_t_m, time_s, shape, fov_m, spread_hz, approximate)
+    if model and model.air_cavities:
+        spread_hz += MAX_AIR_FIELD_PPM * _hz_per_ppm(protocol)
+    magnet = protocol.scanner.magnet or Magnet(None, 0, False)
+    fov_m = np.divide(protocol.readout.fov_mm, 1000)
+    return timeline, fit_time_segments(
+        magnet, timeline.gradient_t_m, timeline.time_s, shape, fov_m, spread_hz, approximate
+    )
+
+
+def _timeline(protocol: Protocol) -> _Timeline:
+    coordinates, readout = protocol.coordinates(), protocol.readout
+    samples, fov_m = len(coordinates), np.divide(readout.fov_mm, 1000)
+    dwell_s = readout.dwell_s(samples)
+    gradient_t_m = np.gradient(coordinates / fov_m, dwell_s, axis=0) / GAMMA_HZ_T
+    if (
+        protocol.sequence.family == "echo-planar"
+    ):  # Each line is so quick that it counts as an instant.
+        lines, trains = protocol.masks[0], protocol.schedule().trains
+        every_line = np.arange(lines[0], max(lines[-1], lines[0] + 1) + 1)
+        time_s = every_line * trains.spacing * RASTER_S / trains.line_step
+        return _Timeline(time_s, np.tile(gradient_t_m[0, 0], (len(time_s), 1, 1)), int(lines[0]))
+    echo = protocol.trajectory.echo if protocol.trajectory else samples // 2
+    time_s = (np.arange(samples) - echo) * dwell_s
+    if protocol.sequence.family == "gradient-echo":  # Nothing has refocused the magnet's phase.
+        time_s = time_s + (protocol.sequence.te_ms or 0) / 1000
+    return _Timeline(time_s, gradient_t_m)

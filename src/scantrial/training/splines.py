@@ -4,10 +4,12 @@ import numpy as np
 import scipy  # which loads each of its parts on first use
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from scantrial.base.errors import InputError
-from scantrial.physics.off_resonance import GAMMA_HZ_T
-from scantrial.protocol.gradients import Coordinates, Floats, Readout
+from scantrial.physics.constants import GAMMA_HZ_T, RASTER_S
+from scantrial.protocol.gradients import READOUT_PNS_SHARE, Coordinates, Floats, Readout
+from scantrial.protocol.safety.differentiable import differentiable_stimulation_percent
 from scantrial.protocol.trajectories import central_sample
 
 _MAX_FIT_ERROR_CYCLES = 0.25  # between a spline and its start, if its kernels are not stated
@@ -32,10 +34,12 @@ class ParametricTrajectory(nn.Module):
         self.readout = readout
 
     def excess(self, coordinates: Tensor, fraction: float = 0.97) -> Tensor:
-        """Return the soft penalty: the mean of relu(load - 1)^2 for gradient, slew and reach.
+        """Return the soft penalty: the mean of relu(load - 1)^2 for each of the limits.
+
+        They are those on gradient, slew, nerve stimulation and reach.
 
         Args:
-            fraction: the part of the gradient and slew limits that counts as a load of 1. For the
+            fraction: the part of the scanner's limits that counts as a load of 1. For the
                 reach, that is the edge of k-space.
         """
         readout = self.readout
@@ -45,9 +49,21 @@ class ParametricTrajectory(nn.Module):
         loads = (
             gradient.norm(dim=2) * (1e3 / readout.limits.gradient_mt_m / fraction),
             gradient.diff(dim=0).norm(dim=2) / (dwell_s * readout.limits.slew_t_m_s * fraction),
+            self._stimulation(gradient, dwell_s) / fraction,
             coordinates.abs() / coordinates.new_tensor(readout.edge),
         )
         return torch.stack([(load - 1).relu().square().mean() for load in loads]).sum()
+
+    def _stimulation(self, tesla_m: Tensor, dwell_s: float) -> Tensor:
+        """Return the nerve stimulation over its limit, for gradients (samples, shots, 2)."""
+        points = max(round(len(tesla_m) * dwell_s / RASTER_S), 2)
+        by_axis = (tesla_m - tesla_m[:1]).permute(1, 2, 0)
+        on_raster = functional.interpolate(by_axis, points, mode="linear").permute(2, 0, 1)
+        safety = self.readout.safety
+        percent = differentiable_stimulation_percent(
+            functional.pad(GAMMA_HZ_T * on_raster, (0, 1)), safety
+        )
+        return percent / (READOUT_PNS_SHARE * safety.max_pns_percent)
 
     def playable(self) -> Coordinates:
         """Return the nearest trajectory that strictly meets the limits, and move to it."""
@@ -59,7 +75,7 @@ class ParametricTrajectory(nn.Module):
                 break
             self._project(learned, fraction)
         coordinates = self.readout.rasterise(self().detach().numpy())
-        # Gradient, slew and reach all scale with a shot, so this last step cannot fail. It is
+        # The loads all scale with a shot, so this last step cannot fail. It is
         # judged after rounding, as the model will store it.
         for margin in 1 + 2.0 ** np.arange(-10, 0):
             coordinates = coordinates.astype(np.float32).astype(float)
@@ -69,7 +85,7 @@ class ParametricTrajectory(nn.Module):
         return coordinates
 
     def _loads(self, coordinates: Coordinates) -> Floats:
-        """Return (shots,) the largest of gradient, slew and reach, each over its limit."""
+        """Return (shots,) the largest of the loads on the scanner and the reach."""
         reach = (np.abs(coordinates) / self.readout.edge).max(axis=(0, 2))
         return np.maximum(self.readout.load(coordinates), reach)
 

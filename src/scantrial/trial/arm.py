@@ -8,9 +8,11 @@ from scantrial.base.settings import Fraction, Settings
 from scantrial.models.readers import ReaderSettings
 from scantrial.models.targets.pooling import Pooling
 from scantrial.protocol.coils import Coils
+from scantrial.protocol.file import ProtocolFile
 from scantrial.protocol.imperfections import Imperfections
 from scantrial.protocol.masks import CENTRE_FRACTION
 from scantrial.protocol.sampling import (
+    Full,
     Learned,
     Loupe,
     NonCartesian,
@@ -36,7 +38,8 @@ AnyPooling = Annotated[Pooling, BeforeValidator(lambda v: v.lower() if isinstanc
 class Arm(Settings):
     """One way to scan and read. What it leaves out comes from the study's own tables."""
 
-    sampling: SamplingSettings
+    protocol: str | ProtocolFile | None = None
+    sampling: SamplingSettings = Full(kind="full")
     learn: Learn | None = None
     scanner: NamedScanner | None = None
     imperfections: Imperfections | None = None
@@ -105,6 +108,10 @@ class Arm(Settings):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
+        if "sampling" not in self.model_fields_set:
+            if self.protocol is None:
+                raise ValueError('give it a sampling, such as "full", or a protocol file.')
+            return self  # It is checked again when its protocol has been read.
         has_trajectory = isinstance(self.sampling, NonCartesian)
         if self.learn and not has_trajectory:
             raise ValueError('learn needs a trajectory to start from, such as sampling = "radial".')

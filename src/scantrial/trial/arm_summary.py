@@ -3,10 +3,15 @@
 import numpy as np
 
 from scantrial.base.files import digest
+from scantrial.data.source import ScanNoise
+from scantrial.protocol.card import make_card
 from scantrial.protocol.gradients import gradient_and_slew
+from scantrial.protocol.protocol import Protocol
 from scantrial.recon.regularised import SolverSettings
 from scantrial.report.results import ContrastSource, Masks, ProtocolSummary
 from scantrial.simulation.low_field import uses_tissues
+from scantrial.simulation.noise import noise_sds
+from scantrial.simulation.tissue_maps import has_tissue_maps
 from scantrial.trial.finished_fit import FinishedFit
 from scantrial.trial.fit import Fit
 from scantrial.trial.plan import Plan
@@ -20,10 +25,10 @@ def fit_fingerprint(fit: Fit) -> str:
 def summarise_protocol(plan: Plan, deployed: FinishedFit) -> ProtocolSummary:
     card, protocol = deployed.card, deployed.card.protocol
     schedule = protocol.schedule()
-    gradient_mt_m, slew_t_m_s = gradient_and_slew(schedule.waveforms.hz_m)
+    gradient_mt_m, slew_t_m_s = gradient_and_slew(schedule.trains.readout_gradients())
     noises = [deployed.scans[index].noise for index in plan.members(deployed.split.validation)]
-    is_noisier = [bool(n and n.total_sd.any() and not n.added_sd.any()) for n in noises]
-    played = {"kind": protocol.sequence.family, "echo_train": schedule.echoes}
+    is_noisier = [bool(noise and protocol.snr and _is_noisier(noise, protocol)) for noise in noises]
+    played = {"kind": protocol.sequence.family, "echo_train": schedule.trains.echoes}
     solver = card.reconstruction if isinstance(card.reconstruction, SolverSettings) else None
     return ProtocolSummary(
         sequence=protocol.sequence.model_copy(update=played),
@@ -34,7 +39,9 @@ def summarise_protocol(plan: Plan, deployed: FinishedFit) -> ProtocolSummary:
         snr=protocol.snr,
         contrast=_contrast_source(plan, deployed),
         imperfections=protocol.imperfections,
-        samples=len(schedule.shots),
+        signal_model=protocol.signal_model,
+        card=make_card(protocol, deployed.name, protocol.signal_model is not None),
+        samples=len(schedule.trains.encodings.shots),
         gradient_mt_m=gradient_mt_m.max(),
         slew_t_m_s=slew_t_m_s.max(),
         quality=card.quality.score if card.quality else None,
@@ -42,6 +49,11 @@ def summarise_protocol(plan: Plan, deployed: FinishedFit) -> ProtocolSummary:
         pretraining_psnr=card.pretraining_psnr,
         regularisation=solver.regularisation if solver else None,
     )
+
+
+def _is_noisier(noise: ScanNoise, protocol: Protocol) -> bool:
+    total_sd, present_sd = noise_sds(noise, protocol)
+    return bool(total_sd.any() and (present_sd >= total_sd).all())
 
 
 def summarise_masks(deployed: FinishedFit, folds: list[FinishedFit]) -> Masks:
@@ -62,6 +74,10 @@ def summarise_masks(deployed: FinishedFit, folds: list[FinishedFit]) -> Masks:
 
 def _contrast_source(plan: Plan, fit: FinishedFit) -> ContrastSource:
     protocol, members = fit.card.protocol, plan.members(fit.split.train)
+    if protocol.signal_model:
+        if all(has_tissue_maps(plan.cohort.members[i].scan.tissues, protocol) for i in members):
+            return "relaxation"
+        return "curve" if protocol.scanner.contrast else "scaled"
     if all(uses_tissues(protocol, plan.cohort.scan(index)) for index in members):
         return "relaxation"
     return "curve" if protocol.scanner.contrast else "source"

@@ -1,36 +1,27 @@
 """An arm with every default worked out: its protocol, its reconstruction and its reader."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import lru_cache
-from pathlib import Path
-from statistics import median_high
-from typing import Self
 
 import numpy as np
 from pydantic import TypeAdapter
 
 from scantrial.base.errors import InputError
-from scantrial.base.settings import Settings, validate_settings
-from scantrial.data.cohort import Cohort
+from scantrial.base.settings import Settings
 from scantrial.models.readers import ReaderSettings
 from scantrial.models.readers.classifier import ClassifierSettings
 from scantrial.models.readers.custom import CustomSettings
 from scantrial.models.targets.base import Target
 from scantrial.models.targets.binary import BinaryTarget
 from scantrial.networks import LAYOUTS
-from scantrial.protocol.protocol import Protocol, full_protocol, on_scanner, with_shortest_times
-from scantrial.protocol.sampling import NonCartesian
-from scantrial.protocol.scanner import Scanner
-from scantrial.protocol.sequence import PulseSequence, ScanTiming
+from scantrial.protocol.protocol import Protocol
+from scantrial.protocol.sampling import Console
+from scantrial.recon import ReconstructionSettings
 from scantrial.recon.base import NetworkMethod
 from scantrial.recon.regularised import SolverSettings
+from scantrial.recon.stock import StockSettings
 from scantrial.recon.transformer import TransformerForm
 from scantrial.recon.zero_filled import RssSettings
-from scantrial.simulation.image_formation import typical_geometry
-from scantrial.training.learned_trajectories import LearnedTrajectory, TrajectoryLearning
 from scantrial.trial.arm import Arm
-from scantrial.trial.fairness import Setup
 from scantrial.trial.study import Study
 
 _READER: TypeAdapter[ReaderSettings] = TypeAdapter(ReaderSettings)
@@ -43,83 +34,9 @@ _DECODER_TRAINING = {"epochs": 20, "batch_size": 8}
 _MIN_MATRIX_TO_HALVE, _MAX_LINE_FRACTION, _MAX_RADIUS_FRACTION = 192, 0.25, 0.45
 
 
-@dataclass(frozen=True)
-class TypicalScan:
-    """The median of one split's training and validation scans.
-
-    Attributes:
-        geometry: its field of view and slices, as keys of a sequence.
-    """
-
-    protocol: Protocol
-    geometry: dict[str, object]
-    frames: int
-
-    @classmethod
-    def of(cls, cohort: Cohort, members: list[int], matrix: tuple[int, int] | None) -> Self:
-        return cls(
-            full_protocol(map(cohort.scan, members), matrix),
-            typical_geometry(map(cohort.scan, members)),
-            median_high(cohort.members[index].scan.shape[2] for index in members),
-        )
-
-
-def setup_of(arm: Arm, study: Study, folder: Path) -> Setup:
-    """Return an arm's scanner and sequence: its own keys over the study's, over the preset's."""
-    scanner, origin_name = study.scanner.resolved(folder), study.scanner.preset
-    timing = (scanner.sequence or PulseSequence()).under(study.sequence)
-    if named := arm.scanner:
-        if str(named.preset).casefold() == str(study.scanner.preset).casefold():
-            named = named.model_copy(update={"preset": None})  # The study's changes to it hold.
-        scanner, origin_name = named.resolved(folder, over=scanner), named.preset or origin_name
-        if named.sequence or (named.preset and scanner.sequence):  # It brings its own sequence.
-            geometry = {"fov_mm", "slices", "slice_mm"}
-            timing = study.sequence.model_dump(include=geometry, exclude_none=True)
-            timing |= PulseSequence().under(scanner.sequence)
-    timing = validate_settings(PulseSequence, timing, "sequence").under(arm.sequence)
-    origin = Scanner(preset=origin_name).resolved(folder) if origin_name else None
-    return Setup(scanner, validate_settings(PulseSequence, timing, "sequence"), origin, origin_name)
-
-
-def initial_protocol(
-    arm: Arm, study: Study, setup: Setup, typical: TypicalScan, folder: Path
-) -> Protocol:
-    """Return an arm's protocol before any learning, or raise if the scanner cannot play it."""
-    frames = 1 if arm.frame is not None else arm.frames or study.frames or typical.frames
-    imperfections = arm.imperfections or study.imperfections
-    images = {
-        "contrasts": arm.contrasts,
-        "frame": arm.frame,
-        "lines": (typical.protocol.lines[0] * frames,) * len(arm.contrasts),
-        "coils": arm.coils or study.coils,
-        "imperfections": imperfections if imperfections and imperfections.factors else None,
-    }
-    sequence = validate_settings(
-        PulseSequence, typical.geometry | setup.sequence.under(None), "sequence"
-    )
-    protocol = on_scanner(typical.protocol.model_copy(update=images), setup.scanner, sequence)
-    if study.segmentation_targets:  # A label map would stay behind when the head moved.
-        protocol = protocol.without_motion()
-    if isinstance(arm.sampling, NonCartesian):
-        protocol = protocol.with_trajectory(arm.sampling.design(protocol.readout, folder))
-    else:
-        rng = np.random.default_rng(study.seed)
-        protocol = protocol.with_masks(
-            arm.sampling.draw_cine(protocol.available_lines, frames, rng)
-        )
-    return with_shortest_times(protocol, initial_timing(arm.learn, protocol))
-
-
-@lru_cache(maxsize=64)  # Making a trajectory feasible is slow, and most splits share a protocol.
-def initial_timing(learn: TrajectoryLearning | None, protocol: Protocol) -> ScanTiming:
-    """A trajectory that is only the start of learning need not be feasible itself."""
-    feasible = LearnedTrajectory(protocol, learn).final_protocol if learn else protocol
-    return feasible.timing()
-
-
 def spell_out(arm: Arm, study: Study, targets: Sequence[Target], protocols: list[Protocol]) -> Arm:
     """Return the arm with its defaults filled in, given its targets and each split's protocol."""
-    reconstruction = arm.reconstruction or (None if targets else _DEFAULT_SOLVER)
+    reconstruction = arm.reconstruction or _default_reconstruction(arm, protocols[0], bool(targets))
     if isinstance(reconstruction, RssSettings):  # That is what having none means.
         reconstruction = None
     if isinstance(reconstruction, TransformerForm) and reconstruction.strip is None:
@@ -159,6 +76,26 @@ def spell_out(arm: Arm, study: Study, targets: Sequence[Target], protocols: list
         )
     keys |= {"reader": reader, "pooling": pooling}
     return arm.model_copy(update=keys | {"training": study.training.model_copy(update=training)})
+
+
+def _default_reconstruction(
+    arm: Arm, protocol: Protocol, has_reader: bool
+) -> ReconstructionSettings | None:
+    """Return what a scanner would do with these samples. A reader can take them as they are."""
+    sampling = arm.sampling
+    if protocol.partitions:  # The slab is reconstructed as a whole, before any slice is read.
+        return None
+    if isinstance(sampling, Console):
+        if sampling.compressed_sensing:
+            return SolverSettings(kind="l1-wavelet")
+        if sampling.is_parallel or sampling.partial_fourier < 1:
+            return StockSettings(kind="grappa" if sampling.is_parallel else "homodyne")
+        return None
+    if not has_reader:
+        return _DEFAULT_SOLVER
+    shares_trains = protocol.signal_model and protocol.sequence.echo_train > 1
+    needs_even_shots = protocol.trajectory and shares_trains and not protocol.sequence.slab
+    return StockSettings(kind="gridding") if needs_even_shots else None
 
 
 def _spell_out_reader(

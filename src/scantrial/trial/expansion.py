@@ -10,6 +10,7 @@ from scantrial.base.settings import normalise_keys
 MAX_ARMS = 200
 # The keys of an arm that may hold a list, and within each, the keys of its own table that may.
 _LISTS: dict[str, tuple[str, ...]] = {
+    "protocol": (),
     "sampling": ("kind", "rate", "acceleration", "readouts", "shots", "retrain"),
     "scanner": ("snr",),
     "lesion_contrast": (),

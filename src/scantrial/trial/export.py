@@ -8,35 +8,49 @@ from pydantic import BaseModel
 from scantrial.base.errors import InputError, prefix_errors
 from scantrial.base.files import PathLike, check_output, refuse_replacing_inputs
 from scantrial.base.tables import write_table
+from scantrial.data.orientation import plane_of
+from scantrial.models.card import ModelCard
 from scantrial.models.model import Model
 from scantrial.protocol.protocol import Protocol
 from scantrial.protocol.trajectories import coordinates_table
-from scantrial.report.results import Results
+from scantrial.trial.protocols import find_protocol
 from scantrial.trial.run_folder import TABLES
+
+_UNSIMULATED = (
+    " Its study stated no sequence, so the trial did not simulate this one's contrast, and the "
+    "model may not read its images."
+)
+_DIRECTIONS = {"L": "left", "R": "right", "A": "front", "P": "back", "S": "head", "I": "feet"}
 
 
 class Export(BaseModel):
-    """What was written. The figures of a sequence are measured on the file, read back."""
+    """What was written. The figures of a sequence are measured on the file, read back.
+
+    Attributes:
+        orientation: how to prescribe the scan.
+    """
 
     shots: int
     sequence: dict[str, object] | None = None
     verified: dict[str, float] | None = None
+    orientation: str | None = None
     caution: str | None = None
 
 
 def export(model: Model | PathLike, out: PathLike, *, force: bool = False) -> Export:
-    """Write a model's whole scan as Pulseq (`.seq`), or its lines or coordinates as `.csv`.
+    """Write a whole scan as Pulseq (`.seq`), or its lines or coordinates as `.csv`.
 
-    A run's folder stands for the model of its shortest scan: the quickest arm that was shown to
-    be non-inferior.
+    Args:
+        model: a model, a protocol file or a DICOM series. A run's folder stands for the model of
+            its shortest scan: the quickest arm that was shown to be non-inferior.
     """
     check_output(out, force, (".seq", ".csv"))
-    if not isinstance(model, Model):
-        refuse_replacing_inputs([out], [Path(model) / name for name in TABLES])
-    if not isinstance(model, Model) and (Path(model) / Results.FILE).is_file():
-        model = _find_shortest_model(Path(model))
     source, path = "The model" if isinstance(model, Model) else model, Path(out)
-    protocol = (model if isinstance(model, Model) else Model.load(model)).card.protocol
+    if isinstance(model, Model):
+        protocol, card = model.card.protocol, model.card
+    else:
+        refuse_replacing_inputs([out], [Path(model) / name for name in TABLES])
+        _, protocol, card = find_protocol(Path(model))
     if path.suffix.lower() == ".csv":
         write_table(path, _sampling_table(protocol))
         return Export(shots=protocol.readouts)
@@ -52,24 +66,40 @@ def export(model: Model | PathLike, out: PathLike, *, force: bool = False) -> Ex
         )
     from scantrial.protocol.pulseq import CAUTION, write_pulseq  # pypulseq is slow to import.
 
-    centre = 0 if protocol.trajectory else protocol.matrix[1] // 2
-    readouts = range(protocol.trajectory.shots) if protocol.trajectory else protocol.lines[0][0]
+    orientation = _describe_orientation(protocol, card)
     with prefix_errors(source):
-        schedule = protocol.schedule()
-        verified = write_pulseq(path, schedule, [number + centre for number in readouts], centre)
-    stated = protocol.sequence.model_dump(exclude_none=True) | {"echo_train": schedule.echoes}
+        verified = write_pulseq(path, protocol, orientation)
+    played = {"echo_train": protocol.schedule().trains.echoes}
+    stated = protocol.sequence.model_dump(exclude_none=True) | played
     timing = protocol.timing().model_dump(include={"tr_ms", "te_ms", "passes"})
     return Export(
         shots=protocol.readouts,
         sequence={"kind": protocol.sequence.family} | stated | timing,
         verified=verified.model_dump(),
-        caution=CAUTION,
+        orientation=orientation,
+        caution=CAUTION + (_UNSIMULATED if card and not protocol.signal_model else ""),
+    )
+
+
+def _describe_orientation(protocol: Protocol, card: ModelCard | None) -> str:
+    """Say where the sequence's axes should point: as those of the training scans, or else axially."""
+    training = card.training_scans if card else None
+    usual = "LPS" if protocol.sequence.phase_direction == "down" else "PLS"
+    codes = next(iter(training.geometry.orientations if training else []), usual)
+    read, phase, slices = (_DIRECTIONS[code] for code in codes)
+    return (
+        f"Prescribe {plane_of(codes)} slices, with the readout (x) towards the patient's {read}, "
+        f"the phase encoding (y) towards the {phase}, and the slices (z) towards the {slices}."
     )
 
 
 def _sampling_table(protocol: Protocol) -> pd.DataFrame:
     if protocol.trajectory:
         return coordinates_table(protocol.trajectory.coordinates)
+    if protocol.partitions:
+        rows_of_mask, partitions = protocol.slab_mask().nonzero()
+        offsets = partitions - protocol.sequence.partitions // 2
+        return pd.DataFrame({"line": protocol.masks[0][rows_of_mask], "partition": offsets})
     rows = [
         (contrast, frame, line)
         for contrast, masks in zip(protocol.contrasts, protocol.lines, strict=True)
@@ -78,13 +108,3 @@ def _sampling_table(protocol: Protocol) -> pd.DataFrame:
     ]
     is_needed = [len(protocol.contrasts) > 1, protocol.is_cine, True]
     return pd.DataFrame(rows, columns=["contrast", "frame", "line"]).loc[:, is_needed]
-
-
-def _find_shortest_model(run: Path) -> Path:
-    shortest = Results.read(run).shortest
-    if shortest is None:
-        raise InputError(
-            f"{run} found no scan that is both non-inferior and quicker than the reference. To "
-            f"export an arm all the same, name its model, as in {run}/models/ARM."
-        )
-    return run / "models" / shortest

@@ -13,9 +13,11 @@ from scantrial.models.model import Model
 from scantrial.models.readers.activation import activation_maps
 from scantrial.models.readers.classifier import Classifier
 from scantrial.models.readers.kspace_resnet import KSpaceResNet
+from scantrial.physics.constants import RASTER_S
 from scantrial.physics.gridding import adjoint_nufft, sample_density
 from scantrial.protocol.compatibility import locate_images, nearest_frames
-from scantrial.protocol.gradients import RASTER_S, gradient_and_slew
+from scantrial.protocol.gradients import gradient_and_slew
+from scantrial.protocol.trains import ShotTrains
 from scantrial.report.results import (
     ClassificationCase,
     Figures,
@@ -192,22 +194,28 @@ def _trajectories(deployed: list[FinishedFit]) -> list[TrajectoryFigure]:
             users.setdefault((trajectory, fit.card.protocol.readout), []).append(fit)
     figures = []
     for fits in users.values():
-        schedule, matrix = fits[0].card.protocol.schedule(), fits[0].card.protocol.matrix
-        points = torch.from_numpy(schedule.shots).flatten(0, 1)
+        protocol = fits[0].card.protocol
+        trains, matrix, coordinates = (
+            protocol.schedule().trains,
+            protocol.matrix,
+            protocol.coordinates(),
+        )
+        assert isinstance(trains, ShotTrains)
+        points = torch.from_numpy(coordinates).flatten(0, 1)
         weights = (1 / sample_density(points, matrix)[1]).to(torch.complex64)
         point_spread = adjoint_nufft(weights[None], points, matrix)[0].abs()
-        gradient_mt_m, slew_t_m_s = gradient_and_slew(schedule.waveforms.hz_m)
-        raster_points = np.arange(len(gradient_mt_m)) - schedule.waveforms.adc_start
+        gradient_mt_m, slew_t_m_s = gradient_and_slew(trains.readout_gradients())
+        raster_points = np.arange(len(gradient_mt_m)) - trains.shots.adc_start
         figures.append(
             TrajectoryFigure(
                 arms=[fit.name for fit in fits],
                 start=fits[0].fit.card.protocol.coordinates() if fits[0].arm.learn else None,
-                coordinates=schedule.shots,
+                coordinates=coordinates,
                 matrix=matrix,
                 time_ms=raster_points * RASTER_S * 1e3,
                 gradient_mt_m=gradient_mt_m,
                 slew_t_m_s=slew_t_m_s,
-                limits=schedule.readout.limits,
+                limits=protocol.readout.limits,
                 point_spread=(point_spread / point_spread.max()).numpy(),
             )
         )

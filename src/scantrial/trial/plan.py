@@ -19,9 +19,11 @@ from scantrial.protocol.protocol import Protocol
 from scantrial.simulation.lesions import Fading
 from scantrial.trial import arm_checks, defaults, fairness
 from scantrial.trial.arm import Arm
+from scantrial.trial.arm_protocols import ProtocolPlanner
 from scantrial.trial.frontier import longest_first, with_reused_readers
 from scantrial.trial.labels import cohort_labels, labelled_members, resolve_targets
 from scantrial.trial.network_fingerprint import fingerprint_network
+from scantrial.trial.setup import TypicalScan, with_protocol_file
 from scantrial.trial.splits import Split, split_patients
 from scantrial.trial.study import Study
 from scantrial.trial.subset import Subset
@@ -91,6 +93,7 @@ def make_plan(study: Study | PathLike, cohort: Cohort | PathLike) -> Plan:
     cohort = cohort if isinstance(cohort, Cohort) else Cohort(cohort)
     remedy = "Two patients cannot share one. Correct that, and import again with --force."
     raise_problems(cohort.folder, [f"{conflict} {remedy}" for conflict in cohort.conflicts])
+    study = _with_protocol_files(study, folder, source)
     with prefix_errors(f"{source}: targets"):
         study = resolve_targets(study, cohort)
     targets = build_targets(study.reader_targets, cohort)
@@ -129,6 +132,14 @@ def make_plan(study: Study | PathLike, cohort: Cohort | PathLike) -> Plan:
     )
 
 
+def _with_protocol_files(study: Study, folder: Path, source: str) -> Study:
+    arms = {}
+    for name, arm in study.arms.items():
+        with prefix_errors(f"{source}: arms.{name}"):
+            arms[name] = with_protocol_file(arm, study, folder)
+    return study.model_copy(update={"arms": arms})
+
+
 def training_protocol(arm: Arm, protocol: Protocol) -> Protocol:
     """With `train_rates` the arm's own lines play no part, so such arms share a training."""
     return protocol.fully_sampled() if arm.train_rates else protocol
@@ -154,12 +165,12 @@ class _ArmPlanner:
         self.plans: dict[str, ArmPlan] = {}
         with prefix_errors(cohort.folder):
             self.typical_scans = [
-                defaults.TypicalScan.of(cohort, self.subset(split.seen).members, study.matrix)
+                TypicalScan.of(cohort, self.subset(split.seen).members, study.matrix)
                 for split in splits
             ]
-        with prefix_errors(f"{source}: arms.{study.reference}"):
-            self.reference_setup = defaults.setup_of(study.arms[study.reference], study, folder)
-        self.source_scans = fairness.SourceScans.of(cohort, self.members)
+        self.protocol_planner = ProtocolPlanner(
+            study, cohort, self.members, self.typical_scans, folder, source
+        )
 
     def subset(self, patients: tuple[str, ...]) -> Subset:
         members = labelled_members(self.cohort, self.labels, patients)
@@ -167,12 +178,7 @@ class _ArmPlanner:
 
     def add(self, name: str, stated: Arm) -> None:
         study, folder = self.study, self.folder
-        setup = defaults.setup_of(stated, study, folder)
-        fairness.check_nothing_is_free(setup, self.reference_setup, self.source_scans)
-        protocols = [
-            defaults.initial_protocol(stated, study, setup, typical, folder)
-            for typical in self.typical_scans
-        ]
+        protocols = self.protocol_planner.protocols(stated)
         targets = [
             t for t in self.targets if stated.outlines or not isinstance(t, SegmentationTarget)
         ]

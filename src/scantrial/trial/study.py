@@ -24,6 +24,7 @@ from scantrial.training.loop import Training
 from scantrial.trial.arm import AnyPooling, Arm, Frames
 from scantrial.trial.expansion import MAX_ARMS, expanded
 from scantrial.trial.frontier import FrontierSettings
+from scantrial.trial.source_sequence import SourceSequence
 
 MatrixSize = Annotated[int, Field(ge=8, le=4096)]
 
@@ -58,6 +59,7 @@ class Study(Settings):
     scanner: NamedScanner = Scanner()
     imperfections: Imperfections | None = None
     sequence: PulseSequence = PulseSequence()
+    source: SourceSequence | None = None
     reader: ClassifierSettings = ClassifierSettings()
     pooling: AnyPooling | None = None
     training: Training = Training()

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from scantrial.data.loader import PreparedScan
 from scantrial.data.measurement import Measurement
 from scantrial.data.scan import Scan
-from scantrial.data.source import ScannerNoise
 from scantrial.models.checks.appearance import describe_appearance, find_body
 from scantrial.models.checks.coverage import Coverage, find_gaps, measure_extent
 from scantrial.models.checks.training_scans import TrainingScans
@@ -61,17 +60,14 @@ def zero_filled_images(
     """
     first_frames = tuple(masks[:1] for masks in protocol.lines)
     protocol = protocol.model_copy(update={"lines": first_frames})
-    prepared = replace(prepared, frames=prepared.frames[:1], noise=_of_first_frame(prepared.noise))
+    noise = prepared.noise and prepared.noise.of_first_frame()
+    prepared = replace(prepared, frames=prepared.frames[:1], noise=noise)
     batches = []
     for start in range(0, len(indices), _BATCH):
         measurement, _ = measure_slices(prepared.slices(indices[start : start + _BATCH]), protocol)
         batches.append(torch.stack([_magnitudes(image, block) for image in measurement.split()]))
     images = torch.cat(batches, dim=1).cpu().nan_to_num(0, 0, 0)
     return (images / images.max().clamp_min(1e-30)).numpy()
-
-
-def _of_first_frame(noise: ScannerNoise | None) -> ScannerNoise | None:
-    return noise and noise._replace(total_sd=noise.total_sd[:, :1], added_sd=noise.added_sd[:, :1])
 
 
 def _magnitudes(measurement: Measurement, block: int) -> torch.Tensor:
@@ -144,4 +140,4 @@ def _protocol_coverage(protocol: Protocol, scan_slices: int) -> Coverage:
     else:
         fraction = _OF_THINNER_STACK if scan_slices >= (sequence.slices or 0) else _OF_MEDIAN_STACK
     slices = fraction * (sequence.slices or 0)
-    return Coverage(min_mm=slices * (sequence.slice_mm or 0), min_slices=slices)
+    return Coverage(min_mm=slices * (sequence.spacing_mm or 0), min_slices=slices)

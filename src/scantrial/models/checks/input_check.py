@@ -79,9 +79,8 @@ def check_input(
     mismatches += geometry_mismatches(scan, protocol, geometry, as_acquired=as_acquired)
     unchecked = [] if scan.voxel_mm and protocol.sequence.fov_mm else ["field of view"]
     # Where a new scan is simulated from this one, the header describes the source and not that.
-    simulates_sequence = (
-        protocol.scanner.simulates_low_field or protocol.trajectory or protocol.imperfections
-    )
+    changes = (protocol.trajectory, protocol.imperfections, protocol.signal_model)
+    simulates_sequence = protocol.scanner.simulates_low_field or any(changes)
     if as_acquired or not simulates_sequence:
         timing_mismatches, unstated = _compare_header(scan, protocol, header)
         mismatches += timing_mismatches
@@ -109,7 +108,7 @@ def geometry_mismatches(
     if planes and scan.plane and scan.plane not in planes:
         yield _differs("plane", scan.plane, " or ".join(planes) + " slices")
     sequence = protocol.sequence
-    if not (scan.voxel_mm and sequence.fov_mm and sequence.slice_mm):
+    if not (scan.voxel_mm and sequence.fov_mm and sequence.spacing_mm):
         return
     if geometry and not (geometry.fov_mm and geometry.spacing_mm):
         return  # the training scans had no voxel size, so the protocol's is only nominal
@@ -126,17 +125,17 @@ def geometry_mismatches(
         # not record how thick its source's were.
         thinnest, thickest = spacings or (0, math.inf)
         spacings = (thinnest if as_acquired else 0, thickest)
-    if not _within(spacing_mm, sequence.slice_mm, spacings, _THROUGH_PLANE):
-        yield _differs("slice spacing", _in_mm([spacing_mm]), _in_mm([sequence.slice_mm]))
+    if not _within(spacing_mm, sequence.spacing_mm, spacings, _THROUGH_PLANE):
+        yield _differs("slice spacing", _in_mm([spacing_mm]), _in_mm([sequence.spacing_mm]))
 
 
 def _geometry_notes(scan: Scan, protocol: Protocol) -> Iterator[str]:
     sequence = protocol.sequence
-    if not (scan.voxel_mm and sequence.fov_mm and sequence.slice_mm):
+    if not (scan.voxel_mm and sequence.fov_mm and sequence.spacing_mm):
         return
     for name, sizes, nominal in [
         ("field of view", _fov_mm(scan), sequence.fov_mm),
-        ("slice spacing", scan.voxel_mm[2:], [sequence.slice_mm]),
+        ("slice spacing", scan.voxel_mm[2:], [sequence.spacing_mm]),
     ]:
         if not all(_within(*pair, None, _CLOSE) for pair in zip(sizes, nominal, strict=True)):
             yield f"Its {name} is {_in_mm(sizes)}, and the model's protocol has {_in_mm(nominal)}."

@@ -1,0 +1,38 @@
+"""`scantrial protocol`, which prints a protocol's card."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import scantrial
+from scantrial.cli.options import Force, Json
+from scantrial.cli.terminal import print_json, print_table
+
+
+def protocol(
+    source: Annotated[
+        Path,
+        Argument(help="A protocol file, a DICOM series, RUN/models/ARM, or RUN for its winner."),
+    ],
+    series: Annotated[
+        str | None, Option(help="The series to read, if a DICOM folder holds several.")
+    ] = None,
+    out: Annotated[
+        Path | None, Option(help="Write a DICOM series' protocol to this .toml file, to edit.")
+    ] = None,
+    force: Force = False,
+    json: Json = False,
+) -> None:
+    """Print the settings to type into a scanner, and the scan's time."""
+    card = scantrial.protocol_card(source, series=series, out=out, force=force)
+    if json:
+        print_json(card)
+        return
+    from scantrial.report.protocol_card import card_notes, card_sections
+
+    print(card.name)
+    for title, rows in card_sections(card).items():
+        print(f"\n{title}")
+        print_table([(f"  {name}", value) for name, value in rows.items()])
+    print("", *card_notes(card), sep="\n")

@@ -1,6 +1,7 @@
 """Combination, whitening, compression and simulation of receive coils."""
 
 import math
+from collections.abc import Callable
 from functools import lru_cache
 
 import numpy as np
@@ -8,7 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from scantrial.physics import head_array
+
 _NUM_PATCHES = 8  # across the field of view; a coil's sensitivity is nearly constant within each
+_MAP_POINTS = 49  # across the field of view, at which simulated maps are computed
 
 
 def root_sum_of_squares(images: Tensor, dim: int = -3) -> Tensor:
@@ -135,8 +139,42 @@ def single_coil_weights(pixels: Tensor) -> Tensor:
 
 
 @lru_cache(maxsize=4)
-def simulated_sensitivities(num_coils: int, rows: int, columns: int) -> Tensor:
-    """Simulate a ring of loop coils around the field of view.
+def simulated_sensitivities(num_coils: int, rows: int, columns: int, height: float = 0) -> Tensor:
+    """Simulate a head array's maps in one transverse slice.
+
+    The maps are those after noise whitening, so equal and independent noise in each channel gives
+    the array's true g-factors.
+
+    Args:
+        num_coils: The number of loops.
+        rows: The height of the maps.
+        columns: Their width.
+        height: The slice's distance above the array's centre, as a fraction of the field of view.
+
+    Returns:
+        (coils, rows, columns) complex maps with an RSS of 1. They are cached: do not change them.
+    """
+    coarse = _whitened_array_maps(num_coils, height)
+    down, across = (2 * (torch.arange(n) - n // 2) / n for n in (rows, columns))
+    grid = torch.stack(torch.meshgrid(across, down, indexing="xy"), dim=-1).expand(2, -1, -1, -1)
+    parts = torch.stack([coarse.real, coarse.imag])
+    maps = torch.complex(*functional.grid_sample(parts, grid, "bicubic", "border", True))
+    return maps / root_sum_of_squares(maps)
+
+
+@lru_cache(maxsize=256)
+def _whitened_array_maps(num_coils: int, height: float) -> Tensor:
+    """Return (coils, points, points) maps from edge to edge of the field of view."""
+    axis = torch.linspace(-0.5, 0.5, _MAP_POINTS)
+    points = torch.cartesian_prod(axis, axis, torch.full((1,), float(height)))
+    loops = head_array.loop_sensitivities(num_coils, points).unflatten(1, (len(axis), len(axis)))
+    maps = mix_coils(whitening_matrix(head_array.noise_covariance(num_coils)), loops)
+    return maps / root_sum_of_squares(maps)
+
+
+@lru_cache(maxsize=4)
+def ring_sensitivities(num_coils: int, rows: int, columns: int) -> Tensor:
+    """Simulate a wide ring of long loops, the array with which models of format 1 to 3 trained.
 
     Each loop is two wires along the bore, with opposite currents. With positions in the slice
     written as complex numbers z, the Biot-Savart law gives S(z) = 1 / (z - z1) - 1 / (z - z2).
@@ -160,17 +198,23 @@ def simulated_sensitivities(num_coils: int, rows: int, columns: int) -> Tensor:
 
 
 @lru_cache(maxsize=4)
-def emulated_sensitivity(num_coils: int, rows: int, columns: int) -> Tensor:
-    """Return the map (1, rows, columns) of a single coil emulated from `simulated_sensitivities`.
+def emulated_sensitivity(
+    num_coils: int,
+    rows: int,
+    columns: int,
+    array: Callable[[int, int, int], Tensor] = simulated_sensitivities,
+) -> Tensor:
+    """Return the map (1, rows, columns) of a single coil emulated from a simulated array.
 
     The weights have a norm of 1, so the emulated coil has the noise of one loop.
 
     Args:
-        num_coils: The number of loops in the ring.
+        num_coils: The number of loops in the array.
         rows: The height of the map.
         columns: Its width.
+        array: The function that gives the array's maps.
     """
-    maps = simulated_sensitivities(num_coils, 48, 48)
+    maps = array(num_coils, 48, 48)
     position = torch.linspace(-1, 1, 48)
     weights = single_coil_weights(maps[:, torch.hypot(position[:, None], position) < 0.8])
-    return mix_coils(weights / weights.norm(), simulated_sensitivities(num_coils, rows, columns))
+    return mix_coils(weights / weights.norm(), array(num_coils, rows, columns))

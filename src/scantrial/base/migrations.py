@@ -34,6 +34,8 @@ def migrate_weights(weights: Mapping[str, TensorT]) -> dict[str, TensorT]:
 
 def _protocol(acquisition: Json) -> Json:
     """Before version 4, further contrasts or a cine's later frames were a list beside the first."""
+    if coils := acquisition.get("coils"):  # Simulated coils were a ring, and not a helmet.
+        acquisition = acquisition | {"coils": coils | {"layout": "ring"}}
     images = [acquisition, *acquisition.get("others", [])]
     if acquisition.get("phases"):
         lines, contrasts = [[image["lines"] for image in images]], [acquisition.get("contrast")]

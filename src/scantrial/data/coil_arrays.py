@@ -37,7 +37,7 @@ def emulate_single_coil(scan: Scan) -> Scan:
 
 
 def with_simulated_coils(scan: Scan, num_coils: int) -> Scan:
-    """Return a one-coil scan as a ring of loop coils would see it. Its RSS image is unchanged."""
+    """Return a one-coil scan as an array of loop coils would see it. Its RSS image is unchanged."""
     check_can_simulate(scan)
     maps = coils.simulated_sensitivities(num_coils, *scan.matrix)
     multi_coil = _map_slices(scan, num_coils, lambda planes: to_kspace(maps * to_image(planes)))

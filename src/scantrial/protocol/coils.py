@@ -9,7 +9,11 @@ from scantrial.base.errors import InputError
 from scantrial.base.settings import Settings, expand_kind
 from scantrial.data import coil_arrays
 from scantrial.data.scan import Scan
-from scantrial.physics.coils import emulated_sensitivity, simulated_sensitivities
+from scantrial.physics.coils import (
+    emulated_sensitivity,
+    ring_sensitivities,
+    simulated_sensitivities,
+)
 
 
 class CoilArray(Settings):
@@ -21,6 +25,7 @@ class CoilArray(Settings):
 
     kind: Literal["single", "compressed", "simulated", "simulated-single"]
     count: int = Field(1, ge=1, le=128)
+    layout: Literal["helmet", "ring"] = "helmet"
 
     @model_validator(mode="after")
     def _check_count(self) -> Self:
@@ -59,8 +64,10 @@ class CoilArray(Settings):
 
     def maps(self, shape: tuple[int, int]) -> Tensor:
         """Return the complex sensitivities (channels, rows, columns) of a simulated array."""
-        simulate = emulated_sensitivity if self.channels == 1 else simulated_sensitivities
-        return simulate(self.count, *shape)
+        array = ring_sensitivities if self.layout == "ring" else simulated_sensitivities
+        if self.channels == 1:
+            return emulated_sensitivity(self.count, *shape, array)
+        return array(self.count, *shape)
 
     def mix(self, scan: Scan) -> Scan:
         """Return the scan with its coils combined into one, or compressed."""

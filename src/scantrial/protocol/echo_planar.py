@@ -57,7 +57,7 @@ class EchoPlanarTrains(Trains):
         te = stated_or_shortest(pulses.sequence, "te_ms", 2 * round_up(half_te))
         self.te = self.spin_echo_spacing = te - te % (2 * GRID)
         self.spin_echoes = 1
-        self.length = pulses.crusher.length + max(
+        self.length = pulses.spoiler.length + max(
             self._start(train) + len(readouts) * self.spacing + 2 * self._mover.length
             for train, readouts in enumerate(self._readouts)
         )
@@ -129,7 +129,7 @@ class EchoPlanarTrains(Trains):
         return [
             *back_to_back([*pulses.opening, *self._navigators]),
             *back_to_back(pulses.refocus(0), refocused_at - pulses.half_refocus),
-            *back_to_back([prephaser, *lines, rewinder, pulses.crusher], self._start(train)),
+            *back_to_back([prephaser, *lines, rewinder, pulses.spoiler], self._start(train)),
         ]
 
     @property

@@ -15,9 +15,9 @@ from scantrial.protocol.sequence import PulseSequence
 # and leave fluid there bright.
 REFOCUSING_WIDTH, INVERSION_WIDTH = 1.5, 2.0
 _SLICE_TIME_BANDWIDTH, _SLAB_TIME_BANDWIDTH = 4, 12
-_EXCITATION_POINTS, _REFOCUSING_POINTS, _INVERSION_POINTS = 200, 400, 1000
-# These are cycles across a slice. No sum of crushers undoes the spoiler after a fat saturation.
-_CRUSHER_CYCLES, _SATURATION_SPOILER_CYCLES = 4, 16
+_EXCITATION_POINTS, _REFOCUSING_POINTS, _INVERSION_POINTS = 200, 240, 1000
+# These are cycles across a slice. They differ so that no sum of crushers undoes a spoiler.
+_CRUSHER_CYCLES, _SPOILER_CYCLES, _SATURATION_SPOILER_CYCLES = 2, 4, 11
 # The saturation lasts this many cycles of fat's shift, so that it leaves water alone. Its flip is
 # over 90 degrees because fat starts to recover before the excitation.
 _SATURATION_CYCLES, _SATURATION_TIME_BANDWIDTH, _SATURATION_FLIP_DEG = 3.5, 2.2, 92
@@ -71,6 +71,10 @@ class SlicePulses:
         return self._dephaser(_CRUSHER_CYCLES)
 
     @cached_property
+    def spoiler(self) -> Block:
+        return self._dephaser(_SPOILER_CYCLES)
+
+    @cached_property
     def saturation(self) -> list[Block]:
         """The fat saturation and its spoiler, if the sequence has them."""
         if not self.sequence.fat_saturation:
@@ -99,7 +103,7 @@ class SlicePulses:
         if sequence.excited_slices > passes:
             width = min(width, passes * sequence.spacing_mm / sequence.slice_mm)
         pulse = Pulse("inversion", _INVERSION_POINTS, SECH_TIME_BANDWIDTH, 180)
-        return [self._selective(pulse, width), self.crusher]
+        return [self._selective(pulse, width), self.spoiler]
 
     @property
     def opening(self) -> list[Block]:

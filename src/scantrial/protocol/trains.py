@@ -185,7 +185,7 @@ class ShotTrains(Trains):
         else:
             self._time_spin_echoes()
         last_shot = self._shot_start(self.echoes - 1)
-        self.length = last_shot + shots.length + pulses.crusher.length
+        self.length = last_shot + shots.length + pulses.spoiler.length
 
     def _time_spin_echoes(self) -> None:
         """Space the echoes as closely as they fit, such that one of them falls at TE."""
@@ -219,7 +219,7 @@ class ShotTrains(Trains):
             adc = Adc(self.shots.adc_start, shot, partition)
             block = Block(self.shots.length, adc=adc, plays_shot=True)
             blocks.append((self._shot_start(int(echoes[readout])), block))
-        blocks.append((self.length - pulses.crusher.length, pulses.crusher))
+        blocks.append((self.length - pulses.spoiler.length, pulses.spoiler))
         return sorted(blocks, key=lambda timed: timed[0])
 
     def shot_gradients(self, adc: Adc) -> Floats:

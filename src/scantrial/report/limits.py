@@ -35,21 +35,7 @@ def _describe_simulation(results: Results) -> Iterator[str]:
             "made from images, with smooth random phase. Each line keeps the noise of its source."
         )
     yield "Short scans are simulated from full ones; none was acquired on a scanner."
-    non_cartesian = [protocol for arm, protocol in protocols.items() if arm not in results.masks]
-    if any(not protocol.imperfections for protocol in non_cartesian):
-        yield (
-            "Decay during the readout, eddy currents and gradient delays are left out, and so is "
-            "off-resonance unless the scanner states it. They harm non-Cartesian trajectories more "
-            "than Cartesian lines. State decay, delays and off-resonance under [imperfections]."
-        )
-    elif non_cartesian:
-        yield (
-            "Eddy currents and the chemical shift of fat are left out. They harm non-Cartesian "
-            "trajectories more than Cartesian lines, and the exported sequence does not "
-            "suppress fat."
-        )
-    if any(protocol.sequence.echo_train > 1 for protocol in protocols.values()):
-        yield "Decay from echo to echo of a train is left out, which flatters its sharpness."
+    yield from _describe_sequences(results)
     if any(protocol.frames for protocol in protocols.values()):
         yield (
             "A cine's scan time is that of its frames one after another. Gating, breath-holds and "
@@ -77,6 +63,28 @@ def _describe_simulation(results: Results) -> Iterator[str]:
         yield f"Fading a lesion leaves its texture and the anatomy that it displaced. {edits}."
 
 
+def _describe_sequences(results: Results) -> Iterator[str]:
+    """Say what the forward model leaves out of each arm's sequence."""
+    for arm, protocol in results.protocols.items():
+        is_cartesian = arm in results.masks
+        if protocol.signal_model:
+            yield (
+                "The sequences are simulated without flow, magnetisation transfer, eddy currents "
+                "or movement during the scan, and fat saturation is taken to work everywhere."
+            )
+        elif not is_cartesian or protocol.sequence.echo_train > 1:
+            yield (
+                "Some arms sample the scans as they are, with no fat shift or decay from echo to "
+                "echo, which flatters trajectories and echo trains. To simulate those, state a "
+                "[sequence] for one contrast and frame."
+            )
+        if not (is_cartesian or protocol.imperfections):
+            yield (
+                "Gradient delays and a poor shim harm non-Cartesian trajectories more than "
+                "Cartesian lines. State them under [imperfections]."
+            )
+
+
 def _describe_scanners(results: Results) -> Iterator[str]:
     """Say what the simulated scanners could not do, and where their contrast comes from."""
     for protocol in results.protocols.values():
@@ -84,7 +92,7 @@ def _describe_scanners(results: Results) -> Iterator[str]:
         if protocol.already_noisier:
             yield (
                 f"About {format_percent(protocol.already_noisier)} of the scans already seem "
-                f"noisier than an SNR of {protocol.snr:.3g}, so no noise was added to them."
+                f"noisier than an SNR of {protocol.snr:.3g}, so little or no noise was added to them."
             )
         pixel_mm = min(np.divide(protocol.sequence.fov_mm or (0, 0), protocol.matrix))
         if scanner.voxel_mm and pixel_mm > 1.1 * min(scanner.voxel_mm[:2]):
@@ -92,7 +100,7 @@ def _describe_scanners(results: Results) -> Iterator[str]:
                 f"The scans are coarser than {name} can image, so it is simulated and timed with "
                 f"their {pixel_mm:.2g} mm pixels."
             )
-        if scanner.simulates_low_field:
+        if scanner.simulates_low_field or protocol.signal_model:
             yield f"Contrast on {name} {_describe_contrast(protocol)}."
 
 
@@ -102,6 +110,13 @@ def _describe_contrast(protocol: ProtocolSummary) -> str:
     if protocol.contrast == "curve":
         origin = protocol.scanner.contrast_from or "the study"
         return f"is one curve of intensity, from {origin}. Other lesions may differ"
+    if protocol.contrast == "scaled":
+        return (
+            "is the source scans', scaled for each tissue by the change of sequence. Tissues are "
+            "told apart by brightness alone"
+        )
+    if protocol.signal_model:
+        return "comes from tissue maps and relaxation times, of which the lesions' are assumed"
     return (
         "comes from relaxation times. A tissue without them, such as a lesion, keeps its "
         "brightness relative to white matter, so try several values of lesion_contrast"
@@ -115,7 +130,7 @@ def _describe_image_quality(results: Results) -> Iterator[str]:
         "Image quality is similarity to the full scan, its noise included. A higher PSNR does not "
         "show that a lesion is easier to find."
     )
-    if not any(p.snr or p.scanner.empirical for p in results.protocols.values()):
+    if not any(p.snr or p.scanner.empirical or p.signal_model for p in results.protocols.values()):
         yield "No noise was added, which flatters short scans. Set scanner.snr."
 
 

@@ -70,6 +70,24 @@ def split_by_signal(
     return fourier_resample(torch.fft.ifft2(torch.stack(spectra)), shape)[:, None], None
 
 
+def reference_images(source: Source, protocol: Protocol) -> Tensor:
+    """Return magnitudes (slices, contrasts, frames, rows, columns) to judge a protocol's images by.
+
+    They are the source's. Under a signal model they have its contrast, with none of its artefacts.
+    """
+    if not protocol.signal_model or protocol.partitions:
+        return source.magnitudes()
+    assert source.tissues is not None
+    signals = to_device(_centre_signals(protocol), source.tissues.device)
+    return torch.einsum("t,stxy->sxy", signals, source.tissues).abs()[:, None, None]
+
+
+@lru_cache(maxsize=32)
+def _centre_signals(protocol: Protocol) -> Tensor:
+    assert protocol.signal_model is not None
+    return torch.from_numpy(protocol.centre_signals() / protocol.signal_model.white_signal).float()
+
+
 def white_matter_gain(protocol: Protocol, device: torch.device) -> Tensor:
     """Return (lines or shots,) white matter's signal in each, relative to that in the source."""
     return to_device(_components(protocol).white_gain, device)

@@ -19,6 +19,7 @@ from scantrial.recon.regularised import SolverSettings
 from scantrial.recon.solvers import REGULARISATION
 from scantrial.simulation.augmentation import Augmentation
 from scantrial.simulation.forward import simulate
+from scantrial.simulation.tissue_signals import reference_images
 from scantrial.training.batches import SliceDataset, draw_rows
 from scantrial.training.loop import UNMONITORED, Monitor, Training
 from scantrial.training.samplings import Sampling
@@ -56,7 +57,7 @@ def train_reconstruction(
             if extra_loss is None:
                 return loss
         images = reconstruction.images(measurement).flatten(0, 2)
-        reference = source.magnitudes().flatten(0, 2)
+        reference = reference_images(source, sampling.protocol).flatten(0, 2)
         loss = reconstruction.loss(images, reference) if loss is None else loss
         return loss + extra_loss(images.abs(), reference) if extra_loss else loss
 
@@ -89,7 +90,8 @@ def tune_regularisation(
         source = dataset.load(rows[start : start + _TUNING_BATCH_SIZE]).to(best_device())
         measurement = simulate(source, protocol).select(0, 0)
         encoding = measurement.encoding(estimate_maps(measurement))
-        problems.append((encoding, measurement.samples, source.magnitudes()[:, 0, 0]))
+        reference = reference_images(source, protocol)[:, 0, 0]
+        problems.append((encoding, measurement.samples, reference))
 
     def with_weight(doublings: int) -> SolverSettings:
         return settings.model_copy(update={"regularisation": REGULARISATION * 2**doublings})

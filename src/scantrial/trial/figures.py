@@ -28,6 +28,7 @@ from scantrial.report.results import (
 )
 from scantrial.simulation.forward import measure_slices
 from scantrial.simulation.grids import class_map, to_scan_grid
+from scantrial.simulation.tissue_signals import reference_images
 from scantrial.stats.predictions import AREA, DICE
 from scantrial.trial.finished_fit import FinishedFit, deployed_fits
 from scantrial.trial.plan import Plan
@@ -147,9 +148,8 @@ class _Gallery:
             index, images, references = self.cohort.scan(member).slices // 2, {}, {}
             for fit in fits:
                 prepared, protocol = fit.scans[member], fit.card.protocol.without_motion()
-                reference = load_source(prepared.slices([index]), protocol.matrix).magnitudes()[
-                    0, 0, 0
-                ]
+                source = load_source(prepared.slices([index]), protocol.matrix)
+                reference = reference_images(source, protocol)[0, 0, 0]
                 white = reference.quantile(0.998).clamp_min(1e-30)
                 image = self.model(fit).reconstruct(prepared, [index], protocol)[0, 0]
                 images[fit.name], references[fit.name] = (

@@ -20,6 +20,7 @@ from scantrial.physics.similarity import similarity
 from scantrial.protocol.imperfections import Imperfections
 from scantrial.simulation import grids
 from scantrial.simulation.preparation import PreparedCohort
+from scantrial.simulation.tissue_signals import reference_images
 from scantrial.stats.image_quality import IMAGE
 from scantrial.stats.predictions import ABSTAINED
 from scantrial.trial.step import StepContext
@@ -120,7 +121,7 @@ def _image_quality_row(
     indices = evenly_spaced(prepared.scan.slices, max_slices)
     images = model.reconstruct(prepared, indices, protocol)
     sources = (load_source([one], protocol.matrix) for one in prepared.slices(indices))
-    reference = torch.cat([source.magnitudes()[:, 0] for source in sources])
+    reference = torch.cat([reference_images(source, protocol)[:, 0] for source in sources])
     scores = similarity(images.flatten(0, 1), reference.flatten(0, 1))._asdict()
     return pd.DataFrame([{"target": IMAGE, **scores, ABSTAINED: 0}])
 

@@ -20,6 +20,7 @@ from scantrial.quality.model import QualityModel
 from scantrial.recon.base import NetworkMethod
 from scantrial.recon.regularised import SolverSettings
 from scantrial.simulation.forward import measure_slices
+from scantrial.simulation.tissue_signals import reference_images
 from scantrial.training import pooling, readers, reconstructions, search
 from scantrial.training.batches import SliceDataset
 from scantrial.training.loop import Training
@@ -126,7 +127,7 @@ def pretrain_reader(
         slices = prepared.slices(evenly_spaced(prepared.scan.slices, _PSNR_SLICES))
         with seeded(seed), torch.no_grad():
             images = core.images(measure_slices(slices, sampling.draw(rng))[0]).abs().cpu()
-        reference = load_source(slices, protocol.matrix).magnitudes()
+        reference = reference_images(load_source(slices, protocol.matrix), protocol)
         psnrs.append(similarity(images.flatten(0, 2), reference.flatten(0, 2)).psnr)
     model.card = card.model_copy(update={"pretraining_psnr": float(np.mean(psnrs))})
     return model

@@ -48,7 +48,8 @@ def test_a_spiral_that_is_feasible_in_full_has_nyquists_pitch():
 @pytest.mark.parametrize("readout", [PAPER, WEAK])
 def test_a_spiral_that_is_not_uses_the_gradients_up_to_their_limits(readout):
     arms = designed(readout, kind="spiral", shots=2)
-    assert 0.9 < max(np.divide(peaks(arms, readout), readout.limits)) <= 1
+    assert max(np.divide(peaks(arms, readout), readout.limits)) <= 1
+    assert 0.9 < readout.load(arms).max() <= 1  # Nerve stimulation may be the limit that binds.
     assert np.abs(Splines(arms, readout)().detach().numpy() - arms).max() < 0.25
 
 

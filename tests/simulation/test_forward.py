@@ -14,6 +14,7 @@ from scantrial.protocol.protocol import full_protocol, on_scanner, with_shortest
 from scantrial.protocol.sampling import Spiral
 from scantrial.protocol.sequence import PulseSequence
 from scantrial.simulation.forward import simulate
+from scantrial.simulation.noise import noise_sds
 from scantrial.simulation.preparation import prepare
 
 SEQUENCE = PulseSequence(kind="spin-echo", fov_mm=(240, 210), slices=4, slice_mm=20)
@@ -70,6 +71,11 @@ def test_images_measured_together_are_as_each_measured_alone(scan, is_spiral, up
         assert apart(together.select(contrast, frame).samples, expected.samples) < 1e-4
 
 
+def added_sds(prepared, protocol):
+    total_sd, present_sd = noise_sds(prepared.noise, protocol)
+    return np.sqrt(total_sd**2 - present_sd**2)
+
+
 def test_at_low_field_each_image_is_as_it_is_alone(scan, apart):
     protocol = protocol_of(scan, Scanner(field_t=0.064, voxel_mm=(15, 15, 40), snr=10), False)
     together = prepare(scan, protocol)
@@ -77,7 +83,7 @@ def test_at_low_field_each_image_is_as_it_is_alone(scan, apart):
         alone = prepare(scan, one_image(protocol, contrast, frame))
         assert alone.scan.matrix == (16, 14)
         assert apart(together.scan.image()[:, contrast, frame], alone.scan.image()[:, 0, 0]) < 1e-4
-        np.testing.assert_allclose(together.noise.added_sd[contrast, frame], 0.1, rtol=1e-3)
+        np.testing.assert_allclose(added_sds(together, protocol)[contrast, frame], 0.1, rtol=1e-3)
         np.testing.assert_array_equal(together.heights_mm, [-20, -20, 20, 20])
 
 
@@ -87,7 +93,7 @@ def test_each_image_gets_noise_of_its_own_and_padding_gets_none(scan, is_trainin
     noisy = measure(scan, protocol, rng=rng if is_training else None)
     clean = measure(scan, protocol_of(scan, Scanner(), False))
     noise = noisy.samples - clean.samples
-    added_sd = prepare(scan, protocol).noise.added_sd
+    added_sd = added_sds(prepare(scan, protocol), protocol)
     assert added_sd[1, 0] == pytest.approx(3 * added_sd[0, 0], rel=0.1)
     for (contrast, frame), mask in zip(np.ndindex(2, 2), MASKS, strict=True):
         assert not noisy.samples[:, contrast, frame, ..., len(mask) :].any()

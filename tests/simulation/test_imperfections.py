@@ -107,7 +107,7 @@ def test_a_quick_trajectory_gets_the_noise_of_its_short_dwell(rng, measure):
     scan, protocol = scanning(spiral=True)
     protocol = protocol.model_copy(update={"scanner": Scanner(snr=2)})
     first, second = measure(scan, protocol, [0, 0], rng).select(0, 0).samples
-    expected = prepare(scan, protocol).noise.total_sd[0, 0] * (1000 / 48) ** 0.5
+    expected = prepare(scan, protocol).noise.level[0, 0] / 2 * (1000 / 48) ** 0.5
     assert torch.view_as_real(first - second).std() / 2**0.5 == pytest.approx(expected, rel=0.05)
 
 

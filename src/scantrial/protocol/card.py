@@ -82,7 +82,7 @@ class ProtocolCard(ConsoleSampling):
 
 
 def make_card(protocol: Protocol, name: str, simulates_contrast: bool = True) -> ProtocolCard:
-    """Describe a protocol. Of several contrasts or frames, the first stands for all but the time."""
+    """Describe a protocol. Of several contrasts or frames, only the time is that of all."""
     sequence, schedule, timing = protocol.sequence, protocol.schedule(), protocol.timing()
     trains, field_t = schedule.trains, protocol.field_t or DEFAULT_FIELD_T
     samples = len(trains.encodings.shots)

@@ -49,14 +49,15 @@ def read_dicom_protocol(path: Path, series: str | int | None = None) -> Protocol
     Args:
         series: which one, if the folder holds several.
     """
-    chosen: dict[str, Any] = {} if series is None else {"series": series}
-    scan = read_scan(path, **chosen)
+    options: ReadOptions = {} if series is None else {"part": str(series)}
+    scan = read_scan(path, **options)
     if scan.format != "dicom":
         raise InputError(
-            f"{path} holds no protocol. Give a protocol file (.toml), a DICOM series, a model or a run."
+            f"{path} holds no protocol. Give a protocol file (.toml), a DICOM series, a model "
+            "or a run."
         )
     with naming_file_in_errors(path):
-        header = _Header(dicom.read_header(path, ReadOptions(**chosen)))
+        header = _Header(dicom.read_header(path, options))
         field_t = header.number("MagneticFieldStrength")
         if not (field_t and header.number("RepetitionTime") and scan.voxel_mm):
             raise InputError(

@@ -63,7 +63,7 @@ class EchoPlanarTrains(Trains):
         )
 
     def _design_gradients(self) -> None:
-        """Design the readout's trapezoid, the blip, the moves through k-space and the navigators."""
+        """Design a line's trapezoid, the blip, the moves through k-space and the navigators."""
         readout, samples = self.pulses.readout, len(self.encodings.shots)
         limits, self._fov_m = readout.lobe_limits, np.divide(readout.fov_mm, 1000)
         hz_m = 1 / (self._fov_m[READ] * self.dwell_s)

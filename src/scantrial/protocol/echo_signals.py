@@ -130,7 +130,7 @@ def _rotation_terms(a: Complexes, b: Complexes) -> list[np.ndarray]:
 
 
 def _follow_mz(schedule: Schedule, spins: _Spins, response: _TrainResponse, target: int) -> Floats:
-    """Return (trains, tissues, positions) the Mz that one slice's trains find, over all averages."""
+    """Return (trains, tissues, positions) the Mz that one slice's trains find, on average."""
     r1_per_point = RASTER_S * 1000 / spins.column("t1_ms")
     mz, now = np.ones_like(response.gain, float), 0
     before_trains = np.zeros((schedule.trains.count, *mz.shape))

@@ -76,7 +76,7 @@ class ProtocolFile(Settings):
         write_text(path, tomli_w.dumps(table))
 
     def timing_keys(self, scanner: Scanner) -> dict[str, object]:
-        """Return its sequence over the scanner's, with the geometry that does not rest on a cohort."""
+        """Return its sequence over the scanner's, with its gap and phase direction."""
         keys = (scanner.sequence or PulseSequence()).under(self.sequence)
         keys = {key: value for key, value in keys.items() if key not in GEOMETRY_KEYS}
         return keys | self.geometry.model_dump(include={"gap_mm", "phase_direction"})

@@ -54,7 +54,7 @@ def write_pulseq(path: Path, protocol: Protocol, orientation: str = "") -> Pulse
 
 
 class _SequenceBuilder:
-    """Turns a schedule into blocks. Each shape is registered once, as that is pypulseq's slow step."""
+    """Turns a schedule into blocks. Each shape is registered once, as that step is slow."""
 
     def __init__(self, protocol: Protocol) -> None:
         self.protocol, self.schedule = protocol, protocol.schedule()
@@ -111,7 +111,7 @@ class _SequenceBuilder:
         return now
 
     def _structure(self, slot: Slot, blocks: TimedBlocks) -> Hashable:
-        """Return what must be equal in two slots for GE's interpreter to play them as one segment."""
+        """Return what must be equal in two slots for GE to play them as one segment."""
         has_shapes = self.protocol.trajectory is not None
         timing = [(start, has_shapes and block.adc and block.adc.shot) for start, block in blocks]
         return slot.train is None, slot.average is None, *timing

@@ -87,9 +87,9 @@ def _rotations(
     """Return offsets in cycles over the pulse, and a and b at each, as a train of hard pulses."""
     reach = time_bandwidth + 6
     cycles = np.arange(-reach, reach, 0.05)
-    half_step = np.exp(-0.5j * math.pi * cycles / _SHAPE_STEPS)
+    half_step: Complexes = np.exp(-0.5j * math.pi * cycles / _SHAPE_STEPS)
     # This undoes the free precession that the caller counts before the pulse's middle and after it.
-    rewind = np.exp(0.5j * math.pi * cycles)
+    rewind: Complexes = np.exp(0.5j * math.pi * cycles)
     a, b = rewind, np.zeros_like(rewind)
     for amplitude in _shape(use, time_bandwidth, flip_deg, _SHAPE_STEPS):
         half_angle = math.pi * abs(amplitude) / _SHAPE_STEPS

@@ -56,7 +56,8 @@ class Schedule:
         self.noise_scan = round_up(readout_points) + 2 * RF_DEAD_POINTS
         if self.sequence.has_inversion and not (self.sequence.ti_ms and self.sequence.tr_ms):
             raise InputError("inversion recovery needs sequence.ti_ms and tr_ms. Give both.")
-        for self.passes in range(self.min_passes, self.slices + 1):
+        for passes in range(self.min_passes, self.slices + 1):
+            self.passes = passes
             self._time_slice()
             if offsets := self._place_slices(math.ceil(self.slices / self.passes)):
                 self._offsets = offsets

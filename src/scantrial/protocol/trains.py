@@ -249,8 +249,8 @@ class ShotTrains(Trains):
     def _readout_order(self) -> list[int]:
         """Return a group's readouts by echo, so that decay varies smoothly over k-space's centre.
 
-        They run straight through the centre for as long after TE as before it, and then outwards
-        on both sides. With the shortest TE that is centre-out.
+        They run straight through the centre for as long after TE as before it. The rest of the
+        train goes outwards on both sides after that, or else inwards before it.
         """
         count, trains, encodings = self._group_size, self._trains_per_group, self.encodings
         if self._all_cross_centre:
@@ -260,8 +260,11 @@ class ShotTrains(Trains):
         centre = int(np.lexsort((np.abs(encodings.partition[:count] - partitions // 2), across))[0])
         before_centre = min(self._central_echo * trains + trains // 2, count - 1)
         order = np.roll(np.arange(count), before_centre - centre).tolist()
-        linear, outer = order[: 2 * before_centre + 1], order[2 * before_centre + 1 :]
-        return linear + sorted(outer, key=lambda readout: abs(readout - centre))
+        reach = min(before_centre, count - 1 - before_centre)
+        start, stop = before_centre - reach, before_centre + reach + 1
+        early = sorted(order[:start], key=lambda readout: -abs(readout - centre))
+        late = sorted(order[stop:], key=lambda readout: abs(readout - centre))
+        return early + order[start:stop] + late
 
 
 def stated_or_shortest(sequence: PulseSequence, key: str, shortest: int) -> int:

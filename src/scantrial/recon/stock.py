@@ -1,4 +1,4 @@
-"""What a stock scanner does with its samples: GRAPPA, partial Fourier, and the coils' combination."""
+"""What a stock scanner does with its samples: GRAPPA, partial Fourier and gridding."""
 
 from dataclasses import replace
 from typing import Literal
@@ -81,7 +81,7 @@ def _fill_by_grappa(kspace: Tensor, lines: list[int]) -> Tensor:
 
 
 def homodyne(kspace: Tensor, first: int, last: int) -> Tensor:
-    """Return real coil images, with one side of k-space made up from the other (Noll et al. 1991).
+    """Return coil images with no phase, and one side of k-space made up from the other (Noll et al. 1991).
 
     Args:
         kspace: (..., readout, lines), which is zero outside the lines `first` to `last`.
@@ -90,7 +90,7 @@ def homodyne(kspace: Tensor, first: int, last: int) -> Tensor:
     within_centre = (lines / (min(-first, last) + 1)).clamp(-1, 1)
     ramp = 1 + within_centre if last > -first else 1 - within_centre
     phase = to_image(kspace * torch.cos(torch.pi / 2 * within_centre) ** 2).detach().sgn()
-    return (to_image(kspace * ramp) * phase.conj()).real
+    return (to_image(kspace * ramp) * phase.conj()).real.to(kspace.dtype)
 
 
 def _with_even_shots(measurement: Measurement) -> Measurement:

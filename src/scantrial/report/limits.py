@@ -92,7 +92,7 @@ def _describe_scanners(results: Results) -> Iterator[str]:
         if protocol.already_noisier:
             yield (
                 f"About {format_percent(protocol.already_noisier)} of the scans already seem "
-                f"noisier than an SNR of {protocol.snr:.3g}, so little or no noise was added to them."
+                f"noisier than an SNR of {protocol.snr:.3g}, so they got little or no noise."
             )
         pixel_mm = min(np.divide(protocol.sequence.fov_mm or (0, 0), protocol.matrix))
         if scanner.voxel_mm and pixel_mm > 1.1 * min(scanner.voxel_mm[:2]):

@@ -27,7 +27,7 @@ def format_duration(seconds: float) -> str:
 def card_sections(card: ProtocolCard) -> dict[str, dict[str, str]]:
     """Return each section's rows, by their names. Rows that do not apply are left out."""
     white = card.tissues["white"].signal or 1
-    sections = {
+    sections: dict[str, dict[str, object]] = {
         "Scan": {
             "Scan time": format_duration(card.scan_time_s),
             "Field": f"{card.field_t:g} T",
@@ -95,9 +95,7 @@ def _sampling_rows(card: ProtocolCard) -> dict[str, object]:
 def card_notes(card: ProtocolCard) -> list[str]:
     """Return what a radiographer must know beside the settings."""
     if card.sampling == "regular":
-        notes = [
-            "A stock scanner has its own pulses, so its echo spacing and scan time may differ a little."
-        ]
+        notes = ["A stock scanner has its own pulses, so its echo spacing and time may differ."]
     else:
         notes = ["A stock scanner cannot measure just these samples. Play the file from `export`."]
     if not card.simulates_contrast:

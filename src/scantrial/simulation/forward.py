@@ -55,6 +55,10 @@ def acquire_slices(
     device = source.kspace.device
     if trajectory is None and protocol.trajectory:
         trajectory = torch.from_numpy(protocol.trajectory.coordinates)
+    elif trajectory is not None and not protocol.signal_model:
+        # The concomitant fields follow it too. A signal model keeps the schedule of the start, as
+        # a trajectory that is being learned may not be feasible.
+        protocol = protocol.with_trajectory(trajectory.detach().cpu().numpy())
     with full_precision(device):
         kspace, lines = source.kspace, source.lines
         if _needs_images(protocol):

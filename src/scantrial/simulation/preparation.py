@@ -129,7 +129,7 @@ class PreparedCohort:
 
 
 def _what_shapes_scans(protocol: Protocol) -> list[object]:
-    """Return all that a prepared scan depends on, so that protocols which differ otherwise share."""
+    """Return all that a prepared scan depends on, so that other protocols can share it."""
     if protocol.partitions:
         return [protocol.model_dump_json()]
     model, sequence = protocol.signal_model, protocol.sequence

@@ -78,7 +78,7 @@ def imperfect_samples(
         approximate: use fewer time segments, which is accurate enough for training.
     """
     device, shape = images.device, (images.shape[2], images.shape[3])
-    timeline, plan = _plan_readout(_protocol_to_plan(protocol, positions), shape, approximate)
+    timeline, plan = _plan_readout(_protocol_to_plan(protocol), shape, approximate)
     heights_m = np.repeat([info.height_mm / 1000 for info in source.slices], len(protocol.masks))
     gains = phase_factors(np.multiply.outer(heights_m**2, plan.cycles_per_m2))
     phase_maps = to_device(plan.images[None], device)  # (batch, segments, rows, columns)
@@ -161,9 +161,7 @@ def _t2_star_decay(protocol: Protocol, r2_star_hz: Tensor, time_s: Floats) -> Te
     return torch.exp(-r2_star_hz[:, None] * torch.from_numpy(decay_s).float())
 
 
-def _protocol_to_plan(protocol: Protocol, positions: Tensor) -> Protocol:
-    if positions.requires_grad:  # The concomitant fields follow a trajectory as it is learned.
-        return protocol.with_trajectory(positions.detach().cpu().numpy())
+def _protocol_to_plan(protocol: Protocol) -> Protocol:
     if protocol.trajectory or protocol.sequence.family == "echo-planar":
         return protocol
     return protocol.with_masks([np.zeros(1, int)])  # One plan serves all masks.

@@ -5,6 +5,7 @@ amount equal to its signal, in units of the scan's tissue level.
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -90,10 +91,7 @@ def amounts_from_image(
     amounts = images.new_zeros(len(TISSUES), *images.shape)
     darkest_first = sorted((WHITE, GREY, CSF, LESION), key=lambda tissue: abs(signals[tissue]))
     knots = [0, *(white_level * abs(signals[tissue]) for tissue in darkest_first)]
-    steps = [
-        ((images - low) / max(high - low, 1e-6)).clamp_(0, 1)
-        for low, high in zip(knots, knots[1:], strict=False)
-    ]
+    steps = [((images - low) / max(high - low, 1e-6)).clamp_(0, 1) for low, high in pairwise(knots)]
     for rank, tissue in enumerate(darkest_first):
         is_brightest = rank == len(darkest_first) - 1
         beyond = (images / knots[-1] - 1).clamp_(min=0) if is_brightest else -steps[rank + 1]

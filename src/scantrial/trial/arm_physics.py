@@ -67,7 +67,7 @@ def has_own_contrast(scanner: Scanner) -> bool:
 def with_physics(
     protocol: Protocol, arm: Planned, baselines: Baselines, air_cavities: bool
 ) -> Protocol:
-    """Return an arm's protocol with its signal model, and with an SNR that pays for its settings."""
+    """Return an arm's protocol with its signal model, and an SNR that pays for its settings."""
     scanner, owner = protocol.scanner, _owner_of_noise(arm, baselines)
     model = (
         _signal_model(arm, owner, baselines, air_cavities) if simulates_contrast(protocol) else None
@@ -111,7 +111,7 @@ def _is_like_source(scanner: Scanner, baselines: Baselines) -> bool:
 
 
 def _snr_factor(protocol: Protocol, baselines: Baselines) -> float:
-    """Return sensitivity x voxel volume x sqrt(sampling time), to which a full scan's SNR is due."""
+    """Return sensitivity x voxel volume x sqrt(sampling time), which sets a full scan's SNR."""
     scanner = protocol.scanner
     if not scanner.effective_sensitivity:
         scanner = Scanner(field_t=baselines.source_field_t)
@@ -173,6 +173,6 @@ def _check_contrast_is_near(signals: Floats, source_signals: Floats) -> None:
             raise InputError(
                 f"its sequence makes {TISSUES[tissue]} {new[tissue]:.2g} times as bright as white "
                 f"matter, and in the scans it is {old[tissue]:.2g} times. Scans of one contrast "
-                "cannot show another. Keep near their TR, TE and TI, and add a dummy shot if fluid "
-                "is not nulled. If the scans' sequence is not the reference's, state it in [source]."
+                "cannot show another. Keep near their TR, TE and TI, and add a dummy shot if "
+                "fluid is not nulled. If the reference is unlike the scans, state their [source]."
             )

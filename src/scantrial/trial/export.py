@@ -46,6 +46,7 @@ def export(model: Model | PathLike, out: PathLike, *, force: bool = False) -> Ex
     """
     check_output(out, force, (".seq", ".csv"))
     source, path = "The model" if isinstance(model, Model) else model, Path(out)
+    card: ModelCard | None
     if isinstance(model, Model):
         protocol, card = model.card.protocol, model.card
     else:
@@ -82,7 +83,7 @@ def export(model: Model | PathLike, out: PathLike, *, force: bool = False) -> Ex
 
 
 def _describe_orientation(protocol: Protocol, card: ModelCard | None) -> str:
-    """Say where the sequence's axes should point: as those of the training scans, or else axially."""
+    """Say where the sequence's axes should point: as the training scans' did, or else axially."""
     training = card.training_scans if card else None
     usual = "LPS" if protocol.sequence.phase_direction == "down" else "PLS"
     codes = next(iter(training.geometry.orientations if training else []), usual)

@@ -20,8 +20,8 @@ from scantrial.trial.setup import Setup
 from scantrial.trial.source_sequence import SourceSequence
 
 # Without a signal model, these change the scan time or the contrast, and no sample.
-_TIMING_KEYS = ("family", "tr_ms", "te_ms", "ti_ms", "flip", "refocusing_deg", "fat_saturation")
-_TIMING_KEYS += ("echo_train", "dummy_shots", "passes")
+_CONTRAST_KEYS = ("family", "tr_ms", "te_ms", "ti_ms", "flip", "refocusing_deg", "fat_saturation")
+_TIMING_KEYS = (*_CONTRAST_KEYS, "echo_train", "dummy_shots", "passes")
 _STACK_KEYS = ("fov_mm", "slices", "slice_mm")
 _STUDY_KEYS = {"family": "kind", "flip": "flip_deg"}
 

@@ -23,7 +23,7 @@ from scantrial.trial.arm_protocols import ProtocolPlanner
 from scantrial.trial.frontier import longest_first, with_reused_readers
 from scantrial.trial.labels import cohort_labels, labelled_members, resolve_targets
 from scantrial.trial.network_fingerprint import fingerprint_network
-from scantrial.trial.setup import TypicalScan, with_protocol_file
+from scantrial.trial.setup import TypicalScan, feasible_start, with_protocol_file
 from scantrial.trial.splits import Split, split_patients
 from scantrial.trial.study import Study
 from scantrial.trial.subset import Subset
@@ -224,7 +224,7 @@ def _order_frontiers(
     for scanner, names in budgets.items():
         protocols = {name: planner.plans[name].cards[-1].protocol for name in names}
         timings = {
-            name: defaults.initial_timing(planner.arms[name].learn, protocols[name])
+            name: feasible_start(planner.arms[name].learn, protocols[name]).timing()
             for name in names
         }
         orders[scanner or protocols[names[0]].scanner.name or "the scanner"] = longest_first(

@@ -132,7 +132,7 @@ def setup_of(arm: Arm, study: Study, folder: Path) -> Setup:
 
 
 def _without_stack(keys: dict[str, object]) -> dict[str, object]:
-    """A scanner's own slices give way to the cohort's, so that what is timed is what is simulated."""
+    """A scanner's own slices give way to the cohort's, so what is timed is what is simulated."""
     return {
         key: value for key, value in keys.items() if key not in ("fov_mm", "slices", "slice_mm")
     }
@@ -162,7 +162,7 @@ def fit_to_scans(protocol: Protocol, setup: Setup, typical: TypicalScan) -> Prot
     stated = setup.sequence.under(None)
     keys = typical.geometry | stated
     if "slice_mm" not in stated:  # The scans' spacing includes the gap.
-        spacing_mm = PulseSequence(**typical.geometry).slice_mm or 0  # type: ignore[arg-type]
+        spacing_mm = PulseSequence(**typical.geometry).slice_mm or 0
         keys["slice_mm"] = max(spacing_mm - setup.sequence.gap_mm, spacing_mm / 10)
     sequence = validate_settings(PulseSequence, keys, "sequence")
     return on_scanner(protocol, setup.scanner, sequence)

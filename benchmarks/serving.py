@@ -87,6 +87,7 @@ def _start_scantrial(folder, *model):
 def _encode_session(kspace, lines, fov_mm, slice_mm, config, interleaved=False):
     """Return a session's bytes, for twice oversampled k-space (slices, coils, readout, lines)."""
     from scantrial.data.formats import mrd
+from scantrial.data.formats.records import LINE
 
     slices, coils, _, size = kspace.shape
     hertz = "<H1resonanceFrequency_Hz>63000000</H1resonanceFrequency_Hz>"
@@ -102,7 +103,7 @@ def _encode_session(kspace, lines, fov_mm, slice_mm, config, interleaved=False):
     head["read_dir"], head["phase_dir"], head["slice_dir"] = (0, 1, 0), (1, 0, 0), (0, 0, 1)
     order = [(index, line) for index in range(slices) for line in lines]
     for index, line in sorted(order, key=lambda pair: pair[::-1]) if interleaved else order:
-        head["idx"]["slice"], head["idx"][mrd.LINE] = index, line
+        head["idx"]["slice"], head["idx"][LINE] = index, line
         head["flags"] = _LAST_IN_SLICE_FLAG if line == lines[-1] else 0
         head["position"] = 0, 0, index * slice_mm
         parts.append(mrd.ReadoutMessage(head.tobytes(), b"", kspace[index, :, :, line].tobytes()))

@@ -14,11 +14,15 @@ PageHost = Annotated[
 PagePort = Annotated[int, Option(help="The page's port. 0 takes any free one.")]
 
 TRAJECTORY_UNITS_HELP = "The units of a trajectory, such as cycles/fov, cycles/pixel or rad/m."
+SEQ_HELP = (
+    "The Pulseq file that the raw data were acquired with, for their trajectory and counters."
+)
 _READ_OPTION_HELP = {
     "axes": "An array's axes in order, such as slice,coil,readout,phase.",
     "domain": "What an array holds: kspace or image.",
-    "part": "The variable of a .mat file, or the series number in a DICOM folder.",
+    "part": "The variable of a .mat file, the series of a DICOM folder or the scan of a raw file.",
     "trajectory_units": TRAJECTORY_UNITS_HELP,
+    "seq": SEQ_HELP,
 }
 
 

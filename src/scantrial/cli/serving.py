@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import scantrial
-from scantrial.cli.options import TRAJECTORY_UNITS_HELP, Force, Json, add_read_options
+from scantrial.cli.options import SEQ_HELP, TRAJECTORY_UNITS_HELP, Force, Json, add_read_options
 from scantrial.cli.terminal import print_json, print_notes, print_table, stop_on_ctrl_c
 
 
@@ -41,6 +41,7 @@ def serve(
         Path | None, Option(help="A ruler's folder, in place of the quality model's own.")
     ] = None,
     trajectory_units: Annotated[str | None, Option(help=TRAJECTORY_UNITS_HELP)] = None,
+    seq: Annotated[Path | None, Option(help=SEQ_HELP)] = None,
     scan_mb: Annotated[float, _limit_option("The largest scan to accept, in MB.")] = 2000,
     connections: Annotated[
         int, _limit_option("How many connections one address may have at once.")
@@ -66,6 +67,7 @@ def serve(
         quality_model=quality_model,
         ruler=ruler,
         trajectory_units=trajectory_units,
+        seq=seq,
         scan_mb=scan_mb,
         connections=connections,
         idle_s=idle_s,

@@ -41,7 +41,7 @@ def import_cohort(
             cohort's `notes` list those that were left out.
         force: allow scans and labels to be dropped or changed, or a folder that holds other files.
         progress: show a progress bar.
-        options: `axes`, `domain`, `part` and `trajectory_units`, as for `read_scan`.
+        options: `axes`, `domain`, `part`, `trajectory_units` and `seq`, as for `read_scan`.
 
     Example:
         >>> cohort = scantrial.import_cohort("manifest.csv", "cohorts/mine")  # doctest: +SKIP

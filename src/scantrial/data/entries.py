@@ -7,7 +7,7 @@ from pathlib import Path
 
 from scantrial.data.cohort import Skipped
 from scantrial.data.formats import read_scan, read_segmentation, stem_of
-from scantrial.data.formats.options import ReadOptions
+from scantrial.data.formats.options import ReadOptions, identify_sequence
 from scantrial.data.scan import Scan
 from scantrial.data.targets import Box, Segmentation, Value
 
@@ -88,6 +88,8 @@ def file_entry(
 ) -> Entry:
     """Return the entry for a scan's file, and for its mask if it has one."""
     set_options = {name: value for name, value in options.items() if value is not None}
+    if (seq := options.get("seq")) is not None:
+        set_options["seq"] = identify_sequence(seq)
     identity = [file_identity(image, mask), set_options]
     load = partial(_load, image, mask, options)
     files = [image, mask] if mask else [image]

@@ -70,44 +70,47 @@ class Reorientation:
     def apply(self, scan: Scan, *, keep_lines: bool = False) -> Scan:
         """Return the reoriented scan, with an affine that keeps every voxel in its place.
 
+        A trajectory turns with the image. If both its axes are reversed, the samples are conjugated
+        instead, which gives the same magnitude image along the trajectory as it was.
+
         Args:
             scan: the scan that this reorientation was found for.
-            keep_lines: whether the scan is undersampled, so that its samples must stay where they
-                are in k-space. Its columns are then reversed by complex conjugation, which gives
-                the same magnitude image, and it cannot be transposed.
+            keep_lines: whether the scan is undersampled, so that its lines must stay where they
+                are in k-space. Its columns are then reversed by complex conjugation, and it cannot
+                be transposed.
         """
         if self == Reorientation():
             return scan
         assert scan.affine is not None
-        in_plane = self.transpose or self.flip_rows or self.flip_columns
-        if (keep_lines and self.transpose) or (in_plane and scan.trajectory is not None):
+        if keep_lines and self.transpose and scan.trajectory is None:
             raise InputError(
                 "its readout or phase encoding runs in another direction than the model's. "
                 "Plan the scan as the training scans were planned."
             )
-        kspace, acquired, affine = scan.kspace, scan.acquired, scan.affine
-        rows, columns = scan.image_shape
+        affine, (rows, columns) = scan.affine, scan.image_shape
         if self.transpose:
-            kspace, affine = kspace.mT, affine[:, [1, 0, 2, 3]]
-            rows, columns = columns, rows
-            # An image has every line, even those that hold no signal.
-            every_line = np.ones(kspace.shape[-1], bool)
-            acquired = every_line if scan.simulated else Scan.from_kspace(kspace).acquired
-        conjugate = self.flip_columns and keep_lines
-        if conjugate:
-            kspace = _recentre(_recentre(kspace.conj(), columns).mT, rows).swapaxes(-1, -2)
-        elif self.flip_columns:
-            kspace, acquired = (
-                _recentre(_negate_frequencies(kspace), columns),
-                _negate_frequencies(acquired),
-            )
-        if self.flip_rows != conjugate:  # conjugation has reversed the rows as well
-            kspace = _recentre(_negate_frequencies(kspace.mT), rows).mT
+            affine, rows, columns = affine[:, [1, 0, 2, 3]], columns, rows
+        order = slice(None, None, -1 if self.flip_slices else 1)
+        acquired, trajectory, calibration = scan.acquired, scan.trajectory, scan.calibration
+        if trajectory is not None:
+            kspace, trajectory = self._turn_samples(scan.kspace, trajectory, (rows, columns))
+            trajectory = np.ascontiguousarray(trajectory[order])
+        else:
+            kspace = self._turn_grid(scan.kspace, (rows, columns), keep_lines)
+            if self.transpose:  # An image has every line, even those that hold no signal.
+                every_line = np.ones(kspace.shape[-1], bool)
+                acquired = every_line if scan.simulated else Scan.from_kspace(kspace).acquired
+            elif self.flip_columns and not keep_lines:
+                acquired = _negate_frequencies(acquired)
+            if calibration is not None:
+                calibration = self._turn_grid(calibration, (rows, columns), keep_lines)[
+                    order
+                ].copy()
+        is_conjugated = self.flip_columns and (keep_lines if trajectory is None else self.flip_rows)
 
         flips = np.array([self.flip_rows, self.flip_columns, self.flip_slices])
         change = np.diag([*np.where(flips, -1.0, 1.0), 1])
         change[:3, 3] = np.where(flips, np.array([rows, columns, scan.slices]) - 1, 0)
-        order = slice(None, None, -1 if self.flip_slices else 1)
         return replace(
             scan,
             kspace=np.ascontiguousarray(kspace[order]),
@@ -117,9 +120,44 @@ class Reorientation:
             tissues={
                 name: self._reorient_images(fraction) for name, fraction in scan.tissues.items()
             },
-            trajectory=None if scan.trajectory is None else scan.trajectory[order],
-            calibration=None,  # no model reads it
+            noise=scan.noise.conj() if is_conjugated and scan.noise is not None else scan.noise,
+            trajectory=trajectory,
+            calibration=calibration,
+            across_readout=None,  # no model reads it
         )
+
+    def _turn_grid(
+        self, kspace: NDArray[np.complex64], shape: tuple[int, int], keep_lines: bool
+    ) -> NDArray[np.complex64]:
+        """Return Cartesian k-space (..., readout, lines) for a reoriented image of this shape."""
+        rows, columns = shape
+        kspace = kspace.mT if self.transpose else kspace
+        conjugate = self.flip_columns and keep_lines
+        if conjugate:
+            kspace = _recentre(_recentre(kspace.conj(), columns).mT, rows).swapaxes(-1, -2)
+        elif self.flip_columns:
+            kspace = _recentre(_negate_frequencies(kspace), columns)
+        if self.flip_rows != conjugate:  # conjugation has reversed the rows as well
+            kspace = _recentre(_negate_frequencies(kspace.mT), rows).mT
+        return kspace
+
+    def _turn_samples(
+        self,
+        samples: NDArray[np.complex64],
+        trajectory: NDArray[np.float32],
+        shape: tuple[int, int],
+    ) -> tuple[NDArray[np.complex64], NDArray[np.float32]]:
+        """Return the samples and the trajectory of a reoriented image of this shape."""
+        flips = np.array([self.flip_rows, self.flip_columns])
+        trajectory = trajectory[..., ::-1] if self.transpose else trajectory
+        if flips.all():
+            samples = samples.conj()
+        else:
+            trajectory = np.where(flips, -trajectory, trajectory)
+        # Mirrored about its centre pixel, an axis of even length is one pixel out.
+        shift_fov = np.where(flips & (np.remainder(shape, 2) == 0), 1 / np.array(shape), 0)
+        phase = np.exp(2j * np.pi * (trajectory @ shift_fov)).astype(np.complex64)
+        return samples * phase[:, :, :, None], trajectory
 
     def restore_order(self, values: NDArray[Any]) -> NDArray[Any]:
         """Put values (slices, ...) of the reoriented scan in the original's order."""

@@ -75,6 +75,9 @@ class Scan:
             the image. If given, k-space's last axes are samples and shots, and no line is acquired.
         calibration: (slices, coils, readout, lines) an accelerated scan's reference lines.
         origins: the identities of the scans that `simulate` made this one from.
+        across_readout: if a 3-D scan skips partitions, its data with each position along the
+            readout as a slice, and kz as the readout. It can be unfolded only in those planes.
+        played_settings: if it was read by its Pulseq sequence, the TR, TE and TI that this states.
 
     Example:
         >>> scan = Scan.from_image(np.random.default_rng(0).random((3, 32, 48)))
@@ -97,6 +100,8 @@ class Scan:
     calibration: NDArray[np.complex64] | None = None
     file_affine: NDArray[np.float64] | None = None
     origins: tuple[str, ...] = ()
+    across_readout: "Scan | None" = None
+    played_settings: Mapping[str, Sequence[float]] | None = None
 
     def __post_init__(self) -> None:
         if self.kspace.ndim != len(AXES) or self.acquired.shape != self.kspace.shape[-1:]:

@@ -23,6 +23,7 @@ from scantrial.data.formats.writers import write_segmentation
 from scantrial.data.identity import was_seen
 from scantrial.data.scan import Scan
 from scantrial.models.model import Model
+from scantrial.models.sequences import sequence_for, with_played_settings
 from scantrial.models.targets.base import CANNOT_ASSESS
 from scantrial.stats.predictions import CLASS
 
@@ -56,12 +57,14 @@ def predict(
     unreadable or lacks the model's lines gets "cannot assess" and a `reason`; if all do, it raises.
     One that is partial, or unlike the training scans, clears no patient and gets a `note`. With
     `slices`, a finding in patients gets a score for each slice too. The folder `masks` gets each
-    assessed scan's outlines, as PATIENT.nii.gz.
+    assessed scan's outlines, as PATIENT.nii.gz. Raw data that lack their counters or their
+    trajectory are read by the model's own sequence, unless `seq` names another.
     """
     paths = [item for item in (model, *inputs) if not isinstance(item, Model | Cohort)]
     check_output(out, force, inputs=[path for path in paths if Path(path).is_file()])
     model = model if isinstance(model, Model) else Model.load(model)
     model.require_reader()  # A model without one is refused once, not for every scan
+    options["seq"] = sequence_for(model.card.protocol, options.get("seq"))
     scans = list(_scans(inputs, options))
     files = _mask_files(model, scans, Path(masks), force) if masks is not None else {}
     tables, refusals = [], []
@@ -71,6 +74,7 @@ def predict(
             try:
                 scan = item.load()
                 header = {} if item.member else read_settings(item.path, scan.format, options)
+                header = with_played_settings(header, scan)
                 with prefix_errors(item.source):
                     rows, outlines = model.answer(
                         scan, as_acquired=as_acquired, slices=slices, header=header

@@ -6,14 +6,28 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
 
 from scantrial.base.errors import InputError
-from scantrial.data.formats import ismrmrd, mrd, mrd_images
+from scantrial.data.formats import mrd, mrd_images
 from scantrial.data.formats.encoding import EncodingSpace
 from scantrial.data.formats.pictures import Images, Pictures, reconstruct_pictures
+from scantrial.data.formats.played import ExpectedSequence, PlayedReadouts
+from scantrial.data.formats.raw_scan import assemble_scan
+from scantrial.data.formats.records import (
+    LAST_IN_SLICE,
+    LINE,
+    NOISE,
+    PARTITION,
+    PHASE_CORRECTION,
+    REVERSE,
+    is_image,
+    select_readouts,
+)
+from scantrial.data.formats.sequence_use import apply_sequence
 from scantrial.data.scan import Scan, check_finite
 from scantrial.serving import completeness
 from scantrial.serving.header import ScanHeader
@@ -22,7 +36,7 @@ from scantrial.serving.privacy import redact_parser_errors
 
 # The few fields of a readout's header that are read on arrival: its flags, its encoding space and
 # these loop counters. Parsing all of every header would slow the stream down.
-_LOOP_COUNTERS = (mrd.PARTITION, *mrd.COUNTERS)
+_LOOP_COUNTERS = (PARTITION, *mrd.COUNTERS)
 _ARRIVAL_FIELDS = mrd.compile_fields(
     mrd.READOUT_HEAD, "flags", "encoding_space_ref", *(f"idx.{name}" for name in _LOOP_COUNTERS)
 )
@@ -66,6 +80,7 @@ class ScanAssembler:
     Args:
         trajectory_units: those of a trajectory whose header names none.
         reach: how far the trajectory should go, as a fraction of the way to k-space's edge.
+        seq: the sequence that was played, or that is expected of data that need one.
         on_slice: is called with each completed slice's images, and the index of the first.
 
     Attributes:
@@ -80,6 +95,7 @@ class ScanAssembler:
         limits: ServerLimits,
         trajectory_units: str | None,
         reach: float,
+        seq: PlayedReadouts | ExpectedSequence | None = None,
         on_slice: SliceCallback | None = None,
     ) -> None:
         self.header = ScanHeader()
@@ -89,6 +105,8 @@ class ScanAssembler:
         self._limits = limits
         self._trajectory_units = trajectory_units
         self._reach = reach
+        self._seq = seq
+        self._awaits_end = isinstance(seq, PlayedReadouts)  # Counters alone then make no image.
         self._on_slice = on_slice
 
         self._has_header = False
@@ -97,7 +115,8 @@ class ScanAssembler:
         self._readouts_per_slice: int | None = None
         self._last_counters: list[int] = []  # those of any slice's last readout
 
-        self._noise_readouts: list[mrd.ReadoutMessage] = []
+        self._readouts: list[mrd.ReadoutMessage] = []  # of every kind, in the order of arrival
+        self._has_noise = False
         self._slice_readouts: dict[int, list[mrd.ReadoutMessage]] = defaultdict(list)
         self._images: list[mrd.Image] = []
         self._imaged_counts: dict[int, int] = {}  # each slice's readouts when it was imaged
@@ -110,7 +129,7 @@ class ScanAssembler:
     @property
     def has_scan(self) -> bool:
         """Whether the messages are of a scan, and not a connection test or a noise adjustment."""
-        return self.first_head is not None or (self._has_header and not self._noise_readouts)
+        return self.first_head is not None or (self._has_header and not self._has_noise)
 
     def add(self, message: mrd.Message) -> None:
         if isinstance(message, mrd.ReadoutMessage):
@@ -168,8 +187,8 @@ class ScanAssembler:
         self._last_counters = [
             0 if name == "slice" else self.header.counter_range(name)[-1] for name in _LOOP_COUNTERS
         ]
-        if self.header.count(mrd.LINE) > 1:
-            loops = [name for name in (mrd.LINE, *_LOOP_COUNTERS) if name != "slice"]
+        if self.header.count(LINE) > 1:
+            loops = [name for name in (LINE, *_LOOP_COUNTERS) if name != "slice"]
             self._readouts_per_slice = math.prod(self.header.count(name) for name in loops)
 
     def _add_image(self, image: mrd.Image) -> None:
@@ -185,18 +204,23 @@ class ScanAssembler:
         if self._readout_count > _MAX_READOUTS:
             raise InputError(f"The scan is over the limit of {_MAX_READOUTS:,} readouts.")
         flags, encoding_space, *counters = _ARRIVAL_FIELDS.unpack_from(readout.head)
-        if flags & ismrmrd.NOISE and readout.data:
-            self._noise_readouts.append(readout)
-        if not ismrmrd.is_image(flags, encoding_space):
+        if readout.data or is_image(flags, encoding_space):
+            self._readouts.append(readout)
+            self._has_noise |= bool(flags & NOISE)
+        self._awaits_end |= bool(flags & PHASE_CORRECTION and flags & REVERSE)  # EPI's navigators
+        if not is_image(flags, encoding_space):
             return
         if self.first_head is None:
             self.first_head = np.frombuffer(readout.head, mrd.READOUT_HEAD).reshape(())
+            if isinstance(self._seq, ExpectedSequence) and not any(readout.traj):
+                is_pulseq = self._encoding is not None and self._encoding.is_pulseq
+                self._awaits_end |= self._seq.has_trajectory or is_pulseq
         slice_number = counters[_SLICE_COUNTER]
         readouts = self._slice_readouts[slice_number]
         readouts.append(readout)
         self._received_bytes += len(readout.data)
         # The flag alone will not do: it may be missing, or set in every frame and average.
-        is_flagged_last = flags & ismrmrd.LAST_IN_SLICE and all(
+        is_flagged_last = flags & LAST_IN_SLICE and all(
             map(operator.ge, counters, self._last_counters)
         )
         if is_flagged_last or len(readouts) == self._readouts_per_slice:
@@ -204,7 +228,7 @@ class ScanAssembler:
 
     def _image_slice(self, slice_number: int) -> None:
         """Try once to image a slice. If that fails, `finish` meets and reports the same error."""
-        if self._encoding is None or self._image_count > MAX_IMAGES:
+        if self._encoding is None or self._awaits_end or self._image_count > MAX_IMAGES:
             return
         if slice_number in self._imaged_counts:
             return
@@ -214,7 +238,7 @@ class ScanAssembler:
             records = mrd.as_records(self._slice_readouts[slice_number])
             self._image_count += _count_images(records.head)
             check_image_count(self._image_count)
-            readouts = ismrmrd.select_readouts(records, np.ones(len(records.head), bool))
+            readouts = select_readouts(records, np.ones(len(records.head), bool))
             pictures = reconstruct_pictures(readouts, encoding)
             self._filled_samples += int(readouts.coils[0]) * pictures.images.size
             if self._on_slice:  # A 3-D slab gives several slices.
@@ -223,6 +247,7 @@ class ScanAssembler:
                 self.slice_images[slice_number] = pictures.images
             else:
                 del self._slice_readouts[slice_number], self._imaged_counts[slice_number]
+                self._readouts = list(chain.from_iterable(self._slice_readouts.values()))
 
     def _assemble_images(self, received: ReceivedScan) -> None:
         self._limits.check_pixel_count(sum(image.pixels.size for image in self._images))
@@ -234,22 +259,25 @@ class ScanAssembler:
         if self._encoding is None:
             raise InputError(self._encoding_problem)
         encoding = replace(self._encoding, max_samples=self._max_samples)
-        image_readouts = [readout for group in self._slice_readouts.values() for readout in group]
-        records = mrd.as_records(image_readouts + self._noise_readouts)
-        is_image = np.arange(len(records.head)) < len(image_readouts)
-        image_heads = records.head[: len(image_readouts)]
-        completeness.check_readouts(image_heads, self.header, encoding)
+        arrived = mrd.as_records(self._readouts)
+        records, encoding = apply_sequence(arrived, encoding, self._seq)
+        image_heads = records.head[records.is_image]
+        if encoding.played:  # Every ADC arrived, and the header's counters are not the sequence's.
+            received.header = ScanHeader(self.header.protocol_name, self.header.settings)
+        else:
+            completeness.check_readouts(image_heads, self.header, encoding)
         check_image_count(_count_images(image_heads))
-        readouts = ismrmrd.select_readouts(records, is_image)
+        readouts = select_readouts(records, records.is_image)
         check_finite(np.append(readouts.position, readouts.directions))
 
-        for slice_number in self._slice_readouts:
-            self._image_slice(slice_number)
-        if not self._are_slice_images_final():
+        if records is arrived:
+            for slice_number in self._slice_readouts:
+                self._image_slice(slice_number)
+        if records is not arrived or not self._are_slice_images_final():
             self.slice_images = {}
         pictures = reconstruct_pictures(readouts, encoding, self.slice_images)
         received.pictures = pictures
-        received.load_scan = lambda: ismrmrd.assemble_scan(records, encoding)
+        received.load_scan = lambda: assemble_scan(records, encoding)
 
         span_mm = np.ptp(readouts.position, axis=0).max()
         has_positions = readouts.directions.any() and span_mm > _POSITION_TOLERANCE_MM

@@ -11,10 +11,12 @@ from safetensors.torch import save
 
 from scantrial.base.errors import InputError
 from scantrial.base.files import digest
+from scantrial.data.formats.options import SequenceSource
 from scantrial.data.formats.pictures import Pictures
 from scantrial.data.scan import Scan
 from scantrial.data.targets import Segmentation
 from scantrial.models.model import Model
+from scantrial.models.sequences import sequence_for, with_played_settings
 from scantrial.quality.model import QualityModel
 from scantrial.report.quality import Assessment
 from scantrial.serving import completeness, gate
@@ -46,6 +48,7 @@ class Assessor:
 
     Args:
         trajectory_units: those of a trajectory whose header names none.
+        seq: the sequence that raw data were acquired with, if it is not the model's own.
     """
 
     def __init__(
@@ -54,7 +57,9 @@ class Assessor:
         quality_model: QualityModel,
         limits: ServerLimits,
         trajectory_units: str | None = None,
+        seq: SequenceSource | None = None,
     ) -> None:
+        self.seq = sequence_for(model.card.protocol if model else None, seq)
         self.limits = limits
         self.trajectory_units = trajectory_units
         self.model_name = model.card.arm if model else None
@@ -67,7 +72,7 @@ class Assessor:
         self._quality_version = quality_digest[:_VERSION_LENGTH]
 
     def start_assembly(self, on_slice: SliceCallback | None = None) -> ScanAssembler:
-        return ScanAssembler(self.limits, self.trajectory_units, self._reach, on_slice)
+        return ScanAssembler(self.limits, self.trajectory_units, self._reach, self.seq, on_slice)
 
     def start_result(self, source: Literal["stream", "folder"], protocol_name: str = "") -> Result:
         """Return the result of a scan that is still arriving."""
@@ -111,7 +116,8 @@ class Assessor:
         self, result: Result, model: Model, scan: Scan, received: ReceivedScan
     ) -> ModelImages:
         """Fill in the result's notes, quality and findings. Raise if the scan fails a check."""
-        checked = model.check(scan, as_acquired=True, header=received.header.settings)
+        settings = with_played_settings(received.header.settings, scan)
+        checked = model.check(scan, as_acquired=True, header=settings)
         if received.is_irregular_stack:
             raise InputError("The slices are not an even, parallel stack. Plan them as one.")
         if checked.mismatch:

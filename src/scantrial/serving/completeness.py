@@ -7,8 +7,9 @@ from numpy.typing import NDArray
 
 from scantrial.base.errors import InputError
 from scantrial.data.formats.encoding import EncodingSpace
-from scantrial.data.formats.mrd import COUNTERS, LINE, PARTITION
+from scantrial.data.formats.mrd import COUNTERS
 from scantrial.data.formats.readouts import rank_rows
+from scantrial.data.formats.records import LINE, PARTITION
 from scantrial.data.scan import Scan
 from scantrial.serving.header import ScanHeader
 

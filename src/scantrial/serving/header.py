@@ -8,7 +8,8 @@ from xml.etree.ElementTree import Element
 from pydicom import Dataset
 
 from scantrial.data.formats.encoding import parse_xml, texts_at
-from scantrial.data.formats.mrd import COUNTERS, LINE, PARTITION
+from scantrial.data.formats.mrd import COUNTERS
+from scantrial.data.formats.records import LINE, PARTITION
 from scantrial.data.formats.sequence_settings import (
     HeaderSettings,
     settings_in_dicom,

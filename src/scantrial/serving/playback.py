@@ -7,29 +7,24 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from scantrial.data.formats import format_of, hdf5, ismrmrd, mrd
+from scantrial.data.formats import format_of, ismrmrd, mrd
 from scantrial.data.formats.mrd_images import make_image, slice_geometry
+from scantrial.data.formats.records import LAST_IN_SLICE, LINE
 from scantrial.data.formats.sequence_settings import SETTINGS, HeaderSettings
 from scantrial.data.scan import Scan
 from scantrial.serving.header import XML_COUNTER_NAMES
 
 
 def read_ismrmrd_messages(path: Path) -> Iterator[mrd.Message] | None:
-    """Return an ISMRMRD file's header and readouts unchanged, or None for any other format."""
-    if path.is_dir() or format_of(path) != "hdf5":
+    """Return an MRD file's header and readouts or images unchanged, or None if it is not one."""
+    if path.is_dir() or format_of(path) != "hdf5" or not ismrmrd.is_mrd(path):
         return None
-    with h5py.File(path, "r") as file:
-        if "kspace" in file:  # fastMRI's layout
-            return None
-        groups = hdf5.find_ismrmrd_groups(file)
-        if not groups:
-            return None
-        xml, records = ismrmrd.read_header(groups[-1]), ismrmrd.read_records(groups[-1])
-    return chain([mrd.Text(mrd.HEADER, bytes(xml))], mrd.as_readouts(records))
+    xml, records, images = ismrmrd.read_content(path)
+    header = [mrd.Text(mrd.HEADER, xml)] if xml else []
+    return chain(header, images if records is None else mrd.as_readouts(records))
 
 
 def stream_readouts(
@@ -88,9 +83,9 @@ def _build_readout_heads(scan: Scan, counters: NDArray[np.intp]) -> NDArray[np.v
     heads["center_sample"] = sample_count // 2
     heads["active_channels"] = heads["available_channels"] = coil_count
     heads["trajectory_dimensions"] = 0 if scan.trajectory is None else 2
-    for name, values in zip(("contrast", "phase", mrd.LINE), counters.T, strict=True):
+    for name, values in zip(("contrast", "phase", LINE), counters.T, strict=True):
         heads["idx"][name] = values
-    heads["flags"][-1:] = ismrmrd.LAST_IN_SLICE
+    heads["flags"][-1:] = LAST_IN_SLICE
     return heads
 
 
@@ -102,7 +97,7 @@ def _build_header(
     if line_limits:
         first, last = line_limits
         centre = scan.kspace.shape[-1] // 2
-        limits[XML_COUNTER_NAMES[mrd.LINE]] = {"minimum": first, "maximum": last, "center": centre}
+        limits[XML_COUNTER_NAMES[LINE]] = {"minimum": first, "maximum": last, "center": centre}
     for name, count in zip(("slice", "contrast", "phase"), scan.kspace.shape[:3], strict=True):
         limits[name] = {"minimum": 0, "maximum": count - 1, "center": 0}
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from scantrial.data.formats import mrd
 from scantrial.data.formats.mrd_images import make_image
 from scantrial.data.formats.pictures import Pictures
+from scantrial.data.formats.records import DIRECTIONS
 from scantrial.serving.assessment import ModelImages
 from scantrial.serving.findings import summarise_rows
 from scantrial.serving.result import Result
@@ -101,7 +102,7 @@ class ReplyWriter:
             RESULT_ATTRIBUTE: result.model_dump_json(ensure_ascii=True),
         }
         fields = self._next_fields(ReplySeries.SUMMARY)
-        fields |= dict(zip(mrd.DIRECTIONS, np.eye(3), strict=True))
+        fields |= dict(zip(DIRECTIONS, np.eye(3), strict=True))
         fields["field_of_view"] = (SIDE_PIXELS, SIDE_PIXELS, 1)
         self._send(bytes(mrd.Image.of(draw_summary(result), attributes, **fields)))
         level = "WARNING" if result.rescan else "INFO"

@@ -15,6 +15,7 @@ from scantrial.base.errors import InputError
 from scantrial.base.files import PathLike, lock_output_folder
 from scantrial.base.settings import validate_settings
 from scantrial.base.version import VERSION
+from scantrial.data.formats.played import PlayedReadouts
 from scantrial.models.model import Model
 from scantrial.quality.model import QualityModel
 from scantrial.serving.assessment import Assessor
@@ -41,6 +42,8 @@ class Server:
         watch: a folder whose new DICOM series and raw files are assessed too.
         quality_model, ruler: folders to use in place of the shipped quality model and its ruler.
         trajectory_units: the units of a trajectory whose header names none.
+        seq: the Pulseq file that all raw data were acquired with. Without it, raw data that lack
+            their counters or their trajectory are read by the model's own sequence.
         limits: any of `scan_mb`, `connections`, `idle_s`, `session_s` and `settle_s`.
 
     Attributes:
@@ -66,6 +69,7 @@ class Server:
         quality_model: PathLike | None = None,
         ruler: PathLike | None = None,
         trajectory_units: str | None = None,
+        seq: PathLike | PlayedReadouts | None = None,
         **limits: float,
     ) -> None:
         self.host = host.strip().lower()
@@ -90,7 +94,7 @@ class Server:
                 "model. Leave out --quality-model and --ruler."
             )
         gate = QualityModel.load(quality_model, ruler)
-        self._assessor = Assessor(model, gate, self._limits, trajectory_units)
+        self._assessor = Assessor(model, gate, self._limits, trajectory_units, seq)
         self._watcher: FolderWatcher | None = None
         self._stop = threading.Event()
 

@@ -149,7 +149,7 @@ class FolderWatcher:
                         assembler.add(message)
                     return assembler.finish()
                 else:
-                    received.set_scan(_read_other_format(paths[0], self._assessor.trajectory_units))
+                    received.set_scan(_read_other_format(paths[0], self._assessor))
         except InputError as error:
             received.problem = str(error)
         return received
@@ -223,9 +223,9 @@ def _read_dicom(received: ReceivedScan, paths: Sequence[Path], limits: ServerLim
         raise InputError(message) from None
 
 
-def _read_other_format(path: Path, trajectory_units: str | None) -> Scan:
+def _read_other_format(path: Path, assessor: Assessor) -> Scan:
     try:
-        return read_scan(path, trajectory_units=trajectory_units)
+        return read_scan(path, trajectory_units=assessor.trajectory_units, seq=assessor.seq)
     except InputError:  # Its message names the file, and may quote from it.
         raise InputError(
             "A file in the watched folder cannot be read. Run scantrial inspect on the newest."

@@ -9,9 +9,10 @@ import pytest
 from benchmarks.fastmri_files import fft2, header_xml, ifft2, middle, rss
 from scantrial import InputError, import_cohort, read_scan, reconstruct
 from scantrial.data.formats.encoding import EncodingSpace
-from scantrial.data.formats.ismrmrd import read_header, read_records, select_readouts
+from scantrial.data.formats.ismrmrd import read_content
 from scantrial.data.formats.pictures import reconstruct_pictures
-from scantrial.data.formats.readouts import assemble
+from scantrial.data.formats.raw_scan import assemble
+from scantrial.data.formats.records import select_readouts
 
 
 def make_readout(samples, *flags, trajectory=None, **fields):
@@ -190,9 +191,8 @@ def test_pictures_made_without_kspace_are_the_scans_images(
     ]
     size_mm = {"shown_mm": (16, 12, 5)} if recon > encoded else {}
     path = write(readouts, (*encoded, 1), (*recon, 1), **size_mm)
-    with h5py.File(path) as file:
-        records = read_records(file["dataset"])
-        encoding = EncodingSpace.from_xml(read_header(file["dataset"]))
+    xml, records, _ = read_content(path)
+    encoding = EncodingSpace.from_xml(xml)
     pictures = reconstruct_pictures(
         select_readouts(records, np.ones(len(readouts), bool)), encoding
     )
@@ -205,9 +205,8 @@ def test_pictures_made_without_kspace_are_the_scans_images(
 
 def test_pictures_along_a_trajectory_are_the_scans_images(tool, tmp_path, assert_close):
     tool("ismrmrd_generate_cartesian_shepp_logan -m 24 -c 2 -r 2 -k -o scan.h5")
-    with h5py.File(tmp_path / "scan.h5") as file:
-        records = read_records(file["dataset"])
-        stated = EncodingSpace.from_xml(read_header(file["dataset"]))
+    xml, records, _ = read_content(tmp_path / "scan.h5")
+    stated = EncodingSpace.from_xml(xml)
     encoding = replace(stated, trajectory="other", trajectory_units="cycles/pixel")
     readouts = select_readouts(records, np.ones(len(records.head), bool))
     scan = assemble(readouts, encoding)

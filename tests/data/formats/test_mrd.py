@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 from scantrial import InputError
 from scantrial.data.formats import mrd
+from scantrial.data.formats.records import DIRECTIONS, LINE, PARTITION
 
 sizes = st.integers(1, 5)
 PIXELS = ["u2", "i2", "u4", "f4", "f8", "c8", "c16"]  # the package cannot write int32
@@ -84,8 +85,8 @@ def test_a_readouts_fields_lie_at_the_standards_byte_offsets():
         "trajectory_dimensions": 2,
     }
     assert {name: head[name] for name in expected} == expected
-    assert [x for name in ("position", *mrd.DIRECTIONS) for x in head[name]] == list(range(12))
-    counters = (mrd.LINE, mrd.PARTITION, *mrd.COUNTERS, "segment")
+    assert [x for name in ("position", *DIRECTIONS) for x in head[name]] == list(range(12))
+    counters = (LINE, PARTITION, *mrd.COUNTERS, "segment")
     assert [head["idx"][name] for name in counters] == list(range(10, 19))
     fields = mrd.compile_fields(mrd.READOUT_HEAD, *expected, "idx.slice")
     assert fields.unpack_from(header) == (*expected.values(), 13)

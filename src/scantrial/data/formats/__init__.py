@@ -59,6 +59,8 @@ def read_scan(path: PathLike, **options: Unpack[ReadOptions]) -> Scan:
         domain: whether a bare array holds "kspace" or an "image".
         part: the variable of a `.mat` file, or the series number in a DICOM folder.
         trajectory_units: the units of a stored trajectory, such as "cycles/fov".
+        seq: the Pulseq file that twix or MRD raw data were acquired with, which gives them their
+            trajectory, counters and field of view.
 
     Example:
         >>> image = scantrial.read_scan("scan.dat").image()  # doctest: +SKIP
@@ -72,7 +74,9 @@ def read_scan(path: PathLike, **options: Unpack[ReadOptions]) -> Scan:
     with naming_file_in_errors(file):
         module = "dicom" if file.is_dir() else format_of(file)
         if file.suffix.lower() == ".seq":
-            raise InputError("it is a Pulseq sequence, which holds no data. Give the raw file.")
+            raise InputError(
+                "it is a Pulseq sequence, with no data. Give the raw file, and this with --seq."
+            )
         if module is None:
             raise InputError(f"its format is not known. scantrial opens {', '.join(SUFFIXES)}.")
         return import_module(f"{__name__}.{module}").read(file, options)

@@ -1,129 +1,191 @@
-"""ISMRMRD raw data, from a file or a stream."""
+"""MRD (ISMRMRD) files of raw data or of images, as HDF5 or in the stream format."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 import h5py
 import numpy as np
-from numpy.typing import NDArray
+from numpy.lib.recfunctions import require_fields
 
-from scantrial.base.errors import InputError
+from scantrial.base.errors import InputError, format_list, suggest
+from scantrial.data.formats import mrd
 from scantrial.data.formats.encoding import EncodingSpace
+from scantrial.data.formats.mrd_images import MAGNITUDES, scan_from_images
 from scantrial.data.formats.options import ReadOptions
-from scantrial.data.formats.readouts import Ints, Readouts, Samples, assemble, with_calibration
-from scantrial.data.scan import MAX_SAMPLES, Scan
+from scantrial.data.formats.raw_scan import read_raw_scan
+from scantrial.data.formats.records import Records, is_image
+from scantrial.data.scan import MAX_SAMPLES, Scan, check_size
 
 MAX_READOUTS = 5_000_000
+_MAX_BYTES = 12 * MAX_SAMPLES
+_STREAM_OPENINGS = (mrd.CONFIG_NAME, mrd.CONFIG_TEXT, mrd.HEADER, mrd.TEXT, mrd.READOUT, mrd.IMAGE)
+T = TypeVar("T")
 
 
-def _flag_mask(*numbers: int) -> int:
-    """Return the bits of these flags, which ISMRMRD numbers from 1."""
-    return sum(1 << (number - 1) for number in numbers)
+class MrdContent(NamedTuple):
+    """One scan of a file: its XML header, which images may lack, and its readouts or its images."""
+
+    xml: bytes
+    records: Records | None = None
+    images: Sequence[mrd.Image] = ()
 
 
-LAST_IN_SLICE = _flag_mask(8)
-NOISE = _flag_mask(19)
-_CALIBRATION = _flag_mask(20)
-_CALIBRATION_AND_IMAGE = _flag_mask(21)
-_REVERSE = _flag_mask(22)
-# Navigators, phase correction, feedback, dummy scans, surface-coil correction, phase stabilisation
-_NOT_IMAGE = NOISE | _flag_mask(23, 24, 26, 27, 28, 29, 30, 31)
+class _Part(NamedTuple):
+    xml: bytes
+    load: Callable[[], MrdContent]
 
 
-class Records(NamedTuple):
-    """Each readout's header, and its samples and coordinates as buffers of float32."""
-
-    head: NDArray[np.void]
-    data: Sequence[Any]
-    traj: Sequence[Any]
-
-
-def is_image(flags: Any, space: Any) -> Any:
-    """Return whether readouts belong in the image, from their flags and encoding spaces.
-
-    The arguments are integers for one readout, or arrays for several.
-    """
-    is_not_only_calibration = (flags & (_CALIBRATION | _CALIBRATION_AND_IMAGE)) != _CALIBRATION
-    return _is_image_or_calibration(flags, space) & is_not_only_calibration
-
-
-def _is_image_or_calibration(flags: Any, space: Any) -> Any:
-    return ((flags & _NOT_IMAGE) == 0) & (space == 0)
-
-
-def read_header(group: h5py.Group) -> bytes:
-    """Return a group's XML header."""
-    return group["xml"][0] if group["xml"].shape else group["xml"][()]
-
-
-def read(group: h5py.Group, options: ReadOptions) -> Scan:
-    encoding = EncodingSpace.from_xml(read_header(group))
-    return assemble_scan(read_records(group), encoding, options.get("trajectory_units"))
-
-
-def read_records(group: h5py.Group) -> Records:
-    """Read all the readouts of a group."""
-    if len(group["data"]) > MAX_READOUTS or group.file.id.get_filesize() > 12 * MAX_SAMPLES:
-        raise InputError(f"it is over the limit of {MAX_READOUTS:,} readouts or 12 GB. Split it.")
-    records = group["data"][:]  # in one read: one at a time is about 50 times slower
-    return Records(records["head"], records["data"], records["traj"])
-
-
-def assemble_scan(
-    records: Records, encoding: EncodingSpace, trajectory_units: str | None = None
-) -> Scan:
-    """Assemble the image readouts into a scan, with any calibration lines beside them."""
-    flags, space = records.head["flags"], records.head["encoding_space_ref"]
-    usable, imaging = _is_image_or_calibration(flags, space), is_image(flags, space)
-    if not imaging.any():
-        raise InputError("it holds no image readouts, only noise or calibration. Give the scan.")
-    scan = assemble(select_readouts(records, imaging), encoding, trajectory_units)
-    if (usable & ~imaging).any():
-        reference = usable & ((flags & (_CALIBRATION | _CALIBRATION_AND_IMAGE)) > 0)
-        scan = with_calibration(scan, select_readouts(records, reference), encoding)
-    return replace(scan, format="ismrmrd")
-
-
-def select_readouts(records: Records, chosen: NDArray[np.bool_]) -> Readouts:
-    """Describe the chosen records as `assemble` takes them. Noise comes from all the records."""
-    head, data, trajectories = records
-    flags, channels = head["flags"], head["active_channels"].tolist()
-    rows = np.flatnonzero(chosen).tolist()
-    if not chosen.all():
-        head = head[chosen]
-
-    def read_samples(row: int) -> Samples:
-        return np.frombuffer(data[row], "<c8").reshape(channels[row], -1)
-
-    def read_joined(first: int, stop: int) -> NDArray[np.complex64]:
-        return np.frombuffer(bytearray().join([data[row] for row in rows[first:stop]]), "<c8")
-
-    def read_trajectory(index: int) -> NDArray[np.float32]:
-        return np.frombuffer(trajectories[rows[index]], "<f4").reshape(length[index], -1)
-
-    def read_counters(*names: str) -> Ints:
-        return np.stack([head["idx"][name] for name in names], axis=1).astype(np.int64)
-
-    length = head["number_of_samples"].astype(np.int64)
-    has_trajectory = head["trajectory_dimensions"].min() >= 2
-    directions = [head[name] for name in ("read_dir", "phase_dir", "slice_dir")]
-    return Readouts(
-        read_samples=lambda index: read_samples(rows[index]),
-        coils=head["active_channels"].astype(np.int64),
-        length=length,
-        centre=head["center_sample"].astype(np.int64),
-        discard=np.stack([head["discard_pre"], head["discard_post"]], axis=1).astype(np.int64),
-        is_reversed=(head["flags"] & _REVERSE) > 0,
-        line=read_counters("kspace_encode_step_1")[:, 0],
-        partition=read_counters("kspace_encode_step_2")[:, 0],
-        slice=read_counters("slice")[:, 0],
-        contrast=read_counters("contrast", "set"),
-        frame=read_counters("repetition", "phase"),
-        repeat=read_counters("average", "segment"),
-        position=head["position"].astype(float),
-        directions=np.stack(directions, axis=1).astype(float),
-        noise=[read_samples(row) for row in np.flatnonzero(flags & NOISE).tolist()],
-        read_trajectory=read_trajectory if has_trajectory else None,
-        read_joined=read_joined,
+def read(path: Path, options: ReadOptions) -> Scan:
+    xml, records, images = read_content(path, options.get("part"))
+    if records is not None:
+        return read_raw_scan(records, EncodingSpace.from_xml(xml), options)
+    return scan_from_images(
+        images, EncodingSpace.from_xml(xml).slices if b"encodedSpace" in xml else 1
     )
+
+
+def is_mrd(path: Path) -> bool:
+    """Return whether a file is an MRD stream, or HDF5 with a group of MRD readouts or images."""
+    if not h5py.is_hdf5(path):
+        with path.open("rb") as file:
+            return int.from_bytes(file.read(2), "little") in _STREAM_OPENINGS
+    with h5py.File(path, "r") as file:
+        return "kspace" not in file and any(_holds_mrd(group) for group in file.values())
+
+
+def read_content(path: Path, part: str | None = None) -> MrdContent:
+    """Return the scan of a file that `part` names, or its only one. Adjustments do not count."""
+    if path.stat().st_size > _MAX_BYTES:
+        raise InputError("it is over the limit of 12 GB. Split it.")
+    if not h5py.is_hdf5(path):
+        return choose_part(_list_stream_parts(path), part).load()
+    with h5py.File(path, "r") as file:
+        return choose_part(_list_hdf5_parts(file), part).load()
+
+
+def read_xml(path: Path, part: str | None = None) -> bytes:
+    """Return the XML header of the scan that `part` names, or else the last's. It may be empty."""
+    if h5py.is_hdf5(path):
+        with h5py.File(path, "r") as file:
+            parts = _list_hdf5_parts(file)
+    else:
+        parts = _list_stream_parts(path)
+    return choose_part(parts, part or next(reversed(parts), None)).xml
+
+
+def choose_part(parts: Mapping[str, T], name: str | None) -> T:
+    """Return the part of a raw file that `--part` names, or else its only one."""
+    if not parts:
+        raise InputError(
+            "it holds no image readouts and no magnitude images. Give the scan itself."
+        )
+    if name is not None:
+        name = name.strip("/")
+        if name not in parts:
+            raise InputError(f"it holds no scan '{name}'. {suggest(name, parts)}")
+        return parts[name]
+    if len(parts) > 1:
+        raise InputError(
+            f"it holds {len(parts)} scans: {format_list(list(parts))}. Choose one with --part."
+        )
+    return next(iter(parts.values()))
+
+
+def _holds_mrd(group: object) -> bool:
+    if not isinstance(group, h5py.Group):
+        return False
+    return {"xml", "data"} <= set(group) or any(_holds_images(item) for item in group.values())
+
+
+def _holds_images(group: object) -> bool:
+    return isinstance(group, h5py.Group) and {"header", "data"} <= set(group)
+
+
+def _list_hdf5_parts(file: h5py.File) -> dict[str, _Part]:
+    """Return each group's raw data, or else each of its series of magnitude images."""
+
+    def sort_by_number(name: str) -> list[object]:
+        return [int(piece) if piece.isdigit() else piece for piece in re.split(r"(\d+)", name)]
+
+    groups = {name: file[name] for name in sorted(file, key=sort_by_number)}
+    groups = {name: group for name, group in groups.items() if _holds_mrd(group)}
+    parts = {}
+    for name, group in groups.items():
+        xml = bytes(np.ravel(group["xml"][()])[0]) if "xml" in group else b""
+        if isinstance(readouts := group.get("data"), h5py.Dataset):
+            if len(readouts) > MAX_READOUTS:
+                raise InputError(f"it is over the limit of {MAX_READOUTS:,} readouts. Split it.")
+            if len(groups) == 1 or _is_scan(xml, readouts.fields("head")[:]):
+                parts[name] = _Part(xml, partial(_load_records, xml, readouts))
+            continue
+        for series_name in sorted(group, key=sort_by_number):
+            series = group[series_name]
+            if _holds_images(series) and np.isin(series["header"]["image_type"], MAGNITUDES).any():
+                key = f"{name}/{series_name}" if len(groups) > 1 else series_name
+                parts[key] = _Part(xml, partial(_load_images, xml, series))
+    return parts
+
+
+def _is_scan(xml: bytes, heads: np.ndarray) -> bool:
+    """Return whether readouts are of a scan, and not of the adjustments that come before one."""
+    is_adjustment = re.search(rb"protocolName>\s*Adj[A-Z]", xml)  # such as Siemens' AdjCoilSens
+    return not is_adjustment and is_image(heads["flags"], heads["encoding_space_ref"]).any()
+
+
+def _load_records(xml: bytes, readouts: h5py.Dataset) -> MrdContent:
+    rows = readouts[:]  # in one read: one at a time is about 50 times slower
+    return MrdContent(xml, Records(rows["head"], rows["data"], rows["traj"]))
+
+
+def _load_images(xml: bytes, series: h5py.Group) -> MrdContent:
+    check_size(series["data"].shape)
+    pixels = series["data"][()]
+    if pixels.dtype.names:
+        pixels = pixels["real"] + 1j * pixels["imag"]
+    heads = require_fields(series["header"][()], mrd.IMAGE_HEAD)
+    metas = series["attributes"][()] if "attributes" in series else [b""] * len(heads)
+    images = [
+        mrd.Image(np.array(head), bytes(meta), planes)
+        for head, meta, planes in zip(heads, metas, pixels, strict=True)
+        if head["image_type"] in MAGNITUDES
+    ]
+    return MrdContent(xml, images=images)
+
+
+def _list_stream_parts(path: Path) -> dict[str, _Part]:
+    """Return the raw data that follow each header, by number, or else their series of images."""
+    sessions = list(_read_sessions(path))
+    parts = {}
+    for number, (xml, readouts, images) in enumerate(sessions, start=1):
+        if readouts:
+            records = mrd.as_records(readouts)
+            if len(sessions) == 1 or _is_scan(xml, records.head):
+                parts[str(number)] = _Part(xml, partial(MrdContent, xml, records))
+            continue
+        images = [image for image in images if image.head["image_type"] in MAGNITUDES]
+        for index in sorted({int(image.head["image_series_index"]) for image in images}):
+            series = [image for image in images if image.head["image_series_index"] == index]
+            key = f"{number}/image_{index}" if len(sessions) > 1 else f"image_{index}"
+            parts[key] = _Part(xml, partial(MrdContent, xml, None, series))
+    return parts
+
+
+def _read_sessions(path: Path) -> Iterator[tuple[bytes, list[mrd.ReadoutMessage], list[mrd.Image]]]:
+    """Yield each header of a stream file, with the readouts and the images that follow it."""
+    xml = b""
+    readouts: list[mrd.ReadoutMessage] = []
+    images: list[mrd.Image] = []
+    with path.open("rb", buffering=0) as file:
+        for message in mrd.read_messages(file, file_bytes=path.stat().st_size):
+            if isinstance(message, mrd.ReadoutMessage):
+                readouts.append(message)
+            elif isinstance(message, mrd.Image):
+                images.append(message)
+            elif message.kind == mrd.HEADER:
+                if readouts or images:
+                    yield xml, readouts, images
+                xml, readouts, images = message.content, [], []
+    yield xml, readouts, images

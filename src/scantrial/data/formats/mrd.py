@@ -18,14 +18,14 @@ from numpy.typing import NDArray
 
 from scantrial.base.errors import InputError
 from scantrial.data.formats.encoding import parse_xml, texts_at
-from scantrial.data.formats.ismrmrd import Records
+from scantrial.data.formats.records import Records
 
 with warnings.catch_warnings():  # importing it would turn on every warning in the user's program
     import ismrmrd  # type: ignore[import-untyped]
 
 # The IDs that lead the messages
 CONFIG_NAME, CONFIG_TEXT, HEADER, CLOSE, TEXT = 1, 2, 3, 4, 5
-_READOUT, _IMAGE, _WAVEFORM = 1008, 1022, 1026
+READOUT, IMAGE, _WAVEFORM, _ARRAY = 1008, 1022, 1026, 1030
 MAX_MESSAGE_BYTES = 64_000_000
 MAX_TEXT_BYTES = 2_000_000
 _MIN_SLAB_BYTES, _MAX_SLAB_BYTES = 2**16, 2**22
@@ -34,8 +34,6 @@ READOUT_HEAD = ismrmrd.hdf5.acquisition_header_dtype
 IMAGE_HEAD = ismrmrd.hdf5.image_header_dtype
 WAVEFORM_HEAD = ismrmrd.hdf5.waveform_header_dtype
 COUNTERS = ("average", "slice", "contrast", "phase", "repetition", "set")
-LINE, PARTITION = "kspace_encode_step_1", "kspace_encode_step_2"
-DIRECTIONS = ("read_dir", "phase_dir", "slice_dir")
 _PIXEL_TYPES = {  # the package's table gives DATATYPE_INT 64 bits, where the standard has 32
     **ismrmrd.image.dtype_mapping,
     ismrmrd.DATATYPE_INT: np.dtype("<i4"),
@@ -90,7 +88,7 @@ class ReadoutMessage(NamedTuple):
     data: bytes | memoryview
 
     def __bytes__(self) -> bytes:
-        return b"".join((struct.pack("<H", _READOUT), *self))
+        return b"".join((struct.pack("<H", READOUT), *self))
 
 
 class Image(NamedTuple):
@@ -126,7 +124,7 @@ class Image(NamedTuple):
         return {"".join(texts_at(meta, "name")): texts_at(meta, "value") for meta in metas}
 
     def __bytes__(self) -> bytes:
-        header = struct.pack("<H", _IMAGE) + self.head.tobytes()
+        header = struct.pack("<H", IMAGE) + self.head.tobytes()
         return header + struct.pack("<Q", len(self.meta)) + self.meta + self.pixels.tobytes()
 
 
@@ -176,6 +174,10 @@ class _SlabReader:
         self._start += count
         return self._slab[self._start - count : self._start]
 
+    @property
+    def taken_bytes(self) -> int:
+        return self._total_bytes
+
     def _fill(self, count: int) -> None:
         if self._start + count > len(self._slab):
             pending = self._slab[self._start : self._end]
@@ -186,46 +188,67 @@ class _SlabReader:
             self._start, self._end = 0, len(pending)
         while self._start + count > self._end:
             if not (arrived := self._stream.readinto(self._slab[self._end :])):
-                raise InputError("it is incomplete: the connection ended before the scan did.")
+                raise InputError("it is incomplete: its stream ended before the scan did.")
             self._end += arrived
 
 
 def read_messages(
-    stream: io.RawIOBase | io.BytesIO, max_bytes: float = math.inf
+    stream: io.RawIOBase | io.BytesIO, max_bytes: float = math.inf, file_bytes: int | None = None
 ) -> Iterator[Message]:
-    """Yield an unbuffered stream's messages up to its close, skipping waveforms.
+    """Yield an unbuffered stream's messages up to its close, skipping waveforms and arrays.
 
     A declared length is checked against the limits before any of it is read or allocated.
+
+    Args:
+        file_bytes: the size of a file, which is read to its end, past any close.
     """
-    take = _SlabReader(stream, max_bytes).take
+    reader = _SlabReader(stream, max_bytes)
+    take = reader.take
+    max_image_bytes = file_bytes or MAX_MESSAGE_BYTES
 
     def take_text(length: int) -> bytes:
         return bytes(take(length, MAX_TEXT_BYTES)).partition(b"\0")[0]
 
-    while (kind := int.from_bytes(take(2), "little")) != CLOSE:
-        if kind == _READOUT:
+    kind = None
+    while reader.taken_bytes != file_bytes:
+        kind = int.from_bytes(take(2), "little")
+        if kind == CLOSE:
+            if file_bytes is None:
+                return
+        elif kind == READOUT:
             head = take(READOUT_HEAD.itemsize)
             samples, channels, dimensions = _READOUT_SIZES.unpack_from(head)
             trajectory_bytes = 4 * samples * dimensions
             body = take(trajectory_bytes + 8 * samples * channels)
             yield ReadoutMessage(head, body[:trajectory_bytes], body[trajectory_bytes:])
-        elif kind == _IMAGE:
+        elif kind == IMAGE:
             image_head = np.frombuffer(take(IMAGE_HEAD.itemsize), IMAGE_HEAD).reshape(())
-            if (dtype := _PIXEL_TYPES.get(int(image_head["data_type"]))) is None:
-                raise InputError(f"an image has the unknown data type {image_head['data_type']}.")
+            dtype = _find_pixel_type(int(image_head["data_type"]))
             meta = take_text(int.from_bytes(take(8), "little"))
             shape = (int(image_head["channels"]), *image_head["matrix_size"][::-1].tolist())
-            pixels = np.frombuffer(take(math.prod(shape) * dtype.itemsize), dtype)
+            pixels = np.frombuffer(take(math.prod(shape) * dtype.itemsize, max_image_bytes), dtype)
             yield Image(image_head, meta, pixels.reshape(shape))
         elif kind == _WAVEFORM:
             samples, channels = _WAVEFORM_SIZES.unpack_from(take(WAVEFORM_HEAD.itemsize))
             take(4 * samples * channels)
+        elif kind == _ARRAY:
+            data_type, _, dimensions = struct.unpack("<3H", take(6))
+            size = math.prod(np.frombuffer(take(8 * dimensions), "<u8").tolist())
+            take(size * _find_pixel_type(data_type).itemsize)
         elif kind == CONFIG_NAME:
             yield Text(kind, take_text(1024))
         elif kind in (CONFIG_TEXT, HEADER, TEXT):
             yield Text(kind, take_text(int.from_bytes(take(4), "little")))
         else:  # messages carry no overall length, so there is no skipping one
             raise InputError(f"a message has the ID {kind}, which MRD does not define.")
+    if kind != CLOSE:
+        raise InputError("it is cut short: its stream has no close message. Export it again.")
+
+
+def _find_pixel_type(code: int) -> np.dtype[Any]:
+    if code not in _PIXEL_TYPES:
+        raise InputError(f"an image has the unknown data type {code}.")
+    return _PIXEL_TYPES[code]
 
 
 def as_records(readouts: Sequence[ReadoutMessage]) -> Records:

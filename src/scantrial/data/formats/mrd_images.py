@@ -8,9 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scantrial.base.errors import InputError
-from scantrial.data.formats.mrd import DIRECTIONS, Attributes, Image
+from scantrial.data.formats.encoding import to_millimetres
+from scantrial.data.formats.mrd import Attributes, Image
 from scantrial.data.formats.pictures import Pictures
 from scantrial.data.formats.readouts import rank_rows, sort_slices
+from scantrial.data.formats.records import DIRECTIONS
 from scantrial.data.geometry import centred_affine, to_radiological_view
 from scantrial.data.scan import Scan, check_finite
 
@@ -61,8 +63,12 @@ def make_image(
     return Image.of(plane.T, all_attributes, field_of_view=fov_mm, **geometry, **fields)
 
 
-def scan_from_images(images: Sequence[Image]) -> Scan:
-    """Simulate k-space from one series of magnitude images, oriented as DICOM images are."""
+def scan_from_images(images: Sequence[Image], min_slices: int = 1) -> Scan:
+    """Simulate k-space from one series of magnitude images, oriented as DICOM images are.
+
+    Args:
+        min_slices: how many slices the XML header announces.
+    """
     heads, first = np.stack([image.head for image in images]), images[0]
     if np.ptp(heads["image_series_index"]):
         raise InputError("it holds several series of images. Send one in each session.")
@@ -80,6 +86,8 @@ def scan_from_images(images: Sequence[Image]) -> Scan:
     position_ranks = np.unique(position.round(1), axis=0, return_inverse=True)[1].ravel()
     slice_counters = rank_rows(np.column_stack([rank_counters("slice"), position_ranks]))
     slices, centres = sort_slices(slice_counters, position, directions)
+    if depth > 1 and centres is not None and (centres[-1] - centres[0]) @ directions[0, 2] < 0:
+        slices = slices.max() - slices  # Slabs follow each other as their slices do.
     planes = np.stack(
         [slices, rank_counters("contrast", "set"), rank_counters("repetition", "phase")]
     )
@@ -92,12 +100,18 @@ def scan_from_images(images: Sequence[Image]) -> Scan:
         magnitude = np.hypot.reduce(np.abs(image.pixels.astype(np.complex64)), axis=0)
         volume[index, :, contrast, frame] = magnitude.swapaxes(1, 2)
     volume = volume.reshape(-1, *volume.shape[2:])
+    if len(volume) < min_slices:
+        raise InputError(f"it is incomplete: it holds {len(volume)} of its {min_slices} slices.")
 
-    voxel_mm = fov_mm[0] / (width, height, depth)
+    voxel_mm = np.divide(to_millimetres(tuple(fov_mm[0])), (width, height, depth))
     voxel_mm[2] = voxel_mm[2] or 1
     if not (voxel_mm > 0).all():
         return replace(Scan.from_image(volume), format="ismrmrd")
     if centres is None or (len(centres) > 1 and depth > 1):
+        first_images = np.unique(slices, return_index=True)[1]
+        gaps_mm = np.linalg.norm(np.diff(position[first_images], axis=0), axis=1)
+        if depth == 1 and len(gaps_mm) and gaps_mm.min() > 0.01 * voxel_mm[2]:
+            voxel_mm[2] = np.median(gaps_mm)
         unoriented = Scan.from_image(volume, np.diag([*voxel_mm, 1]))
         return replace(unoriented, oriented=False, format="ismrmrd")
     steps = directions[0] * voxel_mm[:, None]

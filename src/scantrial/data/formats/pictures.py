@@ -9,13 +9,9 @@ import torch
 from numpy.typing import NDArray
 
 from scantrial.data.formats.encoding import EncodingSpace
-from scantrial.data.formats.readouts import (
-    LineGrid,
-    Readouts,
-    assemble,
-    assign_planes,
-    is_cartesian,
-)
+from scantrial.data.formats.line_grid import LineGrid
+from scantrial.data.formats.raw_scan import assemble
+from scantrial.data.formats.readouts import Readouts, assign_planes, is_cartesian
 from scantrial.data.geometry import Affine
 from scantrial.data.scan import Scan, check_finite
 from scantrial.physics.coils import root_sum_of_squares
@@ -53,14 +49,14 @@ def reconstruct_pictures(
     Args:
         finished: by slice counter, the images of every slice, if they were reconstructed already.
     """
-    planes, centres = assign_planes(readouts)
+    planes = assign_planes(readouts, encoding)
     images = None
     if finished:
         _, first_readouts = np.unique(planes[:, 0], return_index=True)
         counters = readouts.slice[first_readouts].tolist()
         images = np.concatenate([finished[number] for number in counters])
     if is_cartesian(readouts, encoding):
-        grid = LineGrid(readouts, encoding, planes, centres)
+        grid = LineGrid(readouts, encoding, planes)
         if images is None and grid.shape.partitions == 1:
             images = _reconstruct_cartesian(grid)
         if images is not None:

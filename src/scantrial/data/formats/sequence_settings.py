@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import h5py
 import pydicom
 
-from scantrial.data.formats import dicom, hdf5, ismrmrd, naming_file_in_errors
+from scantrial.data.formats import dicom, ismrmrd, naming_file_in_errors
 from scantrial.data.formats.encoding import parse_xml, texts_at
 from scantrial.data.formats.options import ReadOptions
 
@@ -53,10 +53,10 @@ def read_settings(path: Path, scan_format: str, options: ReadOptions) -> HeaderS
     with naming_file_in_errors(path):
         if scan_format == "dicom":
             return settings_in_dicom(dicom.read_header(path, options))
+        if scan_format == "ismrmrd":
+            xml = ismrmrd.read_xml(path, options.get("part"))
+            return settings_in_xml(parse_xml(xml)) if xml else {}
         with h5py.File(path, "r") as file:
-            if scan_format == "ismrmrd":
-                group = hdf5.find_ismrmrd_groups(file)[-1]
-                return settings_in_xml(parse_xml(ismrmrd.read_header(group)))
             if "ismrmrd_header" in file:
                 return settings_in_xml(parse_xml(file["ismrmrd_header"][()]))
     return {}

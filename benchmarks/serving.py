@@ -87,7 +87,7 @@ def _start_scantrial(folder, *model):
 def _encode_session(kspace, lines, fov_mm, slice_mm, config, interleaved=False):
     """Return a session's bytes, for twice oversampled k-space (slices, coils, readout, lines)."""
     from scantrial.data.formats import mrd
-from scantrial.data.formats.records import LINE
+    from scantrial.data.formats.records import LINE
 
     slices, coils, _, size = kspace.shape
     hertz = "<H1resonanceFrequency_Hz>63000000</H1resonanceFrequency_Hz>"
@@ -160,13 +160,17 @@ def _read_headline(images):
     return headline
 
 
+def _magnitudes(image):
+    return image.pixels * float(image.attributes.get("ScantrialScale", [1])[0])
+
+
 def server_throughput(folder, repeats=7):
     kspace, *geometry = _simulate_patient(SIZE, SLICES)
     content = _encode_session(kspace, range(SIZE), *geometry, b"images")
     with _start_scantrial(folder) as ours, _start_server("benchmarks.serving") as theirs:
         servers = ours, theirs
         images = [
-            np.array([image.pixels for image in _send_session(server.port, content)[0]])
+            np.array([_magnitudes(image) for image in _send_session(server.port, content)[0]])
             for server in servers
         ]
         cpu_before_s = np.array([server.cpu_s() for server in servers])

@@ -34,7 +34,7 @@ def test_an_accelerated_ismrmrd_scan_is_unfolded_by_its_reference_lines(method, 
         del file["dataset/data"]
         file["dataset/data"] = records[records["head"]["idx"]["repetition"] == 0]
     truth = scantrial.reconstruct(tmp_path / "full.h5")
-    assert correlation(scantrial.reconstruct(tmp_path / "short.h5"), truth) < 0.8
+    assert correlation(scantrial.reconstruct(tmp_path / "short.h5", method="rss"), truth) < 0.8
     assert correlation(scantrial.reconstruct(tmp_path / "short.h5", method=method), truth) > 0.99
 
 

@@ -122,6 +122,16 @@ class Wire:
             place=np.reshape(struct.unpack_from("<12f", head, 36), (4, 3)),
         )
 
+    @staticmethod
+    def assert_shows(series, expected):
+        """The images are 16-bit, and each pixel has the level nearest to its magnitude."""
+        expected = np.reshape(expected, (len(series), *series[0].pixels.T.shape))
+        for image, magnitudes in zip(series, expected, strict=True):
+            scale = float(image.meta.get("ScantrialScale", [0])[0])
+            tolerance = scale / 2 + 1e-4 * expected.max()
+            assert image.pixels.dtype == np.uint16 and scale < expected.max() / 2000
+            np.testing.assert_allclose(scale * image.pixels.T, magnitudes, atol=tolerance)
+
     @classmethod
     def answer(cls, stream):
         replies = list(iter(lambda: cls.next(stream), None))

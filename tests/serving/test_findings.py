@@ -80,8 +80,7 @@ def test_interleaved_lines_with_a_noise_scan_equal_the_file(models, port, wire, 
     assert_same(answer.result, expected)
     attributes = [image.meta["ScantrialFindings"] for image in answer.series[3]]
     assert attributes == [[f"lesion: {call}"] for call in expected["call"]]
-    read = np.array([image.pixels.T for image in answer.series[3]])
-    np.testing.assert_allclose(read, model.image(scan), atol=1e-4 * read.max())
+    wire.assert_shows(answer.series[3], model.image(scan))
     assert answer.summary.meta["ScantrialFindings"] == ["lesion: positive"]
     assert answer.result.notes == [] and len(answer.result.model_version) == 12
 

@@ -21,14 +21,8 @@ from scantrial.serving.privacy import remove_identifiers
 from scantrial.serving.sending import send
 
 
-def pixels(series):
-    return np.array([image.pixels.T for image in series])
-
-
 @pytest.mark.parametrize("options", ["-m 64", "-m 33 -c 3 -C -r 2"])
-def test_the_images_are_those_of_ismrmrd_tools(
-    tool, serving, wire, tmp_path, options, assert_close
-):
+def test_the_images_are_those_of_ismrmrd_tools(tool, serving, wire, tmp_path, options):
     tool(f"ismrmrd_generate_cartesian_shepp_logan {options} -o scan.h5")
     tool("ismrmrd_recon_cartesian_2d scan.h5")
     with h5py.File(tmp_path / "scan.h5") as file:
@@ -43,7 +37,7 @@ def test_the_images_are_those_of_ismrmrd_tools(
         answer = wire.play(server.port, [wire.config(), wire.text(3, header), *readouts])
         sent = send(tmp_path / "scan.h5", port=server.port)
     ours = answer.series[1][-1].pixels
-    assert_close(ours / ours.max(), theirs / theirs.max())
+    assert np.abs(ours - theirs * (ours.max() / theirs.max())).max() <= 1  # grey level
     assert set(answer.series) == {1, 100} and answer.result.slices == 1
     assert np.array_equal(sent.images[-2].pixels[0, 0], ours)
 
@@ -61,20 +55,31 @@ def test_a_slice_comes_back_in_its_place_before_the_next_is_sent(serving, wire):
     np.testing.assert_allclose(centre + (x - 8) * 2 * along_x + (y - 5) * 3 * along_y, [-9, 4, 12])
 
 
-def test_an_average_that_was_not_announced_gives_a_corrected_series(
-    serving, wire, patient, assert_close
-):
+def test_an_average_that_was_not_announced_gives_a_corrected_series(serving, wire, patient):
     scan = patient(slices=1)
     more = [wire.readout(3 * scan.kspace[0, 0, 0, :, :, n], n, average=1) for n in range(48)]
     with serving() as server:
         answer = wire.play(server.port, wire.scan(scan) + more)
-    assert_close(pixels(answer.series[1]), scan.image())
-    assert_close(pixels(answer.series[2]), 2 * scan.image())
+    wire.assert_shows(answer.series[1], scan.image())
+    wire.assert_shows(answer.series[2], 2 * scan.image())
 
 
-def test_checks_adjustments_and_plain_reconstruction_leave_no_result(
-    serving, wire, patient, assert_close
-):
+def test_a_series_has_one_scale_in_dicom_however_bright_its_later_slices(serving, wire, patient):
+    scan = patient(slices=3)
+    scan = replace(
+        scan, kspace=scan.kspace * np.float32([1e-6, 3e-6, 1e-4]).reshape(3, 1, 1, 1, 1, 1)
+    )
+    with serving() as server:
+        series = wire.play(server.port, wire.scan(scan)).series[1]
+    wire.assert_shows(series, scan.image())
+    slopes = [float(image.meta.get("RescaleSlope", [1])[0]) for image in series]
+    peaks = np.multiply([image.pixels.max() for image in series], slopes)
+    assert slopes[:2] == [1, 1] and max(image.pixels.max() for image in series) < 2**15
+    true_peaks = scan.image().max(axis=(1, 2, 3, 4))
+    np.testing.assert_allclose(peaks / peaks[0], true_peaks / true_peaks[0], rtol=1e-3)
+
+
+def test_checks_adjustments_and_plain_reconstruction_leave_no_result(serving, wire, patient):
     scan = patient()
     start, *rest = wire.scan(scan)
     with serving() as server:
@@ -84,7 +89,7 @@ def test_checks_adjustments_and_plain_reconstruction_leave_no_result(
         assert "does not define" in wire.play(server.port, [b"GET / HTTP/1.1\r\n\r\n"]).words
         assert server.results() == []
     assert set(plain.series) == {1} and len(plain.series[1]) == 6
-    assert_close(pixels(plain.series[1])[:5], scan.image()[:5])
+    wire.assert_shows(plain.series[1][:5], scan.image()[:5])
 
 
 def test_each_bad_stream_ends_cleanly_and_loses_no_result(serving, wire, patient, caplog):
@@ -252,18 +257,16 @@ def test_four_clients_each_get_their_own_answer_and_leave_nothing_behind(serving
     assert sum(trace.size for trace in arrays) < 100_000 and threading.active_count() <= threads
 
 
-def test_send_plays_any_scan_and_says_what_came_of_it(
-    serving, cli, patient, tmp_path, assert_close
-):
+def test_send_plays_any_scan_and_says_what_came_of_it(serving, cli, patient, tmp_path):
     scan = patient()
     np.save(path := tmp_path / "scan.npy", scan.kspace[:, 0, 0])
     options = {"axes": "slice,coil,readout,phase"}
     with serving() as server:
         for images in (False, True):
             *slices, _ = send(path, port=server.port, images=images, **options).images
-            assert_close(
-                [image.pixels[0, 0].T for image in slices], read_scan(path, **options).image()
-            )
+            levels = np.array([image.pixels[0, 0].T for image in slices])
+            scale = float(slices[0].attributes["ScantrialScale"][0])
+            assert np.abs(levels - read_scan(path, **options).image()[:, 0, 0] / scale).max() < 0.51
         arguments = ["--port", server.port, "--axes", options["axes"], "--out", tmp_path / "s.png"]
         assert "pass mark" in cli("send", path, *arguments).stdout
         with pytest.raises(InputError, match="--force"):

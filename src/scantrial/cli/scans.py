@@ -69,8 +69,11 @@ def recon(
     out: Annotated[Path, Option(help="The image to write: .npy, .nii.gz or .png.")],
     method: Annotated[
         str,
-        Option(help="rss, espirit, single-coil, cg-sense, qpls, l1-wavelet, or a model's folder."),
-    ] = "rss",
+        Option(
+            help="rss, espirit, single-coil, cg-sense, qpls, l1-wavelet, or a model's folder. "
+            "auto unfolds an accelerated scan by cg-sense, and is otherwise rss."
+        ),
+    ] = "auto",
     regularisation: Annotated[
         str | None,
         Option(
@@ -106,6 +109,7 @@ def recon(
         as_acquired=as_acquired,
         force=force,
         chosen=lambda weight: print(f"Chose --regularisation {weight:g}."),
+        notify=print,
         **options,
     )
     print(f"Wrote {out}.")

@@ -15,6 +15,31 @@ from scantrial.recon.jsense import jsense
 from scantrial.recon.maps import check_centre, grid_maps
 
 Maps = NDArray[np.complex64]  # (slices, coils, *matrix)
+_MIN_SAMPLED_FRACTION = 0.95  # within its extent, for k-space to count as fully sampled
+
+
+def is_undersampled(scan: Scan) -> bool:
+    """Return whether a Cartesian scan has gaps in its k-space, which fold its zero-filled image.
+
+    Partial Fourier, a low resolution and skipped corners are no gaps.
+    """
+    if scan.trajectory is not None or scan.simulated:
+        return False
+    if scan.across_readout is not None:
+        return True
+    is_sampled = np.asarray(scan.kspace[scan.slices // 2, 0, 0].any(axis=0))
+    rows, columns = (np.flatnonzero(is_sampled.any(axis=axis)) for axis in (1, 0))
+    if not len(rows):
+        return False
+    box = is_sampled[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
+    down, across = (np.linspace(-1, 1, length + 2)[1:-1] for length in box.shape)
+    return bool(box[np.hypot(down[:, None], across) < 0.9].mean() < _MIN_SAMPLED_FRACTION)
+
+
+def restore_slices(images: NDArray[np.float32], scan: Scan) -> NDArray[np.float32]:
+    """Turn the images of `scan.across_readout` into (slices, contrasts, frames, rows, columns)."""
+    by_slab = images.reshape(-1, scan.image_shape[0], *images.shape[1:])
+    return by_slab.swapaxes(1, 4).reshape(*scan.kspace.shape[:3], *scan.image_shape)
 
 
 def coil_maps(scan: Scan) -> Maps:

@@ -128,6 +128,9 @@ def _describe_sampling(scan: Scan) -> str:
         return f"trajectory of {scan.kspace.shape[-1]} shots, {scan.kspace.shape[-2]} samples each"
     lines = scan.lines
     is_contiguous = len(lines) > 0 and lines[-1] - lines[0] + 1 == len(lines)
+    if scan.across_readout is not None:
+        sampled_fraction = scan.across_readout.kspace[:, 0, 0].any(axis=(0, 1)).mean()
+        return f"cartesian, undersampled to {sampled_fraction:.1%}"
     if is_contiguous:
         return "cartesian"
     sampled_fraction = scan.kspace[scan.slices // 2, 0, 0].any(axis=0).mean()

@@ -6,6 +6,7 @@ Models and the quality gate are slow to import, so they are imported only when t
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
@@ -31,8 +32,10 @@ from scantrial.recon.scans import (
     coil_maps,
     combine_coils,
     encode_slice,
+    is_undersampled,
     reconstruct_with_network,
     reconstruct_with_solver,
+    restore_slices,
 )
 from scantrial.recon.varnet import VarNet
 from scantrial.report.images import IMAGE_SUFFIXES, write_image
@@ -40,14 +43,15 @@ from scantrial.report.images import IMAGE_SUFFIXES, write_image
 if TYPE_CHECKING:
     from scantrial.models.model import Model
 
-_METHODS = ("rss", "espirit", "single-coil", *SOLVERS)
+_UNFOLDING_METHOD = "cg-sense"
+_METHODS = ("auto", "rss", "espirit", "single-coil", *SOLVERS)
 _TRAINED_METHODS = ("modl", "varnet", "varnet-small")
 
 
 def reconstruct(
     source: Scan | PathLike,
     *,
-    method: str | Model | PathLike = "rss",
+    method: str | Model | PathLike = "auto",
     out: PathLike | None = None,
     maps: PathLike | None = None,
     whiten: bool = False,
@@ -57,6 +61,7 @@ def reconstruct(
     as_acquired: bool = False,
     force: bool = False,
     chosen: Callable[[float], object] = lambda weight: None,
+    notify: Callable[[str], object] = lambda note: None,
     **options: Unpack[ReadOptions],
 ) -> NDArray[np.float32]:
     """Return a scan's magnitude image (slices, contrasts, frames, rows, columns).
@@ -64,8 +69,9 @@ def reconstruct(
     Args:
         source: a scan, or its file.
         method: "rss", "espirit" and "single-coil" combine zero-filled coil images. "cg-sense",
-            "qpls" and "l1-wavelet" solve for the image. A model, or its folder, first takes a full
-            scan through its protocol.
+            "qpls" and "l1-wavelet" solve for the image. "auto" is "cg-sense" for an accelerated
+            Cartesian scan, and otherwise "rss". A model, or its folder, first takes a full scan
+            through its protocol.
         out: a `.npy`, `.nii`, `.nii.gz` or `.png` file to write the image to.
         maps: a `.npy` file to write the coil maps (slices, coils, rows, columns) to.
         whiten: whether to decorrelate the coils' noise first, by the file's noise scan.
@@ -75,6 +81,7 @@ def reconstruct(
         as_acquired: whether a model takes a full scan as it is, without simulating its protocol.
         force: whether to replace existing files.
         chosen: is called with the weight that "auto" chooses.
+        notify: is called with a sentence on what the method "auto" did to an accelerated scan.
         options: how to read the file, as for `read_scan`.
 
     Example:
@@ -93,16 +100,23 @@ def reconstruct(
 
     scan = source if isinstance(source, Scan) else read_scan(source, **options)
     with prefix_errors("The scan" if isinstance(source, Scan) else source):
+        planes = scan.across_readout and replace(scan.across_readout, noise=scan.noise)
         scan = _prepare_coils(scan, whiten, compress)
         estimate_maps = cache(partial(coil_maps, scan))  # They are slow, and not always needed.
         if maps is not None:
             estimate_maps()  # A scan that gives no maps is refused before it is reconstructed.
+        # A 3-D scan that skips partitions is solved in the planes of ky and kz.
+        solved = _prepare_coils(planes, whiten, compress) if planes else scan
+        solver_maps = cache(partial(coil_maps, solved)) if planes else estimate_maps
+        if method == "auto" and is_undersampled(scan):
+            solver = _choose_unfolding(solved, solver_maps, notify)
         if solver is not None:
             if _is_auto(regularisation):
-                weight = _choose_weight(scan, estimate_maps(), solver)
+                weight = _choose_weight(solved, solver_maps(), solver)
                 chosen(weight)
                 solver = solver.model_copy(update={"regularisation": weight})
-            image = reconstruct_with_solver(scan, estimate_maps(), solver.build(), best_device())
+            image = reconstruct_with_solver(solved, solver_maps(), solver.build(), best_device())
+            image = restore_slices(image, scan) if planes else image
         elif isinstance(method, str):
             image = _combine_coils(scan, method, estimate_maps)
         else:
@@ -154,6 +168,23 @@ def _solver_settings(
                 f"The regularisation must be a number or auto, not '{regularisation}'."
             ) from None
     return validate_settings(SolverSettings, {"kind": method, **options}, method)
+
+
+def _choose_unfolding(
+    scan: Scan, estimate_maps: Callable[[], Maps], notify: Callable[[str], object]
+) -> SolverSettings | None:
+    """Return the solver for an accelerated scan, or None if its coils cannot unfold it."""
+    folded = "The scan is undersampled and has {}, so its image is zero-filled and may be folded."
+    if scan.coils == 1:
+        notify(folded.format("one coil") + " Try --method l1-wavelet.")
+        return None
+    try:
+        estimate_maps()
+    except InputError:
+        notify(folded.format("no central or reference lines to estimate its coil maps from"))
+        return None
+    notify(f"The scan is accelerated, so {_UNFOLDING_METHOD} unfolded it. --method rss does not.")
+    return _solver_settings(_UNFOLDING_METHOD, None, None)
 
 
 def _is_auto(regularisation: float | str | None) -> bool:

@@ -1,8 +1,10 @@
 """What goes back to the scanner: MRD images, with the result in their attributes."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +20,9 @@ from scantrial.serving.summary_image import SIDE_PIXELS, WHITE, draw_summary
 
 RESULT_ATTRIBUTE = "ScantrialResult"
 _COPIED_FIELDS = ("measurement_uid", "patient_table_position", "acquisition_time_stamp")
+# Clients write pixels to DICOM as the integers that they are. The first image of a series peaks at
+# the first of these levels, which leaves room for brighter slices below the second.
+_FIRST_PEAK_LEVEL, _MAX_LEVEL = 2048, 2**15 - 1
 
 
 class ReplySeries(IntEnum):
@@ -42,6 +47,7 @@ class ReplyWriter:
         self.client_head: NDArray[np.void] | None = None
         self._send = send
         self._image_counts: Counter[ReplySeries] = Counter()
+        self._level_sizes: dict[ReplySeries, float] = {}
 
     def send_slices(
         self,
@@ -62,7 +68,8 @@ class ReplyWriter:
             for contrast, frame in np.ndindex(images.shape[:2]):
                 fields = self._next_fields(series)
                 fields |= {"slice": slice_counter, "contrast": contrast, "phase": frame}
-                image = make_image(images[contrast, frame], pictures, index, attributes, **fields)
+                pixels, scaling = self._to_levels(images[contrast, frame], series)
+                image = make_image(pixels, pictures, index, {**attributes, **scaling}, **fields)
                 self._send(bytes(image))
 
     def send_all_slices(self, pictures: Pictures) -> None:
@@ -110,6 +117,25 @@ class ReplyWriter:
 
     def send_text(self, level: str, text: str) -> None:
         self._send(bytes(mrd.Text(mrd.TEXT, f"{level} {text.strip()}".encode())))
+
+    def _to_levels(
+        self, pixels: NDArray[Any], series: ReplySeries
+    ) -> tuple[NDArray[Any], mrd.Attributes]:
+        """Return magnitudes as 16-bit levels on their series' scale, and attributes that give it.
+
+        Slices leave before the brightest is known. One that would overflow gets a `RescaleSlope`.
+        """
+        if pixels.dtype.kind != "f":  # A label map stays as it is.
+            return pixels, {}
+        peak = float(pixels.max())
+        if not peak:
+            return pixels.astype(np.uint16), {}
+        level_size = self._level_sizes.setdefault(series, peak / _FIRST_PEAK_LEVEL)
+        slope = math.ceil(peak / level_size / _MAX_LEVEL)
+        scaling = {"ScantrialScale": f"{level_size * slope:.9g}"}
+        if slope > 1:
+            scaling |= {"RescaleSlope": f"{slope:.9g}", "RescaleIntercept": "0"}
+        return np.rint(pixels / np.float64(level_size * slope)).astype(np.uint16), scaling
 
     def _next_fields(self, series: ReplySeries) -> dict[str, object]:
         """Return the MRD header fields of the next image in a series."""

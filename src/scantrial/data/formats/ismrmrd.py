@@ -36,6 +36,7 @@ class MrdContent(NamedTuple):
 class _Part(NamedTuple):
     xml: bytes
     load: Callable[[], MrdContent]
+    is_raw: bool = True
 
 
 def read(path: Path, options: ReadOptions) -> Scan:
@@ -61,9 +62,9 @@ def read_content(path: Path, part: str | None = None) -> MrdContent:
     if path.stat().st_size > _MAX_BYTES:
         raise InputError("it is over the limit of 12 GB. Split it.")
     if not h5py.is_hdf5(path):
-        return choose_part(_list_stream_parts(path), part).load()
+        return _choose_scan(_list_stream_parts(path), part).load()
     with h5py.File(path, "r") as file:
-        return choose_part(_list_hdf5_parts(file), part).load()
+        return _choose_scan(_list_hdf5_parts(file), part).load()
 
 
 def read_xml(path: Path, part: str | None = None) -> bytes:
@@ -73,7 +74,7 @@ def read_xml(path: Path, part: str | None = None) -> bytes:
             parts = _list_hdf5_parts(file)
     else:
         parts = _list_stream_parts(path)
-    return choose_part(parts, part or next(reversed(parts), None)).xml
+    return _choose_scan(parts, part, default_to_last=True).xml
 
 
 def choose_part(parts: Mapping[str, T], name: str | None) -> T:
@@ -92,6 +93,14 @@ def choose_part(parts: Mapping[str, T], name: str | None) -> T:
             f"it holds {len(parts)} scans: {format_list(list(parts))}. Choose one with --part."
         )
     return next(iter(parts.values()))
+
+
+def _choose_scan(parts: dict[str, _Part], name: str | None, default_to_last: bool = False) -> _Part:
+    """Unless a part is named, raw data come before images, which were probably made from them."""
+    if name is None:
+        parts = {key: part for key, part in parts.items() if part.is_raw} or parts
+        name = next(reversed(parts), None) if default_to_last else None
+    return choose_part(parts, name)
 
 
 def _holds_mrd(group: object) -> bool:
@@ -125,7 +134,7 @@ def _list_hdf5_parts(file: h5py.File) -> dict[str, _Part]:
             series = group[series_name]
             if _holds_images(series) and np.isin(series["header"]["image_type"], MAGNITUDES).any():
                 key = f"{name}/{series_name}" if len(groups) > 1 else series_name
-                parts[key] = _Part(xml, partial(_load_images, xml, series))
+                parts[key] = _Part(xml, partial(_load_images, xml, series), is_raw=False)
     return parts
 
 
@@ -169,7 +178,7 @@ def _list_stream_parts(path: Path) -> dict[str, _Part]:
         for index in sorted({int(image.head["image_series_index"]) for image in images}):
             series = [image for image in images if image.head["image_series_index"] == index]
             key = f"{number}/image_{index}" if len(sessions) > 1 else f"image_{index}"
-            parts[key] = _Part(xml, partial(MrdContent, xml, None, series))
+            parts[key] = _Part(xml, partial(MrdContent, xml, None, series), is_raw=False)
     return parts
 
 

@@ -110,7 +110,7 @@ class LineGrid:
         planes = planes[planes.any(axis=(1, 2))]
         planes = planes[:, (partition_span[:, None] + depth // 2) % depth, line_indices]
         if depth > 1 and _is_elliptical(planes, partition_span, line_span):
-            planes = planes.any(axis=1, keepdims=True)
+            planes = np.asarray(planes.any(axis=1, keepdims=True))
         acquired = np.zeros(width, bool)
         acquired[line_indices] = planes.all(axis=(0, 1))
         if len(line_span) < width - MAX_OVERHANG:  # A line that wrapped around stands alone.

@@ -118,7 +118,7 @@ def _read_fov_mm(file: PulseqFile) -> tuple[float, float, float]:
             "it does not define its field of view. Under [DEFINITIONS], add a line such as "
             "'FOV 0.24 0.24 0.005', in metres."
         )
-    x, y, z, *_ = *(fov * (1000 if fov.max() < _MAX_FOV_M else 1)).tolist(), 0
+    x, y, z = np.append(fov * (1000 if fov.max() < _MAX_FOV_M else 1), 0)[:3].tolist()
     return x, y, z or 1
 
 

@@ -103,7 +103,12 @@ def _check_slices(readouts: Readouts, encoding: EncodingSpace) -> None:
     """Refuse a file that lacks slices, or that ends before its last slices do."""
     numbers, slices = np.unique(readouts.slice, return_inverse=True)
     expected = max(encoding.slices, int(np.ptp(numbers)) + 1 if encoding.slices > 1 else 0)
-    if len(numbers) < expected:
+    # The header of a 3-D scan may count its partitions as slices.
+    counts_partitions = np.ptp(readouts.partition) and expected in (
+        encoding.encoded[2],
+        encoding.recon[2],
+    )
+    if len(numbers) < expected and not (counts_partitions and len(numbers) == 1):
         raise InputError(
             f"it is incomplete: it holds {len(numbers)} of its {expected} slices. Export it again."
         )

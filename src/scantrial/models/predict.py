@@ -60,7 +60,8 @@ def predict(
     assessed scan's outlines, as PATIENT.nii.gz. Raw data that lack their counters or their
     trajectory are read by the model's own sequence, unless `seq` names another.
     """
-    paths = [item for item in (model, *inputs) if not isinstance(item, Model | Cohort)]
+    items = (model, *inputs, options.get("seq"))
+    paths = [item for item in items if isinstance(item, str | os.PathLike)]
     check_output(out, force, inputs=[path for path in paths if Path(path).is_file()])
     model = model if isinstance(model, Model) else Model.load(model)
     model.require_reader()  # A model without one is refused once, not for every scan

@@ -62,7 +62,7 @@ def test_a_spot_in_a_twix_slab_with_extra_counters_and_dummy_lines(shared, tmp_p
     header = scan["hdr_str"].tobytes()
     for name in (b"lPartitions", b"lImagesPerSlab"):
         pattern = rb"(sKSpace\." + name + rb"\s*=\s*)(\d+)"
-        header = re.sub(pattern, lambda match: match[1] + b"4".ljust(len(match[2])), header)
+        header = re.sub(pattern, lambda match: match[1] + b"4".rjust(len(match[2])), header)
     scan["hdr_str"] = np.frombuffer(header, scan["hdr_str"].dtype)
     spot = np.array([1, 10, -15])  # in a slab of 200 x 200 x 4 mm
     axes = AXES * [[-1], [1], [1]]

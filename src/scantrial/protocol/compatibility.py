@@ -99,6 +99,15 @@ def _check_frame_count(needed: int, frames: int, is_simulated: bool) -> None:
         )
 
 
+def _is_turned_copy(actual: NDArray[np.float32], expected: NDArray[np.float64]) -> bool:
+    """Whether a trajectory is the expected one, but for swapped or reversed axes."""
+    return any(
+        np.abs(swapped * signs - expected).max() <= MAX_TRAJECTORY_ERROR
+        for swapped in (actual, actual[..., ::-1])
+        for signs in ((1, 1), (1, -1), (-1, 1), (-1, -1))
+    )
+
+
 def _check_image_samples(
     protocol: Protocol, mask: tuple[int, ...], scan: Scan, contrast: int, frame: int
 ) -> None:
@@ -108,7 +117,7 @@ def _check_image_samples(
         if (
             actual is None
             or actual.shape[1:] != expected.shape
-            or np.abs(actual - expected).max() > MAX_TRAJECTORY_ERROR
+            or not _is_turned_copy(actual, expected)
         ):
             raise InputError(
                 f"it was not acquired along the {trajectory.shots} shots of {trajectory.samples} "

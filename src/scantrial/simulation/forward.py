@@ -82,7 +82,10 @@ def measure_slices(slices: Slices, protocol: Protocol) -> tuple[Measurement, Ten
         slice has none, whatever noise a simulated scanner adds to it.
     """
     if slices[0][0].as_acquired:
-        trajectory = protocol.trajectory.coordinates if protocol.trajectory else None
+        prepared, index = slices[0]
+        trajectory = prepared.scan.trajectory  # It has turned with the scan to the model's frame.
+        if trajectory is not None:
+            trajectory = trajectory[index, prepared.contrasts[0], prepared.frames[0]].astype(float)
         measured = load_measurement(
             slices, protocol.matrix, protocol.lines, trajectory, best_device()
         )

@@ -7,6 +7,8 @@ import pytest
 
 import scantrial
 from scantrial import InputError, Scanner, Study
+from scantrial.simulation.forward import measure_slices
+from scantrial.simulation.preparation import prepare
 from scantrial.trial.plan import make_plan
 
 FLAIR = {"kind": "flair", "tr_ms": 9000, "te_ms": 100, "ti_ms": 2480, "echo_train": 16}
@@ -25,23 +27,15 @@ def study(arm, **tables):
 @pytest.mark.parametrize(
     ("tables", "arm", "key"),
     [
-        ({"sequence": FLAIR}, {"sequence": {"kind": "gre"}}, "sequence.kind"),
-        ({"sequence": FLAIR}, {"sequence": {"tr_ms": 6000}}, "sequence.tr_ms"),
-        ({"sequence": FLAIR}, {"sequence": {"te_ms": 60}}, "sequence.te_ms"),
-        ({"sequence": FLAIR}, {"sequence": {"ti_ms": 2000}}, "sequence.ti_ms"),
-        ({"sequence": FLAIR}, {"sequence": {"echo_train": 32}}, "sequence.echo_train"),
-        ({"sequence": FLAIR}, {"scanner": {"sequence": {"kind": "gre"}}}, "sequence.kind"),
         ({}, {"sequence": {"flip_deg": 5}}, "sequence.flip_deg"),
+        ({}, {"sequence": {"echo_train": 8}}, "sequence.kind"),
+        ({}, {"sequence": {"dummy_shots": 3}}, "sequence.dummy_shots"),
         ({}, {"sequence": {"slices": 2}}, "sequence.slices"),
-        ({}, {"sequence": {"readout_ms": 2}}, "sequence.readout_ms"),
-        ({"sequence": {"averages": 4}}, {"sequence": {"averages": 1}}, "sequence.averages"),
-        ({"scanner": "3T"}, {"sequence": {"te_ms": 60}}, "sequence.te_ms"),
-        ({"scanner": "3T"}, {"sequence": {"dummy_shots": 0}}, "sequence.dummy_shots"),
-        ({"scanner": LOW_FIELD}, {"scanner": {"field_t": 0.01}}, "scanner.field_t"),
-        ({"scanner": LOW_FIELD}, {"scanner": {"voxel_mm": [12, 12, 21]}}, "scanner.voxel_mm"),
-        ({"scanner": LOW_FIELD}, {"sequence": {"readout_ms": 2}}, "sequence.readout_ms"),
+        ({"sequence": FLAIR}, {"sequence": {"slice_mm": 30}}, "sequence.slice_mm"),
+        ({"scanner": "64mT-paper"}, {"sequence": {"readout_ms": 4}}, "sequence.readout_ms"),
+        ({"scanner": "64mT-paper"}, {"sequence": {"averages": 2}}, "sequence.averages"),
         ({}, {"scanner": {"field_t": 3, "voxel_mm": [8, 8, 2]}}, "scanner.voxel_mm"),
-        ({"scanner": "3T"}, {"scanner": {"voxel_mm": [0.9, 0.9, 21]}}, "scanner.voxel_mm"),
+        ({"scanner": "3T"}, {"scanner": {"voxel_mm": [0.5, 0.5, 21]}}, "scanner.voxel_mm"),
     ],
 )
 def test_a_difference_that_the_simulation_ignores_is_refused(tables, arm, key, cohort, tmp_path):
@@ -52,15 +46,22 @@ def test_a_difference_that_the_simulation_ignores_is_refused(tables, arm, key, c
 def test_a_fitted_snr_belongs_to_the_fitted_field(cohort, tmp_path):
     Scanner(**LOW_FIELD).write(tmp_path / "fitted.toml")
     fitted = {"preset": str(tmp_path / "fitted.toml")}
-    make_plan(study({"scanner": fitted}), cohort)
-    with pytest.raises(InputError, match=r"scanner\.field_t is 0\.01"):
-        scantrial.run(study({"scanner": fitted | {"field_t": 0.01}}), cohort, tmp_path / "run")
+    for field_t in (0.055, 0.01):
+        plan = make_plan(study({"scanner": fitted | {"field_t": field_t}}), cohort)
+        expected = 12 * (field_t / 0.055) ** 1.75
+        assert plan.arms["short"].cards[0].protocol.snr == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(
     ("tables", "arm"),
     [
         ({"sequence": FLAIR}, {"scanner": "64mT"}),
+        ({"sequence": FLAIR}, {"sequence": {"kind": "gre"}}),
+        ({"sequence": FLAIR}, {"sequence": {"tr_ms": 6000}}),
+        ({"sequence": FLAIR}, {"sequence": {"echo_train": 32}}),
+        ({"scanner": "3T"}, {"sequence": {"dummy_shots": 0}}),
+        ({}, {"sequence": {"readout_ms": 2}}),
+        ({"sequence": {"averages": 4}}, {"sequence": {"averages": 1}}),
         ({"scanner": {"preset": "3T", "snr": 30}}, {"scanner": "64mT"}),
         ({"scanner": "3T"}, {"scanner": {"field_t": 0.55}, "sequence": {"readout_ms": 4}}),
         ({"scanner": LOW_FIELD}, {"scanner": {"field_t": 0.01, "snr": 2}}),
@@ -71,7 +72,11 @@ def test_a_fitted_snr_belongs_to_the_fitted_field(cohort, tmp_path):
 )
 def test_a_difference_that_is_simulated_is_accepted(tables, arm, cohort):
     arms = make_plan(study(arm, **tables), cohort).arms
-    assert arms["short"].cards[0].protocol != arms["full"].cards[0].protocol
+    samples = []
+    for protocol in (arms[name].cards[0].protocol for name in ("full", "short")):
+        measurement, _ = measure_slices(prepare(cohort.scan(0), protocol).slices([4]), protocol)
+        samples.append(measurement.samples)
+    assert samples[0].shape != samples[1].shape or not samples[0].allclose(samples[1], rtol=0.01)
 
 
 def test_the_reference_trains_as_long_as_the_last_budget_of_a_frontier(cohort):

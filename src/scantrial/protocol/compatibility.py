@@ -125,8 +125,16 @@ def _check_image_samples(
             )
     elif scan.trajectory is not None:
         raise InputError("it is not Cartesian, and the protocol is. Give a Cartesian scan.")
-    elif len(missing := np.setdiff1d(mask, lines := scan.lines_in(contrast, frame))):
+    elif len(missing := np.setdiff1d(mask, lines := _held_lines(protocol, scan, contrast, frame))):
         raise InputError(
             f"it lacks {len(missing)} of the {len(mask)} lines needed (it has {len(lines)}). "
             "Give a full scan, or one acquired with those lines."
         )
+
+
+def _held_lines(protocol: Protocol, scan: Scan, contrast: int, frame: int) -> NDArray[np.int64]:
+    """Under a slab's mask, a line counts if any of its partitions was measured."""
+    if not protocol.partitions:
+        return scan.lines_in(contrast, frame)
+    has_samples = scan.kspace[:, contrast, frame].any(axis=(0, 1, 2))
+    return np.flatnonzero(has_samples) - len(has_samples) // 2

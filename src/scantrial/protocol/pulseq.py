@@ -220,12 +220,12 @@ class _SequenceBuilder:
 
     def _add_definitions(self) -> None:
         schedule, stated = self.schedule, self.protocol.sequence
-        assert stated.fov_mm and stated.slices and stated.slice_mm and stated.spacing_mm
-        stack_mm = stated.slices * stated.spacing_mm - stated.gap_mm
+        assert stated.fov_mm and stated.slice_mm
         definitions = {
             "Name": "scantrial",
             "Caution": CAUTION,
-            "FOV": [length / 1000 for length in (*stated.fov_mm, stack_mm)],
+            "FOV": [length / 1000 for length in (*stated.fov_mm, stated.stack_mm)],
+            "Matrix": [*self.protocol.matrix, stated.partitions],
             "SliceThickness": stated.slice_mm / 1000,
             "SliceGap": stated.gap_mm / 1000,
             "SlicePositions": [schedule.height_m(index) for index in range(schedule.slices)],

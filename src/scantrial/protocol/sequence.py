@@ -96,6 +96,11 @@ class PulseSequence(Settings):
         return self.slice_mm and self.slice_mm + self.gap_mm
 
     @property
+    def stack_mm(self) -> float:
+        """The distance from the first slice's outer edge to the last one's, or 0 if not known."""
+        return self.slices * self.spacing_mm - self.gap_mm if self.slices and self.spacing_mm else 0
+
+    @property
     def partitions(self) -> int:
         """The slices that are phase-encoded within each excited one."""
         return (self.slices or 1) if self.slab else 1

@@ -8,7 +8,7 @@ from torch import Tensor
 from scantrial.data.measurement import Measurement
 from scantrial.physics.coils import root_sum_of_squares
 from scantrial.physics.encoding import Encoding
-from scantrial.physics.fourier import to_image, to_kspace
+from scantrial.physics.fourier import to_image
 from scantrial.recon.solvers import l1_wavelet
 from scantrial.recon.stock import StockReconstruction
 
@@ -16,7 +16,7 @@ _MAP_WIDTH_CYCLES = 6  # the SD of the Gaussian window from which coil maps are 
 
 
 def reconstruct_slab(
-    samples: Tensor, lines: NDArray[np.int64], mask: NDArray[np.bool_], shape: tuple[int, int]
+    kspace: Tensor, lines: NDArray[np.int64], mask: NDArray[np.bool_], shape: tuple[int, int]
 ) -> Tensor:
     """Return magnitudes (slices, rows, columns) from only the samples that the mask holds.
 
@@ -24,10 +24,10 @@ def reconstruct_slab(
     holes is solved with an L1-wavelet penalty, in each plane across the readout.
 
     Args:
-        samples: (slices, coils, readout, lines), already transformed along the partitions.
-        mask: (lines, slices) which are measured.
+        kspace: (partitions, coils, readout, lines).
+        mask: (lines, partitions) which are measured.
     """
-    samples = to_kspace(samples, (0,)) * torch.from_numpy(mask.T)[:, None, None]
+    samples = kspace * torch.from_numpy(mask.T)[:, None, None]
     runs_by_line = (np.diff(mask.astype(int), prepend=0) > 0).sum(axis=1)
     if runs_by_line.max() == 1:
         slices = Measurement(to_image(samples, (0,)), shape, torch.from_numpy(lines))

@@ -134,7 +134,9 @@ def _what_shapes_scans(protocol: Protocol) -> list[object]:
         return [protocol.model_dump_json()]
     model, sequence = protocol.signal_model, protocol.sequence
     # Without a signal model, the sequence may set the contrast of a scan with tissue maps.
-    timing = [sequence.gap_mm, sequence.fov_mm] if model else sequence.model_dump_json()
+    timing = (
+        [sequence.gap_mm, sequence.fov_mm, sequence.slab] if model else sequence.model_dump_json()
+    )
     scanner = protocol.scanner.model_dump_json(exclude={"snr", "sensitivity", "safety"})
     mixed_coils = protocol.coils.model_dump() if protocol.coils and protocol.coils.mixes else None
     return [

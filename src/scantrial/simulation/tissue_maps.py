@@ -14,9 +14,12 @@ from torch import Tensor
 
 from scantrial.data.scan import Scan
 from scantrial.physics.anatomy import brain_fraction
+from scantrial.physics.constants import GAMMA_HZ_T
 from scantrial.physics.noise import tissue_level
+from scantrial.physics.resampling import apply_along_axes, sinc_matrix, slice_profile
 from scantrial.protocol.compatibility import locate_images
 from scantrial.protocol.protocol import Protocol
+from scantrial.protocol.slice_pulses import SlicePulses
 from scantrial.protocol.tissues import CSF, FAT, GREY, LESION, TISSUES, WHITE
 from scantrial.simulation import image_formation
 from scantrial.simulation.low_field import scanner_stack
@@ -24,6 +27,7 @@ from scantrial.simulation.low_field import scanner_stack
 _MAP_NAMES = {name: name for name in TISSUES} | {"scalp": "fat"}
 # Under a FLAIR, a lesion with the standard properties is this many times as bright as white matter.
 _FLAIR_LESION_SIGNAL = 1.88
+_PROFILE_EDGE = 0.13  # the SD of the edges of the excited slice, as a fraction of its thickness
 _MIN_SIGNAL = 0.02  # of white matter's. A darker tissue's amount cannot be told from its signal.
 # Outside the brain, a voxel turns from muscle and skin to fat between these tissue levels.
 _FAT_LEVELS = (0.5, 1.0)
@@ -59,16 +63,29 @@ def amounts_from_maps(scan: Scan, protocol: Protocol) -> Tensor:
     gains[0] = 1 / _FLAIR_LESION_SIGNAL  # The faint rims count as white matter would.
     fractions[LESION] *= gains.clip(0)[lesions]
 
-    scanner, stack = protocol.scanner, scanner_stack(protocol, scan)
-    pixel_mm = np.divide(protocol.readout.fov_mm, protocol.matrix)
+    return _on_protocol_voxels(torch.from_numpy(fractions * brightness[WHITE]), scan, protocol)
+
+
+def _on_protocol_voxels(maps: Tensor, scan: Scan, protocol: Protocol) -> Tensor:
+    """Resample maps (tissues, slices, rows, columns), which have no slice profile of their own.
+
+    Each slice sees a little of its neighbours, and fat's is displaced by its chemical shift.
+    """
+    stack = scanner_stack(protocol, scan)
+    pulses = SlicePulses(protocol.sequence, protocol.readout, protocol.field_t)
+    width = (stack.spacing_mm - stack.gap_mm) / stack.source_mm
+    edge_sd = 0 if protocol.sequence.slab else _PROFILE_EDGE * width
+    down, across = map(sinc_matrix, maps.shape[2:], protocol.matrix)
+    voxel_mm = (*np.divide(protocol.readout.fov_mm, protocol.matrix), stack.spacing_mm)
     amounts = []
-    for fraction in torch.from_numpy(fractions * brightness[WHITE]):
-        resampled = image_formation.resample_to_scanner(
-            fraction, stack, protocol.matrix, scanner.slice_edge
-        )
-        blurred = image_formation.blurred(resampled, scanner.blur_mm, (*pixel_mm, stack.spacing_mm))
-        amounts.append(blurred[stack.covering])
-    return torch.stack(amounts, dim=1)
+    for tissue, volume in zip(protocol.tissues, maps, strict=True):
+        shift_hz = tissue.shift_ppm * 1e-6 * GAMMA_HZ_T * (protocol.field_t or 0)
+        shift_mm = 0 if protocol.sequence.slab else 1000 * shift_hz / pulses.excitation.slice_hz_m
+        centres = stack.centres - shift_mm / stack.source_mm
+        profile = slice_profile(stack.source_count, centres, width, edge_sd)
+        resampled = apply_along_axes(volume, profile, down, across)
+        amounts.append(image_formation.blurred(resampled, protocol.scanner.blur_mm, voxel_mm))
+    return torch.stack(amounts, dim=1)[stack.covering]
 
 
 def amounts_from_image(

@@ -5,6 +5,7 @@ from .data.cohort_import import import_cohort as import_cohort
 from .data.formats import read_scan as read_scan
 from .data.measurement import Measurement as Measurement
 from .data.scan import Scan as Scan
+from .data.series_list import list_series as list_series
 from .data.virtual import virtual_cohort as virtual_cohort
 from .data.virtual_hearts import virtual_hearts as virtual_hearts
 from .models.model import Model as Model

@@ -4,6 +4,13 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
+_PLACEHOLDER = re.compile(r"(anon(ym[a-z]*)?|unknown|none|removed|x+|0+|\W*)", re.IGNORECASE)
+
+
+def is_placeholder(patient: str) -> bool:
+    """Return whether a header's ID or name is what an anonymiser leaves, or empty."""
+    return bool(_PLACEHOLDER.fullmatch(patient))
+
 
 class PatientIds:
     """A set of IDs, in which one is found whatever its letter case, separators and leading zeros.

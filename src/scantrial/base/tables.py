@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from scantrial.base.errors import InputError, format_list, raise_problems
 from scantrial.base.files import expand_home, read_text, write_text
 from scantrial.base.patient_ids import PatientIds
+from scantrial.base.spreadsheets import is_workbook, read_sheets
 
 MAX_MB = 500
 MAX_CELLS = 100_000_000
@@ -31,6 +32,7 @@ PATIENT_COLUMNS = (
     "participant",
     "subject",
     "subject_id",
+    "patientid",
 )
 _DASHES = {"-", "\N{MINUS SIGN}", "\N{EN DASH}", "\N{EM DASH}"}
 UNKNOWN = {"", "na", "n/a", "#n/a", "nan", "null", "unknown", "?", *_DASHES}
@@ -201,15 +203,22 @@ def _parse_number(cell: str) -> float:
 
 
 def read_table(path: Path, required: Mapping[str, Sequence[str]]) -> Table:
-    """Read a table as a spreadsheet or a person saved it.
+    """Read a table, as text or `.xlsx`, as a spreadsheet or a person saved it.
 
-    The separator and the header's row are those that show the required columns, so neither is
-    guessed from the data.
+    The sheet, the separator and the header's row are those that show the required columns, so none
+    is guessed from the data.
 
     Args:
         required: the accepted spellings of each necessary column, by its name in the result.
     """
-    text = read_text(path, MAX_MB)
+    sheets = _read_texts(path)
+    fitting = [name for name, text in sheets.items() if _has_header(path, text, required)]
+    if len(fitting) > 1:
+        raise InputError(
+            f"{path} has such a table on each of the sheets {format_list(fitting)}. Hide all but "
+            "one, or save each as a file of its own."
+        )
+    text = sheets[fitting[0]] if fitting else next(iter(sheets.values()), "")
     try:
         separator, start, header = _find_header(path, text, required)
         # The two line ends give a last, empty row, unless a quote is still open.
@@ -280,7 +289,15 @@ def _refuse_open_quotes(path: Path, rows: list[list[str]], start: int, separator
 
 def has_columns(path: Path, required: Mapping[str, Sequence[str]]) -> bool:
     """Return whether `read_table` would find these columns."""
-    text = read_text(path, MAX_MB)
+    return any(_has_header(path, text, required) for text in _read_texts(path).values())
+
+
+def _read_texts(path: Path) -> dict[str, str]:
+    """Return a workbook's sheets as CSV text by their names, or else a text file's content."""
+    return read_sheets(path) if is_workbook(path) else {"": read_text(path, MAX_MB)}
+
+
+def _has_header(path: Path, text: str, required: Mapping[str, Sequence[str]]) -> bool:
     try:
         _find_header(path, text, required)
     except (InputError, csv.Error):

@@ -14,11 +14,28 @@ import typer
 from typer import Option
 
 import scantrial
-from scantrial.cli import comparison, models, quality, rating, runs, scanners, scans, serving
+from scantrial.cli import (
+    cohorts,
+    comparison,
+    models,
+    quality,
+    rating,
+    runs,
+    scanners,
+    scans,
+    serving,
+)
 
 _COMMANDS_BY_PANEL: dict[str, list[Callable[..., None]]] = {
     "Trials": [runs.demo, runs.run, runs.status, comparison.compare],
-    "Scans and cohorts": [scans.import_, scans.inspect, scans.recon, scans.virtual, scans.hearts],
+    "Scans and cohorts": [
+        cohorts.import_,
+        cohorts.series,
+        scans.inspect,
+        scans.recon,
+        scans.virtual,
+        scans.hearts,
+    ],
     "Other scanners": [scanners.simulate],
     "Using a model": [models.predict, models.export, serving.serve, serving.send],
 }

@@ -17,7 +17,7 @@ TRAJECTORY_UNITS_HELP = "The units of a trajectory, such as cycles/fov, cycles/p
 _READ_OPTION_HELP = {
     "axes": "An array's axes in order, such as slice,coil,readout,phase.",
     "domain": "What an array holds: kspace or image.",
-    "part": "The variable of a .mat file, or the series number in a DICOM folder.",
+    "part": "The variable of a .mat file, or a DICOM series' number, contrast or description.",
     "trajectory_units": TRAJECTORY_UNITS_HELP,
 }
 

@@ -1,16 +1,13 @@
-"""The commands that build cohorts, and that inspect and reconstruct scans."""
+"""The commands that build virtual cohorts, and that inspect and reconstruct scans."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import scantrial
 from scantrial.cli.options import Force, Json, add_read_options
-from scantrial.cli.terminal import format_value, print_json, print_notes, print_table
-
-if TYPE_CHECKING:
-    from pydantic import BaseModel
+from scantrial.cli.terminal import print_contents
 
 CohortOutput = Annotated[
     Path, Option(help="The folder to write the cohort to. The same command resumes if stopped.")
@@ -18,35 +15,6 @@ CohortOutput = Annotated[
 PatientCount = Annotated[int, Option(min=1, max=100_000, help="How many patients to make.")]
 Matrix = Annotated[int, Option(min=16, max=512, help="The pixels along each side of a slice.")]
 Seed = Annotated[int, Option(min=0, help="The random seed. The same seed gives the same cohort.")]
-
-
-@add_read_options
-def import_(
-    source: Annotated[Path, Argument(help="A CSV manifest, or a folder of scans.")],
-    out: CohortOutput,
-    labels: Annotated[
-        list[Path] | None,
-        Option(help="A table of labels: your own, fastMRI+ or PI-RADS. May be repeated."),
-    ] = None,
-    keep_column: Annotated[
-        list[str] | None,
-        Option(help="Store this column although it is not clearly a target. May be repeated."),
-    ] = None,
-    force: Force = False,
-    json: Json = False,
-    **options: Any,
-) -> None:
-    """Build a cohort from scans and their labels."""
-    scantrial.import_cohort(
-        source,
-        out,
-        labels=labels or (),
-        keep_columns=keep_column or (),
-        force=force,
-        progress=True,
-        **options,
-    )
-    _print_contents(scantrial.inspect(out), json)
 
 
 @add_read_options
@@ -60,7 +28,7 @@ def inspect(
     **options: Any,
 ) -> None:
     """Describe what is in a scan's file or a cohort."""
-    _print_contents(scantrial.inspect(path, picture=picture, force=force, **options), json)
+    print_contents(scantrial.inspect(path, picture=picture, force=force, **options), json)
 
 
 @add_read_options
@@ -142,7 +110,7 @@ def virtual(
         force=force,
         progress=True,
     )
-    _print_contents(scantrial.inspect(out), json)
+    print_contents(scantrial.inspect(out), json)
 
 
 def hearts(
@@ -158,36 +126,4 @@ def hearts(
     """Build a cohort of virtual cardiac cines."""
     size = {"patients": patients, "matrix": matrix, "slices": slices, "frames": frames}
     scantrial.virtual_hearts(out, **size, seed=seed, force=force, progress=True)
-    _print_contents(scantrial.inspect(out), json)
-
-
-def _print_contents(contents: "BaseModel", json: bool) -> None:
-    """Print what `scantrial.inspect` says of a scan or a cohort."""
-    if json:
-        print_json(contents)
-        return
-    fields = contents.model_dump()
-    targets = fields.pop("targets", {})
-    skipped = fields.pop("skipped", [])
-    conflicts = fields.pop("conflicts", [])
-    notes = fields.pop("notes", [])
-    print_table(
-        [
-            (name.replace("_", " "), format_value(value))
-            for name, value in fields.items()
-            if value is not None
-        ]
-    )
-    if targets:
-        rows = [[name, *map(format_value, target.values())] for name, target in targets.items()]
-        print()
-        print_table([["target", "kind", "level", "known", "positive"], *rows])
-    if skipped:
-        print(f"\nSkipped {len(skipped)}:")
-        for entry in skipped:
-            print(f"  {entry['source']}: {entry['reason']}")
-    if conflicts:
-        print("\nDifferent patients share files. No study will run until that is corrected:")
-        for conflict in conflicts:
-            print(f"  {conflict}")
-    print_notes(notes)
+    print_contents(scantrial.inspect(out), json)

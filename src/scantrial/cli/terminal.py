@@ -27,6 +27,38 @@ def print_notes(notes: Iterable[str]) -> None:
         print(f"\nNote: {note}")
 
 
+def print_contents(contents: BaseModel, json: bool) -> None:
+    """Print what `scantrial.inspect` says of a scan or a cohort."""
+    if json:
+        print_json(contents)
+        return
+    fields = contents.model_dump()
+    targets = fields.pop("targets", {})
+    skipped = fields.pop("skipped", [])
+    conflicts = fields.pop("conflicts", [])
+    notes = fields.pop("notes", [])
+    print_table(
+        [
+            (name.replace("_", " "), format_value(value))
+            for name, value in fields.items()
+            if value is not None
+        ]
+    )
+    if targets:
+        rows = [[name, *map(format_value, target.values())] for name, target in targets.items()]
+        print()
+        print_table([["target", "kind", "level", "known", "positive"], *rows])
+    if skipped:
+        print(f"\nSkipped {len(skipped)}:")
+        for entry in skipped:
+            print(f"  {entry['source']}: {entry['reason']}")
+    if conflicts:
+        print("\nDifferent patients share files. No study will run until that is corrected:")
+        for conflict in conflicts:
+            print(f"  {conflict}")
+    print_notes(notes)
+
+
 def print_page_address(url: str) -> None:
     print(f"Open {url} in a browser. Ctrl-C stops; no answer is lost.", flush=True)
 

@@ -1,13 +1,14 @@
 """Scans and their targets, stored once on disk."""
 
 import hashlib
+import re
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, BeforeValidator, Field
 
 from scantrial.base.files import Document, PathLike
 from scantrial.data.scan import Scan
@@ -23,6 +24,14 @@ from scantrial.data.targets import (
 )
 
 
+def printable(name: str) -> str:
+    """Return a file's name as valid text. Bytes that are not UTF-8 are taken for Latin-1."""
+    return re.sub("[\udc80-\udcff]", lambda escape: chr(ord(escape[0]) - 0xDC00), name)
+
+
+_Name = Annotated[str, BeforeValidator(printable)]
+
+
 class Member(BaseModel):
     """One scan of a cohort, with its labels.
 
@@ -33,9 +42,9 @@ class Member(BaseModel):
         boxes: the bounding boxes of each target.
     """
 
-    patient: str
+    patient: _Name
     visit: int
-    source: str
+    source: _Name
     folder: str = Field(pattern=r"^[0-9a-f]+$")
     labels: ScanLabels
     boxes: dict[str, list[Box]]
@@ -62,8 +71,8 @@ class Member(BaseModel):
 class Skipped(BaseModel):
     """Something in the source that is not in the cohort, and why."""
 
-    source: str
-    reason: str
+    source: _Name
+    reason: _Name
 
 
 class CohortIndex(Document):

@@ -35,7 +35,7 @@ from scantrial.data.targets import LESION, ScanLabels, Value
 
 MAX_WORKERS = 8  # each holds one scan in memory
 # Raise this when the same files would be stored differently. Every scan is then read again.
-READER_VERSION = 2
+READER_VERSION = 3
 _SOURCES_FILE = "scans.csv"
 _SOURCE_COLUMNS = ["patient", "scan", "source"]
 
@@ -104,6 +104,7 @@ def _store_all(
             return StoredScan.read(scans_folder / folder)
         try:
             scan, segmentation = entries[folder].load()
+            provenance = entries[folder].read_provenance(scan)
         except InputError as error:
             return strip_folders(str(error), entries[folder].files)
         if not any(planes.any() for planes in scan.kspace):
@@ -116,6 +117,7 @@ def _store_all(
             segmentation,
             anatomy=anatomy.to_text() if anatomy else "",
             mask_fingerprint=None if segmentation is None else mask_fingerprint(segmentation),
+            provenance=provenance,
         )
 
     results = {}
@@ -178,9 +180,11 @@ def _find_label_problems(entry: Entry, scan: StoredScan) -> Iterator[str]:
         last_slice = max(labels.values)
         if scan.resliced:
             yield (
-                f"{entry.source} has cubic voxels, so it is read in axial slices, which are not "
-                "the file's own. Save it with axial slices last, or label it with a mask."
+                f"{entry.source} is read in slices that are not the file's own, as its voxels do "
+                "not show which those are. Save it with its slices last, or label it with a mask."
             )
+        elif doubt := entry.numbering_doubt or scan.numbering_doubt:
+            yield f"{entry.source} {doubt}"
         elif last_slice >= scan.shape[0]:
             yield (
                 f"{labels.origin[last_slice]} labels a slice past the end of {entry.source}, which "

@@ -14,8 +14,9 @@ from scantrial.data.entries import Listing
 from scantrial.data.formats import SUFFIXES, format_of
 from scantrial.data.formats.options import ReadOptions
 from scantrial.data.labels import DEFAULT_TABLES, add_labels
-from scantrial.data.layouts.folder import list_folder
+from scantrial.data.layouts.folder import find_tables, list_folder
 from scantrial.data.layouts.manifest import find_manifest, read_manifest
+from scantrial.data.layouts.walk import FolderFiles
 
 
 def import_cohort(
@@ -23,6 +24,8 @@ def import_cohort(
     out: PathLike,
     *,
     labels: PathLike | Sequence[PathLike] = (),
+    series: str | Sequence[str] = (),
+    segments: str | Sequence[str] = (),
     keep_columns: str | Sequence[str] = (),
     force: bool = False,
     progress: bool = False,
@@ -37,6 +40,9 @@ def import_cohort(
         source: the manifest or the folder.
         out: the cohort's folder.
         labels: tables of targets: your own, fastMRI+ or fastMRI prostate's.
+        series: what to import of each DICOM or BIDS examination: contrasts such as "flair", or
+            words of a description. By default, those that the examinations have in common.
+        segments: the structures to read from masks that name theirs.
         keep_columns: columns of the tables to store although they are not plainly targets. The
             cohort's `notes` list those that were left out.
         force: allow scans and labels to be dropped or changed, or a folder that holds other files.
@@ -49,10 +55,14 @@ def import_cohort(
     if isinstance(labels, str | os.PathLike):
         labels = [labels]
     tables = [Path(table) for table in labels]
-    names = [keep_columns] if isinstance(keep_columns, str) else keep_columns
-    listing, default_tables = _list_source(
-        Path(source), options, [column_name(name) for name in names]
+    listing = Listing(
+        keep_columns=[column_name(name) for name in _as_list(keep_columns)],
+        series=_as_list(series),
+        segments=_as_list(segments),
     )
+    files = _list_source(Path(source), options, listing)
+    nearby_tables = find_tables(files) if files else []
+    default_tables = [table for table in nearby_tables if table.name.lower() in DEFAULT_TABLES]
     listing.inputs += tables or default_tables
     for table in tables:
         if not add_labels(table, listing):
@@ -67,21 +77,36 @@ def import_cohort(
                 suggest(name, listing.table_columns) if listing.table_columns else "Leave it out."
             )
             raise InputError(f"--keep-column: no table has a column of targets '{name}'. {hint}")
+    if files:
+        used = {path.resolve() for path in listing.inputs}
+        for table in nearby_tables:
+            if table.resolve() in used:
+                files.take(table)
+            else:
+                files.pass_over(table, "it is a table that was not used. Give it with --labels.")
+        files.list_unused(listing)
     listing.notes = list(dict.fromkeys(listing.notes))
     return build_cohort(listing, Path(out), force=force, progress=progress)
 
 
-def _list_source(
-    path: Path, options: ReadOptions, keep_columns: Sequence[str]
-) -> tuple[Listing, list[Path]]:
-    """Return the scans of a manifest or a folder, and the label tables that came with them."""
+def _as_list(names: str | Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def _list_source(path: Path, options: ReadOptions, listing: Listing) -> FolderFiles | None:
+    """List the scans of a manifest or a folder, and return the folder's files."""
     if path.is_file() and format_of(path):
         raise InputError(f"{path} is one scan. Give its folder, or a manifest that lists it.")
     manifest = find_manifest(path) if path.is_dir() else path
     if manifest:
-        return read_manifest(manifest, options, keep_columns), []
-    listing, tables = list_folder(path, options)
-    listing.keep_columns = keep_columns
-    if not listing.entries and not listing.skipped:
-        raise InputError(f"{path} holds no manifest, and no file ending in {', '.join(SUFFIXES)}.")
-    return listing, [table for table in tables if table.name in DEFAULT_TABLES]
+        read_manifest(manifest, options, listing)
+        return None
+    files = list_folder(path, options, listing)
+    if not (listing.entries or listing.skipped or files.passed_over):
+        files.list_unused(listing)
+        reasons = [f"\n  {item.source}: {item.reason}" for item in listing.skipped[:5]]
+        raise InputError(
+            f"{path} holds no manifest, no DICOM, and no file ending in {', '.join(SUFFIXES)}."
+            + "".join(reasons)
+        )
+    return files

@@ -12,6 +12,7 @@ _ROUNDING_ERROR = 1e-4  # what scaled integers and resampling leave in place of 
 _MAX_LABELS = 16
 _FAINT_PROBABILITY = 0.1
 _EDGE_PIXELS = 2
+_MAX_LESION_FRACTION = 0.05  # of a probability map's voxels
 _REMEDY = "Threshold it, and save it with 0 for background and whole numbers from 1 for labels."
 
 
@@ -49,6 +50,21 @@ def to_labels(volume: NDArray[Any]) -> NDArray[np.int16]:
             f"(probabilities, or labels divided by 255?). {_REMEDY}"
         )
     return labels
+
+
+def looks_like_mask(volume: NDArray[Any]) -> bool:
+    """Return whether values (x, y, ...) are labels or sparse probabilities, and no MR image."""
+    if np.iscomplexobj(volume):
+        return False
+    is_foreground = volume != 0
+    # Neighbours within a label are equal, and those of an image, which has noise, hardly ever.
+    repeats = np.count_nonzero((volume[1:] == volume[:-1]) & is_foreground[1:])
+    if 2 * repeats >= np.count_nonzero(is_foreground):
+        return True
+    is_probability = _FAINT_PROBABILITY < volume.max() <= 1
+    if is_probability and np.mean(volume > _FAINT_PROBABILITY) < _MAX_LESION_FRACTION:
+        return True
+    return len(np.unique(volume[is_foreground])) <= _MAX_LABELS
 
 
 def _round_to_labels(volume: NDArray[Any]) -> NDArray[np.int16]:

@@ -10,6 +10,7 @@ from nibabel import orientations
 from numpy.typing import NDArray
 
 from scantrial.base.errors import InputError
+from scantrial.data.geometry import is_turned_view
 from scantrial.data.scan import Scan
 
 _PLANES = {"L": "sagittal", "R": "sagittal", "A": "coronal", "P": "coronal"}
@@ -52,9 +53,12 @@ class Reorientation:
     def to_match(cls, scan: Scan, targets: Sequence[str]) -> Self:
         """Find the way to the first of these `axis_codes` that has the scan's plane.
 
-        Nothing changes if the scan has one of them already, or does not say how it lies.
+        Nothing changes if the scan has one of them already, or does not say how it lies. With no
+        codes to go by, an image is read as radiologists view it, whatever its phase encoding.
         """
         codes = axis_codes(scan)
+        if codes and not targets and scan.simulated and is_turned_view(codes):
+            return cls(transpose=True, flip_columns=True)
         if codes is None or codes in targets:
             return cls()
         for target in targets:

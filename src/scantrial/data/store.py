@@ -20,6 +20,7 @@ from scantrial.base.files import SCRATCH, Document, unique_scratch_path
 from scantrial.data.scan import Scan
 from scantrial.data.signature import PATTERN
 from scantrial.data.targets import Segmentation, Value, lesion_areas_mm2, lesion_labels
+from scantrial.data.volume import Provenance
 
 _MAX_GAP_BYTES = 2**15  # a smaller gap between lines is quicker to read than to skip
 _MAX_REQUEST_BYTES = 2**18  # the system ignores the rest of a longer request to read ahead
@@ -52,6 +53,9 @@ class StoredScan(Document):
     # Only a cohort's scans have these two, and none of version 1. A featureless scan's is empty.
     signature: str | None = Field(None, pattern=f"^({PATTERN})?$")
     mask_fingerprint: str | None = None
+    # For each contrast, those of tr_ms, te_ms, ti_ms, flip_deg and field_t that its header states.
+    header_settings: tuple[dict[str, float], ...] = ()
+    numbering_doubt: str = ""  # why a table's slice numbers cannot be trusted
 
     @property
     def image_shape(self) -> tuple[int, ...]:
@@ -71,17 +75,22 @@ def store_scan(
     *,
     anatomy: str | None = None,
     mask_fingerprint: str | None = None,
+    provenance: Provenance | None = None,
 ) -> StoredScan:
     """Write a scan to its folder atomically. If another process stores it first, that copy stays.
 
     Args:
         anatomy: the text of its `Signature`, by which copies of the scan are recognised.
         mask_fingerprint: the hash by which copies of its segmentation are recognised.
+        provenance: what the files that it was imported from say of it.
     """
     scratch = unique_scratch_path(folder)
     try:
         stored = _write_arrays(scratch, scan, segmentation)
         stored.signature, stored.mask_fingerprint = anatomy, mask_fingerprint
+        if provenance:
+            stored.header_settings = tuple(map(dict, provenance.header_settings))
+            stored.numbering_doubt = provenance.numbering_doubt
         stored.write(scratch)
         if folder.exists() and not (folder / StoredScan.FILE).exists():
             shutil.rmtree(folder, ignore_errors=True)

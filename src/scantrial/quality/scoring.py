@@ -9,7 +9,7 @@ from typing import NamedTuple, Unpack
 from scantrial.base.errors import InputError, prefix_errors
 from scantrial.base.files import PathLike, check_output
 from scantrial.base.progress import Progress
-from scantrial.data.cohort import Cohort
+from scantrial.data.cohort import Cohort, printable
 from scantrial.data.formats import SUFFIXES, read_scan
 from scantrial.data.formats.options import ReadOptions
 from scantrial.data.scan import Scan
@@ -22,6 +22,7 @@ class ScanSource(NamedTuple):
 
     name: str
     read: Callable[[], Scan]
+    is_scan: bool = True  # and not a file that was passed over
 
 
 def score_quality(
@@ -53,13 +54,14 @@ def score_quality(
     check_output(out, force, (".html", ".png"))
     gate = QualityModel.load(model, ruler)
     paths = [sources] if isinstance(sources, str | os.PathLike) else sources
-    scans = list(find_scans(paths, options))
+    scans = list(_find_sources(paths, options))
     if not scans:
         raise InputError("There is nothing to score. Give a scan's file, a folder or a cohort.")
     writes_png = str(out).lower().endswith(".png")
-    if writes_png and len(scans) > 1:
+    scan_count = sum(source.is_scan for source in scans)
+    if writes_png and scan_count > 1:
         raise InputError(
-            f"{out} can show only one scan, and there are {len(scans)}. Give a name that ends in "
+            f"{out} can show only one scan, and there are {scan_count}. Give a name that ends in "
             ".html to get a page of them all."
         )
 
@@ -71,7 +73,7 @@ def score_quality(
                 with prefix_errors(source.name):
                     report.scans.append(ScoredFile(file=source.name, **dict(gate.assess(scan))))
             except InputError as error:
-                report.unread.append(UnreadableFile(file=source.name, error=str(error)))
+                report.unread.append(UnreadableFile(file=source.name, error=printable(str(error))))
             bar.advance()
     if not report.scans:
         raise InputError(report.unread[0].error)
@@ -89,26 +91,33 @@ def score_quality(
 def find_scans(paths: Sequence[PathLike], options: ReadOptions) -> Iterator[ScanSource]:
     """List the scans in some files, folders or cohorts, without reading them.
 
-    In a folder, segmentations are passed over and a DICOM series is one scan.
+    In a folder, masks and other files are passed over, and a DICOM series is one scan.
 
     Args:
         paths: the files, folders or cohorts.
         options: how to read the files, as for `read_scan`.
     """
+    return (source for source in _find_sources(paths, options) if source.is_scan)
+
+
+def _find_sources(paths: Sequence[PathLike], options: ReadOptions) -> Iterator[ScanSource]:
+    """List the scans, and then each folder's other files, which raise the reason when read."""
     for path in map(Path, paths):
         if Cohort.is_at(path):
             cohort = Cohort(path)
             for index, member in enumerate(cohort.members):
                 visit = f", visit {member.visit}" if member.visit else ""
-                yield ScanSource(f"{path}, {member.patient}{visit}", partial(cohort.scan, index))
+                yield ScanSource(
+                    printable(f"{path}, {member.patient}{visit}"), partial(cohort.scan, index)
+                )
         elif path.is_dir() and not options.get("part"):
             yield from _find_scans_in_folder(path, options)
         else:
-            yield ScanSource(str(path), partial(read_scan, path, **options))
+            yield ScanSource(printable(str(path)), partial(read_scan, path, **options))
 
 
 def _find_scans_in_folder(folder: Path, options: ReadOptions) -> Iterator[ScanSource]:
-    from scantrial.data.layouts.folder import list_folder  # It imports pandas, which is slow.
+    from scantrial.data.layouts.folder import list_each_scan  # It imports pandas, which is slow.
 
     def refuse(name: str, reason: str) -> Scan:
         raise InputError(f"{name}: {reason}")
@@ -116,24 +125,22 @@ def _find_scans_in_folder(folder: Path, options: ReadOptions) -> Iterator[ScanSo
     def load_scan_only(load: Callable[[], tuple[Scan, object]]) -> Scan:
         return load()[0]
 
-    listing, _ = list_folder(folder, options)
-    unreadable = [file for file in listing.skipped if "named as a mask" not in file.reason]
-    if not listing.entries and not unreadable:
+    listing = list_each_scan(folder, options)
+    if not listing.entries and not listing.skipped:
         raise InputError(
             f"{folder} holds no scan. Give a folder with files that end in {', '.join(SUFFIXES)}."
         )
+
+    def name_of(source: str) -> str:
+        # The folder itself may be the scan, as a DICOM series is.
+        is_folder = source.startswith(".,")
+        return printable(f"{folder}{source[1:]}" if is_folder else str(folder / source))
+
     for entry in listing.entries:
-        if entry.source.startswith("."):  # The folder itself is the scan, as a DICOM series is.
-            name = f"{folder}{entry.source[1:]}"
-        else:
-            name = str(folder / entry.source)
-        if entry.mask and entry.image:  # A bad segmentation is no reason to refuse its scan.
-            yield ScanSource(name, partial(read_scan, entry.image, **options))
-        else:
-            yield ScanSource(name, partial(load_scan_only, entry.load))
-    for file in unreadable:
-        name = str(folder / file.source)
-        yield ScanSource(name, partial(refuse, name, file.reason))
+        yield ScanSource(name_of(entry.source), partial(load_scan_only, entry.load))
+    for file in listing.skipped:
+        name = name_of(file.source)
+        yield ScanSource(name, partial(refuse, name, file.reason), is_scan=False)
 
 
 def _describe_basis(gate: QualityModel) -> str:

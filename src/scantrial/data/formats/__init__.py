@@ -1,24 +1,33 @@
 """Opening a file of any known format.
 
-To add one, write a module with `read(path, options) -> Scan` and give it a line in `SUFFIXES`.
+To add one, write a module with `read(path, options) -> Scan` and give it a line in `SUFFIXES`. A
+format of images has `read_image(path, options) -> Volume` instead, and is one of `IMAGE_FORMATS`.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Unpack
 
 from scantrial.base.errors import InputError
 from scantrial.base.files import PathLike, strip_folders
-from scantrial.data.formats import nifti
 from scantrial.data.formats.options import ReadOptions
+from scantrial.data.mask_placement import grid_of, place_mask
 from scantrial.data.scan import Scan
 from scantrial.data.targets import Segmentation
+from scantrial.data.volume import Volume, provenance_of
 
 SUFFIXES = {
     ".nii": "nifti",
     ".nii.gz": "nifti",
+    ".img": "nifti",
+    ".img.gz": "nifti",
+    ".nrrd": "nrrd",
+    ".nhdr": "nrrd",
+    ".mha": "metaimage",
+    ".mhd": "metaimage",
     ".h5": "hdf5",
     ".hdf5": "hdf5",
     ".mrd": "hdf5",
@@ -29,6 +38,9 @@ SUFFIXES = {
     ".dcm": "dicom",
     ".ima": "dicom",
 }
+IMAGE_FORMATS = ("nifti", "nrrd", "metaimage", "dicom")
+# How a DICOM file with no preamble begins: with a first tag in group 0002 or 0008.
+_BARE_DICOM = re.compile(rb"[\x02\x08]\0[\0-\x20]\0([A-Z]{2}|.\0\0\0)", re.DOTALL)
 
 
 def stem_of(path: Path) -> str:
@@ -42,10 +54,39 @@ def format_of(path: Path) -> str | None:
 
     DICOM is recognised by its content, as it often has no suffix.
     """
-    if name := SUFFIXES.get(path.name[len(stem_of(path)) :].lower()):
-        return name
+    suffix = path.name[len(stem_of(path)) :].lower()
+    if suffix in SUFFIXES and suffix != ".img":  # some archives end DICOM files in .img too
+        return SUFFIXES[suffix]
+    if suffix and companions_of(path):
+        return "nifti"
     with path.open("rb") as file:
-        return "dicom" if file.read(132)[128:] == b"DICM" else None
+        start = file.read(132)
+    return "dicom" if start[128:] == b"DICM" or _BARE_DICOM.match(start) else SUFFIXES.get(suffix)
+
+
+def companions_of(path: Path) -> list[Path]:
+    """Return the other files that a scan's file is read with: its header, data or sidecars."""
+    suffix = path.name[len(stem_of(path)) :].lower()
+    if suffix in (".nhdr", ".mhd"):
+        with suppress(InputError), naming_file_in_errors(path):  # reading it will say what is wrong
+            files = import_module(f"{__name__}.{SUFFIXES[suffix]}").list_data_files(path)
+            return [file for file in files if file.is_file()]
+    endings: tuple[str, ...] = ()
+    if suffix.startswith(".nii"):
+        endings = (".json", ".bval", ".bvec")
+    elif suffix.startswith(".img"):
+        endings = (".hdr", ".HDR", ".hdr.gz", ".mat")
+    elif suffix == ".cfl":
+        endings = (".hdr",)
+    files = [path.with_name(stem_of(path) + ending) for ending in endings]
+    return [file for file in files if file.is_file()]
+
+
+def detached_file(header: Path, name: str) -> Path:
+    """Return the data file that a header names. It must lie beside the header."""
+    if Path(name).name != name.removeprefix("./") or name.startswith("LIST") or "%" in name:
+        raise InputError("its voxels lie in several files, or in another folder. Save it as one.")
+    return header.with_name(Path(name).name)
 
 
 def read_scan(path: PathLike, **options: Unpack[ReadOptions]) -> Scan:
@@ -57,7 +98,7 @@ def read_scan(path: PathLike, **options: Unpack[ReadOptions]) -> Scan:
         path: a file, or a folder with one DICOM series.
         axes: a bare array's axes in order, such as "slice,coil,readout,phase".
         domain: whether a bare array holds "kspace" or an "image".
-        part: the variable of a `.mat` file, or the series number in a DICOM folder.
+        part: the variable of a `.mat` file, or a DICOM series' number, contrast or description.
         trajectory_units: the units of a stored trajectory, such as "cycles/fov".
 
     Example:
@@ -65,28 +106,63 @@ def read_scan(path: PathLike, **options: Unpack[ReadOptions]) -> Scan:
     """
     if unknown := set(options) - set(ReadOptions.__annotations__):
         raise TypeError(f"read_scan has no option {unknown.pop()!r}")
-    file = Path(path)
-    cfl_file = Path(f"{str(file).removesuffix('.hdr')}.cfl")  # BART names both of its files as one
-    if cfl_file.is_file() and (file.suffix == ".hdr" or not file.exists()):
-        file = cfl_file
+    file = main_file_of(Path(path))
     with naming_file_in_errors(file):
         module = "dicom" if file.is_dir() else format_of(file)
         if file.suffix.lower() == ".seq":
             raise InputError("it is a Pulseq sequence, which holds no data. Give the raw file.")
         if module is None:
             raise InputError(f"its format is not known. scantrial opens {', '.join(SUFFIXES)}.")
+        if module in IMAGE_FORMATS:
+            return import_module(f"{__name__}.{module}").read_image(file, options).to_scan()
         return import_module(f"{__name__}.{module}").read(file, options)
 
 
-def read_segmentation(path: PathLike, scan: Scan) -> Segmentation:
-    """Read a NIfTI mask as a label map (slices, frames, rows, columns) on the scan's grid."""
-    with naming_file_in_errors(Path(path)):
-        return nifti.read_segmentation(Path(path), scan)
+def main_file_of(path: Path) -> Path:
+    """Return the data file of a BART or Analyze pair that is named by its header or its stem."""
+    if path.suffix.lower() == ".hdr" or not path.exists():
+        stem = re.sub(r"\.hdr$", "", str(path), flags=re.IGNORECASE)
+        files = (Path(stem + ending) for ending in (".cfl", ".img", ".IMG", ".img.gz"))
+        return next((file for file in files if file.is_file()), path)
+    return path
+
+
+def read_image(path: Path) -> Volume:
+    """Read a file in one of `IMAGE_FORMATS`, as it is stored."""
+    with naming_file_in_errors(path):
+        return import_module(f"{__name__}.{format_of(path)}").read_image(path, {})
+
+
+def read_segmentation(path: PathLike, scan: Scan, segments: Sequence[str] = ()) -> Segmentation:
+    """Read a mask as a label map (slices, frames, rows, columns) on the scan's grid.
+
+    Args:
+        path: a file in one of `IMAGE_FORMATS`. DICOM is a segmentation or an RT structure set.
+        scan: the scan that it was drawn on.
+        segments: the structures to read, where the file names them.
+    """
+    file = main_file_of(Path(path))
+    with naming_file_in_errors(file):
+        name = "dicom" if file.is_dir() else format_of(file)
+        if name not in IMAGE_FORMATS:
+            raise InputError(
+                "no mask has its format. Save it as NIfTI, NRRD, MHA, DICOM SEG or RTSTRUCT."
+            )
+        if name == "dicom":
+            reader = import_module(f"{__name__}.dicom_segmentation")
+            mask = reader.read_mask(file, segments, grid_of(scan), provenance_of(scan).dicom_uids)
+        elif name == "nrrd":
+            mask = import_module(f"{__name__}.nrrd").read_mask(file, segments)
+        else:
+            mask = import_module(f"{__name__}.{name}").read_image(file, {})
+        return place_mask(mask, scan)
 
 
 @contextmanager
 def naming_file_in_errors(path: Path) -> Iterator[None]:
     """Turn whatever goes wrong in reading a file into an `InputError` that names it."""
+    if path.is_symlink() and not path.exists():
+        raise InputError(f"{path} is a link to a file that does not exist. Restore that file.")
     if not path.exists():
         raise InputError(f"{path} does not exist. Check the path.")
     if path.is_file() and not path.stat().st_size:

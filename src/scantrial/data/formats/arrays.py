@@ -91,6 +91,8 @@ def _infer_axes(array: NDArray[Any]) -> list[str]:
         if all(names) and len(set(names)) == len(names):
             return plane + names if first < len(others) else names + plane
     example = ",".join(["slice", "contrast", "frame", "coil", *plane][-min(array.ndim, 6) :])
+    if min(shape[:2]) > min(shape[-2:]):  # the plane seems to come first
+        example = ",".join([*plane, "coil", "slice", "frame", "contrast"][: array.ndim])
     raise InputError(
         f"its shape is {shape}, and the data do not show which axis is which. Name them in order, "
         f"as in --axes {example}, from: {', '.join(AXES)}."

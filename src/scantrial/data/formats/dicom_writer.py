@@ -68,7 +68,8 @@ def _describe_series(affine_lps: Affine, description: str) -> Dataset:
     image.file_meta = FileMetaDataset()
     image.file_meta.TransferSyntaxUID = ExplicitVRLittleEndian
     image.SpecificCharacterSet = "ISO_IR 192"  # UTF-8
-    image.update(dict.fromkeys(_EMPTY_KEYWORDS.split()))
+    for keyword in _EMPTY_KEYWORDS.split():
+        setattr(image, keyword, None)
     image.SOPClassUID, image.Modality, image.SeriesNumber = MRImageStorage, "MR", 1
     for keyword in ("StudyInstanceUID", "SeriesInstanceUID", "FrameOfReferenceUID"):
         setattr(image, keyword, generate_uid())

@@ -16,6 +16,10 @@ from scantrial.data.formats.options import ReadOptions
 from scantrial.data.scan import Scan, check_size
 
 _NOT_NUMBERS = ("char", "cell", "struct", "logical", "sparse", "object", "function")
+_CMRXRECON_FILE = re.compile(
+    r"(cine|lge|aorta)_(sax|lax|lvot|rvot|ot|sag|tra)\w*|T[12]s?(map\w*|rho|w)|perfusion|tagging"
+    r"|flow2d|blackblood"
+)
 
 
 def read(path: Path, options: ReadOptions) -> Scan:
@@ -33,7 +37,7 @@ def read(path: Path, options: ReadOptions) -> Scan:
                 array = parts.view(np.complex64).T  # HDF5 lists MATLAB's axes backwards
             else:
                 array = stored[()].T
-    axes = _cmrxrecon_axes(name, array.ndim)
+    axes = _cmrxrecon_axes(path, name, array.ndim)
     return replace(scan_from_array(array, options, axes), format="cmrxrecon" if axes else "mat")
 
 
@@ -56,10 +60,12 @@ def _choose_variable(shapes: Mapping[str, tuple[int, ...]], chosen: str | None) 
     return chosen
 
 
-def _cmrxrecon_axes(name: str, ndim: int) -> list[str] | None:
+def _cmrxrecon_axes(path: Path, name: str, ndim: int) -> list[str] | None:
     """Return the axes in MATLAB's order, if this is one of CMRxRecon's variables."""
     if re.fullmatch(r"kspace_single_(full|sub\d+)", name):
         return ["readout", "phase", "slice", "frame"][:ndim]
-    if re.fullmatch(r"kspace_(full|sub\d+)|kus", name):
+    # Since 2025 it is plain `kspace`, as anyone's may be, so the file's name must tell.
+    is_of_2025 = name == "kspace" and _CMRXRECON_FILE.fullmatch(path.stem)
+    if is_of_2025 or re.fullmatch(r"kspace_(full|sub\d+)|kus", name):
         return ["readout", "phase", "coil", "slice", "frame"][:ndim]
     return None

@@ -1,5 +1,6 @@
-"""NIfTI images and masks, in any orientation. A fourth axis is frames."""
+"""NIfTI and Analyze images and masks, in any orientation. A fourth axis is frames."""
 
+import json
 import math
 from dataclasses import replace
 from pathlib import Path
@@ -10,116 +11,113 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scantrial.base.errors import InputError
-from scantrial.data.formats import provenance
+from scantrial.base.files import read_text
+from scantrial.data.formats import provenance, stem_of
 from scantrial.data.formats.options import ReadOptions
-from scantrial.data.geometry import Affine, align_to_grid, to_radiological_view
-from scantrial.data.masks import to_labels
-from scantrial.data.scan import Scan, check_size
-from scantrial.data.targets import Segmentation
+from scantrial.data.geometry import Affine
+from scantrial.data.scan import check_size
+from scantrial.data.volume import ContrastSettings, Provenance, Volume, with_five_axes
 
 COMMENT = 6  # the code of a header extension that holds text
 _MAX_GZIP_RATIO = 1100  # no file unzips to more than this many times its size
 _MM_PER_UNIT = {"meter": 1000.0, "micron": 0.001}
+_SIDECAR_KEYS = {  # each setting's key in BIDS, and the factor from its unit there
+    "tr_ms": ("RepetitionTime", 1000),
+    "te_ms": ("EchoTime", 1000),
+    "ti_ms": ("InversionTime", 1000),
+    "flip_deg": ("FlipAngle", 1),
+    "field_t": ("MagneticFieldStrength", 1),
+}
 
 
-def read(path: Path, options: ReadOptions) -> Scan:
-    """Simulate k-space from a NIfTI image."""
-    volume, affine, resliced = read_volume(path)
-    scan = Scan.from_image(volume.transpose(2, 3, 0, 1)[:, None], affine)
-    file_affine = affine_of(path, as_stated=True)
-    return replace(
-        scan, format="nifti", resliced=resliced, file_affine=file_affine, origins=read_origins(path)
+def read_image(path: Path, options: ReadOptions) -> Volume:
+    """Read a file's voxels as they are stored, with what its header and sidecars say."""
+    image = _open(path)
+    header: Any = image.header
+    slice_axis = phase_axis = None
+    if isinstance(image, nibabel.Nifti1Pair):
+        _, phase_axis, slice_axis = header.get_dim_info()
+        oriented = bool(header["sform_code"] or header["qform_code"])
+    else:  # Analyze has no orientation that programs agree on, but SPM keeps one beside it.
+        oriented = path.with_name(f"{stem_of(path)}.mat").is_file()
+    volume = Volume(
+        with_five_axes(np.asarray(image.dataobj)),
+        _read_affine(image),
+        "nifti" if isinstance(image, nibabel.Nifti1Pair) else "analyze",
+        oriented,
+        slice_axis,
+        phase_axis,
+        file_affine=_read_affine(image, as_stated=True),
+        origins=_read_origins(header),
     )
-
-
-def read_origins(path: Path) -> tuple[str, ...]:
-    """Return the identities of the scans that `simulate` made this file from, if it did."""
-    header: Any = nibabel.load(path).header
-    comments = (extension for extension in header.extensions if extension.get_code() == COMMENT)
-    return tuple(
-        origin for comment in comments for origin in provenance.from_record(comment.get_content())
-    )
+    if path.with_name(f"{stem_of(path)}.bval").is_file():  # the images of a diffusion scan
+        volume = volume.frames_as_contrasts()
+    if settings := _read_sidecar(path.with_name(f"{stem_of(path)}.json")):
+        volume = replace(volume, provenance=Provenance((settings,) * volume.voxels.shape[3]))
+    return volume
 
 
 def read_volume(path: Path) -> tuple[NDArray[Any], Affine, bool]:
     """Return the image (rows, columns, slices, frames), its affine and whether it was resliced."""
-    volume, affine = load(path)
-    slice_axis = _find_slice_axis(volume.shape[:3], affine)
-    axial = int(np.abs(affine[2, :3]).argmax())
-    volume, affine = to_radiological_view(
-        volume, affine, axial if slice_axis is None else slice_axis
-    )
-    if min(volume.shape[:2]) < 4:
-        raise InputError(f"its slices are only {volume.shape[:2]} pixels. Is it an image?")
-    return volume, affine, slice_axis is None and axial != 2
+    volume = read_image(path, {}).in_slices()
+    return volume.voxels.reshape(*volume.grid.shape, -1), volume.affine, volume.resliced
 
 
-def read_segmentation(path: Path, scan: Scan, affine: Affine | None = None) -> Segmentation:
-    """Read a label map (slices, frames, rows, columns) onto the grid of the scan's image.
-
-    Args:
-        affine: an affine to use in place of the file's.
-    """
-    volume, file_affine = load(path)
-    if affine is None:
-        affine = file_affine
-    shape = (*scan.image_shape, scan.slices)
-    if scan.affine is not None and scan.oriented:
-        volume = align_to_grid(volume, affine, scan.affine, shape)
-    else:
-        # It was drawn on what `recon` wrote. An editor may have reoriented it from the grid that
-        # such a file implies; one that invented a geometry has left the voxels as they were.
-        implied = nibabel.volumeutils.shape_zoom_affine(shape, scan.voxel_mm or (1, 1, 1))
-        try:
-            volume = align_to_grid(volume, affine, implied, shape)
-        except InputError:
-            volume = align_to_grid(volume, implied, implied, shape)
-    labels = to_labels(volume).transpose(2, 3, 0, 1)
-    frames = scan.kspace.shape[2]
-    if labels.shape[1] not in (1, frames):
-        raise InputError(f"it has {labels.shape[1]} frames and its image {frames}. Match them.")
-    if labels.shape[1] > 1 and labels.any():
-        labels[:, ~labels.any(axis=(0, 2, 3))] = -1  # a cine is segmented on some frames only
-    return np.ascontiguousarray(labels)
+def read_origins(path: Path) -> tuple[str, ...]:
+    """Return the identities of the scans that `simulate` made this file from, if it did."""
+    return _read_origins(_open(path).header)
 
 
-def load(path: Path) -> tuple[NDArray[Any], Affine]:
-    """Return the volume as stored, (x, y, z, frames), and its affine in mm."""
+def read_affine(path: Path) -> Affine:
+    """Return a file's affine in mm, without reading its voxels."""
+    return _read_affine(_open(path))
+
+
+def _open(path: Path) -> nibabel.AnalyzeImage:
     image = nibabel.load(path)
-    if not isinstance(image, nibabel.Nifti1Pair):
-        raise InputError("it is not NIfTI. Convert it.")
+    if not isinstance(image, nibabel.AnalyzeImage):  # NIfTI's classes derive from it
+        raise InputError("it is neither NIfTI nor Analyze. Convert it.")
     check_size(image.shape)
     if len(image.shape) < 2 or sum(length > 1 for length in image.shape[3:]) > 1:
         raise InputError(f"its shape is {image.shape}. Save it with two to four axes.")
     if image.get_data_dtype().names:
         raise InputError("it is a colour picture. Save the grey image.")
-    if (
-        math.prod(image.shape) * image.get_data_dtype().itemsize
-        > _MAX_GZIP_RATIO * path.stat().st_size
-    ):
+    promised_bytes = math.prod(image.shape) * image.get_data_dtype().itemsize
+    if promised_bytes > _MAX_GZIP_RATIO * path.stat().st_size:
         raise InputError("it is cut short: its header promises far more data. Copy it again.")
-    spatial_shape = (*image.shape, 1)[:3]
-    volume = np.asarray(image.dataobj).reshape(*spatial_shape, -1)
-    if volume.dtype.kind == "f":
-        volume = np.where(np.isnan(volume), 0, volume)  # NaN is how some tools write background
-    return volume, affine_of(path)
+    return image
 
 
-def affine_of(path: Path, as_stated: bool = False) -> Affine:
-    """Return a file's affine in mm. Unless `as_stated`, one with unit steps gets the voxel size."""
-    header: Any = nibabel.load(path).header
-    affine = np.array(header.get_best_affine(), dtype=float)
-    voxel = np.array((*header.get_zooms(), 1)[:3], dtype=float)
+def _read_origins(header: Any) -> tuple[str, ...]:
+    return tuple(
+        origin
+        for extension in getattr(header, "extensions", ())
+        if extension.get_code() == COMMENT
+        for origin in provenance.from_record(extension.get_content())
+    )
+
+
+def _read_affine(image: Any, as_stated: bool = False) -> Affine:
+    """Return the affine in mm. Unless `as_stated`, one with unit steps gets the voxel size."""
+    affine = np.array(image.affine, dtype=float)
+    voxel = np.array((*image.header.get_zooms(), 1)[:3], dtype=float)
     lacks_voxel_size = np.allclose(np.linalg.norm(affine[:3, :3], axis=0), 1) and (voxel > 0).all()
     if lacks_voxel_size and not as_stated:
         affine[:3, :3] *= voxel  # ACDC's affines give directions only
-    affine[:3] *= _MM_PER_UNIT.get(header.get_xyzt_units()[0], 1)
+    if isinstance(image, nibabel.Nifti1Pair):
+        header: Any = image.header
+        affine[:3] *= _MM_PER_UNIT.get(header.get_xyzt_units()[0], 1)
     return affine
 
 
-def _find_slice_axis(shape: tuple[int, ...], affine: Affine) -> int | None:
-    """Return the axis that is the coarsest or much the shortest, if there is one."""
-    spacing = np.linalg.norm(affine[:3, :3], axis=0)
-    if min(shape) > 1 and spacing.max() > 1.15 * np.median(spacing):
-        return int(spacing.argmax())
-    return int(np.argmin(shape)) if 2 * min(shape) < np.median(shape) else None
+def _read_sidecar(path: Path) -> ContrastSettings:
+    """Return the timing and field in a BIDS sidecar. Any other file of its name states none."""
+    try:
+        sidecar = dict(json.loads(read_text(path, limit_mb=10)))
+    except (InputError, ValueError, TypeError):
+        return {}
+    return {
+        name: round(factor * value, 6)
+        for name, (key, factor) in _SIDECAR_KEYS.items()
+        if isinstance(value := sidecar.get(key), int | float) and 0 < value < math.inf
+    }

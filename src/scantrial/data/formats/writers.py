@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from scantrial.base.files import write_atomically
 from scantrial.data.formats import provenance
 from scantrial.data.formats.nifti import COMMENT
-from scantrial.data.geometry import Affine, to_file_orientation
+from scantrial.data.geometry import Affine, reorient_like
 from scantrial.data.scan import Scan
 from scantrial.data.targets import Segmentation
 
@@ -43,11 +43,12 @@ def write_segmentation(path: Path, segmentation: Segmentation, scan: Scan) -> No
     if scan.file_affine is None or scan.affine is None:
         write_nifti(path, segmentation[:, None], scan)
         return
-    volume, affine = to_file_orientation(
+    volume, affine = reorient_like(
         segmentation.transpose(2, 3, 0, 1), scan.affine, scan.file_affine
     )
     voxel_mm = tuple(np.linalg.norm(affine[:3, :3], axis=0))
-    _write_volume(path, volume, scan.file_affine, voxel_mm, readout_first=False)
+    file_affine = scan.file_affine if scan.oriented else None
+    _write_volume(path, volume, file_affine, voxel_mm, readout_first=False)
 
 
 def _write_volume(

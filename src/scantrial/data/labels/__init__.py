@@ -12,6 +12,7 @@ DEFAULT_TABLES = (
     "brain.csv",
     "t2_slice_level_labels.csv",
     "labels.csv",
+    "labels.xlsx",
     "participants.tsv",
     "participants.csv",
 )

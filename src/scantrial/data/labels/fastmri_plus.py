@@ -29,11 +29,13 @@ class _Annotations:
     Attributes:
         slices: the table's row for each positive slice.
         boxes: (slice, y, x, height, width), with y counted from the bottom of the image.
+        empty_rows: the rows whose box has no area.
         whole_study: the targets that are labelled for the scan, and not for a slice.
     """
 
     slices: dict[str, dict[int, int]] = field(default_factory=dict)
     boxes: dict[str, set[tuple[int, ...]]] = field(default_factory=dict)
+    empty_rows: list[int] = field(default_factory=list)
     whole_study: set[str] = field(default_factory=set)
 
 
@@ -47,6 +49,7 @@ def add_labels(path: Path, listing: Listing) -> int:
     study_targets = {name for scan in scans.values() for name in scan.whole_study}
     file_list = path.with_name(f"{path.stem}_file_list.csv")
     if file_list.exists():
+        listing.inputs.append(file_list)
         for name in re.findall(r"[\w.-]+", read_text(file_list, limit_mb=10)):
             scans.setdefault(_normalise_name(name), _Annotations())
     reviewed = [entry for entry in listing.entries if _normalise_name(entry.name) in scans]
@@ -62,6 +65,8 @@ def add_labels(path: Path, listing: Listing) -> int:
         for name in sorted(study_targets - set(slice_targets)):
             entry.values[name] = float(name in annotations.whole_study)
         entry.boxes = partial(_flip_boxes, annotations.boxes)
+        for row in dict.fromkeys(annotations.empty_rows):
+            listing.skip(f"{path.name}, row {row}", "its box has no area. Its slice is positive.")
     if reviewed and not file_list.exists():
         listing.notes.append(
             f"{file_list.name} was not beside {path.name}, so scans that were reviewed and found "
@@ -92,6 +97,8 @@ def _read_annotations(path: Path) -> dict[str, _Annotations]:
             if np.isfinite(boxes[index]).all() and (boxes[index, 2:] > 0).all():
                 box = (slices[index], *np.rint(boxes[index]).astype(int).tolist())
                 annotations.boxes.setdefault(target, set()).add(box)
+            else:
+                annotations.empty_rows.append(row)
     return scans
 
 

@@ -1,62 +1,61 @@
-"""BraTS: a folder for each examination, with four registered contrasts and a segmentation."""
+"""BraTS and its like: a folder for each examination, with a file for each contrast and a mask."""
 
 import re
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
-from scantrial.data.entries import MASK_WORDS, Entry, SliceLabels, file_identity
-from scantrial.data.formats import format_of, naming_file_in_errors, nifti, read_segmentation
-from scantrial.data.geometry import align_to_grid
-from scantrial.data.scan import Scan
-from scantrial.data.targets import LESION, Segmentation
+from scantrial.data.entries import Entry, Listing, SliceLabels, contrasts_entry
+from scantrial.data.formats import IMAGE_FORMATS, read_image, stem_of
+from scantrial.data.layouts.mask_files import holds_mask
+from scantrial.data.layouts.walk import FolderFiles
+from scantrial.data.targets import LESION
 
 CONTRASTS = ("t1", "t1ce", "t2", "flair")
-_NAMES_SINCE_2023 = {"t1n": "t1", "t1c": "t1ce", "t2w": "t2", "t2f": "flair"}
-# Its groups are the examination's name, and the contrast unless the file is the mask.
-_ENDING = re.compile(
-    rf"(.+)[_-](?:({'|'.join([*CONTRASTS, *_NAMES_SINCE_2023])})|{MASK_WORDS})\.nii(\.gz)?",
-    re.IGNORECASE,
-)
+_OTHER_NAMES = {
+    **{"t1n": "t1", "t1w": "t1", "t2w": "t2", "t2f": "flair"},
+    **dict.fromkeys(("t1c", "t1gd"), "t1ce"),
+}
+# Its groups are the examination's name, if the file has one, and the contrast.
+_NAME = re.compile(rf"(?:(.+?)[_-])??({'|'.join([*CONTRASTS, *_OTHER_NAMES])})", re.IGNORECASE)
 
 
-def find_entry(folder: Path, files: list[Path]) -> Entry | None:
+def find_entry(
+    folder: Path, files: FolderFiles, paths: list[Path], listing: Listing
+) -> Entry | None:
     """Return the examination in this folder, if it is laid out as BraTS's are."""
-    matches = {file: match for file in files if (match := _ENDING.fullmatch(file.name))}
-    endings = {(match[2] or "seg").lower(): file for file, match in matches.items()}
-    by_role = {_NAMES_SINCE_2023.get(ending, ending): file for ending, file in endings.items()}
-    contrasts = {name: by_role[name] for name in CONTRASTS if name in by_role}
-    if len(contrasts) < 2 or len({match[1] for match in matches.values()}) > 1:
+    scans = [file for file in paths if file in files.formats]
+    matches = {
+        file: match
+        for file in scans
+        if files.formats[file] in IMAGE_FORMATS and (match := _NAME.fullmatch(stem_of(file)))
+    }
+    by_contrast = {
+        _OTHER_NAMES.get(match[2].lower(), match[2].lower()): file
+        for file, match in matches.items()
+    }
+    prefixes = {match[1] for match in matches.values()}
+    if len(by_contrast) < 2 or len(prefixes) > 1:
         return None
-    if any(format_of(file) for file in files if file not in by_role.values()):
-        return None  # there are other scans, which would be lost
-    name = next(iter(matches.values()))[1]
-    return Entry(
-        patient=re.sub(r"(?<=-\d{5})-\d{3}$", "", name),  # the last part counts visits
-        source=name,
-        identity=file_identity(*contrasts.values(), by_role.get("seg")),
-        load=partial(_load, contrasts, by_role.get("seg")),
-        values={"grade": folder.parent.name} if folder.parent.name in ("HGG", "LGG") else {},
-        slice_labels={LESION: SliceLabels()},
-        name=name,
-        files=list(by_role.values()),
-    )
+    (prefix,) = prefixes
+    others = [file for file in scans if file not in by_contrast.values()]
+    masks = [file for file in others if holds_mask(file, files)]
+    is_own_folder = folder != files.root and prefix in (None, folder.name)
+    if len(masks) < len(others) and not is_own_folder:
+        return None  # the other scans may be other patients'
+    # A stray name, as that of BraTS 2020's case 355, serves if no mask is named for the case.
+    masks = [file for file in masks if stem_of(file).lower().endswith("seg")] or masks
+    for file in set(others) - set(masks):
+        files.pass_over(file, "its folder is read as one examination, with other contrasts.")
 
-
-def _load(contrasts: dict[str, Path], mask: Path | None) -> tuple[Scan, Segmentation | None]:
-    first, *others = contrasts.values()
-    with naming_file_in_errors(first):
-        volume, grid, resliced = nifti.read_volume(first)
-    volumes = [volume]
-    for path in others:
-        with naming_file_in_errors(path):
-            volumes.append(align_to_grid(*nifti.load(path), grid, volume.shape[:3]))
-    with naming_file_in_errors(first.parent):
-        scan = Scan.from_image(np.stack(volumes).transpose(3, 0, 4, 1, 2), grid)
-    origins = tuple(origin for path in contrasts.values() for origin in nifti.read_origins(path))
-    scan = replace(
-        scan, format="nifti", resliced=resliced, contrasts=tuple(contrasts), origins=origins
-    )
-    return scan, read_segmentation(mask, scan) if mask else None
+    name = prefix or (folder.name if folder == files.root else files.name(folder))
+    readers = {
+        contrast: ([file], partial(read_image, file))
+        for contrast in CONTRASTS
+        if (file := by_contrast.get(contrast))  # type: ignore[assignment]
+    }
+    patient = re.sub(r"(?<=-\d{5})-\d{3}$", "", name)  # the last part counts visits
+    entry = contrasts_entry(patient, name, readers, masks, listing.segments)
+    entry.name = name
+    entry.values = {"grade": folder.parent.name} if folder.parent.name in ("HGG", "LGG") else {}
+    entry.slice_labels = {LESION: SliceLabels()} if masks or prefix else {}
+    return entry

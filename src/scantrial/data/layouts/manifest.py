@@ -1,6 +1,5 @@
 """A manifest: a table with a row for each scan."""
 
-from collections.abc import Collection
 from pathlib import Path
 
 from scantrial.base.errors import InputError
@@ -16,15 +15,18 @@ _MASK_COLUMNS = ("mask", "masks", "segmentation", "seg", "lesion_mask", "mask_fi
 
 def find_manifest(folder: Path) -> Path | None:
     """Return the manifest that a folder holds, if any."""
-    if (folder / "manifest.csv").is_file():
-        return folder / "manifest.csv"
+    for name in ("manifest.csv", "manifest.xlsx"):
+        if (folder / name).is_file():
+            return folder / name
     tables = (folder / name for name in ("participants.csv", "participants.tsv"))
     return next((path for path in tables if path.is_file() and has_columns(path, _COLUMNS)), None)
 
 
-def read_manifest(path: Path, options: ReadOptions, keep_columns: Collection[str] = ()) -> Listing:
+def read_manifest(path: Path, options: ReadOptions, listing: Listing) -> None:
     """List an entry for each row, and raise every mistake that shows without opening a scan."""
-    listing = Listing(inputs=[path], keep_columns=keep_columns)
+    if listing.series:
+        raise InputError("--series is for a folder. With a manifest, choose a series with --part.")
+    listing.inputs.append(path)
     table = read_table(path, _COLUMNS)
     table.refuse("patient", table.unknown("patient"), "Give each scan its patient's ID.")
     if "slice" in table:
@@ -44,13 +46,9 @@ def read_manifest(path: Path, options: ReadOptions, keep_columns: Collection[str
         if image is None:
             listing.skip(f"row {row}", "it names no image.")
             continue
-        entry = file_entry(patient, f"row {row}", image, mask, options)
+        entry = file_entry(patient, f"row {row}", image, mask, options, listing.segments)
         entry.values = {name: column[index] for name, column in columns.items()}
         if mask_column:
-            # Without a mask, slices are unknown, unless the row itself says `lesion = 0`.
-            if LESION in entry.values:
-                entry.values["patient_lesion"] = entry.values.pop(LESION)
-            is_healthy = entry.values.get("patient_lesion") == 0
-            entry.slice_labels[LESION] = SliceLabels(default=0.0 if is_healthy else None)
+            entry.slice_labels[LESION] = SliceLabels()
+            entry.settle_lesion_label()
         listing.entries.append(entry)
-    return listing

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from scantrial.base.patient_ids import PatientIds
+from scantrial.base.patient_ids import PatientIds, is_placeholder
 from scantrial.data.entries import Entry
 
 SPLIT = re.compile(r"(?<![A-Za-z])(train|val|test)(ing|idation)?(set|data)?(?![a-z])", re.I)
-_PLACEHOLDER = re.compile(r"(anon(ym\w*)?|unknown|none|removed|x+|0+|\W*)", re.IGNORECASE)
 
 
 class UnassignedScan(NamedTuple):
@@ -30,7 +29,7 @@ def name_patients(scans: Sequence[UnassignedScan]) -> int:
     used_names: set[str] = set()
     assumed = 0
     for entry, path, header_id in scans:
-        if _PLACEHOLDER.fullmatch(header_id or ""):
+        if is_placeholder(header_id or ""):
             header_id = None
         path_id = _read_patient_from_path(path)
         if not (path_id or header_id):

@@ -153,3 +153,23 @@ def test_psnr_ssim_and_nmse_match_scikit_image(rng):
     assert psnr == pytest.approx(metrics.peak_signal_noise_ratio(reference, noisy, **peak))
     assert ssim == pytest.approx(np.mean(by_slice))
     assert nmse == pytest.approx(metrics.normalized_root_mse(reference, noisy) ** 2)
+
+
+@pytest.mark.parametrize("kind", ["lines", "weights", "mask", "few points", "many points"])
+def test_one_set_of_maps_serves_a_batch_of_frames(kind):
+    generator = torch.Generator().manual_seed(0)
+    maps = torch.randn(1, 3, 8, 8, dtype=torch.complex64, generator=generator)
+    images = torch.randn(5, 8, 8, dtype=torch.complex64, generator=generator)
+    lines, points = torch.arange(-4, 4, 2), 8 * torch.rand(40, 4, 2, generator=generator) - 4
+    sampling = {
+        "lines": {"lines": lines},
+        "weights": {"lines": lines, "weights": torch.rand(5, 4, generator=generator)},
+        "mask": {"mask": images[0].real > 0},
+        "few points": {"trajectory": points[:2]},
+        "many points": {"trajectory": points},
+    }[kind]
+    shared, repeated = (Encoding.of(m, **sampling) for m in (maps, maps.repeat(5, 1, 1, 1)))
+    samples = repeated.forward(images)
+    for method, argument in (("forward", images), ("adjoint", samples), ("normal", images)):
+        actual, expected = (getattr(operator, method)(argument) for operator in (shared, repeated))
+        torch.testing.assert_close(actual, expected, atol=0.02, rtol=0.01)

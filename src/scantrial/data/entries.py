@@ -225,7 +225,10 @@ def _read_provenance(image: Path, options: ReadOptions, scan: Scan) -> Provenanc
         return provenance_of(scan)
     from scantrial.data.formats import sequence_settings  # it imports h5py and pydicom
 
-    stated = sequence_settings.read_settings(image, scan.format, options)
+    try:
+        stated = sequence_settings.read_settings(image, scan.format, options)
+    except InputError:  # the samples are sound, and of use without it
+        return Provenance()
     count = scan.kspace.shape[1]
     settings = tuple(
         {

@@ -6,7 +6,17 @@ from typing import NamedTuple
 
 from scantrial.base.errors import InputError, format_list
 
-_OUTLINE = re.compile(r"\W*(body|external|skin|outer\W?contour|couch|patient)(?![a-z]).*", re.I)
+_OUTLINE = re.compile(r"\W*(body|external|skin|outer\W?contour|couch)(?![a-z]).*", re.I)
+_LESION = re.compile(
+    r"gtv|lesion|tumou?r|metast|(?<![a-z])(mets?|mass)(?![a-z])|oma(?![a-z])|cancer|nodule|infarct",
+    re.IGNORECASE,
+)
+_ORGAN = re.compile(
+    r"brain|cerebell|matter|ventric|hippocamp|chiasm|optic|cochlea|pituitary|parotid|cord|skull"
+    r"|(?<![a-z])(eye|lens|oar)s?(?![a-z])|heart|myocard|lung|breast|liver|kidney|spleen|pancreas"
+    r"|bowel|bladder|rectum|prostate|gland|zone|urethra|uterus|femur|femoral|bone",
+    re.IGNORECASE,
+)
 _GROSS_TUMOUR = re.compile(r"(?<![a-z])gtv", re.IGNORECASE)
 _TREATMENT_MARGIN = re.compile(r"(?<![a-z])[cip]tv", re.IGNORECASE)
 
@@ -45,6 +55,12 @@ def choose_segments(segments: Sequence[Segment], names: Sequence[str]) -> dict[i
             raise InputError(f"it has none of the segments named with --segment. It has: {drawn}.")
         return chosen
     findings = [segment for segment in segments if not _is_anatomy(segment)]
+    if any(_is_named_lesion(segment) for segment in findings):  # few files state the kind
+        findings = [
+            segment
+            for segment in findings
+            if _is_named_lesion(segment) or not _ORGAN.search(segment.name)
+        ]
     if any(_GROSS_TUMOUR.search(f"{segment.kind} {segment.name}") for segment in findings):
         findings = [
             segment
@@ -58,9 +74,15 @@ def choose_segments(segments: Sequence[Segment], names: Sequence[str]) -> dict[i
     return {segment.number: segment.number for segment in segments if not _is_outline(segment)}
 
 
+def _is_named_lesion(segment: Segment) -> bool:
+    return bool(_LESION.search(f"{segment.kind} {segment.name}"))
+
+
 def _is_outline(segment: Segment) -> bool:
-    return segment.kind in ("EXTERNAL", "SUPPORT") or bool(_OUTLINE.fullmatch(segment.name))
+    is_named_outline = _OUTLINE.fullmatch(segment.name) and not _is_named_lesion(segment)
+    return segment.kind in ("EXTERNAL", "SUPPORT") or bool(is_named_outline)
 
 
 def _is_anatomy(segment: Segment) -> bool:
-    return _is_outline(segment) or segment.kind in ("ORGAN", "OAR", "AVOIDANCE", "CONTROL")
+    is_organ = segment.kind in ("ORGAN", "OAR", "AVOIDANCE", "CONTROL")
+    return _is_outline(segment) or (is_organ and not _is_named_lesion(segment))

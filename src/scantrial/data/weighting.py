@@ -10,7 +10,7 @@ _PATTERNS = {
     LOCALISER: r"locali[sz]er|scout|survey|smartbrain|\b(loc|cal|calibration|3 ?pl(ane)?)\b",
     "adc": r"\b[de]?adc\b|apparent diff",
     "dwi": r"dwi|dti|diff|\btrace",
-    "fieldmap": r"field ?map|\bb[01] ?map",
+    "fieldmap": r"field ?ma[pg]|b[01] ?map",
     "bold": r"bold|fmri",
     "perfusion": r"perf|asl\b|\b(dsc|dce|pwi)\b",
     "angio": r"\b(tof|mra|mrv)\b|angio",

@@ -56,7 +56,8 @@ class Encoding:
         """Build the operator for one kind of sampling: `lines`, a `mask` or a `trajectory`.
 
         Args:
-            maps: (batch, coils, rows, columns) coil sensitivities.
+            maps: (batch, coils, rows, columns) coil sensitivities. A batch of one serves any
+                number of images, such as a cine's frames.
             lines: (lines,) the measured columns of k-space, as integer offsets from DC. Samples
                 are (batch, coils, rows, lines).
             mask: (rows, columns) true where k-space is measured. Samples are (batch, coils, rows,
@@ -151,21 +152,23 @@ class Encoding:
         rows, columns = self.shape
         grid = (rows, *transfer.shape)[-2:]
         result = torch.zeros_like(images)
-        for items, coils in channel_groups(self.maps, math.prod(grid)):
-            maps = self.maps[items, coils]
+        all_maps = _for_each(self.maps, len(images))
+        conjugate_maps = _for_each(self._conjugate_maps, len(images))
+        for items, coils in channel_groups(all_maps, math.prod(grid)):
+            maps = all_maps[items, coils]
             if maps.shape not in buffers:
                 buffers[maps.shape] = maps.new_zeros(*maps.shape[:2], *grid)
             padded = buffers[maps.shape]
             torch.mul(maps, images[items, None], out=padded[..., :rows, :columns])
             spectra = torch.fft.fftn(padded, dim=dim).mul_(transfer)
             blurred = torch.fft.ifftn(spectra, dim=dim, norm="forward")[..., :rows, :columns]
-            add_coil_combination(result[items], blurred, self._conjugate_maps[items, coils])
+            add_coil_combination(result[items], blurred, conjugate_maps[items, coils])
         return result
 
     def _check_images(self, images: Tensor) -> Tensor:
         """Return `images` as complex64, or raise if their shape does not match the maps."""
         expected = (len(self.maps), *self.shape)
-        if images.shape != expected:
+        if images.shape[1:] != self.shape or len(self.maps) not in (1, len(images)):
             raise ValueError(
                 f"images must be {expected}, the (batch, rows, columns) of the coil maps, but "
                 f"their shape is {tuple(images.shape)}."
@@ -207,7 +210,7 @@ class _WeightedLines(_Lines):
 
     def __init__(self, maps: Tensor, lines: Tensor, weights: Tensor) -> None:
         super().__init__(maps, lines)
-        expected = (len(maps), len(lines))
+        expected = (len(weights) if len(maps) == 1 else len(maps), len(lines))
         if weights.shape != expected or weights.is_complex():
             raise ValueError(
                 f"weights must be real and {expected}, one for each image and line, but they are "
@@ -234,12 +237,12 @@ class _WeightedLines(_Lines):
     def normal_gradient(self, left: list[Tensor], right: list[Tensor]) -> Tensor:
         # Re <u, A^H A v> is the sum over lines of w^2 times the product of their samples.
         products = (left[0].conj() * right[0]).real.sum(dim=(1, 2))
-        return 2 * self.line_weights * products
+        return (2 * self.line_weights * products).sum_to_size(self.line_weights.shape)
 
     def _fast_normal(self, images: Tensor) -> Tensor:
         # The transfer function is w^2, so unlike the base class's it differs from image to image.
         width = self.shape[1]
-        transfer = self.line_weights.new_zeros(len(images), width)
+        transfer = self.line_weights.new_zeros(len(self.line_weights), width)
         transfer.index_add_(1, self.lines % width, self.line_weights.square())
         spectra = torch.fft.fft(self._expand_coils(images)).mul_(transfer[:, None, None])
         result = torch.zeros_like(images)
@@ -331,7 +334,7 @@ class TrajectoryEncoding(Encoding):
 
     def adjoint(self, samples: Tensor) -> Tensor:
         expected = (*self.maps.shape[:2], self._num_samples, self._num_shots)
-        if samples.shape != expected:
+        if samples.shape[1:] != expected[1:] or len(self.maps) not in (1, len(samples)):
             raise ValueError(
                 f"samples must be {expected}, that is (batch, coils, samples, shots), but their "
                 f"shape is {tuple(samples.shape)}."
@@ -349,11 +352,13 @@ class TrajectoryEncoding(Encoding):
         Returns:
             One or three tensors (points, batch, coils), of which the first holds the samples.
         """
-        return self._plan.sample(images, self._apodised_maps, with_derivatives)
+        return self._plan.sample(
+            images, _for_each(self._apodised_maps, len(images)), with_derivatives
+        )
 
     def spread(self, samples: Tensor) -> Tensor:
         """Compute A^H y outside autograd, from `samples` (points, batch, coils)."""
-        return self._plan.spread(samples, self._apodised_maps)
+        return self._plan.spread(samples, _for_each(self._apodised_maps, samples.shape[1]))
 
     @property
     def learned_sampling(self) -> Tensor | None:
@@ -392,6 +397,11 @@ class TrajectoryEncoding(Encoding):
         psf[:rows, :columns], psf[:rows, -columns:] = quadrants[:2]
         psf[-rows:, :columns], psf[-rows:, -columns:] = quadrants[2:]
         return torch.fft.fft2(psf).real
+
+
+def _for_each(maps: Tensor, batch: int) -> Tensor:
+    """Return coil maps (batch, coils, rows, columns), repeating a single set without copying it."""
+    return maps.expand(batch, -1, -1, -1)
 
 
 def _position_gradient(samples: Tensor, derivatives: list[Tensor]) -> Tensor:

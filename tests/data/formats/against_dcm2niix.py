@@ -34,6 +34,8 @@ def convert(files, folder):
 
 def compare(volume, references):
     """Return what differs between a volume and dcm2niix's images, or "matches"."""
+    if not references:
+        return "opens, and dcm2niix could not convert it"
     volume = volume.in_slices()
     shape = volume.grid.shape
     image = nibabel.Nifti1Image(volume.voxels.reshape(*shape, -1), volume.affine)

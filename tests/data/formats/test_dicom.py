@@ -78,5 +78,5 @@ def test_series_are_chosen_or_imported_and_grouped_without_their_ids(tmp_path, r
         read_scan(tmp_path / "export")
     assert read_scan(tmp_path / "export", part="2").image().max() == pytest.approx(442)
     cohort = import_cohort(tmp_path / "export", tmp_path / "cohort")
-    assert [member.patient for member in cohort.members] == ["series1", "series1", "series3"]
+    assert [member.visit for member in cohort.members] == [0, 1, 0]
     assert not any(b"secret" in file.read_bytes() for file in cohort.folder.rglob("*.*[vny]"))

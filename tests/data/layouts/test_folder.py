@@ -23,7 +23,7 @@ def import_folder(tmp_path, nifti, rng):
     [
         ("p1/flair p1/mask p2/flair p2/roi", "p1 p2", True),
         ("p1_flair p1_mask p10_flair p10_mask", "p10_flair p1_flair", True),
-        ("imagesTr/c1_0000 imagesTr/c2_0000 labelsTr/c1 labelsTr/c2", "c1_0000 c2_0000", True),
+        ("imagesTr/c1_0000 imagesTr/c2_0000 labelsTr/c1 labelsTr/c2", "c1 c2", True),
         ("p1/p1_t1 p1/p1_flair p1/p1_mask", "p1", True),
         ("p1_t1 p1_flair p2", "p1_flair p1_t1 p2", False),
         ("train/1 train/2 val/1 val/2", "train/1 train/2 val/1 val/2", False),

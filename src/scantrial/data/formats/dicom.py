@@ -1,5 +1,6 @@
 """One series of DICOM images, classic, enhanced or tiled, sorted into a volume."""
 
+import zlib
 from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
@@ -120,9 +121,12 @@ def _read_magnitude_frames(files: Sequence[Path]) -> tuple[list[Frame], int]:
             frames_per_file = dataset.get("NumberOfFrames") or 1
             check_size((len(files), frames_per_file, dataset.Rows, dataset.Columns))
             frames, count = read_frames(dataset)
-        # A file that was copied twice counts once. Some anonymisers give all files one UID.
+        # A file that was exported twice counts once. Its UID may be new, or that of every file.
         content = [(frame.kind, frame.counters, *frame.position) for frame in frames[:1]]
-        key = (dataset.get("SOPInstanceUID"), dataset.get("InstanceNumber"), *content)
+        checksums = [zlib.crc32(frame.pixels.tobytes()) for frame in frames]
+        key = (dataset.get("InstanceNumber"), *content, *checksums)
+        if not frames:
+            key += (dataset.get("SOPInstanceUID"),)
         instances[key] = frames, count
     frames = [frame for instance, _ in instances.values() for frame in instance]
     if not frames:

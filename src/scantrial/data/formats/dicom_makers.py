@@ -18,6 +18,7 @@ _GE_COMPONENT = PrivateTag(0x0043, "GEMS_PARM_01", 0x2F, "SS")  # 0 is the magni
 _GE_B_VALUE = PrivateTag(0x0043, "GEMS_PARM_01", 0x39, "IS")
 _GE_B_VALUE_FLAG = 1e9  # is added in scans with several b-values
 _PHILIPS_B_VALUE = PrivateTag(0x2001, "Philips Imaging DD 001", 0x03, "FL")
+_PHILIPS_EPI_FACTOR = PrivateTag(0x2001, "Philips Imaging DD 001", 0x13, "SL")
 _PHILIPS_SLICES = PrivateTag(0x2001, "Philips Imaging DD 001", 0x18, "SL")
 _PHILIPS_SPIN_LABEL = PrivateTag(0x2005, "Philips MR Imaging DD 005", 0x29, "CS")
 PHILIPS_GRADIENT_NUMBER = PrivateTag(0x2005, "Philips MR Imaging DD 005", 0x13, "IS")
@@ -68,6 +69,15 @@ def is_magnitude(header: FrameHeader) -> bool:
     if "b0map" in sequences and header.number("InstanceNumber") <= header.number(_GE_SLICES):
         return False
     return header.number(_GE_COMPONENT) == 0 and _NOT_MAGNITUDE.isdisjoint(image_type)
+
+
+def is_echo_planar(header: FrameHeader) -> bool:
+    """Return whether an image was read out by EPI, which Philips states only privately."""
+    return (
+        "EP" in as_list(header.get("ScanningSequence"))
+        or header.get("EchoPlanarPulseSequence") == "YES"
+        or header.number(_PHILIPS_EPI_FACTOR) > 1
+    )
 
 
 def read_b_value(header: FrameHeader) -> float:

@@ -235,11 +235,8 @@ def _describe_series(dataset: Dataset) -> Series:
     header = FrameHeader(dataset)
     texts = tuple(_read_text(dataset, keyword) for keyword in _TEXT_KEYWORDS)
     image_type = dicom_makers.read_image_type(header)
-    # Timing tells nothing of an echo-planar or cardiac scan.
-    is_echo_planar = "EP" in as_list(header.get("ScanningSequence"))
-    is_echo_planar |= header.get("EchoPlanarPulseSequence") == "YES"
     is_cine = header.number("CardiacNumberOfImages") > 1
-    settings = {} if is_echo_planar or is_cine else read_settings(header)
+    settings = read_settings(header) if _timing_tells_contrast(header) and not is_cine else {}
     agent = _read_text(dataset, "ContrastBolusAgent").lower()
     weighting = name_weighting(texts[0] or texts[1], settings, agent not in ("", "no", "none"))
     if "LOCALIZER" in image_type:
@@ -261,6 +258,15 @@ def _describe_series(dataset: Dataset) -> Series:
         is_derived="DERIVED" in image_type,
         matrix=(dataset.Rows, dataset.Columns),
     )
+
+
+def _timing_tells_contrast(header: FrameHeader) -> bool:
+    """Return whether TR, TE and TI set an image's contrast, as they do not for gradient echoes."""
+    if dicom_makers.is_echo_planar(header):
+        return False
+    is_gradient_echo = "GR" in as_list(header.get("ScanningSequence"))
+    is_gradient_echo |= header.get("EchoPulseSequence") == "GRADIENT"
+    return not is_gradient_echo or "ti_ms" in read_settings(header)
 
 
 def _add_file(series: Series, file: Path, dataset: Dataset) -> None:

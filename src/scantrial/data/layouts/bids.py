@@ -7,12 +7,11 @@ from pathlib import Path
 from scantrial.data.entries import MASK_WORDS, Listing
 from scantrial.data.formats import companions_of, read_image, stem_of
 from scantrial.data.layouts.examinations import Candidate, Examination, list_examinations
-from scantrial.data.layouts.mask_files import holds_mask
 from scantrial.data.layouts.walk import FolderFiles
 from scantrial.data.weighting import name_weighting
 
 _NAME = re.compile(r"(sub-[A-Za-z0-9]+)(_ses-[A-Za-z0-9]+)?_.+")
-_MASK_SUFFIX = re.compile(rf"[a-z]*({MASK_WORDS}|msk)s?", re.IGNORECASE)
+_MASK_SUFFIX = re.compile(rf"[a-z]*({MASK_WORDS})s?", re.IGNORECASE)
 _NOT_MAGNITUDE = re.compile(r"_part-(phase|real|imag)_|_(phase\w*|fieldmap)$")
 # Masks of the brain and its tissues, and those in a template's space, mark no lesion on a scan.
 _NOT_A_LESION = re.compile(
@@ -32,12 +31,8 @@ def list_dataset(files: FolderFiles, listing: Listing) -> None:
         and (match := _NAME.fullmatch(stem_of(file)))
         and match[1] in file.parent.parts
     }
-    masks = [
-        file
-        for file in members
-        if _MASK_SUFFIX.fullmatch(stem_of(file).rpartition("_")[2]) and holds_mask(file, files)
-    ]
-    images = [file for file in members if file not in set(masks)]
+    masks = {file for file in members if _MASK_SUFFIX.fullmatch(stem_of(file).rpartition("_")[2])}
+    images = [file for file in members if file not in masks]
     has_raw_images = not all(_is_derivative(file, files) for file in images)
     sessions: dict[tuple[str, str], Examination] = {}
     for file in images:
@@ -51,7 +46,7 @@ def list_dataset(files: FolderFiles, listing: Listing) -> None:
             sessions.setdefault((subject, session), examination).series.append(
                 _describe(file, files)
             )
-    for file in masks:
+    for file in sorted(masks):
         subject, session = members[file].groups("")
         _assign_mask(file, sessions.get((subject, session)), files)
     files.take(*members)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from scantrial.data.entries import Entry, Listing, SliceLabels, contrasts_entry
 from scantrial.data.formats import IMAGE_FORMATS, read_image, stem_of
-from scantrial.data.layouts.mask_files import holds_mask
+from scantrial.data.layouts.mask_files import holds_mask, is_plainly_named_mask
 from scantrial.data.layouts.walk import FolderFiles
 from scantrial.data.targets import LESION
 
@@ -38,20 +38,21 @@ def find_entry(
         return None
     (prefix,) = prefixes
     others = [file for file in scans if file not in by_contrast.values()]
-    masks = [file for file in others if holds_mask(file, files)]
+    named_masks = [file for file in others if stem_of(file) in (f"{prefix}_seg", f"{prefix}-seg")]
+    masks = [file for file in others if file in named_masks or holds_mask(file, files)]
     is_own_folder = folder != files.root and prefix in (None, folder.name)
     if len(masks) < len(others) and not is_own_folder:
         return None  # the other scans may be other patients'
     # A stray name, as that of BraTS 2020's case 355, serves if no mask is named for the case.
-    masks = [file for file in masks if stem_of(file).lower().endswith("seg")] or masks
+    masks = named_masks or [file for file in masks if is_plainly_named_mask(file)] or masks
     for file in set(others) - set(masks):
         files.pass_over(file, "its folder is read as one examination, with other contrasts.")
 
     name = prefix or (folder.name if folder == files.root else files.name(folder))
     readers = {
-        contrast: ([file], partial(read_image, file))
+        contrast: ([by_contrast[contrast]], partial(read_image, by_contrast[contrast]))
         for contrast in CONTRASTS
-        if (file := by_contrast.get(contrast))  # type: ignore[assignment]
+        if contrast in by_contrast
     }
     patient = re.sub(r"(?<=-\d{5})-\d{3}$", "", name)  # the last part counts visits
     entry = contrasts_entry(patient, name, readers, masks, listing.segments)

@@ -8,6 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from scantrial.base.errors import InputError, format_list
@@ -88,7 +89,8 @@ def list_examinations(
             if examination in matches
         }
         if missing := [name for name in contrasts if name not in chosen]:
-            listing.skip(examination.source, f"it has no {missing[0] or 'like'} series.")
+            lacking = f"{missing[0]} series" if missing[0] else "series like most examinations'"
+            listing.skip(examination.source, f"it has no {lacking}. See --series.")
             _pass_over_masks(examination, [], files, "its examination was not imported.")
             continue
         unchosen = [series for series in examination.series if series not in chosen.values()]
@@ -115,13 +117,7 @@ def _match_choices(
     """Return, by the contrast's name, each examination's series for each of the user's choices."""
     contrasts: dict[str, _Matches] = {}
     for choice in choices:
-        matches = _pick_best(
-            examinations,
-            lambda series, choice=choice: matches_choice(  # type: ignore[misc]
-                choice, series.weighting, series.number, series.texts
-            ),
-            choice,
-        )
+        matches = _pick_best(examinations, partial(_is_meant_by, choice), choice)
         if not matches:
             kinds = {series.kind for examination in examinations for series in examination.series}
             raise InputError(
@@ -135,6 +131,10 @@ def _match_choices(
                 raise InputError(f"--series: '{choice}' matches a series that is already chosen.")
         contrasts[name] = matches
     return contrasts
+
+
+def _is_meant_by(choice: str, series: Candidate) -> bool:
+    return matches_choice(choice, series.weighting, series.number, series.texts)
 
 
 def _choose_common(examinations: Sequence[Examination]) -> dict[str, _Matches]:
@@ -165,9 +165,8 @@ def _choose_common(examinations: Sequence[Examination]) -> dict[str, _Matches]:
 
 
 def _go_together(series: Candidate, other: Candidate) -> bool:
-    is_aligned = (series.plane, series.frame_of_reference) == (
-        other.plane,
-        other.frame_of_reference,
+    is_aligned = (
+        series.plane == other.plane and series.frame_of_reference == other.frame_of_reference
     )
     return is_aligned and series.is_single_image and other.is_single_image
 

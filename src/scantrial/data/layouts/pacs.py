@@ -29,12 +29,14 @@ def list_export(files: FolderFiles, listing: Listing) -> list[UnassignedScan]:
     identifiers = {text for text in index.identifiers if not is_placeholder(text)}
     files.redactor = Redactor(pseudonyms, identifiers)
     export = ExportMap(files.root)
+    study_uids = {}
     for series_of_visit in _group_visits(_list_usable(index, files, listing)):
         first = series_of_visit[0]
         folder = _common_folder([file for series in series_of_visit for file in series.files])
         patient = pseudonyms.get(first.patient, "")
         source = ", ".join(dict.fromkeys(filter(None, (patient, files.name(folder)))))
         examination = Examination(patient, source)
+        study_uids[examination] = first.study or first.uid
         for parts in _join_single_slices(series_of_visit):
             candidate = _describe(parts, files, patient)
             examination.series.append(candidate)
@@ -53,6 +55,9 @@ def list_export(files: FolderFiles, listing: Listing) -> list[UnassignedScan]:
             listing.entries.append(entry)
         else:
             path = (folder / series_files[0].name).relative_to(files.root)
+            if files.name(folder) != path.parent.as_posix():  # it is named after the patient
+                entry.name = make_pseudonym(path.parent.as_posix(), study_uids[examination])
+                path = Path(entry.name)
             unassigned.append(UnassignedScan(entry, path, None))
     return unassigned
 

@@ -63,8 +63,7 @@ class ExportMap:
 
     def is_one_patients(self, folder: Path) -> bool:
         """Return whether a folder below the root holds one patient's series."""
-        owners = {visit.patient or visit for visit in self.examinations_in.get(folder, ())}
-        return len(owners) == 1 and folder != self.root
+        return folder != self.root and _are_one_patients(self.examinations_in.get(folder, ()))
 
     def find_by_header(self, mask: DicomMask) -> tuple[Collection[Examination], Candidate | None]:
         """Return the examinations that a DICOM mask can belong to, and the series that it names."""
@@ -108,7 +107,7 @@ def assign_masks(dicom_masks: Sequence[DicomMask], export: ExportMap, files: Fol
         is_named = False
         if len(examinations) > 1:
             names = map(spellings.find, _list_phrases(file.relative_to(files.root)))
-            matches = [by_name[name] & set(examinations) for name in names if name]
+            matches = [by_name[name].intersection(examinations) for name in names if name]
             # A folder name that many patients have, such as FLAIR, points to none of them.
             matches = [named for named in matches if _are_one_patients(named)]
             if matches and (named := set.intersection(*matches)):
@@ -136,7 +135,9 @@ def _assign(
 
 
 def _are_one_patients(examinations: Collection[Examination]) -> bool:
-    return len({examination.patient or examination for examination in examinations}) == 1
+    owners = (examination.patient or examination for examination in examinations)
+    first = next(owners, None)
+    return first is not None and all(owner == first for owner in owners)
 
 
 def _list_phrases(path: Path) -> list[str]:

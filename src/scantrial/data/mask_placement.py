@@ -34,11 +34,18 @@ def grid_of(scan: Scan) -> Grid:
 def place_mask(mask: Volume, scan: Scan) -> Segmentation:
     """Return a mask as a label map (slices, frames, rows, columns) on the scan's grid."""
     grid, affine = grid_of(scan), mask.affine
-    if (scan.affine is None or not scan.oriented) and not lie_on_one_grid(mask.grid, grid):
-        # An editor that invented a geometry has left the voxels in the order of the image's file.
-        affine = grid.affine if scan.file_affine is None else scan.file_affine
-        if not lie_on_one_grid(Grid(affine, mask.grid.shape), grid):
-            raise InputError(f"{_describe_shapes(mask, grid)}. {_REMEDY}")
+    is_scan_oriented = scan.affine is not None and scan.oriented
+    if not lie_on_one_grid(mask.grid, grid) and not (is_scan_oriented and _has_geometry(mask)):
+        # Whoever invented or dropped a geometry has left the voxels in the order of the image's
+        # file. A DICOM series has no one order.
+        stored = grid.affine if scan.file_affine is None else scan.file_affine
+        has_order = scan.file_affine is not None or not is_scan_oriented
+        if not (has_order and lie_on_one_grid(Grid(stored, mask.grid.shape), grid)):
+            raise InputError(
+                f"it has {mask.grid.shape} voxels and its image has {grid.shape}, and their "
+                f"headers do not say how they overlap. {_REMEDY}"
+            )
+        affine = stored
     voxels, affine = reorient_like(mask.voxels[:, :, :, 0], affine, grid.affine)
     labels = to_labels(voxels)
     if labels.shape[3] not in (1, scan.frames):
@@ -67,15 +74,12 @@ def _refuse_doubtful_geometry(mask: Volume, scan: Scan, grid: Grid) -> None:
         raise InputError(f"it lies up to {offset_voxels:.1f} voxels away from its image. {_REMEDY}")
     if sorted(mask.grid.shape) == sorted(grid.shape):
         raise InputError(f"it has its image's size, with the axes in another order. {_REMEDY}")
-    has_default_geometry = np.allclose(np.abs(mask.affine), np.eye(4))
-    if has_default_geometry or not mask.oriented:
-        raise InputError(
-            f"{_describe_shapes(mask, grid)}, and it does not say where it lies. {_REMEDY}"
-        )
 
 
-def _describe_shapes(mask: Volume, grid: Grid) -> str:
-    return f"it has {mask.grid.shape} voxels and its image has {grid.shape}"
+def _has_geometry(mask: Volume) -> bool:
+    """Return whether a mask says where it lies, and has not just its writer's default affine."""
+    is_default = np.allclose(np.abs(mask.affine), np.eye(4)) and mask.format != "dicom"
+    return mask.oriented and not is_default
 
 
 def _resample_labels(labels: NDArray[np.int16], affine: Affine, grid: Grid) -> NDArray[np.int16]:

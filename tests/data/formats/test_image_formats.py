@@ -82,3 +82,15 @@ def test_a_volume_is_sliced_as_it_was_acquired(tmp_path, rng, shape, voxel_mm, s
     image.header.set_dim_info(slice=stated_axis)
     nibabel.save(image, tmp_path / "a.nii")
     assert read_scan(tmp_path / "a.nii").slices == slices
+
+
+def test_a_mask_saved_without_geometry_follows_its_images_voxels(tmp_path, rng):
+    stack = Stack.of(degrees=(20, -10, 70), reverse=True)
+    scan = read_scan(write_itk(tmp_path / "a.nii.gz", stack, stack.head(CENTRE, rng)))
+    for name, mask in {"whole": stack.ball(CENTRE), "part": stack.ball(CENTRE)[1:]}.items():
+        image = SimpleITK.GetImageFromArray(np.uint8(mask))
+        SimpleITK.WriteImage(image, str(tmp_path / f"{name}.nrrd"))
+    labels = read_segmentation(tmp_path / "whole.nrrd", scan)
+    np.testing.assert_array_equal(labels[:, 0], ball_in(scan, CENTRE))
+    with pytest.raises(InputError, match="do not say how they overlap"):
+        read_segmentation(tmp_path / "part.nrrd", scan)

@@ -10,6 +10,7 @@ from scantrial.base.tables import fold_case
 _MIN_LENGTH = 3  # a shorter ID or name would match the numbering of any folder
 _MAX_WORDS = 8  # in one ID
 _HIDDEN = "[hidden]"
+_UID = re.compile(r"\d+(\.\d+){3,}")
 
 
 def make_pseudonym(patient_id: str, study_uid: str) -> str:
@@ -24,6 +25,8 @@ def make_pseudonym(patient_id: str, study_uid: str) -> str:
 
 class Redactor:
     """Replaces the names of files and folders that hold a patient's ID, name or birth date.
+
+    In an export it also cuts UIDs to their ends, since a study's is the key to its pseudonym.
 
     Args:
         pseudonyms: by patient ID.
@@ -49,7 +52,7 @@ class Redactor:
             if replacement := self._find_replacement(name):
                 suffix = re.search(r"(\.(dcm|ima|nii|gz|nrrd|mha|pdf|zip|txt))*$", name.lower())
                 text = text.replace(name, replacement + (suffix[0] if suffix else ""))
-        return text
+        return _UID.sub(lambda uid: f"uid-{uid[0][-6:]}", text) if self._replacements else text
 
     def _find_replacement(self, name: str) -> str | None:
         words = _split_words(name)

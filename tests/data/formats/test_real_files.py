@@ -63,5 +63,6 @@ def test_enhanced_dicom_has_each_frames_own_position(shared):
     ):
         corner = np.array(group.PlanePositionSequence[0].ImagePositionPatient) * [-1, -1, 1]
         voxel = np.linalg.solve(scan.affine, [*corner, 1])
-        np.testing.assert_allclose(voxel[:3], [0, 0, round(voxel[2])], atol=1e-3)
-        np.testing.assert_allclose(scan.image()[round(voxel[2]), 0, 2], pixels, atol=0.01)
+        # Phase encoding runs down these images, so they are turned by a quarter.
+        np.testing.assert_allclose(voxel[:3], [63, 0, round(voxel[2])], atol=1e-3)
+        np.testing.assert_allclose(scan.image()[round(voxel[2]), 0, 2], np.rot90(pixels), atol=0.01)

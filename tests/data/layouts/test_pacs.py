@@ -211,6 +211,13 @@ def test_a_folder_in_the_name_of_a_patient_with_no_id_is_not_stored(add_series, 
     assert "Abara" not in (cohort.folder / "cohort.json").read_text()
 
 
+def test_the_key_to_a_pseudonym_is_not_stored_as_a_folders_name(add_series, tmp_path):
+    visit = examination()
+    add_series(visit["StudyInstanceUID"], visit, "FLAIR", 1)
+    cohort = import_cohort(tmp_path / "in", tmp_path / "cohort")
+    assert visit["StudyInstanceUID"][-12:] not in (cohort.folder / "cohort.json").read_text()
+
+
 def test_a_damaged_file_in_a_flat_export_costs_only_its_series(add_series, tmp_path):
     for number in (1, 2, 3):
         add_series(".", examination(f"MRN-{number}"), "FLAIR", number)

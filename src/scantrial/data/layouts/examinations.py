@@ -95,8 +95,8 @@ def list_examinations(
             continue
         unchosen = [series for series in examination.series if series not in chosen.values()]
         for series in unchosen:
-            kind = f"a {series.weighting} series" if series.weighting else "a series"
-            listing.skip(series.source, f"it is {kind} that was not chosen. See --series.")
+            kind = f"{series.weighting} series".strip()
+            listing.skip(series.source, f"this {kind} was not chosen. See --series.")
         entries[examination] = _create_entry(examination, chosen, files, listing)
         if not choices and len(examination.series) > 1:
             listing.notes.append(_CHOICE_NOTE.format(format_list(list(contrasts)) or "one of them"))

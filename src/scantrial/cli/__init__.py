@@ -15,6 +15,7 @@ from typer import Option
 
 import scantrial
 from scantrial.cli import (
+    cohorts,
     comparison,
     models,
     protocols,
@@ -28,7 +29,14 @@ from scantrial.cli import (
 
 _COMMANDS_BY_PANEL: dict[str, list[Callable[..., None]]] = {
     "Trials": [runs.demo, runs.run, runs.status, comparison.compare],
-    "Scans and cohorts": [scans.import_, scans.inspect, scans.recon, scans.virtual, scans.hearts],
+    "Scans and cohorts": [
+        cohorts.import_,
+        cohorts.series,
+        scans.inspect,
+        scans.recon,
+        scans.virtual,
+        scans.hearts,
+    ],
     "Protocols and scanners": [protocols.protocol, scanners.simulate],
     "Using a model": [models.predict, models.export, serving.serve, serving.send],
 }

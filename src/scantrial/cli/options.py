@@ -20,7 +20,7 @@ SEQ_HELP = (
 _READ_OPTION_HELP = {
     "axes": "An array's axes in order, such as slice,coil,readout,phase.",
     "domain": "What an array holds: kspace or image.",
-    "part": "The variable of a .mat file, the series of a DICOM folder or the scan of a raw file.",
+    "part": "A .mat variable, a raw file's scan, or a DICOM series' number, contrast or name.",
     "trajectory_units": TRAJECTORY_UNITS_HELP,
     "seq": SEQ_HELP,
 }

@@ -143,14 +143,17 @@ def _is_nifti(path: Path) -> bool:
 
 def _read_magnitudes(path: Path) -> _MagnitudeScan:
     with naming_file_in_errors(path):
-        volume, affine, _ = nifti.read_volume(path)
-        dtype = np.complex64 if np.iscomplexobj(volume) else np.float32
-        # From (rows, columns, slices, frames) to (slices, contrasts, frames, rows, columns).
-        images = torch.from_numpy(np.array(volume.transpose(2, 3, 0, 1)[:, None], dtype, order="C"))
+        volume = nifti.read_image(path, {}).in_slices()
+        dtype = np.complex64 if np.iscomplexobj(volume.voxels) else np.float32
+        # From (rows, columns, slices, ...) to (slices, contrasts, frames, rows, columns).
+        images = torch.from_numpy(
+            np.array(volume.voxels.transpose(2, 3, 4, 0, 1), dtype, order="C")
+        )
         return _MagnitudeScan(
             kspace=np.broadcast_to(np.complex64(0), images[:, :, :, None].shape),
             acquired=lines_with_signal(images),
-            affine=affine,
+            affine=volume.affine,
+            oriented=volume.oriented,
             simulated=True,
             format="nifti",
             origins=nifti.read_origins(path),

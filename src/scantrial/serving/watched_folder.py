@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-import pydicom
-
 from scantrial.base.errors import InputError
 from scantrial.base.files import digest
 from scantrial.data.formats import dicom, format_of, read_scan
@@ -197,7 +195,7 @@ def _identify(file: _WatchedFile) -> None:
         return
     file.kind = "dicom"
     with dicom.suppress_warnings():
-        dataset = pydicom.dcmread(file.path, stop_before_pixels=True)
+        dataset = dicom.open_dataset(file.path)
         file.series_uid = str(dataset.get("SeriesInstanceUID"))
 
 
@@ -205,7 +203,7 @@ def _read_dicom(received: ReceivedScan, paths: Sequence[Path], limits: ServerLim
     """Fill in a series' header, and then its scan. The header stays if the scan cannot be read."""
     image_count = pixel_count = 0
     with dicom.suppress_warnings():
-        datasets = [pydicom.dcmread(path, stop_before_pixels=True) for path in paths]
+        datasets = [dicom.open_dataset(path) for path in paths]
         received.header = ScanHeader.from_dicom(datasets[0])
         for dataset in datasets:
             frame_count = int(dataset.get("NumberOfFrames") or 1)

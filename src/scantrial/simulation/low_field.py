@@ -88,7 +88,9 @@ def _image_volume(
     images = image_formation.resample_to_scanner(volume, stack, protocol.matrix, scanner.slice_edge)
     if not volume.max() > 0:
         return torch.zeros_like(images)
-    if (scanner.contrast or any(scanner.shading)) and not has_final_contrast:
+    if has_final_contrast:  # The tissue maps gave the contrast, but the coil still shades it.
+        scanner = scanner.model_copy(update={"contrast": None})
+    if scanner.contrast or any(scanner.shading):
         brain = torch.from_numpy(brain_fraction(images.numpy(), voxel_mm))
         images = image_formation.apply_contrast(images, scanner, brain, voxel_mm)
     if not scanner.empirical:

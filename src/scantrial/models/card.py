@@ -60,10 +60,17 @@ class ModelCard(Document):
         return self.segmentation.structures if self.segmentation else []
 
     @property
+    def mapped_targets(self) -> list[AnyTarget]:
+        """The targets that have segmentations or boxes, in the order of a reader's lesion maps."""
+        return [target for target in self.targets if target.has_lesion_map]
+
+    @property
     def reader_shape(self) -> ReaderShape:
         return ReaderShape(
             logits=sum(target.logit_count for target in self.targets),
             structures=len(self.structures),
             contrasts=len(self.protocol.contrasts),
             frames=self.protocol.frames,
+            mapped_logits=tuple(target.first_logit for target in self.mapped_targets),
+            fov_mm=self.protocol.sequence.fov_mm or self.protocol.matrix,
         )

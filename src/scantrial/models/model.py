@@ -28,10 +28,11 @@ from scantrial.data.loader import PreparedScan, with_neighbours
 from scantrial.data.measurement import Measurement
 from scantrial.data.scan import Scan
 from scantrial.data.targets import Segmentation
-from scantrial.device import best_device, seeded, to_device
+from scantrial.device import best_device, seeded
 from scantrial.models.card import ModelCard
 from scantrial.models.checks.abstention import find_assessable, survey_scan
 from scantrial.models.checks.input_check import CheckedScan, check_input
+from scantrial.models.field_of_view import FieldOfView, pixel_positions, sample_at
 from scantrial.models.out_of_distribution import OutOfDistributionDetector
 from scantrial.models.readers.base import Reader, ReaderOutput
 from scantrial.models.targets.base import ScanReading
@@ -66,6 +67,7 @@ class SliceOutputs(NamedTuple):
     embeddings: Tensor  # (slices, channels)
     has_signal: Tensor  # (slices,)
     classes: Segmentation | None  # (slices, frames, rows, columns)
+    lesion_maps: NDArray[np.float32] | None = None  # (slices, mapped targets, rows, columns)
 
 
 class Model(nn.Module):
@@ -139,6 +141,15 @@ class Model(nn.Module):
         reader.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         return reader.requires_grad_(False)
 
+    def with_imaging(self, imaging: "Model") -> Self:
+        """Return a model of this very reader, behind another's protocol and reconstruction."""
+        parts = {"protocol": imaging.card.protocol, "reconstruction": imaging.card.reconstruction}
+        model = type(self)(ModelCard(protocol=imaging.card.protocol))
+        model.card = self.card.model_copy(update=parts)
+        model.reconstruction, model.reader = imaging.reconstruction, self.reader
+        vars(model)["frozen_reader"] = self.frozen_reader  # A search makes hundreds of these.
+        return model
+
     def reader_input(self, measurement: Measurement) -> Measurement:
         """Return the samples themselves, or the whole k-space of the reconstructed magnitudes."""
         if self.reconstruction is None:
@@ -164,6 +175,17 @@ class Model(nn.Module):
         images = self.reconstruct(prepare(checked.scan, protocol, checked.as_acquired))
         images = to_scan_grid(images if protocol.is_cine else images[:, 0], protocol, checked.scan)
         return checked.reorientation.restore_images(images.numpy())
+
+    def lesion_maps(
+        self, scan: Scan, *, as_acquired: bool = False
+    ) -> dict[str, NDArray[np.float32]]:
+        """Return, by target, the probability (slices, rows, columns) that a voxel is in a lesion.
+
+        The maps lie on the grid of the scan's image. Only the dense reader makes any.
+        """
+        checked = self.check(scan, as_acquired=as_acquired)
+        prepared = prepare(checked.scan, self.card.protocol, checked.as_acquired)
+        return dict(self.read(checked, prepared, maps_lesions=True).lesion_maps)
 
     def predict(
         self, scan: Scan, *, as_acquired: bool = False, slices: bool = False
@@ -208,10 +230,16 @@ class Model(nn.Module):
         mask_values = np.array([0, *(values[0] for values in self.card.structures)], np.int16)
         return Answer(rows, None if reading.classes is None else mask_values[reading.classes])
 
-    def read(self, checked: CheckedScan, prepared: PreparedScan) -> ScanReading:
-        """Read a whole scan, and decide what may be said of it."""
+    def read(
+        self, checked: CheckedScan, prepared: PreparedScan, maps_lesions: bool = False
+    ) -> ScanReading:
+        """Read a whole scan, and decide what may be said of it.
+
+        Args:
+            maps_lesions: whether to give the lesion maps too, if the reader makes any.
+        """
         card, scan, reorientation = self.card, checked.scan, checked.reorientation
-        outputs = self.read_slices(prepared, onto=scan)
+        outputs = self.read_slices(prepared, onto=scan, maps_lesions=maps_lesions)
         is_familiar = outputs.has_signal & outputs.logits.isfinite().all(dim=1)
         if self.detector:
             is_familiar = self.detector.accepts(outputs.embeddings, is_familiar)
@@ -232,6 +260,15 @@ class Model(nn.Module):
             is_assessable=reorientation.restore_order(assessable.slices),
             doubt=assessable.doubt,
         )
+        if (maps := outputs.lesion_maps) is not None:
+            if card.protocol.imperfections and card.protocol.imperfections.move_in_testing:
+                # The maps of a head that has moved would not line up with the scan.
+                still = card.protocol.without_motion()
+                maps = self.read_slices(prepared, None, still, scan, maps_lesions).lesion_maps
+            assert maps is not None
+            names = [target.settings.name for target in card.mapped_targets]
+            by_target = map(reorientation.restore_images, maps.swapaxes(0, 1))
+            reading = reading._replace(lesion_maps=dict(zip(names, by_target, strict=True)))
         if outputs.classes is None:
             return reading
         volumes_ml = structure_volumes_ml(
@@ -247,33 +284,41 @@ class Model(nn.Module):
         indices: Sequence[int] | None = None,
         protocol: Protocol | None = None,
         onto: Scan | None = None,
+        maps_lesions: bool = False,
     ) -> SliceOutputs:
         """Run the reader. In float32, a slice's scores do not depend on the others in its batch.
 
         Args:
             protocol: another to measure with, such as the model's with worse imperfections.
             onto: the scan on whose grid the segmentation is wanted, if it is.
+            maps_lesions: whether the lesion maps are wanted on that grid too.
         """
         protocol, reader = protocol or self.card.protocol, self.frozen_reader
-        outputs, classes = [], []
+        fov, outputs, classes, maps = FieldOfView.of(prepared.scan, protocol), [], [], []
         for batch in self._batches(prepared, indices):
             stacks = [index for _, index in with_neighbours(prepared.slices(batch), reader.context)]
             needed, places = np.unique(stacks, return_inverse=True)
             measurement, has_signal = measure_slices(prepared.slices(needed.tolist()), protocol)
-            inputs = self.reader_input(measurement).of_slices(to_device(places, best_device()))
-            output = reader(inputs)
+            output = reader.read_stacks(self.reader_input(measurement), places, fov)
             outputs.append((output.logits, output.embed(), has_signal[needed.searchsorted(batch)]))
             if onto and output.segmentation is not None:
                 classes.append(
                     likeliest_classes(output.segmentation.softmax(dim=2), protocol, onto)
                 )
+            if onto and maps_lesions and output.lesion_maps is not None and output.map_mm:
+                positions_mm = pixel_positions(onto.image_shape, fov.image_mm)
+                maps.append(sample_at(output.lesion_maps, output.map_mm, positions_mm).cpu())
         logits, embeddings, has_signal = (
             torch.cat(part).cpu() for part in zip(*outputs, strict=True)
         )
-        if not classes:
-            return SliceOutputs(logits, embeddings, has_signal, None)
-        segmentation = np.where(has_signal.view(-1, 1, 1, 1), np.concatenate(classes), np.int16(0))
-        return SliceOutputs(logits, embeddings, has_signal, segmentation)
+        is_filled = has_signal.view(-1, 1, 1, 1)
+        return SliceOutputs(
+            logits,
+            embeddings,
+            has_signal,
+            np.where(is_filled, np.concatenate(classes), np.int16(0)) if classes else None,
+            torch.cat(maps).sigmoid_().where(is_filled, 0).numpy() if maps else None,
+        )
 
     @torch.no_grad()
     def reconstruct(

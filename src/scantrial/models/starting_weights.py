@@ -12,7 +12,7 @@ from scantrial.models.card import ModelCard
 from scantrial.models.model import read_weights
 from scantrial.models.readers import ReaderSettings
 from scantrial.models.readers.base import Reader
-from scantrial.models.readers.classifier import ClassifierSettings
+from scantrial.models.readers.classifier import BackboneSettings
 from scantrial.networks import LAYOUTS
 from scantrial.networks.pretrained import find_weights
 
@@ -46,7 +46,7 @@ class StartingWeights:
 
 def find_starting_weights(settings: ReaderSettings, folder: Path) -> StartingWeights | None:
     """Return the weights that a reader's settings name. A path is relative to `folder`."""
-    layout = LAYOUTS[settings.backbone] if isinstance(settings, ClassifierSettings) else None
+    layout = LAYOUTS[settings.backbone] if isinstance(settings, BackboneSettings) else None
     path = find_weights(settings.weights or "none", layout.imagenet if layout else None, folder)
     if path is None:
         return None

@@ -44,6 +44,14 @@ class Backbone(nn.Module):
         """Return the feature maps (batch, channels, rows, columns) that each stage gives."""
         return self.stage_maps_after_first_convolution(self.conv1(images))
 
+    def stage_channels(self) -> list[int]:
+        """Return how many channels each stage gives."""
+        was_training = self.training
+        with torch.no_grad():
+            stage_maps = self.eval().stage_maps(torch.zeros(1, self.conv1.in_channels, 32, 32))
+        self.train(was_training)
+        return [maps.shape[1] for maps in stage_maps]
+
     def stage_maps_after_first_convolution(self, feature_maps: Tensor) -> list[Tensor]:
         """Run the rest of the network, for a caller that replaces `conv1`.
 

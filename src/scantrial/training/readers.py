@@ -14,6 +14,7 @@ from scantrial.models.model import Model
 from scantrial.models.readers.base import ReaderOutput
 from scantrial.models.readers.pretrainable import PretrainableReader
 from scantrial.models.targets import prior_logits
+from scantrial.models.targets.base import Floats, LabelArray
 from scantrial.simulation.augmentation import Augmentation
 from scantrial.simulation.forward import simulate
 from scantrial.training.batches import Rows, SliceDataset, balancing_weights, draw_rows
@@ -40,10 +41,8 @@ def train_reader(
     The loss allows for that, so the reader's outputs stay probabilities at the true prevalence.
     """
     reader, targets, labels = model.require_reader(), model.card.targets, dataset.labels
-    weights = balancing_weights(labels[:, [target.is_yes_or_no for target in targets]])
+    weights, oversampling = set_priors(model, labels)
     rows = draw_rows(weights, settings.steps(len(dataset)), settings.batch_size, seed)
-    reader.prior_logits.copy_(prior_logits(targets, labels, np.ones(len(labels))))
-    oversampling = prior_logits(targets, labels, weights).to(best_device()) - reader.prior_logits
     augmentation = choose_augmentation(model, dataset, settings)
     full_protocol = sampling.protocol.fully_sampled()
 
@@ -87,6 +86,18 @@ def train_reader(
         max_grad_norm=1.0 if augmentation.warp else None,
         monitor=monitor,
     )
+
+
+def set_priors(model: Model, labels: LabelArray) -> tuple[Floats, Tensor]:
+    """Give the reader the log odds of the training labels (rows, targets).
+
+    Returns:
+        (rows,) how often to draw each row, and (logits,) what that adds to the log odds.
+    """
+    reader, targets = model.require_reader(), model.card.targets
+    weights = balancing_weights(labels[:, [target.is_yes_or_no for target in targets]])
+    reader.prior_logits.copy_(prior_logits(targets, labels, np.ones(len(labels))))
+    return weights, prior_logits(targets, labels, weights).to(best_device()) - reader.prior_logits
 
 
 def choose_augmentation(model: Model, dataset: SliceDataset, settings: Training) -> Augmentation:

@@ -14,8 +14,9 @@ from scantrial.base.errors import InputError
 from scantrial.base.settings import Settings, validate_settings
 from scantrial.data.cohort import Cohort
 from scantrial.models.readers import ReaderSettings
-from scantrial.models.readers.classifier import ClassifierSettings
+from scantrial.models.readers.classifier import BackboneSettings, ClassifierSettings
 from scantrial.models.readers.custom import CustomSettings
+from scantrial.models.readers.dense import MIN_PIXEL_MM, DenseSettings
 from scantrial.models.targets.base import Target
 from scantrial.models.targets.binary import BinaryTarget
 from scantrial.networks import LAYOUTS
@@ -28,6 +29,7 @@ from scantrial.recon.regularised import SolverSettings
 from scantrial.recon.transformer import TransformerForm
 from scantrial.recon.zero_filled import RssSettings
 from scantrial.simulation.image_formation import typical_geometry
+from scantrial.training import dense_reader
 from scantrial.training.learned_trajectories import LearnedTrajectory, TrajectoryLearning
 from scantrial.trial.arm import Arm
 from scantrial.trial.fairness import Setup
@@ -35,7 +37,7 @@ from scantrial.trial.study import Study
 
 _READER: TypeAdapter[ReaderSettings] = TypeAdapter(ReaderSettings)
 _DEFAULT_SOLVER = SolverSettings(kind="cg-sense")
-_DENSE_TRAINING = {"epochs": 20, "batch_size": 2, "learning_rate": 4e-3, "optimiser": "muon"}
+_SEGMENTER_TRAINING = {"epochs": 20, "batch_size": 2, "learning_rate": 4e-3, "optimiser": "muon"}
 # A decoder starts from scratch, and needs far more steps than a pre-trained classifier does.
 _DECODER_TRAINING = {"epochs": 20, "batch_size": 8}
 # A classifier's pixels are doubled in size from this matrix on, if the scan measures no more than
@@ -54,6 +56,12 @@ class TypicalScan:
     protocol: Protocol
     geometry: dict[str, object]
     frames: int
+
+    @property
+    def pixel_mm(self) -> float:
+        """The shorter side of its pixels."""
+        sides_mm = np.asarray(self.geometry["fov_mm"]) / self.protocol.matrix
+        return max(float(sides_mm.min()), MIN_PIXEL_MM)
 
     @classmethod
     def of(cls, cohort: Cohort, members: list[int], matrix: tuple[int, int] | None) -> Self:
@@ -117,8 +125,19 @@ def initial_timing(learn: TrajectoryLearning | None, protocol: Protocol) -> Scan
     return feasible.timing()
 
 
-def spell_out(arm: Arm, study: Study, targets: Sequence[Target], protocols: list[Protocol]) -> Arm:
-    """Return the arm with its defaults filled in, given its targets and each split's protocol."""
+def spell_out(
+    arm: Arm,
+    study: Study,
+    targets: Sequence[Target],
+    protocols: list[Protocol],
+    training_slices: int,
+) -> Arm:
+    """Return the arm with its defaults filled in.
+
+    Args:
+        protocols: the arm's in each split.
+        training_slices: the fewest that any split has.
+    """
     reconstruction = arm.reconstruction or (None if targets else _DEFAULT_SOLVER)
     if isinstance(reconstruction, RssSettings):  # That is what having none means.
         reconstruction = None
@@ -135,30 +154,63 @@ def spell_out(arm: Arm, study: Study, targets: Sequence[Target], protocols: list
     if not targets:
         return arm.model_copy(update=keys)
     regions = len(study.segmentation_targets) if arm.outlines else 0
-    reader = _spell_out_reader(arm, study, protocols, bool(reconstruction), bool(regions))
+    if _reads_densely(arm, study, targets, protocols[0], bool(regions)):
+        reader = _spell_out_dense_reader(arm, study)
+    else:
+        reader = _spell_out_reader(arm, study, protocols, bool(reconstruction), bool(regions))
     has_patient_level = any(target.level == "patient" for target in targets)
     # A patient-level target, or one structure of several, may be a side of the body, which
     # mirroring would scramble.
     training: dict[str, object] = {"flip": not has_patient_level and regions < 2}
-    if not isinstance(reader, ClassifierSettings | CustomSettings):
-        training |= _DENSE_TRAINING
+    if isinstance(reader, DenseSettings):
+        training |= dense_reader.default_training(training_slices)
+    elif not isinstance(reader, ClassifierSettings | CustomSettings):
+        training |= _SEGMENTER_TRAINING
     elif regions:
         training |= _DECODER_TRAINING
     training |= _stated_keys(study.training) | _stated_keys(arm.training)
-    can_learn_pooling = isinstance(reader, ClassifierSettings) and all(
-        isinstance(target, BinaryTarget) for target in targets
-    )
+    is_binary = all(isinstance(target, BinaryTarget) for target in targets)
+    can_learn_pooling = is_binary and isinstance(reader, ClassifierSettings)
     pooling = arm.pooling or study.pooling
     if has_patient_level and not pooling:
         from_volumes = regions and protocols[0].is_cine
-        pooling = "volumes" if from_volumes else "window" if can_learn_pooling else "mean"
+        has_window = is_binary and isinstance(reader, BackboneSettings)
+        pooling = "volumes" if from_volumes else "window" if has_window else "mean"
     if (pooling == "learned" and not can_learn_pooling) or (pooling == "volumes" and not regions):
         raise InputError(
-            '"learned" pooling needs binary targets alone and a reader with a backbone, and '
+            '"learned" pooling needs binary targets alone and a classifier with a backbone, and '
             '"volumes" needs outlines among the targets. Give pooling = "mean".'
         )
     keys |= {"reader": reader, "pooling": pooling}
     return arm.model_copy(update=keys | {"training": study.training.model_copy(update=training)})
+
+
+def _reads_densely(
+    arm: Arm, study: Study, targets: Sequence[Target], protocol: Protocol, segments: bool
+) -> bool:
+    """The dense reader is the default wherever it can serve, unless the study asks for another."""
+    if arm.reader:
+        return isinstance(arm.reader, DenseSettings)
+    can_serve = any(target.has_lesion_map for target in targets) and not (
+        segments or protocol.is_cine or (arm.pooling or study.pooling) == "learned"
+    )
+    return study.reader.asks_for_dense or (can_serve and not study.reader.asks_for_classifier)
+
+
+def _spell_out_dense_reader(arm: Arm, study: Study) -> ReaderSettings:
+    keys = _study_keys(study, DenseSettings) | _stated_keys(arm.reader) | {"kind": "dense"}
+    reader = DenseSettings.model_validate(keys)
+    return reader.model_copy(update={"weights": reader.weights or _default_weights(reader)})
+
+
+def _default_weights(reader: BackboneSettings) -> str:
+    return "imagenet" if LAYOUTS[reader.backbone].imagenet else "none"
+
+
+def _study_keys(study: Study, settings: type[Settings]) -> dict[str, object]:
+    """Return the keys of the study's `[reader]` that this kind of reader has."""
+    stated = _stated_keys(study.reader)
+    return {key: stated[key] for key in settings.model_fields if key in stated and key != "kind"}
 
 
 def _spell_out_reader(
@@ -168,17 +220,17 @@ def _spell_out_reader(
     reads_fixed_lines = not (protocol.trajectory or reconstructs or arm.learns_with_reader)
     default = "unet" if segments else "image"
     default = "kspace-transformer" if protocol.is_cine and reads_fixed_lines else default
-    reader = arm.reader or _READER.validate_python(default)
+    reader = arm.reader or _READER.validate_python(study.reader.kind or default)
     if not isinstance(reader, ClassifierSettings):
         keys: dict[str, object] = {"weights": reader.weights or "none"}
         if isinstance(reader, TransformerForm) and reader.strip is None:
             keys["strip"] = protocol.matrix[0]
         return reader.model_copy(update=keys)
-    reader = _READER.validate_python(_stated_keys(study.reader) | _stated_keys(reader))
+    reader = _READER.validate_python(_study_keys(study, ClassifierSettings) | _stated_keys(reader))
     assert isinstance(reader, ClassifierSettings)
     is_large = min(protocol.matrix) >= _MIN_MATRIX_TO_HALVE
     defaults = {
-        "weights": "imagenet" if LAYOUTS[reader.backbone].imagenet else "none",
+        "weights": _default_weights(reader),
         "downsample": 2 if is_large and not reconstructs and _is_coarse(arm, protocols) else 1,
     }
     return reader.model_copy(update=defaults | _stated_keys(reader))

@@ -26,10 +26,11 @@ from scantrial.trial.executor import longest_chain_first, pending_steps
 from scantrial.trial.fit import Fit, plan_fit, plan_fits
 from scantrial.trial.plan import Plan, make_plan
 from scantrial.trial.resources import Resources
-from scantrial.trial.run import refuse_change
+from scantrial.trial.run import keep_reader_family, refuse_change
 from scantrial.trial.run_folder import check_free
 from scantrial.trial.status import STAGES
 from scantrial.trial.step import Step, StepContext
+from scantrial.trial.steps.shared_reader import train_shared_reader
 from scantrial.trial.study import Study
 
 _MIN_REPORTS, _MAX_REPORTS, _TIMING_S = 6, 40, 1.5  # for which a step is timed
@@ -98,6 +99,7 @@ def dry_run(
     plan, folder = make_plan(study, cohort), Path(out)
     resources.check(plan)
     check_free(folder, plan.study.arms)
+    plan = plan if force else keep_reader_family(plan, folder)
     fits = plan_fits(plan)
     if not force:
         refuse_change(plan, fits, folder)
@@ -203,10 +205,12 @@ def _time_step(step: Step, fit: Fit, cache: Path) -> _Timing:
         if has_run_long or len(times) > _MAX_REPORTS or fraction >= 1:
             raise _TimedEnough
 
-    arguments = {
-        name: Model(fit.card) if isinstance(value, Step) else value
-        for name, value in step.arguments.items()
-    }
+    # A shared reader also rests on other arms' reconstructions, which have their own cards.
+    arguments = step.resolve_arguments(
+        lambda earlier: Model(
+            earlier.arguments["card"] if step.function is train_shared_reader else fit.card
+        )
+    )
     with suppress(_TimedEnough):
         step.function(StepContext(cache, Monitor(report)), **arguments)
         report(1)

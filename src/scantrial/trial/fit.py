@@ -3,7 +3,8 @@
     design -> reconstruction -> reader -> search -> retraining -> pooling -> calibration -> test
                   pre-training -^
 
-An arm has only the steps that it needs. Arms whose steps have the same arguments share them.
+An arm has only the steps that it needs. Arms whose steps have the same arguments share them. A
+shared reader takes the place of the reader, and rests on every reconstruction of its family.
 """
 
 import math
@@ -21,15 +22,18 @@ from scantrial.recon.base import NetworkMethod
 from scantrial.training import pooling, reconstructions, search
 from scantrial.training.learned_masks import GumbelTopK, LoupeMask
 from scantrial.training.learned_trajectories import LearnedTrajectory
+from scantrial.training.loop import Training
 from scantrial.training.samplings import RandomMasks, RandomRates, Sampling
 from scantrial.trial.arm import Arm
 from scantrial.trial.plan import Plan, training_protocol
+from scantrial.trial.reader_sharing import find_family, find_sharers
 from scantrial.trial.splits import Split
 from scantrial.trial.step import Step
-from scantrial.trial.steps import calibrate, evaluate, train
+from scantrial.trial.steps import calibrate, evaluate, shared_reader, train
 
 _READING_COST = 1 / 3  # of a slice, beside that of training on it
 _TUNING_TRIES = 5
+_FINE_TUNING_RATE_FRACTION = 0.25
 _FIXED = partial(Sampling)
 
 
@@ -101,6 +105,8 @@ class _StepBuilder:
         if arm.reader is None:
             assert imaging is not None
             return imaging
+        if family := find_family(self.name, self.plan.study):
+            return self.shared_model(imaging, family)
         model = self.reader(imaging, self.reader_sampling())
         if isinstance(arm.sampling, Searched):
             model = self.mask_search(model, arm.sampling)
@@ -111,6 +117,42 @@ class _StepBuilder:
                 train.use_protocol, "setting the mask", 0, model=model, protocol=protocol
             )
         return self.pooling(model) if arm.pooling == "learned" else model
+
+    def shared_model(self, imaging: Step | None, family: list[str]) -> Step:
+        """Return the step that gives this arm the reader which is trained over these arms."""
+        study, settings = self.plan.study, self.arm.training
+        members = [
+            _StepBuilder(self.plan, name, study.arms[name], self.split_index, self.repeat)
+            for name in family
+        ]
+        # Its work is counted on the first member's matrix, so that it is the same for every arm.
+        shared = members[0].step(
+            shared_reader.train_shared_reader,
+            "training the shared reader" if len(family) > 1 else "training",
+            settings.steps(self.train.labelled_slices) * settings.batch_size,
+            is_distributed=True,
+            card=members[0].card.model_copy(update={"reconstruction": None}),
+            family=[member.imaging() or member.card.protocol for member in members],
+            initial=self.plan.arms[self.name].weights,
+            train=self.train,
+            settings=settings,
+            seed=self.seed,
+        )
+        if not study.fine_tune_epochs:
+            return self.step(
+                shared_reader.apply_reader,
+                "taking the shared reader",
+                0,
+                card=self.card,
+                imaging=imaging or self.card.protocol,
+                shared=shared,
+            )
+        fine_tuning = {
+            "epochs": study.fine_tune_epochs,
+            "learning_rate": _FINE_TUNING_RATE_FRACTION * settings.learning_rate,
+        }
+        settings = settings.model_copy(update=fine_tuning)
+        return self.reader(imaging, _FIXED, "fine-tuning", shared, settings)
 
     def imaging(self) -> Step | None:
         """Return the step that settles the reconstruction, and a sampling learned for the image."""
@@ -153,9 +195,14 @@ class _StepBuilder:
         )
 
     def reader(
-        self, imaging: Step | None, make_sampling: train.MakeSampling, activity: str = "training"
+        self,
+        imaging: Step | None,
+        make_sampling: train.MakeSampling,
+        activity: str = "training",
+        initial: Step | None = None,
+        settings: Training | None = None,
     ) -> Step:
-        settings = self.arm.training
+        settings = settings or self.arm.training
         return self.step(
             train.train_reader,
             activity,
@@ -163,7 +210,7 @@ class _StepBuilder:
             is_distributed=True,
             card=self.card.model_copy(update={"protocol": self.training_protocol}),
             imaging=imaging,
-            initial=self.initial_reader(),
+            initial=initial or self.initial_reader(),
             make_sampling=make_sampling,
             train=self.train,
             settings=settings,
@@ -176,8 +223,9 @@ class _StepBuilder:
         if earlier := self.arm.start_from:
             # The reference trains as long as this arm does in all. So this arm starts from the
             # reference's reader after the epochs that the study states.
-            is_reference = earlier == plan.study.reference
-            arm = plan.stated_reference if is_reference else plan.study.arms[earlier]
+            study, arm = plan.study, plan.study.arms[earlier]
+            if earlier in (study.reference, *find_sharers(study.reference, study.arms, study)):
+                arm = arm.model_copy(update={"training": plan.stated_reference.training})
             return _StepBuilder(plan, earlier, arm, self.split_index, self.repeat).trained_model()
         if not (isinstance(reader, PretrainableSettings) and reader.pretraining.steps):
             return weights

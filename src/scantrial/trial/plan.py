@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +11,8 @@ from scantrial.base.files import PathLike
 from scantrial.base.settings import without_absolute_paths
 from scantrial.data.cohort import Cohort
 from scantrial.models.card import ModelCard
+from scantrial.models.readers import ReaderSettings
+from scantrial.models.readers.dense import DenseSettings, choose_pixel_mm
 from scantrial.models.starting_weights import StartingWeights, find_starting_weights
 from scantrial.models.targets import AnyTarget, build_targets
 from scantrial.models.targets.base import LabelArray
@@ -22,6 +25,7 @@ from scantrial.trial.arm import Arm
 from scantrial.trial.frontier import longest_first, with_reused_readers
 from scantrial.trial.labels import cohort_labels, labelled_members, resolve_targets
 from scantrial.trial.network_fingerprint import fingerprint_network
+from scantrial.trial.reader_sharing import find_sharers, list_family_arms, shares_reader
 from scantrial.trial.splits import Split, split_patients
 from scantrial.trial.study import Study
 from scantrial.trial.subset import Subset
@@ -52,6 +56,7 @@ class Plan:
         matrix: that of the last split's full scan.
         orders: by scanner, the frontier's arms in their order of testing.
         stated_reference: the reference before its training is raised to match the other arms'.
+        states_reader_family: whether the study itself chose the arms that shared readers train on.
     """
 
     study: Study
@@ -63,6 +68,7 @@ class Plan:
     arms: dict[str, ArmPlan]
     orders: dict[str, list[str]]
     stated_reference: Arm
+    states_reader_family: bool = False
     _subsets: dict[object, Subset] = field(default_factory=dict)  # Fits share their fingerprints.
 
     @property
@@ -112,12 +118,16 @@ def make_plan(study: Study | PathLike, cohort: Cohort | PathLike) -> Plan:
     for order in orders.values():
         arms |= {name: planner.arms[name] for name in order}
         if study.frontier and study.frontier.reuse:
-            arms |= with_reused_readers(order, arms)
+            unshared = [name for name in order if not shares_reader(arms[name], study)]
+            arms |= with_reused_readers(unshared, arms)
     stated_reference = arms[study.reference]
-    training_slices = min(planner.subset(split.train).labelled_slices for split in splits)
-    arms[study.reference] = fairness.with_equal_training(study.reference, arms, training_slices)
+    training = fairness.with_equal_training(study.reference, arms, planner.training_slices).training
+    for name in {study.reference, *find_sharers(study.reference, arms, study)}:
+        arms[name] = arms[name].model_copy(update={"training": training})
+    with prefix_errors(source):
+        spelled_out = _spell_out_study(study, arms)
     return Plan(
-        study=without_absolute_paths(study.model_copy(update={"arms": arms})),
+        study=without_absolute_paths(spelled_out),
         cohort=cohort,
         targets=targets,
         labels=labels,
@@ -126,7 +136,17 @@ def make_plan(study: Study | PathLike, cohort: Cohort | PathLike) -> Plan:
         arms=planner.plans,
         orders=orders,
         stated_reference=stated_reference,
+        states_reader_family=study.reader_family is not None,
     )
+
+
+def _spell_out_study(study: Study, arms: dict[str, Arm]) -> Study:
+    """Return the study with these arms, and with the keys whose defaults follow its readers."""
+    blend_slices = study.blend_slices
+    if blend_slices is None:
+        blend_slices = isinstance(arms[study.reference].reader, DenseSettings)
+    study = study.model_copy(update={"arms": arms, "blend_slices": blend_slices})
+    return study.model_copy(update={"reader_family": list_family_arms(study)})
 
 
 def training_protocol(arm: Arm, protocol: Protocol) -> Protocol:
@@ -160,6 +180,7 @@ class _ArmPlanner:
         with prefix_errors(f"{source}: arms.{study.reference}"):
             self.reference_setup = defaults.setup_of(study.arms[study.reference], study, folder)
         self.source_scans = fairness.SourceScans.of(cohort, self.members)
+        self.training_slices = min(self.subset(split.train).labelled_slices for split in splits)
 
     def subset(self, patients: tuple[str, ...]) -> Subset:
         members = labelled_members(self.cohort, self.labels, patients)
@@ -177,7 +198,7 @@ class _ArmPlanner:
             t for t in self.targets if stated.outlines or not isinstance(t, SegmentationTarget)
         ]
         arm_checks.check_answers(targets, self.targets, is_reference=name == study.reference)
-        arm = defaults.spell_out(stated, study, targets, protocols)
+        arm = defaults.spell_out(stated, study, targets, protocols, self.training_slices)
         weights = None
         if arm.reader:
             with prefix_errors("reader.weights"):
@@ -198,8 +219,26 @@ class _ArmPlanner:
             arm_checks.check_start_from(arm.start_from, card, earlier_cards)
         trained = card.model_copy(update={"protocol": training_protocol(arm, card.protocol)})
         network = fingerprint_network(trained, coils)
-        cards = [card.model_copy(update={"protocol": protocol}) for protocol in protocols]
+        cards = [
+            card.model_copy(update={"protocol": protocol, "reader": self._fit_reader(card, index)})
+            for index, protocol in enumerate(protocols)
+        ]
         self.arms[name], self.plans[name] = arm, ArmPlan(cards, coils, weights, network)
+
+    def _fit_reader(self, card: ModelCard, split_index: int) -> ReaderSettings | None:
+        """Give a dense reader the pixel size that one split's training patients' lesions need."""
+        if not isinstance(card.reader, DenseSettings) or card.reader.pixel_mm:
+            return card.reader
+        members = labelled_members(self.cohort, self.labels, self.splits[split_index].train)
+        areas_mm2 = [
+            area_mm2
+            for index, target in product(members, card.mapped_targets)
+            for area_mm2 in self.cohort.members[index]
+            .largest_lesions_mm2(target.settings.source)
+            .values()
+        ]
+        pixel_mm = choose_pixel_mm(areas_mm2, self.typical_scans[split_index].pixel_mm)
+        return card.reader.model_copy(update={"pixel_mm": pixel_mm})
 
     def _with_pooling(self, target: AnyTarget, arm: Arm) -> AnyTarget:
         if not isinstance(target, BinaryTarget):

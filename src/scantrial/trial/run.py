@@ -21,6 +21,7 @@ from scantrial.trial.figures import gather_figures
 from scantrial.trial.finished_fit import FinishedFit, deployed_fits
 from scantrial.trial.fit import Fit, plan_fits
 from scantrial.trial.plan import Plan, make_plan
+from scantrial.trial.reader_sharing import list_family_arms
 from scantrial.trial.resources import Resources
 from scantrial.trial.run_folder import check_free, publishing
 from scantrial.trial.splits import folds_table
@@ -86,6 +87,7 @@ def run(
     resources.check(plan)
     with lock_output_folder(folder, "run", force):
         check_free(folder, plan.study.arms)
+        plan = plan if force else keep_reader_family(plan, folder)
         fits = plan_fits(plan)
         if not force:
             refuse_change(plan, fits, folder)
@@ -121,6 +123,16 @@ def _without_failed_arms(plan: Plan, failed: Mapping[str, str]) -> Plan:
     return replace(plan, study=study, orders=orders)
 
 
+def keep_reader_family(plan: Plan, folder: Path) -> Plan:
+    """Have arms that are added to a finished run read by its shared reader, as that is."""
+    if plan.states_reader_family or not (folder / Results.FILE).exists():
+        return plan
+    stored = Results.read(folder).study.get("reader_family") or ()
+    names = [name for name in stored if name in plan.study.arms]
+    study = plan.study.model_copy(update={"reader_family": tuple(names) if names else None})
+    return replace(plan, study=study.model_copy(update={"reader_family": list_family_arms(study)}))
+
+
 def refuse_change(plan: Plan, fits: list[Fit], folder: Path) -> None:
     """Raise if running this plan would replace results that the folder holds."""
     if not (folder / Results.FILE).exists():
@@ -134,7 +146,8 @@ def refuse_change(plan: Plan, fits: list[Fit], folder: Path) -> None:
     new = plan.study.model_dump(mode="json")
     if plan.study.reference in old.failed:  # another arm stood in for it
         was["reference"] = plan.study.reference
-    changed = [key for key in new if key not in ("arms", "title") and new[key] != was[key]]
+    ignored = ("arms", "title") if plan.states_reader_family else ("arms", "title", "reader_family")
+    changed = [key for key in new if key not in ignored and new[key] != was[key]]
     changed += [f"arms.{name}" for name, arm in was["arms"].items() if new["arms"].get(name) != arm]
     if old.versions.get("scantrial") != VERSION:  # Releases name the same cohort differently.
         changed.append("the version of scantrial")

@@ -37,7 +37,7 @@ class Step:
     """A call of `function(context, **arguments)`, which returns a `Model` or an `Evaluation`.
 
     The function can reach nothing but its arguments, so its key cannot miss a dependency. An
-    argument that is a `Step` is replaced by that step's result.
+    argument that is a `Step`, alone or in a list, is replaced by that step's result.
 
     Attributes:
         activity: what a progress line calls it.
@@ -60,7 +60,19 @@ class Step:
 
     @property
     def inputs(self) -> list["Step"]:
-        return [value for value in self.arguments.values() if isinstance(value, Step)]
+        steps: list[Step] = []
+        self.resolve_arguments(steps.append)
+        return steps
+
+    def resolve_arguments(self, result_of: Callable[["Step"], Any]) -> dict[str, Any]:
+        """Return the arguments, with what `result_of` gives in place of each step."""
+
+        def resolve(value: Any) -> Any:
+            if isinstance(value, list):
+                return list(map(resolve, value))
+            return result_of(value) if isinstance(value, Step) else value
+
+        return {name: resolve(value) for name, value in self.arguments.items()}
 
     def with_ancestors(self) -> Iterator["Step"]:
         """Yield every step that this one rests on, each after its inputs, and then this one."""
@@ -70,10 +82,7 @@ class Step:
 
     def compute(self, context: StepContext) -> Any:
         """Return the result. The results of the inputs must be stored already."""
-        arguments = {
-            name: value.load(context.cache) if isinstance(value, Step) else value
-            for name, value in self.arguments.items()
-        }
+        arguments = self.resolve_arguments(lambda step: step.load(context.cache))
         return self.function(context, **arguments)
 
     def store(self, result: Any, cache: Path) -> None:
@@ -119,6 +128,8 @@ def _describe(value: Any) -> Any:
             return value.content_fingerprint
         case BaseModel():
             return value.model_dump(mode="json")
+        case list():
+            return list(map(_describe, value))
         case partial():
             return [value.func.__qualname__, {k: _describe(v) for k, v in value.keywords.items()}]
     return value

@@ -1,16 +1,18 @@
 """The study file."""
 
+import operator
 import re
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from scantrial.base.errors import suggest
 from scantrial.base.files import PathLike, read_toml
-from scantrial.base.settings import Fraction, Settings, validate_settings
+from scantrial.base.settings import Fraction, Settings, expand_kind, validate_settings
 from scantrial.models.readers.classifier import ClassifierSettings
+from scantrial.models.readers.dense import PixelSize
 from scantrial.models.targets.base import DecisionRules
 from scantrial.models.targets.settings import MASK, TargetSettings
 from scantrial.protocol.coils import Coils
@@ -26,6 +28,37 @@ from scantrial.trial.expansion import MAX_ARMS, expanded
 from scantrial.trial.frontier import FrontierSettings
 
 MatrixSize = Annotated[int, Field(ge=8, le=4096)]
+
+
+class StudyReader(ClassifierSettings):
+    """The keys for every arm's reader. A classifier's key asks for a classifier, unless `kind`."""
+
+    kind: Literal["dense", "image"] | None = Field(None, exclude_if=operator.not_)
+    pixel_mm: PixelSize | None = Field(None, exclude_if=operator.not_)
+
+    @property
+    def asks_for_classifier(self) -> bool:
+        keys = self.model_fields_set & {"backbone", "downsample", "hidden", "context"}
+        return self.kind == "image" or (bool(keys) and not self.asks_for_dense)
+
+    @property
+    def asks_for_dense(self) -> bool:
+        return self.kind == "dense" or self.pixel_mm is not None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_kind(cls, value: Any) -> Any:
+        return expand_kind(value)
+
+    @model_validator(mode="after")
+    def _is_of_one_kind(self) -> Self:
+        has_classifier_key = self.kind == "image" or self.downsample or self.hidden or self.context
+        if self.asks_for_dense and has_classifier_key:
+            raise ValueError(
+                "pixel_mm is the dense reader's key, and downsample, hidden and context are a "
+                "classifier's. Give the keys of one kind."
+            )
+        return self
 
 
 class Study(Settings):
@@ -49,7 +82,7 @@ class Study(Settings):
     matrix: tuple[MatrixSize, MatrixSize] | None = None
     frames: Frames | None = None
     patient_window_mm: float = Field(WINDOW_MM, gt=0)
-    blend_slices: bool = False
+    blend_slices: bool | None = None
     sham_edits: bool = True
     homogeneous_share: Fraction = Field(1, gt=0)
     image_slices: int | None = Field(None, ge=1)
@@ -58,7 +91,10 @@ class Study(Settings):
     scanner: NamedScanner = Scanner()
     imperfections: Imperfections | None = None
     sequence: PulseSequence = PulseSequence()
-    reader: ClassifierSettings = ClassifierSettings()
+    reader: StudyReader = StudyReader()
+    share_reader: bool = True
+    reader_family: tuple[str, ...] | None = None
+    fine_tune_epochs: int = Field(0, ge=0, le=1000)
     pooling: AnyPooling | None = None
     training: Training = Training()
     arms: dict[str, Arm] = Field(min_length=1)
@@ -90,7 +126,9 @@ class Study(Settings):
     @property
     def decision_rules(self) -> DecisionRules:
         return DecisionRules(
-            sensitivity=self.sensitivity, threshold=self.threshold, blend_slices=self.blend_slices
+            sensitivity=self.sensitivity,
+            threshold=self.threshold,
+            blend_slices=bool(self.blend_slices),
         )
 
     @field_validator("targets", mode="before")

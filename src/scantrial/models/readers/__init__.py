@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field
 from scantrial.base.settings import expand_kind, normalise_keys
 from scantrial.models.readers import image, kspace_net, kspace_resnet
 from scantrial.models.readers.custom import CustomSettings
+from scantrial.models.readers.dense import DenseSettings
 from scantrial.models.readers.image_mae import ImageMaeSettings
 from scantrial.models.readers.transformer import TransformerReaderSettings
 from scantrial.models.readers.unet import UNetSettings
@@ -37,6 +38,7 @@ def _with_preset(value: Any) -> Any:
 
 ReaderSettings = Annotated[
     image.ImageSettings
+    | DenseSettings
     | kspace_net.KSpaceNetSettings
     | kspace_resnet.KSpaceResNetSettings
     | UNetSettings

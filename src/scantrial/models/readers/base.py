@@ -3,14 +3,17 @@
 from collections.abc import Callable, Mapping
 from typing import ClassVar, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from pydantic import Field, field_validator
 from torch import Tensor, nn
 
 from scantrial.base.errors import InputError
 from scantrial.base.settings import Settings
 from scantrial.data.measurement import Measurement
-from scantrial.device import full_precision
+from scantrial.device import full_precision, to_device
+from scantrial.models.field_of_view import FieldOfView, Size
 from scantrial.physics.coils import root_sum_of_squares
 
 MIN_PIXELS = 8  # along each side of the image that a network gets
@@ -18,12 +21,19 @@ _EMBEDDING_GRID = 4
 
 
 class ReaderShape(NamedTuple):
-    """What a reader gives (logits, and structures to segment) and gets (contrasts and frames)."""
+    """What a reader gives (logits, and structures to segment) and gets (contrasts and frames).
+
+    Attributes:
+        mapped_logits: those whose targets have segmentations or boxes.
+        fov_mm: the field of view of a typical scan.
+    """
 
     logits: int
     structures: int = 0
     contrasts: int = 1
     frames: int = 1
+    mapped_logits: tuple[int, ...] = ()
+    fov_mm: Size = (240, 240)
 
 
 class ReaderOutput(NamedTuple):
@@ -34,12 +44,16 @@ class ReaderOutput(NamedTuple):
         embed: computes (batch, channels), for the out-of-distribution detector.
         segmentation: logits (batch, frames, background and structures, rows, columns).
         self_supervised_loss: computes a further loss from the same slices, fully sampled.
+        lesion_maps: log odds (batch, mapped logits, rows, columns) that a pixel lies in a lesion.
+        map_mm: what those maps cover, around the centre of the field of view.
     """
 
     logits: Tensor
     embed: Callable[[], Tensor]
     segmentation: Tensor | None = None
     self_supervised_loss: Callable[[Measurement], Tensor] | None = None
+    lesion_maps: Tensor | None = None
+    map_mm: Size | None = None
 
 
 class Reader(nn.Module):
@@ -60,6 +74,16 @@ class Reader(nn.Module):
 
     def forward(self, measurement: Measurement) -> ReaderOutput:
         raise NotImplementedError
+
+    def read_stacks(
+        self, measurement: Measurement, stacks: NDArray[np.int64], fov: FieldOfView
+    ) -> ReaderOutput:
+        """Read slices of one scan, each of which was measured once.
+
+        Args:
+            stacks: (examples x (2 context + 1),) the places in the batch of each example's slices.
+        """
+        return self(measurement.of_slices(to_device(stacks, measurement.samples.device)))
 
     def load_pretrained(self, weights: Mapping[str, Tensor]) -> None:
         """Start from the content of the file that the study's `weights` names."""

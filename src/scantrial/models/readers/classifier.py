@@ -28,15 +28,12 @@ from scantrial.networks.pretrained import load_weights
 Width = Annotated[int, Field(ge=1, le=4096)]
 
 
-class ClassifierSettings(ReaderOptions):
-    """Where `downsample` is None, the study works it out."""
+class BackboneSettings(ReaderOptions):
+    """A reader that is built on one of the backbones."""
 
     trains_with_warps = False
 
     backbone: str = "resnet14"
-    downsample: int | None = Field(None, ge=1, le=8)
-    hidden: Literal[0] | Width | Annotated[tuple[Width, ...], Field(max_length=8)] = 0
-    context: int = Field(0, ge=0, le=4, exclude_if=operator.not_)
 
     @field_validator("backbone")
     @classmethod
@@ -44,6 +41,14 @@ class ClassifierSettings(ReaderOptions):
         if name.lower() not in LAYOUTS:
             raise ValueError(f"unknown backbone '{name}'. {suggest(name, LAYOUTS)}")
         return name.lower()
+
+
+class ClassifierSettings(BackboneSettings):
+    """Where `downsample` is None, the study works it out."""
+
+    downsample: int | None = Field(None, ge=1, le=8)
+    hidden: Literal[0] | Width | Annotated[tuple[Width, ...], Field(max_length=8)] = 0
+    context: int = Field(0, ge=0, le=4, exclude_if=operator.not_)
 
     def check(self, shape: ReaderShape, matrix: tuple[int, int]) -> None:
         if min(matrix) // (self.downsample or 1) < MIN_PIXELS:
@@ -64,7 +69,7 @@ class Classifier(Reader):
         self.heads = nn.ModuleList(
             _build_head(self.backbone.features, settings.hidden) for _ in range(shape.logits)
         )
-        self.decoder = self._build_decoder(channels) if shape.structures else None
+        self.decoder = self._build_decoder() if shape.structures else None
 
     def images(self, measurement: Measurement) -> Tensor:
         """Return magnitudes (slices, channels, rows, columns) of one contrast and frame."""
@@ -97,12 +102,9 @@ class Classifier(Reader):
     def fold_batch_norms(self) -> None:
         self.backbone = self.backbone.fuse_batch_norm()
 
-    def _build_decoder(self, channels: int) -> PyramidDecoder:
-        with torch.no_grad():
-            blank = torch.zeros(1, channels, MIN_PIXELS, MIN_PIXELS)
-            stage_channels = [maps.shape[1] for maps in self.backbone.eval().stage_maps(blank)]
-        self.backbone.train()
-        return PyramidDecoder(stage_channels, self.shape.frames * (1 + self.shape.structures))
+    def _build_decoder(self) -> PyramidDecoder:
+        outputs = self.shape.frames * (1 + self.shape.structures)
+        return PyramidDecoder(self.backbone.stage_channels(), outputs)
 
 
 def _build_head(features: int, hidden: int | tuple[int, ...]) -> nn.Module:
@@ -120,7 +122,13 @@ def _build_head(features: int, hidden: int | tuple[int, ...]) -> nn.Module:
     return nn.Sequential(*layers, last) if layers else last
 
 
-def standardise(images: Tensor) -> Tensor:
-    """Give each channel of each image (batch, channels, rows, columns) mean 0 and variance 1."""
-    centred = images.float() - images.float().mean((2, 3), keepdim=True)
-    return centred * (centred.square().mean((2, 3), keepdim=True) + 1e-6).rsqrt()
+def standardise(images: Tensor, like: Tensor | None = None) -> Tensor:
+    """Give each channel of each image (batch, channels, rows, columns) mean 0 and variance 1.
+
+    Args:
+        like: the whole images that these are patches of, whose mean and variance are then used.
+    """
+    whole = (images if like is None else like).float()
+    mean = whole.mean((2, 3), keepdim=True)
+    variance = (whole - mean).square().mean((2, 3), keepdim=True)
+    return (images.float() - mean) * (variance + 1e-6).rsqrt()

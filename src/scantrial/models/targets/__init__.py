@@ -40,6 +40,7 @@ def build_targets(settings: Sequence[TargetSettings], cohort: Cohort) -> list[An
             "level": cohort.targets[table.source].level,
             "column": len(targets),
             "first_logit": sum(target.logit_count for target in targets),
+            "has_lesion_map": table.is_outlined_in(cohort),
         }
         targets.append(_TARGET.validate_python(fields))
     if regions:

@@ -1,12 +1,15 @@
 """What every kind of target must supply, and what it is given."""
 
+import operator
+from collections.abc import Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from torch import Tensor
 
 from scantrial.data.cohort import Member
@@ -31,6 +34,8 @@ class ScanReading(NamedTuple):
         doubt: why the patient cannot be cleared or measured, if so.
         classes: (slices, frames, rows, columns) the segmentation, if the model makes one.
         volumes_ml: (frames, structures) of that segmentation.
+        lesion_maps: by target, the probability (slices, rows, columns) that a voxel lies in a
+            lesion, if the reader gives that and it was asked for.
     """
 
     logits: NDArray[np.float32]
@@ -40,6 +45,7 @@ class ScanReading(NamedTuple):
     doubt: str | None = None
     classes: Segmentation | None = None
     volumes_ml: Floats = np.zeros((0, 0))
+    lesion_maps: Mapping[str, NDArray[np.float32]] = MappingProxyType({})
 
     @property
     def counted_slices(self) -> NDArray[np.bool_]:
@@ -90,6 +96,7 @@ class Target(BaseModel):
     Attributes:
         column: its place along the last axis of the labels.
         first_logit: the place of its first logit among the reader's.
+        has_lesion_map: whether the cohort's segmentations or boxes show where its lesions are.
     """
 
     # Whether its labels are 0 or 1, so that training draws the rarer value more often.
@@ -99,6 +106,7 @@ class Target(BaseModel):
     level: Level
     column: int = 0
     first_logit: int = 0
+    has_lesion_map: bool = Field(False, exclude_if=operator.not_)
 
     @property
     def names(self) -> list[str]:

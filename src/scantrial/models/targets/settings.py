@@ -10,7 +10,7 @@ from scantrial.base.errors import InputError, format_list, suggest
 from scantrial.base.settings import Settings, expand_kind
 from scantrial.base.tables import column_name, fold_case
 from scantrial.data.cohort import Cohort, Member
-from scantrial.data.targets import Value
+from scantrial.data.targets import LESION, Value
 from scantrial.stats.image_quality import IMAGE
 from scantrial.stats.predictions import MIN_DISTINCT_NUMBERS
 
@@ -76,6 +76,15 @@ class TargetSettings(Settings):
         """Return a scan's value as the cohort holds it, or one for each of its slices."""
         value = member.scan.lesion if self.kind == MASK else member.labels.get(self.source)
         return value if isinstance(value, list) else [value]
+
+    def is_outlined_in(self, cohort: Cohort) -> bool:
+        """Return whether it is a binary target of slices, whose lesions have outlines or boxes."""
+        if self.kind or self._rule_count or cohort.targets[self.source].level != "slice":
+            return False
+        return any(
+            member.boxes.get(self.source) or (self.source == LESION and any(member.scan.lesion or ()))
+            for member in cohort.members
+        )
 
     def resolve(self, cohort: Cohort) -> list[Self]:
         """Fill in the kind, classes and mask values, or raise if the cohort cannot answer it.

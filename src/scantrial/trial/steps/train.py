@@ -1,6 +1,6 @@
 """The steps that train a model's parts, or choose its mask. None of them gets test patients."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import numpy as np
@@ -11,6 +11,7 @@ from scantrial.data.loader import evenly_spaced, load_source
 from scantrial.device import seeded
 from scantrial.models.card import ModelCard
 from scantrial.models.model import Model
+from scantrial.models.readers.dense import DenseSettings
 from scantrial.models.readers.pretrainable import PretrainableReader, Pretraining
 from scantrial.models.starting_weights import StartingWeights
 from scantrial.physics.similarity import similarity
@@ -22,6 +23,8 @@ from scantrial.recon.regularised import SolverSettings
 from scantrial.simulation.forward import measure_slices
 from scantrial.training import pooling, readers, reconstructions, search
 from scantrial.training.batches import SliceDataset
+from scantrial.training.dense_reader import Acquisition, train_dense_reader
+from scantrial.training.lesion_stacks import LesionStacks
 from scantrial.training.loop import Training
 from scantrial.training.samplings import RandomMasks, Sampling
 from scantrial.trial.step import StepContext
@@ -75,10 +78,7 @@ def train_reconstruction(
         extra_loss=quality_loss if quality_weight else None,
         monitor=context.monitor,
     )
-    with_motion = sampling.final_protocol.model_copy(
-        update={"imperfections": protocol.imperfections}
-    )
-    return use_protocol(context, model, with_motion)
+    return use_protocol(context, model, _with_motion(sampling.final_protocol, protocol))
 
 
 def tune_reconstruction(
@@ -151,10 +151,14 @@ def train_reader(
         from_volumes: whether patient-level targets are to come from the segmented volumes, so that
             the network need not learn them.
     """
-    labels = np.concatenate(list(train.labels.values()))
-    targets = [target.fitted_to_labels(labels[:, target.column]) for target in card.targets]
-    model = _assemble(card.model_copy(update={"targets": targets}), imaging, initial, seed)
-    sampling = make_sampling(model.card.protocol)
+    model = assemble_model(card, imaging, initial, train, seed)
+    protocol = model.card.protocol
+    if isinstance(card.reader, DenseSettings):
+        sampling = make_sampling(protocol.without_motion())  # The masks would stay behind.
+        acquisition = Acquisition(model, sampling, context.scans(train, protocol))
+        teach_dense_reader(context, model, [acquisition], train, settings, seed)
+        return use_protocol(context, model, _with_motion(sampling.final_protocol, protocol))
+    sampling = make_sampling(protocol)
     dataset = _labelled_slices(context, model, train, from_volumes)
     readers.train_reader(
         model, sampling, dataset, settings=settings, seed=seed, monitor=context.monitor
@@ -162,9 +166,37 @@ def train_reader(
     return use_protocol(context, model, sampling.final_protocol)
 
 
-def _assemble(
-    card: ModelCard, imaging: Model | None, initial: Model | StartingWeights | None, seed: int
+def teach_dense_reader(
+    context: StepContext,
+    model: Model,
+    family: Sequence[Acquisition],
+    train: Subset,
+    settings: Training,
+    seed: int,
+) -> None:
+    """Train a model's dense reader on these patients' lesions, in place."""
+    card = model.card
+    labels = {member: values[:, : len(card.targets)] for member, values in train.labels.items()}
+    stacks = LesionStacks(train.cohort, labels, card.mapped_targets)
+    train_dense_reader(model, family, stacks, settings=settings, seed=seed, monitor=context.monitor)
+
+
+def _with_motion(learned: Protocol, stated: Protocol) -> Protocol:
+    """Give a protocol that was learned with the head still its stated imperfections again."""
+    return learned.model_copy(update={"imperfections": stated.imperfections})
+
+
+def assemble_model(
+    card: ModelCard,
+    imaging: Model | None,
+    initial: Model | StartingWeights | None,
+    train: Subset,
+    seed: int,
 ) -> Model:
+    """Return the model whose reader is to be trained. The arguments are those of `train_reader`."""
+    labels = np.concatenate(list(train.labels.values()))
+    targets = [target.fitted_to_labels(labels[:, target.column]) for target in card.targets]
+    card = card.model_copy(update={"targets": targets})
     if imaging:
         parts = {"protocol": imaging.card.protocol, "reconstruction": imaging.card.reconstruction}
         card = card.model_copy(update=parts)

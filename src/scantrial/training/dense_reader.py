@@ -1,0 +1,245 @@
+"""Training the dense reader on lesion masks, under one protocol or a whole family of them."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from scantrial.data.loader import load_source
+from scantrial.data.source import Labels, Source
+from scantrial.device import all_reduce, best_device, to_device
+from scantrial.models.field_of_view import FieldOfView, sample_at
+from scantrial.models.model import Model
+from scantrial.models.readers.classifier import standardise
+from scantrial.models.readers.dense import DenseReader
+from scantrial.models.targets.base import LabelArray
+from scantrial.protocol.protocol import Protocol
+from scantrial.simulation.forward import lines_needed
+from scantrial.simulation.preparation import PreparedCohort
+from scantrial.training import distributed
+from scantrial.training.batches import Rows, draw_rows
+from scantrial.training.lesion_stacks import RUN_LENGTH, LesionStacks, Run, cut_masks, draw_patch
+from scantrial.training.loop import UNMONITORED, Monitor, Training, train
+from scantrial.training.readers import set_priors
+from scantrial.training.samplings import Acquire, Sampling
+
+MIN_REFERENCE_FRACTION = 0.25  # of a family's batches
+_SLICES_TO_MEET, _MIN_EPOCHS, _MAX_EPOCHS = 10_000, 3, 30
+_BATCH_SIZE, _LEARNING_RATE = 12, 2e-3
+_PATCH_SIDE = 64
+_PIXEL_WEIGHT, _SLICE_WEIGHT = 5.0, 0.2  # of the cross-entropies, beside Dice
+_LOG_GAMMA_SD = 0.15
+# A batch has one protocol and few patients, so its statistics are not those of testing. From this
+# fraction of the training on, batch norm uses its running statistics, and the weights adapt.
+_FREEZE_NORMS_AT, _NORM_MOMENTUM = 0.7, 0.03
+
+
+class Acquisition(NamedTuple):
+    """One way in which the training scans reach the reader.
+
+    Attributes:
+        imaging: a model whose `reader_input` reconstructs the samples, if they need it.
+        sampling: gives each batch's protocol. It may learn, with the reader.
+        scans: the cohort, prepared for that protocol's scanner.
+    """
+
+    imaging: Model
+    sampling: Sampling
+    scans: PreparedCohort
+
+
+def default_training(training_slices: int) -> dict[str, object]:
+    """Return the keys of `Training`. A small cohort gets more epochs, and so enough steps."""
+    epochs = min(max(math.ceil(_SLICES_TO_MEET / training_slices), _MIN_EPOCHS), _MAX_EPOCHS)
+    return {"epochs": epochs, "batch_size": _BATCH_SIZE, "learning_rate": _LEARNING_RATE}
+
+
+def train_dense_reader(
+    model: Model,
+    family: Sequence[Acquisition],
+    stacks: LesionStacks,
+    *,
+    settings: Training,
+    seed: int,
+    monitor: Monitor = UNMONITORED,
+) -> None:
+    """Train a model's dense reader by cross-entropy and Dice, with one acquisition for each batch.
+
+    Args:
+        family: the first is the reference's, which gets at least a quarter of the batches.
+    """
+    reader = model.require_reader()
+    assert isinstance(reader, DenseReader)
+    weights, oversampling = set_priors(model, stacks.labels)
+    runs_per_step = math.ceil(settings.batch_size / RUN_LENGTH)
+    rows = draw_rows(weights, settings.steps(len(stacks)), runs_per_step, seed)
+    norms = [module for module in reader.modules() if isinstance(module, nn.BatchNorm2d)]
+    for acquisition in family:
+        if acquisition.imaging.reconstruction:
+            acquisition.imaging.reconstruction.requires_grad_(False)
+
+    def compute_loss(batch: _Batch, rng: np.random.Generator) -> Tensor:
+        imaging, sampling, _ = family[batch.acquisition]
+        for norm in norms:
+            norm.train(batch.progress < _FREEZE_NORMS_AT)
+            norm.momentum = _NORM_MOMENTUM
+        source = batch.source.to(best_device())
+        measurement = sampling(Acquire(source, batch.protocol, rng), batch.progress, rng)
+        examples = distributed.shard(source.examples)
+        measurement = imaging.reader_input(measurement.of_slices(source.slices_of(examples)))
+        largest_mm = np.max([fov.encoded_mm for fov in batch.fovs], axis=0)
+        images = reader.magnitudes(measurement, tuple(largest_mm.tolist()))
+        patches = _cut_patches(model, batch, examples, images, bool(settings.flip), rng)
+        output = reader.read_images(patches.images, _neighbours_in_runs(patches.images))
+        output = output._replace(logits=output.logits + oversampling)
+        loss = _map_loss(output.lesion_maps, patches.masks) + sampling.penalty(batch.progress)
+        for target in model.card.targets:
+            weight = _SLICE_WEIGHT if target.has_lesion_map else 1
+            loss = loss + weight * target.loss(output, Labels(patches.labels))
+        return loss
+
+    learners = [member.sampling for member in family if member.sampling.parameter_groups()]
+    with distributed.synchronised_layers(reader, runs_per_step):
+        train(
+            nn.ModuleList([reader, *learners]),
+            compute_loss,
+            _Batches(family, stacks, rows, seed),
+            settings=settings,
+            seed=seed,
+            extra_groups=[group for learner in learners for group in learner.parameter_groups()],
+            max_grad_norm=1.0,
+            monitor=monitor,
+        )
+
+
+def draw_acquisitions(count: int, steps: int, seed: int) -> Rows:
+    """Return (steps,) which of a family each step uses. Each has its turns throughout training."""
+    reference_turns = math.ceil((count - 1) * MIN_REFERENCE_FRACTION / (1 - MIN_REFERENCE_FRACTION))
+    turns = np.concatenate([np.zeros(max(reference_turns, 1), np.int64), np.arange(1, count)])
+    rng = np.random.default_rng([seed, 0, 3])
+    rounds = [rng.permutation(turns) for _ in range(math.ceil(steps / len(turns)))]
+    return np.concatenate(rounds)[:steps]
+
+
+class _Batch(NamedTuple):
+    """One step's runs, with their ground truth under the family's member `acquisition`."""
+
+    acquisition: int
+    protocol: Protocol
+    source: Source
+    runs: list[Run]
+    fovs: list[FieldOfView]
+    progress: float
+
+
+class _Batches(Sequence[_Batch]):
+    """The batch of each step, which is read from disk when it is asked for."""
+
+    def __init__(
+        self, family: Sequence[Acquisition], stacks: LesionStacks, rows: Rows, seed: int
+    ) -> None:
+        self._family, self._stacks, self._rows, self._seed = family, stacks, rows, seed
+        self._acquisitions = draw_acquisitions(len(family), len(rows), seed)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, step: int) -> _Batch:  # type: ignore[override]
+        acquisition = int(self._acquisitions[step])
+        _, sampling, scans = self._family[acquisition]
+        protocol = sampling.draw(np.random.default_rng([self._seed, step, 1]))
+        runs = [self._stacks.run(row) for row in self._rows[step]]
+        slices = [one for run in runs for one in scans[run.member].slices(run.indices)]
+        source = load_source(slices, protocol.matrix, lines_needed(protocol), RUN_LENGTH)
+        fovs = [FieldOfView.of(scans.cohort.scan(run.member), protocol) for run in runs]
+        return _Batch(acquisition, protocol, source, runs, fovs, step / len(self))
+
+
+class _Patches(NamedTuple):
+    """What the reader trains on. Whatever is unknown is NaN.
+
+    Attributes:
+        images: (slices, contrasts, rows, columns).
+        masks: (slices, maps, rows, columns).
+        labels: (slices, targets), which for a mapped target are those of the patch.
+    """
+
+    images: Tensor
+    masks: Tensor
+    labels: Tensor
+
+
+def _cut_patches(
+    model: Model,
+    batch: _Batch,
+    examples: slice,
+    images: Tensor,
+    flip: bool,
+    rng: np.random.Generator,
+) -> _Patches:
+    """Cut a patch from each run of this process's `examples`, whose magnitudes are `images`."""
+    reader, targets = model.require_reader(), model.card.targets
+    assert isinstance(reader, DenseReader)
+    columns = [target.column for target in targets if target.has_lesion_map]
+    # A target without a map may rest on any part of the slice, and on its size.
+    only_maps = len(columns) == len(targets)
+    shape = np.max([reader.grid_shape(fov.image_mm) for fov in batch.fovs], axis=0)
+    positions_mm = reader.positions(tuple(np.minimum(shape, _PATCH_SIDE) if only_maps else shape))
+    is_whole = not only_maps or shape.max() <= _PATCH_SIDE
+    # Every process makes the draws of the whole batch, so that they do not depend on the shards.
+    draws = [
+        (run, fov, draw_patch(run, fov.image_mm, positions_mm, flip, only_maps, rng), gamma)
+        for run, fov, gamma in zip(
+            batch.runs, batch.fovs, rng.lognormal(0, _LOG_GAMMA_SD, len(batch.runs)), strict=True
+        )
+    ]
+    patches, masks, labels = [], [], []
+    for (run, fov, patch_mm, gamma), stack in zip(
+        draws[examples], images.split(RUN_LENGTH), strict=True
+    ):
+        stack = stack.clamp_min(1e-6) ** gamma
+        whole = sample_at(stack, fov.encoded_mm, reader.positions(reader.grid_shape(fov.image_mm)))
+        patches.append(standardise(sample_at(stack, fov.encoded_mm, patch_mm), like=whole))
+        run_masks, run_labels = _label_patch(
+            run, cut_masks(run, fov.image_mm, patch_mm), columns, is_whole
+        )
+        masks.append(run_masks)
+        labels.append(run_labels)
+    return _Patches(
+        torch.cat(patches),
+        to_device(torch.cat(masks), images.device),
+        to_device(np.concatenate(labels), images.device),
+    )
+
+
+def _label_patch(
+    run: Run, masks: Tensor, columns: list[int], is_whole: bool
+) -> tuple[Tensor, LabelArray]:
+    """Return a patch's masks and labels. A slice can be positive with no outline to say where."""
+    labels, of_slices = run.labels.copy(), run.labels[:, columns]
+    is_located = np.where(run.masks.any(axis=(2, 3)), of_slices == 1, of_slices == 0)
+    in_patch = (masks.amax(dim=(2, 3)) > 0.1).numpy()
+    unlocated = np.where(is_whole | (of_slices == 0), of_slices, np.nan)
+    labels[:, columns] = np.where(is_located, in_patch, unlocated)
+    return masks.where(torch.from_numpy(is_located)[..., None, None], torch.nan), labels
+
+
+def _neighbours_in_runs(images: Tensor) -> Tensor:
+    """Return the mean of each slice's neighbours. One at the end of its run has only the middle."""
+    below, middle, above = images.unflatten(0, (-1, RUN_LENGTH)).unbind(1)
+    return torch.stack([middle, (below + above) / 2, middle], dim=1).flatten(0, 1)
+
+
+def _map_loss(log_odds: Tensor | None, masks: Tensor) -> Tensor:
+    """Return the pixels' cross-entropy plus the whole batch's soft Dice loss, over known masks."""
+    assert log_odds is not None
+    is_known, masks = masks.isfinite(), masks.nan_to_num()
+    cross_entropy = functional.binary_cross_entropy_with_logits(log_odds, masks, is_known.float())
+    probabilities = log_odds.sigmoid() * is_known
+    sums = torch.stack([2 * probabilities * masks, probabilities + masks]).sum(dim=(1, 3, 4))
+    overlap, total = all_reduce(sums)
+    return _PIXEL_WEIGHT * cross_entropy + (1 - (overlap + 1) / (total + 1)).mean()

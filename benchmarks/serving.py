@@ -145,6 +145,7 @@ def _train_model(folder, size, slices, rate):
         reference="short",
         test_share=0.2,
         coils={"kind": "simulated", "count": COILS},
+        reader="image",
         training={"epochs": 1},
         arms={"short": {"sampling": {"kind": "centre", "rate": rate}}},
     )

@@ -89,7 +89,8 @@ def miniature(path):
     study |= {"repeats": 1, "robustness_slices": 1, "validation_share": 0.25, "image_slices": 1}
     study |= {} if "split" in study else {"test_share": 0.4}
     study |= {"coils": study["coils"] | {"count": 2}} if "coils" in study else {}
-    study["reader"] = small_reader(study.get("reader", {}))
+    reader = study.get("reader", {"kind": "dense"} if path.stem == "infarct" else {})
+    study["reader"] = small_reader(reader)
     study["training"] = study.get("training", {}) | {"epochs": 1}
     for arm in study["arms"].values():
         if arm["sampling"] == "radial-paper":

@@ -4,7 +4,7 @@ Positions run down and across from the centre of the field of view. As for the F
 pixel N // 2 of N.
 """
 
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -50,13 +50,19 @@ def pixel_positions(shape: tuple[int, int], size_mm: Size) -> Tensor:
     return torch.stack(torch.meshgrid(*axes, indexing="ij"), dim=-1)
 
 
-def sample_at(images: Tensor, size_mm: ArrayLike, positions_mm: Tensor) -> Tensor:
-    """Interpolate images linearly. Beyond the field of view, its edge is repeated.
+def sample_at(
+    images: Tensor,
+    size_mm: ArrayLike,
+    positions_mm: Tensor,
+    beyond: Literal["zeros", "border"] = "zeros",
+) -> Tensor:
+    """Interpolate images linearly.
 
     Args:
         images: (batch, channels, rows, columns).
         size_mm: (2,) or (batch, 2) what the images cover.
         positions_mm: (height, width, 2), or that for each of the batch.
+        beyond: whether zeros lie beyond the field of view, or its edge is repeated.
 
     Returns:
         (batch, channels, height, width).
@@ -67,4 +73,4 @@ def sample_at(images: Tensor, size_mm: ArrayLike, positions_mm: Tensor) -> Tenso
     grid = to_device((positions_mm / half_mm + centre).flip(-1), images.device)
     with full_precision(images.device):
         grid = grid.expand(len(images), -1, -1, -1)
-        return functional.grid_sample(images.float(), grid, "bilinear", "border", False)
+        return functional.grid_sample(images.float(), grid, "bilinear", beyond, False)

@@ -307,7 +307,8 @@ class Model(nn.Module):
                 )
             if onto and maps_lesions and output.lesion_maps is not None and output.map_mm:
                 positions_mm = pixel_positions(onto.image_shape, fov.image_mm)
-                maps.append(sample_at(output.lesion_maps, output.map_mm, positions_mm).cpu())
+                log_odds = sample_at(output.lesion_maps, output.map_mm, positions_mm, "border")
+                maps.append(log_odds.cpu())
         logits, embeddings, has_signal = (
             torch.cat(part).cpu() for part in zip(*outputs, strict=True)
         )

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from scantrial.base.errors import format_list
 from scantrial.report.results import ProtocolSummary, Results
 from scantrial.report.wording import format_percent
 
@@ -34,7 +35,8 @@ def describe_methods(results: Results) -> dict[str, list[str]]:
         reconstruction = _describe_reconstruction(arm["reconstruction"], protocol, is_cartesian)
         methods[name] = ["; ".join(acquisition), reconstruction]
         if arm["reader"]:
-            methods[name].append("; ".join(_describe_reader(arm, protocol)))
+            reader = [*_describe_reader(arm, protocol), *_describe_sharing(results, protocol)]
+            methods[name].append("; ".join(reader))
     return methods
 
 
@@ -110,7 +112,7 @@ def _describe_reader(arm: StudyTable, protocol: ProtocolSummary) -> Iterator[str
         start = f"starting from the reader of {arm['start_from']}"
     else:
         start = _STARTING_WEIGHTS.get(reader["weights"], "weights from a file")
-    yield ", ".join(filter(None, [reader["kind"], _describe_network(reader), start]))
+    yield ", ".join(filter(None, [reader["kind"], _describe_network(reader, protocol), start]))
     if protocol.pretraining_psnr:
         steps = reader["pretraining"]["steps"]
         yield f"pre-trained for {steps} steps, to a PSNR of {protocol.pretraining_psnr:.1f} dB"
@@ -132,7 +134,17 @@ def _describe_reader(arm: StudyTable, protocol: ProtocolSummary) -> Iterator[str
         yield f"{arm['pooling']} pooling"
 
 
-def _describe_network(reader: StudyTable) -> str:
+def _describe_sharing(results: Results, protocol: ProtocolSummary) -> Iterator[str]:
+    if not protocol.reader_family:
+        return
+    epochs = results.study["fine_tune_epochs"]
+    afterwards = f"fine-tuned on this arm for {epochs} epochs" if epochs else "frozen"
+    yield f"trained once over {format_list(protocol.reader_family)}, then {afterwards}"
+
+
+def _describe_network(reader: StudyTable, protocol: ProtocolSummary) -> str:
+    if protocol.reader_pixel_mm:
+        return f"{reader['backbone']} on {protocol.reader_pixel_mm:.2g} mm pixels"
     if {"backbone", "downsample"} <= reader.keys():
         factor = reader["downsample"]
         resolution = "native matrix" if factor == 1 else f"downsampled {factor}{_TIMES}"

@@ -76,6 +76,8 @@ class ProtocolSummary(BaseModel):
         regularisation: the weight of an iterative reconstruction.
         pretraining_psnr: in dB, of validation scans.
         quality: the median score of its images, of patients that it did not test.
+        reader_pixel_mm: the pixel size of a dense reader.
+        reader_family: the arms over whose protocols its reader was trained, if that is shared.
     """
 
     sequence: PulseSequence
@@ -93,6 +95,8 @@ class ProtocolSummary(BaseModel):
     frames: int | None = None
     pretraining_psnr: float | None = None
     quality: float | None = None
+    reader_pixel_mm: float | None = None
+    reader_family: list[str] = []
 
 
 class TargetFacts(BaseModel):

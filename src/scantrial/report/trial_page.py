@@ -6,7 +6,16 @@ import pandas as pd
 
 from scantrial.report.methods import describe_methods
 from scantrial.report.page import embed_figure, plot_style, render
-from scantrial.report.plots import accuracy, cases, forest, frontier, measures, overlays, sampling
+from scantrial.report.plots import (
+    accuracy,
+    cases,
+    forest,
+    frontier,
+    lesions,
+    measures,
+    overlays,
+    sampling,
+)
 from scantrial.report.reconstruction_table import tabulate_reconstructions
 from scantrial.report.results import Figures, Results
 from scantrial.report.wording import format_percent, format_seconds
@@ -81,11 +90,11 @@ def _draw_binary_targets(results: Results, predictions: pd.DataFrame, figures: F
             scans = predictions[predictions["target"] == target]
             score_map = accuracy.plot_slice_scores(results, slices, scans)
             slice_scores[target] = embed_figure(score_map, photographic=True)
-    compares_arms = len(results.arms) > 1
     return {
-        "auroc_forest": embed_figure(forest.plot_auroc_differences(results))
-        if compares_arms
-        else None,
+        "forests": list(map(embed_figure, forest.plot_endpoint_differences(results))),
+        "frocs": {
+            target: embed_figure(lesions.plot_froc(results, target)) for target in results.lesions
+        },
         "frontiers": frontiers,
         "roc_curves": roc_curves,
         "reliability": reliability,

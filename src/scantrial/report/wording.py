@@ -136,7 +136,9 @@ def _describe_standard(results: Results) -> str:
         return f"{standard} on every target" if len(targets) > 1 else standard
     if targets == [IMAGE]:
         return f"{standard} to within {results.margin_db:g} dB"
-    return f"{standard} to within {results.margin:g} AUROC"
+    outcomes = results.findings[results.reference]
+    margins = (f"{results.margin_of(name):g} {outcomes[name].endpoint.name}" for name in targets)
+    return f"{standard} to within {' and '.join(dict.fromkeys(margins))}"
 
 
 def _rank_outcome(outcome: AnyOutcome) -> tuple[int, float, float]:
@@ -166,7 +168,7 @@ def _format_metric(outcome: AnyOutcome) -> tuple[str, str]:
     if isinstance(outcome, MeasureOutcome):
         return outcome.figure[0], f"{outcome.figure[1]:{precision}}"
     if isinstance(outcome, Outcome):
-        return "AUROC", f"{outcome.auc:{precision}}"
+        return outcome.endpoint.name, f"{outcome.endpoint.value:{precision}}"
     return "PSNR", f"{outcome.psnr:{precision}} dB"
 
 
@@ -174,7 +176,8 @@ def _cite_evidence(results: Results, arm: str) -> str:
     """Return in brackets the arm's figures on its weakest target, and any loss on small lesions."""
     target, outcome = _find_weakest(results, arm)
     signed = f"+{_choose_format(outcome)}"
-    low, high = outcome.difference_ci or (0, 0)
+    compared = outcome.endpoint if isinstance(outcome, Outcome) else outcome
+    low, high = compared.difference_ci or (0, 0)
     where = f" on {target}, its weakest target" if len(results.deciding_targets) > 1 else ""
     small_lesions = filter(
         None, (binary.small_lesions for binary in results.findings[arm].values())
@@ -185,5 +188,5 @@ def _cite_evidence(results: Results, arm: str) -> str:
     _, reference_value = _format_metric(results.arms[results.reference][target])
     return (
         f"({name} {value} against {reference_value}{where}; difference "
-        f"{outcome.difference:{signed}}, 95% interval {low:{signed}} to {high:{signed}}{caveat})"
+        f"{compared.difference:{signed}}, 95% interval {low:{signed}} to {high:{signed}}{caveat})"
     )

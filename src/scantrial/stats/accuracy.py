@@ -8,6 +8,7 @@ from scantrial.stats.bootstrap import bootstrap
 from scantrial.stats.calibration import Calibration, measure_calibration
 from scantrial.stats.detection import Detection, fit_detection
 from scantrial.stats.estimate import Interval
+from scantrial.stats.lesion_accuracy import EndpointValue, LesionOutcome
 from scantrial.stats.non_inferiority import subtract_areas
 from scantrial.stats.operating_point import (
     OperatingPoint,
@@ -18,6 +19,8 @@ from scantrial.stats.operating_point import (
 from scantrial.stats.predictions import Readings
 from scantrial.stats.roc import is_estimable, roc_area
 from scantrial.stats.verdicts import Judgement
+
+AUROC = "AUROC"
 
 
 class Accuracy(BaseModel):
@@ -41,13 +44,29 @@ class Accuracy(BaseModel):
     sensitivity_difference: Rate | None = None
     specificity_difference: Rate | None = None
 
+    @property
+    def auroc(self) -> EndpointValue:
+        return EndpointValue(
+            name=AUROC,
+            value=self.auc,
+            ci=self.auc_ci,
+            difference=self.difference,
+            difference_ci=self.difference_ci,
+        )
+
 
 class Outcome(Judgement, Accuracy):
-    """An arm's accuracy with its verdict, and its accuracy for small lesions alone."""
+    """An arm's accuracy with its verdict, for small lesions alone, and lesion by lesion."""
 
     small_lesions: Accuracy | None = None
     detection: Detection | None = None
     calibration: Calibration | None = None
+    lesions: LesionOutcome | None = None
+
+    @property
+    def endpoint(self) -> EndpointValue:
+        """The figure that its verdict rests on."""
+        return (self.lesions and self.lesions.endpoint) or self.auroc
 
 
 def check_readings(arm: Readings, reference: Readings | None, where: str) -> None:

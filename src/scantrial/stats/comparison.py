@@ -14,8 +14,11 @@ from scantrial.stats.binary_evidence import measure_floor, object_to_reference, 
 from scantrial.stats.design import read_orders, read_scan_times
 from scantrial.stats.evidence import Evidence
 from scantrial.stats.floor import Floor
+from scantrial.stats.froc import frocs_by_repeat
 from scantrial.stats.frontier import Frontier, check_order, judge_arms
 from scantrial.stats.image_quality import IMAGE, MARGIN_DB, ImageOutcome, compare_images
+from scantrial.stats.lesion_accuracy import LesionOutcome, describe_lesions
+from scantrial.stats.lesion_evidence import LesionEndpoint, compare_endpoint
 from scantrial.stats.measures import (
     ClassOutcome,
     MeasureOutcome,
@@ -24,7 +27,13 @@ from scantrial.stats.measures import (
     compare_measure,
     measure_targets,
 )
-from scantrial.stats.predictions import Readings, arrange, read_predictions, target_names
+from scantrial.stats.predictions import (
+    Readings,
+    arrange,
+    read_predictions,
+    target_names,
+    with_defaults,
+)
 from scantrial.stats.verdicts import ALPHA, Judgement
 
 MARGIN = 0.02
@@ -41,6 +50,7 @@ class Comparison(BaseModel):
         frontiers: by label, the sequences of arms that were tested in a fixed order.
         floor: by target, the AUROC of slice position alone.
         shortest: the quickest of all arms that passed, if it is quicker than the reference.
+        endpoint: the lesion-level figure that decided the verdicts, with its margin, if one did.
     """
 
     reference: str
@@ -53,6 +63,7 @@ class Comparison(BaseModel):
     frontiers: dict[str, Frontier] = {}
     floor: dict[str, Floor] = {}
     shortest: str | None = None
+    endpoint: LesionEndpoint | None = None
 
     @property
     def findings(self) -> dict[str, dict[str, Outcome]]:
@@ -61,6 +72,23 @@ class Comparison(BaseModel):
             arm: {target: o for target, o in outcomes.items() if isinstance(o, Outcome)}
             for arm, outcomes in self.arms.items()
         }
+
+    @property
+    def lesions(self) -> dict[str, dict[str, LesionOutcome]]:
+        """The lesion-level figures, by target and then by arm, if there are lesions to find."""
+        by_target: dict[str, dict[str, LesionOutcome]] = {}
+        for arm, outcomes in self.findings.items():
+            for target, outcome in outcomes.items():
+                if outcome.lesions and outcome.lesions.count:
+                    by_target.setdefault(target, {})[arm] = outcome.lesions
+        return by_target
+
+    def margin_of(self, target: str) -> float:
+        """Return a binary target's margin, in the units of its endpoint."""
+        lesions = self.findings[self.reference][target].lesions
+        if self.endpoint and self.endpoint.margin and lesions and lesions.endpoint:
+            return self.endpoint.margin
+        return self.margin
 
     @property
     def measures(self) -> dict[str, dict[str, MeasureOutcome]]:
@@ -143,6 +171,8 @@ def compare(
     in_order: Mapping[str, Sequence[str]] | None = None,
     floors: Mapping[str, float] | None = None,
     margins: Mapping[str, float | None] | None = None,
+    lesions: pd.DataFrame | None = None,
+    endpoint: LesionEndpoint | None = None,
 ) -> Comparison:
     """Describe each arm on each target, and test it for non-inferiority against the reference.
 
@@ -162,6 +192,8 @@ def compare(
             trial, longest scan first. It replaces any order that the table states.
         floors: by target, a further AUROC that the reference must beat for a match to count.
         margins: by target, the margins of numbers, classes and segmentations.
+        lesions: a run's table of `lesions.csv`, for the lesion-level figures of binary targets.
+        endpoint: which of those figures decides the verdicts on their targets, in place of AUROC.
     """
     _check_options(margin, prevalence, margin_db)
     margins, floors = margins or {}, floors or {}
@@ -195,6 +227,9 @@ def compare(
             pair = readings[arm][target], baseline
             outcomes[arm][target] = describe_readings(*pair, prevalence, small_lesion_mm2)
             evidence[arm][target] = weigh_readings(*pair, margin, standard.reason)
+    if endpoint:
+        endpoint = endpoint.model_copy(update={"margin": endpoint.margin or margin})
+    _compare_lesions(lesions, endpoint, reference, outcomes, evidence)
     for target, kind in kinds.items():
         rows = measure_rows[target_names(measure_rows) == target]
         measured, weighed = compare_measure(rows, kind, reference, margins.get(target), source)
@@ -219,10 +254,33 @@ def compare(
         arms=outcomes,
         frontiers=frontiers,
         floor=position_floors,
+        endpoint=endpoint,
     )
     if scan_times_s := read_scan_times(frame, source):
         _record_shortest(comparison, scan_times_s)
     return comparison
+
+
+def _compare_lesions(
+    lesions: pd.DataFrame | None,
+    endpoint: LesionEndpoint | None,
+    reference: str,
+    outcomes: Mapping[str, Mapping[str, Judgement]],
+    evidence: Mapping[str, dict[str, Evidence]],
+) -> None:
+    """Add the lesion-level figures to `outcomes`. An endpoint's evidence replaces the AUROC's."""
+    if lesions is None:
+        if endpoint:
+            raise InputError("A lesion-level endpoint needs the table of lesions. Give it too.")
+        return
+    for target, rows in with_defaults(lesions, "The lesions").groupby("target", sort=False):
+        by_arm = {str(arm): arm_rows for arm, arm_rows in rows.groupby("arm", sort=False)}
+        binary = {arm: o for arm in outcomes if isinstance(o := outcomes[arm].get(target), Outcome)}
+        for arm in binary.keys() & by_arm.keys():
+            binary[arm].lesions = describe_lesions(frocs_by_repeat(by_arm[arm]))
+        if endpoint:
+            for arm, weighed in compare_endpoint(by_arm, binary, reference, endpoint).items():
+                evidence[arm][target] = weighed
 
 
 def _check_options(margin: float, prevalence: float | None, margin_db: float) -> None:

@@ -38,6 +38,20 @@ def check_reader(card: ModelCard, matrix: tuple[int, int], weights: StartingWeig
             weights.load_into(Model(card).require_reader())
 
 
+def check_maps_lesions(card: ModelCard) -> None:
+    """A lesion-level endpoint needs lesions to find, and a reader that maps them."""
+    if not card.mapped_targets:
+        raise InputError(
+            "a lesion-level endpoint needs a binary target with segmentations or boxes. Import the "
+            "cohort with a 'mask' column, or leave the endpoint out."
+        )
+    if not (card.reader and card.reader.maps_lesions):
+        raise InputError(
+            "a lesion-level endpoint needs a lesion map, and this arm's reader makes none. Give it "
+            'reader = "dense", or leave the endpoint out.'
+        )
+
+
 def check_scans(arm: Arm, protocols: Sequence[Protocol], cohort: Cohort, members: list[int]) -> int:
     """Every scan must be a full one that gives this arm's samples. Return the most coils of any."""
     if arm.train_rates:

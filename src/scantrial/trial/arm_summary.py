@@ -3,6 +3,7 @@
 import numpy as np
 
 from scantrial.base.files import digest
+from scantrial.models.readers.dense import DenseSettings
 from scantrial.protocol.gradients import gradient_and_slew
 from scantrial.recon.regularised import SolverSettings
 from scantrial.report.results import ContrastSource, Masks, ProtocolSummary
@@ -10,6 +11,7 @@ from scantrial.simulation.low_field import uses_tissues
 from scantrial.trial.finished_fit import FinishedFit
 from scantrial.trial.fit import Fit
 from scantrial.trial.plan import Plan
+from scantrial.trial.reader_sharing import find_family
 
 
 def fit_fingerprint(fit: Fit) -> str:
@@ -40,6 +42,8 @@ def summarise_protocol(plan: Plan, deployed: FinishedFit) -> ProtocolSummary:
         quality=card.quality.score if card.quality else None,
         frames=protocol.frames if protocol.is_cine else None,
         pretraining_psnr=card.pretraining_psnr,
+        reader_pixel_mm=card.reader.pixel_mm if isinstance(card.reader, DenseSettings) else None,
+        reader_family=find_family(deployed.name, plan.study),
         regularisation=solver.regularisation if solver else None,
     )
 

@@ -211,6 +211,8 @@ class _ArmPlanner:
             seen=weights.seen if weights else [],
         )
         arm_checks.check_reader(card, min((p.matrix for p in protocols), key=min), weights)
+        if study.endpoint:
+            arm_checks.check_maps_lesions(card)
         coils = arm_checks.check_scans(arm, protocols, self.cohort, self.members)
         tested = self.subset(tuple(patient for split in self.splits for patient in split.test))
         arm_checks.check_test_patients_unseen(card, tested)

@@ -46,5 +46,7 @@ def list_family_arms(study: Study) -> tuple[str, ...]:
     """Return the spelled-out study's `reader_family`: every arm that a shared reader trains on."""
     for name in study.reader_family or ():
         if name not in study.arms:
-            raise InputError(f"reader_family: there is no arm '{name}'. {suggest(name, study.arms)}")
+            raise InputError(
+                f"reader_family: there is no arm '{name}'. {suggest(name, study.arms)}"
+            )
     return tuple(name for name in study.arms if name in find_family(name, study))

@@ -175,7 +175,8 @@ def _write_results(plan: Plan, fits: list[Fit], failed: dict[str, str], folder: 
     finished = [FinishedFit(fit, plan, folder / STAGES) for fit in fits if fit.name not in failed]
     predictions = tables.predictions_table(plan, finished)
     patients, slices = tables.patients_table(finished), tables.slices_table(finished)
-    results = summary.summarise(plan, finished, predictions, patients, failed)
+    lesions = tables.lesions_table(finished)
+    results = summary.summarise(plan, finished, predictions, patients, lesions, failed)
     if reference in failed:
         results.shortest = None
         results.answer = (
@@ -198,6 +199,7 @@ def _write_results(plan: Plan, fits: list[Fit], failed: dict[str, str], folder: 
             "predictions.csv": predictions,
             "patients.csv": patients,
             "slices.csv": slices,
+            "lesions.csv": lesions,
         }.items():
             if table is not None:
                 write_table(staging / name, table)

@@ -14,7 +14,7 @@ from scantrial.models.model import WEIGHTS
 from scantrial.report.results import Results
 from scantrial.trial.status import PRIVATE
 
-TABLES = ("folds.csv", "predictions.csv", "patients.csv", "slices.csv")
+TABLES = ("folds.csv", "predictions.csv", "patients.csv", "slices.csv", "lesions.csv")
 _RECORD = "written.json"  # in the private folder: the files that scantrial may replace or delete
 
 
@@ -77,6 +77,8 @@ def _written_files(folder: Path) -> set[Path]:
         tables.append("patients.csv")
     if any(target.level == "patient" for target in results.cohort.targets.values()):
         tables.append("slices.csv")
+    if results.lesions:
+        tables.append("lesions.csv")
     paths = [folder / name for name in (Results.FILE, "report.html", *tables)]
     for model in (path for path in folder.glob("models/*") if path.name in results.arms):
         for name in (ModelCard.FILE, WEIGHTS):

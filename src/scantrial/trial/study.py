@@ -21,6 +21,7 @@ from scantrial.protocol.scanner import NamedScanner, Scanner
 from scantrial.protocol.sequence import PulseSequence
 from scantrial.stats.comparison import MARGIN, SMALL_LESION_MM2
 from scantrial.stats.image_quality import MARGIN_DB
+from scantrial.stats.lesion_evidence import LesionEndpoint
 from scantrial.stats.patient_calls import WINDOW_MM
 from scantrial.training.loop import Training
 from scantrial.trial.arm import AnyPooling, Arm, Frames
@@ -68,6 +69,7 @@ class Study(Settings):
     targets: tuple[TargetSettings, ...] = Field(min_length=1)
     reference: str
     margin: float = MARGIN
+    endpoint: LesionEndpoint | None = None
     margin_db: float = Field(MARGIN_DB, gt=0, le=100)
     folds: int = Field(5, ge=2, le=100)
     split: str | None = None
@@ -135,6 +137,11 @@ class Study(Settings):
     @classmethod
     def _one_or_many(cls, targets: Any) -> Any:
         return [targets] if isinstance(targets, str | dict) else targets
+
+    @field_validator("endpoint", mode="before")
+    @classmethod
+    def _by_slice(cls, endpoint: Any) -> Any:
+        return None if expand_kind(endpoint) == {"kind": "auroc"} else endpoint
 
     @field_validator("margin")
     @classmethod

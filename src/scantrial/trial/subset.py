@@ -4,6 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+from numpy.typing import NDArray
+
 from scantrial.base.files import digest
 from scantrial.data.cohort import Cohort
 from scantrial.models.targets.base import LabelArray, Target, has_known_label
@@ -36,6 +39,12 @@ class Subset:
     @property
     def labelled_slices(self) -> int:
         return sum(int(has_known_label(labels).sum()) for labels in self.labels.values())
+
+    def outlines(self, member: int, target: Target) -> NDArray[np.bool_]:
+        """Return (slices, rows, columns): a target's lesions, in the slices that are positive."""
+        source, is_positive = target.settings.source, self.labels[member][:, target.column] == 1
+        masks = [self.cohort.outline(member, source, index) for index in range(len(is_positive))]
+        return np.stack(masks) & is_positive[:, None, None]
 
     def without_labels(self) -> dict[int, LabelArray]:
         """Return `labels` with no targets, under which every slice can be trained on."""

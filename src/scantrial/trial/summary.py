@@ -51,12 +51,13 @@ def summarise(
     fits: list[FinishedFit],
     predictions: pd.DataFrame,
     patients: pd.DataFrame | None,
+    lesions: pd.DataFrame | None,
     failed: Mapping[str, str],
 ) -> Results:
     """Return the results of a run.
 
     Args:
-        predictions, patients: the tables of `predictions.csv` and `patients.csv`.
+        predictions, patients, lesions: the tables of the CSV files with those names.
         failed: the reason for each arm that has no fits.
     """
     study, deployed = plan.study, deployed_fits(fits)
@@ -73,6 +74,8 @@ def summarise(
         prevalence=study.prevalence,
         margin_db=study.margin_db,
         margins={t.name: t.margin for t in study.reader_targets if t.kind and t.name in predicted},
+        lesions=lesions,
+        endpoint=study.endpoint,
     )
     results = Results(
         **dict(comparison),

@@ -1,4 +1,4 @@
-"""The tables of a run: `predictions.csv`, `patients.csv` and `slices.csv`."""
+"""The tables of a run: `predictions.csv`, `patients.csv`, `slices.csv` and `lesions.csv`."""
 
 from itertools import product
 
@@ -10,6 +10,7 @@ from scantrial.protocol.compatibility import locate_images
 from scantrial.simulation.lesions import segmented_volume
 from scantrial.stats.floor import score_by_position
 from scantrial.stats.image_quality import METRICS
+from scantrial.stats.lesion_matching import DIAMETER, KIND
 from scantrial.stats.predictions import (
     ABSTAINED,
     AREA,
@@ -30,6 +31,8 @@ from scantrial.trial.steps.evaluate import TableName
 _FOR_VERDICTS = (POSITION_SCORE, SCAN_TIME, FRONTIER, FRONTIER_STEP)
 _COLUMNS = ["arm", "patient", "slice", "target", "truth", "score", "scan", AREA, "threshold"]
 _COLUMNS += [*METRICS, FOLD, "repeat", INTENSITY, CLASS, DICE, ABSTAINED, *_FOR_VERDICTS]
+_LESION_COLUMNS = ["arm", "patient", "scan", "target", KIND, "score", DIAMETER]
+_LESION_COLUMNS += ["slice", "row", "column", FOLD, "repeat", ABSTAINED]
 
 
 def predictions_table(plan: Plan, fits: list[FinishedFit]) -> pd.DataFrame:
@@ -50,6 +53,15 @@ def slices_table(fits: list[FinishedFit]) -> pd.DataFrame | None:
     """Return each test slice's score for the patient-level targets, if there are any."""
     rows = _gather(fits, "slices")
     return None if rows is None else _in_file_order(rows).drop(columns="truth")
+
+
+def lesions_table(fits: list[FinishedFit]) -> pd.DataFrame | None:
+    """Return a row for each test scan, lesion and false positive, if any reader maps lesions."""
+    tables = [table for fit in fits if fit.split.test and len(table := fit.table("lesions"))]
+    if not tables:
+        return None
+    rows = pd.concat(tables, ignore_index=True)[_LESION_COLUMNS]
+    return rows.astype(dict.fromkeys(["slice", "row", "column"], "Int64"))
 
 
 def _gather(fits: list[FinishedFit], name: TableName) -> pd.DataFrame | None:

@@ -99,6 +99,7 @@ class ReaderOptions(Settings):
     # Whether its training warps the images. That reads every line from disk, so the readers that
     # are meant for large cohorts are only mirrored and shifted.
     trains_with_warps: ClassVar[bool] = True
+    maps_lesions: ClassVar[bool] = False  # whether its reader gives `lesion_maps`
 
     weights: str | None = Field(None, min_length=1)
 

@@ -48,6 +48,8 @@ PixelSize = Annotated[float, Field(ge=MIN_PIXEL_MM, le=20)]
 class DenseSettings(BackboneSettings):
     """Where `pixel_mm` is None, each fit takes it from its training patients' lesions."""
 
+    maps_lesions = True
+
     kind: Literal["dense"]
     pixel_mm: PixelSize | None = None
 
@@ -164,7 +166,7 @@ def _coil_images(image: Measurement, shape: tuple[int, int]) -> Tensor:
         return fourier_resample(image.zero_filled(2 if is_halved else 1), shape)
     # Cropping k-space first spares the transform of detail that these pixels cannot show.
     is_within = (image.lines >= -(shape[1] // 2)) & (image.lines <= (shape[1] - 1) // 2)
-    is_within |= ~is_within.any()
+    is_within |= ~is_within.any()  # An image needs a line, if only one that folds back.
     samples = resize_centred(image.samples, shape[0], -2)[..., is_within]
     cropped = replace(image, samples=samples, lines=image.lines[is_within], shape=shape)
     return cropped.zero_filled()

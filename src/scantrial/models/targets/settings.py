@@ -82,7 +82,8 @@ class TargetSettings(Settings):
         if self.kind or self._rule_count or cohort.targets[self.source].level != "slice":
             return False
         return any(
-            member.boxes.get(self.source) or (self.source == LESION and any(member.scan.lesion or ()))
+            member.boxes.get(self.source)
+            or (self.source == LESION and any(member.scan.lesion or ()))
             for member in cohort.members
         )
 

@@ -9,9 +9,17 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 
-from scantrial.report.plots.style import GREY, SKY_BLUE, WIDTH_IN, arm_colours, use_log_x_axis
+from scantrial.report.plots.style import (
+    GREY,
+    SKY_BLUE,
+    WIDTH_IN,
+    arm_colours,
+    draw_margin,
+    use_log_x_axis,
+)
 from scantrial.report.results import Results
 from scantrial.report.wording import format_percent
+from scantrial.stats.accuracy import AUROC
 from scantrial.stats.detection import RELIABLE_SENSITIVITY, diameter_mm
 from scantrial.stats.predictions import Readings
 from scantrial.stats.roc import roc_curve
@@ -23,10 +31,10 @@ _NUDGE = 1.06  # Arms that cost the same stand side by side, this factor apart.
 
 
 def plot_cost_and_roc(results: Results, target: str, readings: Mapping[str, Readings]) -> Figure:
-    """Plot AUROC against cost, beside the ROC curves. `readings` are by arm."""
+    """Plot the endpoint against cost, beside the ROC curves. `readings` are by arm."""
     figure = Figure(figsize=(WIDTH_IN, 3.9))
     by_cost, curves = figure.subplots(1, 2, width_ratios=(1.25, 1))
-    _draw_auroc_by_cost(by_cost, results, target)
+    _draw_endpoint_by_cost(by_cost, results, target)
     for arm, colour in arm_colours(results).items():
         truth, scores = readings[arm].truth, readings[arm].score
         curve = np.array(roc_curve(np.tile(truth, len(scores)), scores.ravel()))
@@ -41,7 +49,7 @@ def plot_cost_and_roc(results: Results, target: str, readings: Mapping[str, Read
     return figure
 
 
-def _draw_auroc_by_cost(axes: Axes, results: Results, target: str) -> None:
+def _draw_endpoint_by_cost(axes: Axes, results: Results, target: str) -> None:
     # A fraction of the readouts means nothing between sequences, so then the cost is the time.
     if len({protocol.sequence for protocol in results.protocols.values()}) > 1:
         costs = {arm: cost.scan_time_s or 0 for arm, cost in results.cost.items()}
@@ -54,19 +62,16 @@ def _draw_auroc_by_cost(axes: Axes, results: Results, target: str) -> None:
     drawn_costs: list[float] = []
     positions = []
     for arm, colour in arm_colours(results).items():
-        outcome, x = results.findings[arm][target], costs[arm]
+        endpoint, x = results.findings[arm][target].endpoint, costs[arm]
         x *= _NUDGE ** drawn_costs.count(x)
-        axes.plot([x, x], outcome.auc_ci, color=colour)
-        axes.plot(x, outcome.auc, "o", color=colour)
+        axes.plot([x, x], endpoint.ci, color=colour)
+        axes.plot(x, endpoint.value, "o", color=colour)
         drawn_costs.append(costs[arm])
         positions.append(x)
-    lowest_passing = results.findings[results.reference][target].auc - results.margin
-    axes.axhline(
-        lowest_passing, color=GREY, linestyle="--", linewidth=1, label="reference minus margin"
-    )
-    if floor := results.floor.get(target):
+    draw_margin(axes, results, target)
+    if endpoint.name == AUROC and (floor := results.floor.get(target)):
         axes.axhline(floor.auc, c=GREY, linestyle=":", linewidth=1, label="slice position alone")
-    axes.set(xlim=(min(positions) / 1.5, max(positions) * 1.3), ylabel="AUROC, with 95% interval")
+    axes.set(xlim=(min(positions) / 1.5, max(positions) * 1.3))
     axes.legend(loc="best", fontsize=9)
 
 

@@ -9,14 +9,15 @@ from matplotlib.figure import Figure
 from scantrial.protocol.imperfections import ImperfectionKind, Imperfections
 from scantrial.report.plots.style import (
     BLACK,
-    GREY,
     PALETTE,
     WIDTH_IN,
     arm_colours,
+    draw_margin,
     use_log_x_axis,
 )
 from scantrial.report.results import Results
-from scantrial.stats.accuracy import Accuracy
+from scantrial.stats.accuracy import AUROC
+from scantrial.stats.lesion_accuracy import EndpointValue
 
 _NUDGE = 1.08  # Scans that take equally long stand side by side, this factor apart.
 _FACTOR_UNITS: dict[ImperfectionKind, str] = {
@@ -28,28 +29,24 @@ _FACTOR_UNITS: dict[ImperfectionKind, str] = {
 
 
 def plot_frontier(results: Results, target: str) -> Figure:
-    """Plot AUROC against scan time for each scanner: on all lesions, and on the small ones."""
+    """Plot the endpoint against scan time for each scanner. An AUROC has small lesions apart."""
     outcomes = {arm: by_target[target] for arm, by_target in results.findings.items()}
-    small = {arm: o.small_lesions for arm, o in outcomes.items() if o.small_lesions}
-    shows_small = len(small) == len(outcomes)
+    small = {arm: o.small_lesions.auroc for arm, o in outcomes.items() if o.small_lesions}
+    shows_small = len(small) == len(outcomes) and outcomes[results.reference].endpoint.name == AUROC
     figure = Figure(figsize=(WIDTH_IN, 3.9))
     panels = figure.subplots(1, 2 if shows_small else 1, squeeze=False)[0]
-    _draw_auroc_by_time(panels[0], results, outcomes)
-    lowest_passing = outcomes[results.reference].auc - results.margin
-    panels[0].axhline(
-        lowest_passing, color=GREY, linestyle="--", linewidth=1, label="reference minus margin"
-    )
-    panels[0].set_ylabel("AUROC, with 95% interval")
+    _draw_by_time(panels[0], results, {arm: o.endpoint for arm, o in outcomes.items()})
+    draw_margin(panels[0], results, target)
     # The legend comes before the second panel, which would repeat its entries.
     figure.legend(loc="outside lower center", ncols=6, fontsize=9)
     if shows_small:
-        _draw_auroc_by_time(panels[1], results, small)
+        _draw_by_time(panels[1], results, small)
         panels[0].set_title("All lesions")
         panels[1].set_title(f"Lesions under {results.small_lesion_mm2:g} mm²")
     return figure
 
 
-def _draw_auroc_by_time(axes: Axes, results: Results, accuracy: Mapping[str, Accuracy]) -> None:
+def _draw_by_time(axes: Axes, results: Results, endpoints: Mapping[str, EndpointValue]) -> None:
     curves = [(scanner, frontier.order) for scanner, frontier in results.frontiers.items()]
     if results.shortest and not any(results.shortest in arms for _, arms in curves):
         curves.append((results.shortest, [results.shortest]))
@@ -59,15 +56,15 @@ def _draw_auroc_by_time(axes: Axes, results: Results, accuracy: Mapping[str, Acc
         points = []
         for arm in reversed(arms):
             time_s = results.cost[arm].scan_time_s or 0
-            x, auc = time_s * _NUDGE ** times_s.count(time_s), accuracy[arm].auc
+            x, value = time_s * _NUDGE ** times_s.count(time_s), endpoints[arm].value
             times_s.append(time_s)
-            points.append((x, auc))
+            points.append((x, value))
             fill = colour if arm == results.reference or arm in results.passed else "white"
-            axes.plot([x, x], accuracy[arm].auc_ci, color=colour, linewidth=1)
-            axes.plot(x, auc, "o", color=colour, markerfacecolor=fill, zorder=3)
+            axes.plot([x, x], endpoints[arm].ci, color=colour, linewidth=1)
+            axes.plot(x, value, "o", color=colour, markerfacecolor=fill, zorder=3)
             averages = results.protocols[arm].sequence.averages
             readouts = f"{results.cost[arm].lines}" + (f"x{averages}" if averages > 1 else "")
-            axes.annotate(readouts, (x, auc), (5, 5), textcoords="offset points", size=8)
+            axes.annotate(readouts, (x, value), (5, 5), textcoords="offset points", size=8)
         axes.plot(*zip(*points, strict=True), color=colour, label=label)
     use_log_x_axis(axes)
     axes.set(xlabel="Scan time, s", xlim=(min(times_s) / 1.4, max(times_s) * 1.6))

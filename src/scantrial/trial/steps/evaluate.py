@@ -13,6 +13,7 @@ from scantrial.base.files import Document
 from scantrial.data.loader import PreparedScan, evenly_spaced, load_source
 from scantrial.device import mixed_precision
 from scantrial.models.checks.input_check import geometry_mismatches
+from scantrial.models.field_of_view import FieldOfView
 from scantrial.models.model import Model
 from scantrial.models.targets.base import LabelledReading
 from scantrial.models.targets.binary import BinaryTarget
@@ -21,13 +22,14 @@ from scantrial.protocol.imperfections import Imperfections
 from scantrial.simulation import grids
 from scantrial.simulation.preparation import PreparedCohort
 from scantrial.stats.image_quality import IMAGE
+from scantrial.stats.lesion_matching import match_lesions
 from scantrial.stats.predictions import ABSTAINED
 from scantrial.trial.step import StepContext
 from scantrial.trial.steps.cohort_reading import orient_member
 from scantrial.trial.subset import Subset
 
 MULTIPLES = (0, 1, 3, 6)  # of each stated imperfection, at which robustness is tested
-TableName = Literal["predictions", "patients", "slices", "robustness"]
+TableName = Literal["predictions", "patients", "slices", "lesions", "robustness"]
 
 
 class Evaluation(Document):
@@ -81,6 +83,7 @@ def evaluate(
                 rows.append(("predictions", target.test_rows(case)))
                 rows.append(("patients", target.patient_test_rows(case)))
                 rows.append(("slices", target.slice_scores(case.reading)))
+            rows += [("lesions", table) for table in _lesion_rows(model, case, test, index)]
             if robustness_slices:
                 stressed = _robustness_rows(model, scans[index], case, robustness_slices)
                 rows += [("robustness", table) for table in stressed]
@@ -102,7 +105,7 @@ def read_test_scan(
     geometry = card.training_scans.geometry if card.training_scans else None
     checked, prepared = orient_member(scans, index, geometry.orientations if geometry else [])
     mismatch = next(geometry_mismatches(checked.scan, card.protocol, geometry), None)
-    reading = model.read(checked._replace(mismatch=mismatch), prepared)
+    reading = model.read(checked._replace(mismatch=mismatch), prepared, maps_lesions=True)
     case = LabelledReading(reading, cohort.members[index], test.labels[index])
     if not card.structures:
         return case
@@ -110,6 +113,25 @@ def read_test_scan(
     true_classes = grids.class_map(segmentation, card.structures, card.protocol, scan)
     undrawn = grids.undrawn_structures(true_classes, len(card.structures), card.protocol)
     return case._replace(true_classes=true_classes, undrawn=undrawn)
+
+
+def _lesion_rows(
+    model: Model, case: LabelledReading, test: Subset, index: int
+) -> Iterator[pd.DataFrame]:
+    """Yield the lesions and false positives of each target that the reading has a map of."""
+    card, scan = model.card, test.cohort.scan(index)
+    pixel_mm = np.divide(FieldOfView.of(scan, card.protocol).image_mm, scan.image_shape).tolist()
+    for target in card.mapped_targets:
+        probabilities = case.reading.lesion_maps.get(target.settings.name)
+        if probabilities is None:
+            continue
+        labels, outlines = case.labels[:, target.column], test.outlines(index, target)
+        # A slice can be positive with no outline to say where, and then no mark in it is false.
+        is_labelled = (labels == 0) | outlines.any(axis=(1, 2))
+        if is_labelled.any():
+            rows = match_lesions(probabilities, outlines, pixel_mm, is_labelled)
+            is_abstained = int(not case.reading.is_assessable.any())
+            yield rows.assign(target=target.settings.name, **{ABSTAINED: is_abstained})
 
 
 def _image_quality_row(

@@ -30,6 +30,7 @@ from scantrial.training.samplings import Acquire, Sampling
 MIN_REFERENCE_FRACTION = 0.25  # of a family's batches
 _SLICES_TO_MEET, _MIN_EPOCHS, _MAX_EPOCHS = 10_000, 3, 30
 _BATCH_SIZE, _LEARNING_RATE = 12, 2e-3
+_DECODER_RATE_FACTOR = 8  # The decoder starts from scratch, and the backbone from ImageNet.
 _PATCH_SIDE = 64
 _PIXEL_WEIGHT, _SLICE_WEIGHT = 5.0, 0.2  # of the cross-entropies, beside Dice
 _LOG_GAMMA_SD = 0.15
@@ -103,6 +104,9 @@ def train_dense_reader(
         return loss
 
     learners = [member.sampling for member in family if member.sampling.parameter_groups()]
+    decoder_rate = _DECODER_RATE_FACTOR * settings.learning_rate
+    groups = [{"params": list(reader.decoder.parameters()), "peak": decoder_rate}]
+    groups += [group for learner in learners for group in learner.parameter_groups()]
     with distributed.synchronised_layers(reader, runs_per_step):
         train(
             nn.ModuleList([reader, *learners]),
@@ -110,7 +114,7 @@ def train_dense_reader(
             _Batches(family, stacks, rows, seed),
             settings=settings,
             seed=seed,
-            extra_groups=[group for learner in learners for group in learner.parameter_groups()],
+            extra_groups=groups,
             max_grad_norm=1.0,
             monitor=monitor,
         )

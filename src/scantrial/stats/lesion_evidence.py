@@ -13,7 +13,7 @@ from scantrial.base.errors import InputError
 from scantrial.base.settings import Settings, expand_kind
 from scantrial.stats.accuracy import Outcome
 from scantrial.stats.estimate import Estimate, add_variances
-from scantrial.stats.evidence import Evidence, Hurdle, object_to_size
+from scantrial.stats.evidence import Evidence, Hurdle, object_to_size, weigh_evidence
 from scantrial.stats.fit_variation import variance_between_seeds
 from scantrial.stats.froc import ANY_SIZE, Froc, Ratio, SizeRange, average, frocs_by_repeat
 from scantrial.stats.lesion_accuracy import (
@@ -26,6 +26,7 @@ from scantrial.stats.non_inferiority import MarginTest
 from scantrial.stats.patient_means import PairedMeans
 
 _SENSITIVITY_SD, _FALSE_POSITIVES_SD = 0.01, 0.05  # assumed between fits
+_CORRELATION_WITHIN_PATIENT = 0.25  # assumed of errors that were not seen
 _FAILURE_FALSE_POSITIVES = 4.0  # So many more in one scan are an outright failure.
 # At a fixed threshold, sensitivity can be bought with false positives, and the reverse.
 _MAX_EXTRA_FALSE_POSITIVES, _MAX_LOST_SENSITIVITY = 0.5, 0.1
@@ -198,10 +199,10 @@ def weigh_lesions(
     difference = _subtract(arm, reference)
     gain = replace(difference, value=sign * difference.value)
     # An arm that looks better than the margin has erred less often than it would at the margin, and
-    # so understates its error. The missing errors are added as independent ones. Those that
-    # fall together in a patient are the concern of the test of outright failures.
+    # so understates its error. The missing errors are added, and tend to share a patient.
     sizes = arm.mean.denominators[arm.is_counted]
-    lacking = min(max(margin + gain.value, 0), margin) / sizes.sum()
+    design_effect = 1 + _CORRELATION_WITHIN_PATIENT * (np.square(sizes).sum() / sizes.sum() - 1)
+    lacking = min(max(margin + gain.value, 0), margin) * design_effect / sizes.sum()
     at_margin = replace(gain, se=math.sqrt(gain.se**2 + lacking))
     by_patient = [
         sign * (ratio.numerators - baseline.numerators)[arm.is_counted] / sizes.mean()
@@ -211,8 +212,13 @@ def weigh_lesions(
     paired = PairedMeans.from_rows(
         np.column_stack(by_patient), arm.scans, reference.scans, sd_between_fits
     )
-    return paired.weigh(
+    # A patient with one lesion can fail outright too, though that hardly moves the pooled figure.
+    equally = replace(paired.by_patient, losses=paired.by_patient.losses * sizes.mean() / sizes)
+    return weigh_evidence(
         MarginTest(gain, at_margin, margin),
+        paired.fits,
+        [paired.by_patient, equally],
+        patients=len(arm.is_counted),
         failure_loss=reference.mean.values[0] if is_sensitivity else _FAILURE_FALSE_POSITIVES,
         objection=objection or _object_to_trade(arm, reference),
     )

@@ -30,7 +30,7 @@ from scantrial.training.samplings import Acquire, Sampling
 MIN_REFERENCE_FRACTION = 0.25  # of a family's batches
 _SLICES_TO_MEET, _MIN_EPOCHS, _MAX_EPOCHS = 10_000, 3, 30
 _BATCH_SIZE, _LEARNING_RATE = 12, 2e-3
-_DECODER_RATE_FACTOR = 8  # The decoder starts from scratch, and the backbone from ImageNet.
+_DECODER_RATE_FACTOR = 3  # The decoder starts from scratch, and the backbone from ImageNet.
 _PATCH_SIDE = 64
 _PIXEL_WEIGHT, _SLICE_WEIGHT = 5.0, 0.2  # of the cross-entropies, beside Dice
 _LOG_GAMMA_SD = 0.15

@@ -136,6 +136,8 @@ def _build_optimisers(
     settings: Training,
 ) -> list[Optimizer]:
     muon_weights = muon.hidden_weights(network) if settings.optimiser == "muon" else []
+    is_regular = set(parameters).__contains__
+    muon_weights = list(filter(is_regular, muon_weights))
     is_muons = set(muon_weights).__contains__
     adamw_parameters = [parameter for parameter in parameters if not is_muons(parameter)]
     groups = [{"params": adamw_parameters, "peak": settings.learning_rate}]

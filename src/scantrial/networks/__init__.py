@@ -5,8 +5,7 @@ from scantrial.networks.resnet import ResNetLayout
 
 LAYOUTS: dict[str, ResNetLayout | DenseNetLayout] = {
     "resnet-small": ResNetLayout((1, 1, 1), width=16),
-    # These are ResNet-18's first three stages: the first block of each, and then both.
-    "resnet8": ResNetLayout((1, 1, 1), imagenet="timm/resnet18.a1_in1k"),
+    # This is ResNet-18's first three stages.
     "resnet14": ResNetLayout((2, 2, 2), imagenet="timm/resnet18.a1_in1k"),
     "resnet18": ResNetLayout((2, 2, 2, 2), imagenet="timm/resnet18.a1_in1k"),
     "resnet50": ResNetLayout((3, 4, 6, 3), bottleneck=True, imagenet="timm/resnet50.a1_in1k"),

@@ -89,7 +89,7 @@ def _image_volume(
     if not volume.max() > 0:
         return torch.zeros_like(images)
     if has_final_contrast:  # The tissue maps gave the contrast, but the coil still shades it.
-        scanner = scanner.model_copy(update={"contrast": None})
+        scanner = scanner.model_copy(update={"contrast": ()})
     if scanner.contrast or any(scanner.shading):
         brain = torch.from_numpy(brain_fraction(images.numpy(), voxel_mm))
         images = image_formation.apply_contrast(images, scanner, brain, voxel_mm)

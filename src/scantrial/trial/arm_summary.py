@@ -4,6 +4,7 @@ import numpy as np
 
 from scantrial.base.files import digest
 from scantrial.data.source import ScanNoise
+from scantrial.models.readers.dense import DenseSettings
 from scantrial.protocol.card import make_card
 from scantrial.protocol.gradients import gradient_and_slew
 from scantrial.protocol.protocol import Protocol
@@ -15,6 +16,7 @@ from scantrial.simulation.tissue_maps import has_tissue_maps
 from scantrial.trial.finished_fit import FinishedFit
 from scantrial.trial.fit import Fit
 from scantrial.trial.plan import Plan
+from scantrial.trial.reader_sharing import find_family
 
 
 def fit_fingerprint(fit: Fit) -> str:
@@ -47,6 +49,8 @@ def summarise_protocol(plan: Plan, deployed: FinishedFit) -> ProtocolSummary:
         quality=card.quality.score if card.quality else None,
         frames=protocol.frames if protocol.is_cine else None,
         pretraining_psnr=card.pretraining_psnr,
+        reader_pixel_mm=card.reader.pixel_mm if isinstance(card.reader, DenseSettings) else None,
+        reader_family=find_family(deployed.name, plan.study),
         regularisation=solver.regularisation if solver else None,
     )
 

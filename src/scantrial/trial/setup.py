@@ -11,6 +11,7 @@ import numpy as np
 from scantrial.base.files import expand_home
 from scantrial.base.settings import validate_settings
 from scantrial.data.cohort import Cohort
+from scantrial.models.readers.dense import MIN_PIXEL_MM
 from scantrial.protocol.coils import CoilArray
 from scantrial.protocol.file import ProtocolFile
 from scantrial.protocol.protocol import Protocol, full_protocol, on_scanner, with_shortest_times
@@ -38,6 +39,12 @@ class TypicalScan:
     geometry: dict[str, object]
     frames: int
     coils: int
+
+    @property
+    def pixel_mm(self) -> float:
+        """The shorter side of its pixels."""
+        sides_mm = np.asarray(self.geometry["fov_mm"]) / self.protocol.matrix
+        return max(float(sides_mm.min()), MIN_PIXEL_MM)
 
     @classmethod
     def of(cls, cohort: Cohort, members: list[int], matrix: tuple[int, int] | None) -> Self:

@@ -1,16 +1,18 @@
 """The study file."""
 
+import operator
 import re
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from scantrial.base.errors import suggest
 from scantrial.base.files import PathLike, read_toml
-from scantrial.base.settings import Fraction, Settings, validate_settings
+from scantrial.base.settings import Fraction, Settings, expand_kind, validate_settings
 from scantrial.models.readers.classifier import ClassifierSettings
+from scantrial.models.readers.dense import PixelSize
 from scantrial.models.targets.base import DecisionRules
 from scantrial.models.targets.settings import MASK, TargetSettings
 from scantrial.protocol.coils import Coils
@@ -19,6 +21,7 @@ from scantrial.protocol.scanner import NamedScanner, Scanner
 from scantrial.protocol.sequence import PulseSequence
 from scantrial.stats.comparison import MARGIN, SMALL_LESION_MM2
 from scantrial.stats.image_quality import MARGIN_DB
+from scantrial.stats.lesion_evidence import LesionEndpoint
 from scantrial.stats.patient_calls import WINDOW_MM
 from scantrial.training.loop import Training
 from scantrial.trial.arm import AnyPooling, Arm, Frames
@@ -29,6 +32,37 @@ from scantrial.trial.source_sequence import SourceSequence
 MatrixSize = Annotated[int, Field(ge=8, le=4096)]
 
 
+class StudyReader(ClassifierSettings):
+    """The keys for every arm's reader. A classifier's key asks for a classifier, unless `kind`."""
+
+    kind: Literal["dense", "image"] | None = Field(None, exclude_if=operator.not_)
+    pixel_mm: PixelSize | None = Field(None, exclude_if=operator.not_)
+
+    @property
+    def asks_for_classifier(self) -> bool:
+        keys = self.model_fields_set & {"backbone", "downsample", "hidden", "context"}
+        return self.kind == "image" or (bool(keys) and not self.asks_for_dense)
+
+    @property
+    def asks_for_dense(self) -> bool:
+        return self.kind == "dense" or self.pixel_mm is not None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_kind(cls, value: Any) -> Any:
+        return expand_kind(value)
+
+    @model_validator(mode="after")
+    def _is_of_one_kind(self) -> Self:
+        has_classifier_key = self.kind == "image" or self.downsample or self.hidden or self.context
+        if self.asks_for_dense and has_classifier_key:
+            raise ValueError(
+                "pixel_mm is the dense reader's key, and downsample, hidden and context are a "
+                "classifier's. Give the keys of one kind."
+            )
+        return self
+
+
 class Study(Settings):
     """A virtual trial. `Study.read(path)` reads one; `Study(**tables)` builds one in Python."""
 
@@ -36,6 +70,7 @@ class Study(Settings):
     targets: tuple[TargetSettings, ...] = Field(min_length=1)
     reference: str
     margin: float = MARGIN
+    endpoint: LesionEndpoint | None = None
     margin_db: float = Field(MARGIN_DB, gt=0, le=100)
     folds: int = Field(5, ge=2, le=100)
     split: str | None = None
@@ -50,7 +85,7 @@ class Study(Settings):
     matrix: tuple[MatrixSize, MatrixSize] | None = None
     frames: Frames | None = None
     patient_window_mm: float = Field(WINDOW_MM, gt=0)
-    blend_slices: bool = False
+    blend_slices: bool | None = None
     sham_edits: bool = True
     homogeneous_share: Fraction = Field(1, gt=0)
     image_slices: int | None = Field(None, ge=1)
@@ -60,7 +95,10 @@ class Study(Settings):
     imperfections: Imperfections | None = None
     sequence: PulseSequence = PulseSequence()
     source: SourceSequence | None = None
-    reader: ClassifierSettings = ClassifierSettings()
+    reader: StudyReader = StudyReader()
+    share_reader: bool = True
+    reader_family: tuple[str, ...] | None = None
+    fine_tune_epochs: int = Field(0, ge=0, le=1000)
     pooling: AnyPooling | None = None
     training: Training = Training()
     arms: dict[str, Arm] = Field(min_length=1)
@@ -92,13 +130,20 @@ class Study(Settings):
     @property
     def decision_rules(self) -> DecisionRules:
         return DecisionRules(
-            sensitivity=self.sensitivity, threshold=self.threshold, blend_slices=self.blend_slices
+            sensitivity=self.sensitivity,
+            threshold=self.threshold,
+            blend_slices=bool(self.blend_slices),
         )
 
     @field_validator("targets", mode="before")
     @classmethod
     def _one_or_many(cls, targets: Any) -> Any:
         return [targets] if isinstance(targets, str | dict) else targets
+
+    @field_validator("endpoint", mode="before")
+    @classmethod
+    def _by_slice(cls, endpoint: Any) -> Any:
+        return None if expand_kind(endpoint) == {"kind": "auroc"} else endpoint
 
     @field_validator("margin")
     @classmethod

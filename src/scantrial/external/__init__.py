@@ -1,0 +1,1 @@
+"""The user's own readers and reconstructions: functions, ONNX, MONAI bundles and commands."""

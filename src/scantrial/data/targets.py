@@ -13,6 +13,7 @@ ScanLabels = dict[str, Value | list[Value]]  # by target: the patient's value, o
 Level = Literal["slice", "patient"]
 Segmentation = NDArray[np.int16]  # (slices, frames, rows, columns); -1 where it is unknown
 LESION = "lesion"
+SHAM = "sham"  # names the boxes of a scan where a lesion was inserted with no contrast
 
 
 class Box(NamedTuple):

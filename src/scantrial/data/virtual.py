@@ -122,7 +122,7 @@ def virtual_cohort(
     """
     if not 0 < diameter_mm[0] <= diameter_mm[1]:
         raise InputError("Give the smallest lesion diameter, then the largest, both above 0.")
-    real_shapes = [] if shapes is None else _read_shapes(Path(shapes), diameter_mm)
+    real_shapes = [] if shapes is None else read_lesion_shapes(Path(shapes), diameter_mm)
     shape_files = [] if shapes is None else [file_identity(*_list_nifti_files(Path(shapes)))]
     entries = []
     for index in range(patients):
@@ -158,7 +158,7 @@ def _list_nifti_files(folder: Path) -> list[Path]:
     )
 
 
-def _read_shapes(folder: Path, diameter_mm: tuple[float, float]) -> list[LesionShape]:
+def read_lesion_shapes(folder: Path, diameter_mm: tuple[float, float]) -> list[LesionShape]:
     """Read a folder's binary masks, and return the lesions as large as spheres of this size."""
     shapes = []
     for path in _list_nifti_files(folder):

@@ -51,7 +51,7 @@ def test_without_tissue_maps_lesions_still_lie_in_white_matter(rng):
 
 def test_a_cohort_gets_masks_tissue_maps_and_shams_and_keeps_its_patients(healthy, tmp_path):
     cohort = insert_lesions(healthy, tmp_path, diameter_mm=(6, 9), contrast=0.7, copies=2)
-    table = pd.read_csv(tmp_path / "lesions.csv")
+    table = pd.read_csv(tmp_path / "insertions.csv")
     assert len(cohort) == 8 and cohort.patients == healthy.patients
     assert cohort.targets["disease"].positives == 6 and table["diameter_mm"].between(6, 9).all()
     for index, member in enumerate(cohort.members):

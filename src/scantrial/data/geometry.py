@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from scantrial.base.errors import InputError
 
 Affine = NDArray[np.float64]
+RAS_TO_LPS = np.diag([-1.0, -1, 1, 1])  # and back, as it is its own inverse
 # The directions in which the row and column indices grow, in sagittal, coronal and axial slices.
 _VIEWS = (("I", "P"), ("I", "L"), ("P", "L"))
 
@@ -31,7 +32,7 @@ def centred_affine(
     affine = np.eye(4)
     affine[:3, :3] = steps_lps.T
     affine[:3, 3] = position_lps - steps_lps.T @ index
-    return np.diag([-1.0, -1, 1, 1]) @ affine
+    return RAS_TO_LPS @ affine
 
 
 def to_radiological_view(

@@ -1,6 +1,7 @@
 """Running a command that reads a folder of NIfTI volumes and writes another."""
 
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ from scantrial.base.errors import InputError, format_list
 from scantrial.base.files import expand_home, strip_folders
 from scantrial.data.formats import naming_file_in_errors, nifti
 from scantrial.data.geometry import align_to_grid
-from scantrial.external.settings import INPUT, OUTPUT
+from scantrial.external.settings import INPUT, OUTPUT, PYTHON
 from scantrial.external.volume import Grid, Volume, Voxels
 
 _QUOTED_CHARACTERS = 400  # from the end of what a failed command printed
@@ -40,15 +41,17 @@ def run_command(
             return
         words = [word.replace(INPUT, str(inputs)).replace(OUTPUT, str(outputs)) for word in command]
         try:
-            _execute([expand_word(word) for word in words], folder, Path(scratch, "log"))
+            _execute([_expand_word(word) for word in words], folder, Path(scratch, "log"))
             for name, grid in grids.items():
                 yield _read_output(_find_output(outputs, name), grid)
         except InputError as error:
             raise InputError(strip_folders(str(error), [outputs / "any"])) from None
 
 
-def expand_word(word: str) -> str:
-    """Return a command's word with the home folder in place of a leading `~/`."""
+def _expand_word(word: str) -> str:
+    """Put this Python in place of the word `{python}`, and the home folder in place of `~/`."""
+    if word == PYTHON:
+        return sys.executable
     return str(expand_home(word)) if word.startswith("~/") else word
 
 

@@ -19,7 +19,7 @@ from torch import nn
 from scantrial.base.errors import InputError, prefix_errors
 from scantrial.base.files import digest, expand_home, strip_folders
 from scantrial.external import bundle, functions, networks, outputs
-from scantrial.external.command import expand_word, run_command
+from scantrial.external.command import run_command
 from scantrial.external.settings import SOURCES, Activation, ExternalOptions
 from scantrial.external.volume import Volume, Voxels
 
@@ -46,7 +46,7 @@ class Program:
         settings = self.settings
         if settings.command:
             scripts = [path.name for path in self._files()]
-            return " ".join(dict.fromkeys([Path(settings.command[0]).name, *scripts]))
+            return " ".join(dict.fromkeys([Path(settings.command[0].strip("{}")).name, *scripts]))
         return Path(settings.function or settings.onnx or settings.bundle or "").name
 
     def fingerprint(self) -> str:
@@ -157,7 +157,7 @@ class Program:
     def _files(self) -> list[Path]:
         settings = self.settings
         if settings.command:  # A later word may name a file that the command writes, such as a log.
-            paths = (self.folder / expand_word(word) for word in settings.command[:2])
+            paths = (self.folder / expand_home(word) for word in settings.command[:2])
             # Unlike `Path.is_file`, this also takes a word that is too long to be a path.
             return list(filter(os.path.isfile, paths))
         if settings.function:

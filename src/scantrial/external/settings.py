@@ -9,7 +9,7 @@ from pydantic.json_schema import SkipJsonSchema
 from scantrial.base.settings import Settings
 
 SOURCES = ("command", "function", "onnx", "bundle")
-INPUT, OUTPUT = "{input}", "{output}"
+INPUT, OUTPUT, PYTHON = "{input}", "{output}", "{python}"
 Activation = Literal["sigmoid", "softmax"]
 
 

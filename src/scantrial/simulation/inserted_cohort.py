@@ -28,7 +28,7 @@ from scantrial.protocol.protocol import full_protocol
 from scantrial.simulation.insertion import Insertion, Lesion, insert_into_scan
 from scantrial.simulation.lesion_sites import HostTissue, central_box, draw_sites
 
-LESIONS_FILE = "lesions.csv"
+LESIONS_FILE = "insertions.csv"
 _COLUMNS = ["patient", "scan", "slice", "row", "column", "diameter_mm", "contrast", "sham"]
 _DISEASE = "disease"
 _PATIENT_LESION_TARGETS = (_DISEASE, LESION, f"patient_{LESION}")
@@ -48,8 +48,8 @@ def insert_lesions(
 ) -> Cohort:
     """Write a cohort with lesions inserted into another's lesion-free scans and slices.
 
-    It has masks, the slice target `lesion` and the patient target `disease`. Its `lesions.csv`
-    lists each insertion. All that comes from one patient stays that patient's.
+    It has masks, the slice target `lesion` and the patient target `disease`. Its `insertions.csv`
+    lists each lesion and sham. All that comes from one patient stays that patient's.
 
     Args:
         cohort: the scans, which need no labels.

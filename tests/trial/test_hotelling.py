@@ -1,0 +1,74 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import scantrial
+from scantrial import Scan
+from scantrial.data.cohort_builder import build_cohort
+from scantrial.data.entries import Entry, Listing, SliceLabels
+
+LEVEL, NOISE_SD, SLICES = 100, 4, 24
+RADIUS = np.hypot(*(np.indices((48, 48)) - 24))
+
+
+def test_a_trials_d_prime_is_the_closed_form_for_the_lines_that_each_arm_keeps(tmp_path):
+    """Flat tissue in white noise, with a Gaussian spot in the middle of every other slice."""
+    spot = 5 * np.exp(-(RADIUS**2) / 4)
+    has_spot = (np.arange(SLICES) % 2 == 0)[:, None, None]
+    mask = (has_spot & (RADIUS < 2.1)).astype(np.int16)[:, None]
+    shams = [(index, 24, 24, 1, 1) for index in range(1, SLICES, 2)]
+
+    def entry(number):
+        noise = np.random.default_rng(number).normal(0, NOISE_SD, (SLICES, 48, 48))
+        scan = Scan.from_image(LEVEL + noise + has_spot * spot + 0j, np.diag([2, 2, 5, 1.0]))
+        keys = {"slice_labels": {"lesion": SliceLabels()}, "boxes": lambda _: {"sham": shams}}
+        return Entry(f"p{number}", f"p{number}", number, lambda: (scan, mask), **keys)
+
+    cohort = build_cohort(Listing([entry(number) for number in range(24)]), tmp_path / "cohort")
+    arms = {"full": {"sampling": "full"}, "half": {"sampling": {"kind": "centre", "readouts": 25}}}
+    study = scantrial.Study(
+        targets=["lesion"], reference="full", reader="hotelling", test_share=0.6, arms=arms
+    )
+    run = scantrial.run(study, cohort, tmp_path / "run", jobs=1)
+    power = np.abs(np.fft.fft2(spot, norm="ortho")) ** 2
+    for arm, lines in {"full": range(48), "half": range(-12, 13)}.items():
+        closed_form = np.sqrt(power[:, lines].sum()) / NOISE_SD
+        result = run.results.detectability[arm]
+        assert result.d_prime == pytest.approx(closed_form, rel=0.12)
+        assert result.d_prime_ci[0] < closed_form < result.d_prime_ci[1]
+    assert f"{result.d_prime:.2f}" in run.report.read_text()
+
+
+def test_a_study_inserts_its_own_lesions_into_scans_without_labels(tmp_path):
+    healthy = scantrial.virtual_cohort(
+        tmp_path / "healthy", patients=10, healthy_share=1, matrix=64, slices=6
+    )
+    study = scantrial.Study(
+        targets=["lesion"],
+        reference="full",
+        test_share=0.4,
+        reader={"kind": "hotelling", "channels": 3},
+        insertion={"diameter_mm": 12, "contrast": 1.5, "copies": 2},
+        arms={
+            "full": {"sampling": "full"},
+            "short": {"sampling": {"kind": "centre", "readouts": 3}},
+        },
+    )
+    run = scantrial.run(study, healthy, tmp_path / "run", jobs=1)
+    full, short = (run.results.detectability[arm].d_prime for arm in ("full", "short"))
+    assert full > 3 and short < full / 2
+    assert (run.results.cohort.patients, run.results.cohort.scans) == (10, 20)
+    tested = pd.read_csv(run.predictions)["patient"].unique()
+    inserted = pd.read_csv(tmp_path / "run/inserted/insertions.csv").query("sham == 0")
+    assert (
+        run.results.arms["full"]["lesion"].lesions.count == inserted["patient"].isin(tested).sum()
+    )
+    assert any("inserted" in limit for limit in run.results.limits)
+
+    before = (tmp_path / "run/inserted/cohort.json").read_bytes()
+    fainter = study.model_copy(
+        update={"insertion": study.insertion.model_copy(update={"contrast": (1, 1)})}
+    )
+    with pytest.raises(scantrial.InputError, match="--force"):
+        scantrial.run(fainter, healthy, tmp_path / "run")
+    assert (tmp_path / "run/inserted/cohort.json").read_bytes() == before

@@ -16,13 +16,12 @@ from scantrial.models.field_of_view import FieldOfView, sample_at
 from scantrial.models.model import Model
 from scantrial.models.readers.classifier import standardise
 from scantrial.models.readers.dense import DenseReader
-from scantrial.models.targets.base import LabelArray
 from scantrial.protocol.protocol import Protocol
 from scantrial.simulation.forward import lines_needed
 from scantrial.simulation.preparation import PreparedCohort
 from scantrial.training import distributed
 from scantrial.training.batches import Rows, draw_rows
-from scantrial.training.lesion_stacks import RUN_LENGTH, LesionStacks, Run, cut_masks, draw_patch
+from scantrial.training.lesion_stacks import RUN_LENGTH, LesionStacks, Run, draw_patches
 from scantrial.training.loop import UNMONITORED, Monitor, Training, train
 from scantrial.training.readers import set_priors
 from scantrial.training.samplings import Acquire, Sampling
@@ -34,6 +33,8 @@ _DECODER_RATE_FACTOR = 3  # The decoder starts from scratch, and the backbone fr
 _PATCH_SIDE = 64
 _PIXEL_WEIGHT, _SLICE_WEIGHT = 5.0, 0.2  # of the cross-entropies, beside Dice
 _LOG_GAMMA_SD = 0.15
+# A slice at the end of its run has only the middle one for a neighbour.
+_STACKS_IN_RUN = torch.tensor([[1, 0, 1], [0, 1, 2], [1, 2, 1]])
 # A batch has one protocol and few patients, so its statistics are not those of testing. From this
 # fraction of the training on, batch norm uses its running statistics, and the weights adapt.
 _FREEZE_NORMS_AT, _NORM_MOMENTUM = 0.7, 0.03
@@ -95,7 +96,7 @@ def train_dense_reader(
         largest_mm = np.max([fov.encoded_mm for fov in batch.fovs], axis=0)
         images = reader.magnitudes(measurement, tuple(largest_mm.tolist()))
         patches = _cut_patches(model, batch, examples, images, bool(settings.flip), rng)
-        output = reader.read_images(patches.images, _neighbours_in_runs(patches.images))
+        output = reader.read_images(patches.stacks)
         output = output._replace(logits=output.logits + oversampling)
         loss = _map_loss(output.lesion_maps, patches.masks) + sampling.penalty(batch.progress)
         for target in model.card.targets:
@@ -167,12 +168,12 @@ class _Patches(NamedTuple):
     """What the reader trains on. Whatever is unknown is NaN.
 
     Attributes:
-        images: (slices, contrasts, rows, columns).
+        stacks: (slices, 3, contrasts, rows, columns), each slice between its neighbours.
         masks: (slices, maps, rows, columns).
         labels: (slices, targets), which for a mapped target are those of the patch.
     """
 
-    images: Tensor
+    stacks: Tensor
     masks: Tensor
     labels: Tensor
 
@@ -185,7 +186,7 @@ def _cut_patches(
     flip: bool,
     rng: np.random.Generator,
 ) -> _Patches:
-    """Cut a patch from each run of this process's `examples`, whose magnitudes are `images`."""
+    """Cut a patch from each slice of this process's `examples`, whose magnitudes are `images`."""
     reader, targets = model.require_reader(), model.card.targets
     assert isinstance(reader, DenseReader)
     columns = [target.column for target in targets if target.has_lesion_map]
@@ -195,47 +196,36 @@ def _cut_patches(
     positions_mm = reader.positions(tuple(np.minimum(shape, _PATCH_SIDE) if only_maps else shape))
     is_whole = not only_maps or shape.max() <= _PATCH_SIDE
     # Every process makes the draws of the whole batch, so that they do not depend on the shards.
-    draws = [
-        (run, fov, draw_patch(run, fov.image_mm, positions_mm, flip, only_maps, rng), gamma)
-        for run, fov, gamma in zip(
-            batch.runs, batch.fovs, rng.lognormal(0, _LOG_GAMMA_SD, len(batch.runs)), strict=True
-        )
+    patches_mm = [
+        draw_patches(run, fov.image_mm, positions_mm, flip, only_maps, rng)
+        for run, fov in zip(batch.runs, batch.fovs, strict=True)
     ]
-    patches, masks, labels = [], [], []
-    for (run, fov, patch_mm, gamma), stack in zip(
-        draws[examples], images.split(RUN_LENGTH), strict=True
-    ):
-        stack = stack.clamp_min(1e-6) ** gamma
-        whole = sample_at(stack, fov.encoded_mm, reader.positions(reader.grid_shape(fov.image_mm)))
-        patches.append(standardise(sample_at(stack, fov.encoded_mm, patch_mm), like=whole))
-        run_masks, run_labels = _label_patch(
-            run, cut_masks(run, fov.image_mm, patch_mm), columns, is_whole
-        )
-        masks.append(run_masks)
-        labels.append(run_labels)
+    gammas = rng.lognormal(0, _LOG_GAMMA_SD, len(batch.runs))
+    draws = list(zip(batch.runs, batch.fovs, patches_mm, gammas, strict=True))[examples]
+    parts = []
+    for (run, fov, where_mm, gamma), stack in zip(draws, images.split(RUN_LENGTH), strict=True):
+        # This is (slices, 3 x contrasts, rows, columns).
+        stacks = (stack.clamp_min(1e-6) ** gamma)[_STACKS_IN_RUN].flatten(1, 2)
+        whole = sample_at(stacks, fov.encoded_mm, reader.positions(reader.grid_shape(fov.image_mm)))
+        patches = standardise(sample_at(stacks, fov.encoded_mm, where_mm), like=whole)
+        masks = sample_at(torch.from_numpy(run.masks), fov.image_mm, where_mm)
+        parts.append((patches.unflatten(1, (3, -1)), *_label_patch(run, masks, columns, is_whole)))
     return _Patches(
-        torch.cat(patches),
-        to_device(torch.cat(masks), images.device),
-        to_device(np.concatenate(labels), images.device),
+        *(to_device(torch.cat(part), images.device) for part in zip(*parts, strict=True))
     )
 
 
 def _label_patch(
     run: Run, masks: Tensor, columns: list[int], is_whole: bool
-) -> tuple[Tensor, LabelArray]:
-    """Return a patch's masks and labels. A slice can be positive with no outline to say where."""
+) -> tuple[Tensor, Tensor]:
+    """Return the patches' masks and labels. A positive slice may lack an outline to say where."""
     labels, of_slices = run.labels.copy(), run.labels[:, columns]
     is_located = np.where(run.masks.any(axis=(2, 3)), of_slices == 1, of_slices == 0)
     in_patch = (masks.amax(dim=(2, 3)) > 0.1).numpy()
     unlocated = np.where(is_whole | (of_slices == 0), of_slices, np.nan)
     labels[:, columns] = np.where(is_located, in_patch, unlocated)
-    return masks.where(torch.from_numpy(is_located)[..., None, None], torch.nan), labels
-
-
-def _neighbours_in_runs(images: Tensor) -> Tensor:
-    """Return the mean of each slice's neighbours. One at the end of its run has only the middle."""
-    below, middle, above = images.unflatten(0, (-1, RUN_LENGTH)).unbind(1)
-    return torch.stack([middle, (below + above) / 2, middle], dim=1).flatten(0, 1)
+    masks = masks.where(torch.from_numpy(is_located)[..., None, None], torch.nan)
+    return masks, torch.from_numpy(labels)
 
 
 def _map_loss(log_odds: Tensor | None, masks: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from scantrial.data.cohort import Cohort
-from scantrial.models.field_of_view import Size, sample_at
+from scantrial.models.field_of_view import Size
 from scantrial.models.targets.base import LabelArray, Target, has_known_label
 
 RUN_LENGTH = 3
@@ -71,21 +71,37 @@ class LesionStacks:
         return Run(member, indices, labels[indices], np.array(masks))
 
 
-def draw_patch(
+def draw_patches(
     run: Run, image_mm: Size, positions_mm: Tensor, flip: bool, zoom: bool, rng: np.random.Generator
 ) -> Tensor:
-    """Return where in a run's images a patch's pixels lie, once it is turned, zoomed and moved.
+    """Return (3, rows, columns, 2): where each slice's patch lies, once turned, zoomed and moved.
+
+    Neighbouring slices look alike, so each has a patch of its own.
 
     Args:
         image_mm: the size of the scan's image.
-        positions_mm: (rows, columns, 2) the patch's pixels, around the centre of the image.
+        positions_mm: (rows, columns, 2) a patch's pixels, around the centre of the image.
     """
+    outlines = run.masks.any(axis=1)
+    return torch.stack(
+        [_draw_patch(one, image_mm, positions_mm, flip, zoom, rng) for one in outlines]
+    )
+
+
+def _draw_patch(
+    outline: NDArray[np.bool_],
+    image_mm: Size,
+    positions_mm: Tensor,
+    flip: bool,
+    zoom: bool,
+    rng: np.random.Generator,
+) -> Tensor:
     side_mm = (positions_mm[-1, -1] - positions_mm[0, 0]).numpy()
     reach_mm = np.maximum(np.subtract(image_mm, side_mm), 0) / 2 + np.multiply(image_mm, _OVERHANG)
     centre_mm = rng.uniform(-reach_mm, reach_mm)
-    lesion_pixels = np.flatnonzero(run.masks[1].any(axis=0))
+    lesion_pixels = np.flatnonzero(outline)
     if len(lesion_pixels) and rng.random() < _ON_LESION:
-        shape = np.array(run.masks.shape[2:])
+        shape = np.array(outline.shape)
         pixel = np.array(np.divmod(rng.choice(lesion_pixels), shape[1]))
         lesion_mm = (pixel - shape // 2) * np.divide(image_mm, shape)
         offset_mm = rng.uniform(-_MAX_OFFSET, _MAX_OFFSET, 2) * side_mm
@@ -96,8 +112,3 @@ def draw_patch(
     cos, sin = scale * np.cos(angle), scale * np.sin(angle)
     transform = torch.tensor([[cos, sin], [-sin * side, cos * side]], dtype=torch.float32)
     return positions_mm @ transform + torch.tensor(centre_mm, dtype=torch.float32)
-
-
-def cut_masks(run: Run, image_mm: Size, patch_mm: Tensor) -> Tensor:
-    """Return (3, maps, rows, columns): how much of each pixel of a patch lies in a lesion."""
-    return sample_at(torch.from_numpy(run.masks), image_mm, patch_mm)

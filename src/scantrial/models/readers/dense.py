@@ -110,13 +110,13 @@ class DenseReader(Reader):
         images = self.magnitudes(measurement, fov.encoded_mm)
         shape = self.grid_shape(fov.image_mm)
         images = standardise(sample_at(images, fov.encoded_mm, self.positions(shape)))
-        below, middle, above = images[to_device(stacks.reshape(-1, 3).T, images.device)]
-        output = self.read_images(middle, (below + above) / 2)
+        output = self.read_images(images[to_device(stacks.reshape(-1, 3), images.device)])
         return output._replace(map_mm=(shape[0] * self.pixel_mm, shape[1] * self.pixel_mm))
 
-    def read_images(self, images: Tensor, neighbours: Tensor) -> ReaderOutput:
-        """Read standardised images (batch, contrasts, rows, columns) with the reader's pixels."""
-        stage_maps = self.backbone.stage_maps(torch.cat([images, neighbours], dim=1))
+    def read_images(self, stacks: Tensor) -> ReaderOutput:
+        """Read the middle of each standardised stack (batch, 3, contrasts, rows, columns)."""
+        below, middle, above = stacks.unbind(1)
+        stage_maps = self.backbone.stage_maps(torch.cat([middle, (below + above) / 2], dim=1))
         maps = self.decoder(stage_maps)
         logits = maps.flatten(2).logsumexp(dim=2) - _SCORE_OFFSET
         if self.heads:
@@ -124,7 +124,7 @@ class DenseReader(Reader):
         return ReaderOutput(
             logits[:, self._logit_order] + self.prior_logits,
             lambda: embed_early_maps(*stage_maps[:2]),
-            lesion_maps=functional.interpolate(maps, images.shape[2:], mode="bilinear"),
+            lesion_maps=functional.interpolate(maps, middle.shape[2:], mode="bilinear"),
         )
 
     def magnitudes(self, measurement: Measurement, encoded_mm: Size) -> Tensor:

@@ -43,7 +43,8 @@ from monai.bundle import ConfigParser
 from monai.transforms import SaveImage
 parser = ConfigParser()
 parser.read_config("bundle/configs/inference.json")
-network, prepare, infer = map(parser.get_parsed_content, ["network_def", "preprocessing", "inferer"])
+parts = ["network_def", "preprocessing", "inferer"]
+network, prepare, infer = map(parser.get_parsed_content, parts)
 network.load_state_dict(torch.load("bundle/models/model.pt"))
 save = SaveImage(sys.argv[2], output_postfix="", separate_folder=False)
 for path in pathlib.Path(sys.argv[1]).iterdir():
@@ -137,5 +138,6 @@ if __name__ == "__main__":
         )
         print(
             f"{arm}: AUROC {outcome.auc:.4f}, {outcome.lesions.sensitivity:.3f} of the lesions, "
-            f"{outcome.lesions.false_positives_per_scan:.2f} false; {apart.max():.1e} from the command"
+            f"{outcome.lesions.false_positives_per_scan:.2f} false; "
+            f"{apart.max():.1e} from the command"
         )

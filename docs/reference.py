@@ -19,6 +19,7 @@ PAGES = {
     "learn": "trajectories.md",
     "reconstruction": "reconstruction.md",
     "reader": "readers.md",
+    "insertion": "inserted-lesions.md",
     "training": "readers.md#training",
     "scanner": "scanners.md",
     "sequence": "sequences.md",
@@ -35,7 +36,7 @@ has every value as it was used.
 
 
 def values(field):
-    if "$ref" in field or "discriminator" in field:
+    if "$ref" in field or "oneOf" in field:
         return "table"
     if choices := field.get("anyOf"):
         options = [values(choice) for choice in choices if choice.get("type") != "null"]

@@ -13,7 +13,7 @@ from scantrial.data.entries import Entry, Listing, SliceLabels
 
 EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.toml"))
 FASTMRI = ["enlarged_ventricles", "any_mass", "meniscus_tear", "acl_sprain", "significant_cancer"]
-MIN_TRAINING = {"epochs": 1, "steps": 1, "candidates": 2}
+MIN_TRAINING = {"copies": 1, "epochs": 1, "steps": 1, "candidates": 2}
 LISTS = ("rate", "lesion_contrast", "acceleration", "readouts", "averages")
 
 
@@ -47,6 +47,9 @@ def cohorts(tmp_path_factory):
     return {
         "brains": relabelled(brains, folder / "c", split),
         "contrasts": relabelled(brains, folder / "d", split, copies=4),
+        "small-lesions": scantrial.virtual_cohort(
+            folder / "f", patients=12, matrix=48, slices=6, healthy_share=1
+        ),
         "hearts": relabelled(hearts, folder / "e", as_acdc),
     }
 
@@ -70,6 +73,8 @@ def small_reader(reader):
         return list(map(small_reader, table))
     if table.get("kind") in ("kmae", "image-mae"):
         return {"pretraining": {"steps": 1}, "layers": 1, "width": 16} | table
+    if table.get("kind") == "external":
+        return table
     dense = table.get("kind") in ("unet", "kspace-transformer")
     return table | ({"channels": 4} if dense else {"backbone": "resnet-small", "weights": "none"})
 
@@ -108,7 +113,8 @@ def miniature(path):
 
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
-def test_an_example_is_valid_and_runs_in_miniature(path, cohorts, tmp_path):
+def test_an_example_is_valid_and_runs_in_miniature(path, cohorts, tmp_path, monkeypatch):
+    monkeypatch.chdir(path.parent)  # A study that is built in Python takes its paths from here.
     whole, study = scantrial.Study.read(path), miniature(path)
     assert len(whole.arms) > 1 or whole.frontier
     hearts = path.stem.startswith(("cardiac", "cine"))

@@ -7,6 +7,7 @@ from .data.measurement import Measurement as Measurement
 from .data.scan import Scan as Scan
 from .data.virtual import virtual_cohort as virtual_cohort
 from .data.virtual_hearts import virtual_hearts as virtual_hearts
+from .external.functions import register_function as register_function
 from .models.model import Model as Model
 from .models.predict import predict as predict
 from .models.readers.custom import register_network as register_network
@@ -26,11 +27,14 @@ from .scans.recon import reconstruct as reconstruct
 from .scans.simulate import simulate as simulate
 from .serving.sending import send as send
 from .serving.server import Server as Server
+from .simulation.inserted_cohort import insert_lesions as insert_lesions
 from .stats.bootstrap import bootstrap as bootstrap
 from .stats.comparison import compare as compare
+from .trial.arm_images import write_images as write_images
 from .trial.demo import demo as demo
 from .trial.dry_run import dry_run as dry_run
 from .trial.export import export as export
+from .trial.external_programs import enable_external as enable_external
 from .trial.run import ArmsFailed as ArmsFailed
 from .trial.run import Run as Run
 from .trial.run import run as run

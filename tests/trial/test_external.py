@@ -1,6 +1,5 @@
 import json
 import shutil
-import sys
 
 import nibabel
 import numpy as np
@@ -11,6 +10,8 @@ from typer.testing import CliRunner
 import scantrial
 from scantrial.cli import app
 from scantrial.external import program
+from scantrial.trial.fit import plan_fit
+from scantrial.trial.plan import make_plan
 
 CUT = 2000  # Lesions are brighter than this, and nothing else is.
 AFFINE = np.array([[0, 4, 0, -60], [-4, 0, 0, 70], [0, 0, -6, 9], [0, 0, 0, 1.0]])
@@ -59,12 +60,22 @@ def run(folder):
     return scantrial.run(folder / "study.toml", folder / "cohort", folder / "run", jobs=1)
 
 
-def run_with(folder, out, function, arm=None, **tables):
+def study_with(function, arm=None, **tables):
     scantrial.register_function("mine", function)
     arms = {"full": {"sampling": "full"}, "other": {"sampling": "full"} | (arm or {})}
     tables = {"targets": ["lesion"], "reader": {"kind": "external", "function": "mine"}} | tables
-    study = scantrial.Study(reference="full", arms=arms, **tables)
-    return scantrial.run(study, folder / "cohort", out, jobs=1)
+    return scantrial.Study(reference="full", arms=arms, **tables)
+
+
+@pytest.fixture
+def predictions(folder, compute):
+    """One arm's rows, without the time that a whole run's report takes."""
+
+    def read(study, arm):
+        fit = plan_fit(make_plan(study, folder / "cohort"), arm)
+        return compute(fit.evaluation).table("predictions")
+
+    return read
 
 
 def threshold(voxels, affine):
@@ -103,11 +114,11 @@ def test_a_stored_model_runs_nothing_until_the_study_is_given_again(
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_reader_that_has_changed_is_not_passed_off_as_the_old_one(folder, tmp_path):
-    run_with(folder, tmp_path, threshold)
-    run_with(folder, tmp_path, threshold)
-    with pytest.raises(scantrial.InputError, match="--force"):
-        run_with(folder, tmp_path, lambda voxels, affine: voxels > CUT / 2)
+def test_a_reader_that_answers_differently_is_not_passed_off_as_the_old_one(folder):
+    def key(function):
+        return plan_fit(make_plan(study_with(function), folder / "cohort"), "full").evaluation.key
+
+    assert key(threshold) == key(threshold) != key(lambda voxels, affine: voxels > CUT / 2)
 
 
 def test_another_scanners_images_keep_the_scans_grid_and_level(folder, tmp_path):
@@ -118,39 +129,42 @@ def test_another_scanners_images_keep_the_scans_grid_and_level(folder, tmp_path)
         levels.append(np.median(voxels[0, 8:-8, 8:-8]))
         return voxels > CUT
 
-    results = run_with(
-        folder, tmp_path, read, {"scanner": "64mT"}, targets=["lesion", "mask"]
-    ).results
+    study = study_with(read, {"scanner": "64mT"}, targets=["mask"])
+    results = scantrial.run(study, folder / "cohort", tmp_path, jobs=1).results
     assert len(set(levels)) > 6 and np.allclose(levels, 1000, rtol=0.15)
     assert results.arms["full"]["mask"].dice == 1
 
 
-@pytest.mark.parametrize("kind", ["images", "measurement", "command"])
-def test_a_reconstruction_comes_between_the_samples_and_the_reader(folder, tmp_path, kind):
-    scantrial.register_function("images", lambda voxels, affine: voxels / 2)
-    scantrial.register_function("measurement", lambda m: m.select(0, 0).coil_images()[:, None] / 2)
-    halve = "import sys, pathlib, nibabel as n\nfor p in pathlib.Path(sys.argv[1]).iterdir(): "
-    halve += "i = n.load(p); n.save(n.Nifti1Image(i.get_fdata() / 2, i.affine), f'{sys.argv[2]}/{p.name}')"
-    method = {"kind": "external", "function": kind, "input": kind}
-    if kind == "command":
-        method = {
-            "kind": "external",
-            "command": [sys.executable, "-c", halve, "{input}", "{output}"],
-        }
-    run = run_with(folder, tmp_path, threshold, {"reconstruction": method})
-    assert run.results.cohort.test_patients == 6
-    assert [run.results.arms[arm]["lesion"].auc for arm in ("full", "other")] == [1, 0.5]
-    scan = scantrial.read_scan(folder / "image0.nii.gz")
-    np.testing.assert_allclose(run.model("other").image(scan), scan.image()[:, 0, 0] / 2, atol=0.01)
+@pytest.mark.parametrize("kind", ["function", "command"])
+def test_a_reconstruction_comes_between_the_samples_and_the_reader(predictions, tmp_path, kind):
+    scantrial.register_function("halve", lambda m: m.select(0, 0).coil_images()[:, None] / 2)
+    copy = [
+        "sh",
+        "-c",
+        'cp "$0"/* "$1"; echo >> "$2"',
+        "{input}",
+        "{output}",
+        str(tmp_path / "log"),
+    ]
+    keys, gain = {
+        "function": ({"function": "halve", "input": "measurement"}, 0.5),
+        "command": ({"command": copy}, 1),
+    }[kind]
+    arm = {"reconstruction": {"kind": "external", **keys}}
+    study = study_with(lambda voxels, affine: voxels / 4000, arm)
+    full, other = (predictions(study, arm)["score"] for arm in ("full", "other"))
+    np.testing.assert_allclose(other, gain * full, rtol=1e-4)
+    if kind == "command":  # Each of the two plans tries it, and one call makes every test image.
+        assert len(full) == 24 and (tmp_path / "log").read_text() == "\n" * 3
 
 
 @pytest.mark.parametrize("kind", ["dense", "image"])
-def test_a_trained_reader_reads_an_external_reconstruction(folder, tmp_path, kind):
+def test_a_trained_reader_reads_an_external_reconstruction(predictions, kind):
     arm = {"reconstruction": {"kind": "external", "function": "mine"}}
     tables = {"reader": {"kind": kind, "backbone": "resnet-small"}, "training": {"epochs": 1}}
-    run = run_with(folder, tmp_path, lambda voxels, affine: voxels, arm, test_share=0.34, **tables)
-    scores = pd.read_csv(run.predictions).groupby("arm")["score"].apply(list)
-    np.testing.assert_allclose(scores["other"], scores["full"], atol=0.01)
+    study = study_with(lambda voxels, affine: voxels, arm, test_share=0.34, **tables)
+    full, other = (predictions(study, arm)["score"] for arm in ("full", "other"))
+    np.testing.assert_allclose(other, full, atol=0.01)
 
 
 @pytest.mark.parametrize(
@@ -163,7 +177,7 @@ def test_a_trained_reader_reads_an_external_reconstruction(folder, tmp_path, kin
 )
 def test_what_cannot_work_is_refused_before_any_work(folder, tmp_path, arm, message):
     with pytest.raises(scantrial.InputError, match=message):
-        run_with(folder, tmp_path / "run", threshold, arm)
+        scantrial.run(study_with(threshold, arm, folds=2), folder / "cohort", tmp_path / "run")
     assert not (tmp_path / "run").exists()
 
 

@@ -6,12 +6,17 @@ import scantrial
 from scantrial import Scan
 from scantrial.data.cohort_builder import build_cohort
 from scantrial.data.entries import Entry, Listing, SliceLabels
+from scantrial.stats.observer import d_prime
+from scantrial.trial.fit import plan_fit
+from scantrial.trial.plan import make_plan
+from scantrial.trial.step import StepContext
+from scantrial.trial.steps.volume_readers import score_sites
 
 LEVEL, NOISE_SD, SLICES = 100, 4, 24
 RADIUS = np.hypot(*(np.indices((48, 48)) - 24))
 
 
-def test_a_trials_d_prime_is_the_closed_form_for_the_lines_that_each_arm_keeps(tmp_path):
+def test_d_prime_is_the_closed_form_for_the_lines_that_each_arm_keeps(tmp_path, compute):
     """Flat tissue in white noise, with a Gaussian spot in the middle of every other slice."""
     spot = 5 * np.exp(-(RADIUS**2) / 4)
     has_spot = (np.arange(SLICES) % 2 == 0)[:, None, None]
@@ -25,18 +30,19 @@ def test_a_trials_d_prime_is_the_closed_form_for_the_lines_that_each_arm_keeps(t
         return Entry(f"p{number}", f"p{number}", number, lambda: (scan, mask), **keys)
 
     cohort = build_cohort(Listing([entry(number) for number in range(24)]), tmp_path / "cohort")
-    arms = {"full": {"sampling": "full"}, "half": {"sampling": {"kind": "centre", "readouts": 25}}}
+    arms = {"full": {"sampling": "full"}, "few": {"sampling": {"kind": "centre", "readouts": 9}}}
     study = scantrial.Study(
         targets=["lesion"], reference="full", reader="hotelling", test_share=0.6, arms=arms
     )
-    run = scantrial.run(study, cohort, tmp_path / "run", jobs=1)
-    power = np.abs(np.fft.fft2(spot, norm="ortho")) ** 2
-    for arm, lines in {"full": range(48), "half": range(-12, 13)}.items():
-        closed_form = np.sqrt(power[:, lines].sum()) / NOISE_SD
-        result = run.results.detectability[arm]
-        assert result.d_prime == pytest.approx(closed_form, rel=0.12)
-        assert result.d_prime_ci[0] < closed_form < result.d_prime_ci[1]
-    assert f"{result.d_prime:.2f}" in run.report.read_text()
+    plan, power = make_plan(study, cohort), np.abs(np.fft.fft2(spot, norm="ortho")) ** 2
+    test = plan.subset(plan.splits[0].test)
+    for arm, lines in {"full": range(48), "few": range(-4, 5)}.items():
+        model = compute(plan_fit(plan, arm).model.arguments["model"])
+        scans = StepContext(tmp_path).scans(test, model.card.protocol)
+        sites = pd.concat([score_sites(model, scans, test, member) for member in test.members])
+        measured = d_prime(sites["truth"].to_numpy() == 1, sites["score"].to_numpy())
+        standard_error = np.sqrt((4 + measured**2 / 2) / len(sites))
+        assert abs(measured - np.sqrt(power[:, lines].sum()) / NOISE_SD) < 2 * standard_error
 
 
 def test_a_study_inserts_its_own_lesions_into_scans_without_labels(tmp_path):
@@ -55,8 +61,9 @@ def test_a_study_inserts_its_own_lesions_into_scans_without_labels(tmp_path):
         },
     )
     run = scantrial.run(study, healthy, tmp_path / "run", jobs=1)
-    full, short = (run.results.detectability[arm].d_prime for arm in ("full", "short"))
-    assert full > 3 and short < full / 2
+    full, short = (run.results.detectability[arm] for arm in ("full", "short"))
+    assert 0 < short.d_prime_ci[0] < short.d_prime_ci[1] < full.d_prime_ci[0]
+    assert f"{full.d_prime:.2f}" in run.report.read_text()
     assert (run.results.cohort.patients, run.results.cohort.scans) == (10, 20)
     tested = pd.read_csv(run.predictions)["patient"].unique()
     inserted = pd.read_csv(tmp_path / "run/inserted/insertions.csv").query("sham == 0")

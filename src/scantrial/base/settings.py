@@ -79,7 +79,7 @@ def without_absolute_paths(settings: SettingsT) -> SettingsT:
             return {name: strip("", item) for name, item in value.items()}
         if isinstance(value, tuple):
             return tuple(strip(key, item) for item in value)
-        is_path = key in ("preset", "weights", "file") and isinstance(value, str)
+        is_path = key in ("preset", "weights", "file", "shapes") and isinstance(value, str)
         return Path(value).name if is_path and Path(value).is_absolute() else value
 
     stripped = {key: strip(key, value) for key, value in settings}

@@ -18,9 +18,16 @@ from scantrial.cli import comparison, models, quality, rating, runs, scanners, s
 
 _COMMANDS_BY_PANEL: dict[str, list[Callable[..., None]]] = {
     "Trials": [runs.demo, runs.run, runs.status, comparison.compare],
-    "Scans and cohorts": [scans.import_, scans.inspect, scans.recon, scans.virtual, scans.hearts],
+    "Scans and cohorts": [
+        scans.import_,
+        scans.inspect,
+        scans.recon,
+        scans.virtual,
+        scans.hearts,
+        scans.insert,
+    ],
     "Other scanners": [scanners.simulate],
-    "Using a model": [models.predict, models.export, serving.serve, serving.send],
+    "Using a model": [models.predict, models.export, models.images, serving.serve, serving.send],
 }
 _CTRL_C_EXIT_CODE = 130
 

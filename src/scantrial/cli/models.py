@@ -1,4 +1,4 @@
-"""`scantrial predict` and `export`, which use a run's models."""
+"""`scantrial predict`, `export` and `images`, which use a run's models."""
 
 import sys
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 import scantrial
 from scantrial.base.errors import format_list
-from scantrial.cli.options import Force, Json, add_read_options
+from scantrial.cli.options import EnablingStudy, Force, Json, add_read_options
 from scantrial.cli.terminal import format_value, print_json, print_table
 
 if TYPE_CHECKING:
@@ -37,10 +37,13 @@ def predict(
     slices: Annotated[
         bool, Option("--slices", help="For a patient-level target, score each slice too.")
     ] = False,
+    study: EnablingStudy = None,
     force: Force = False,
     **options: Any,
 ) -> None:
     """Apply a model to scans, which need no labels."""
+    if study:
+        scantrial.enable_external(study)
     table = scantrial.predict(
         model,
         *inputs,
@@ -84,6 +87,26 @@ def export(
         _print_section("Sequence", exported.sequence)
         _print_section("Verified on reading it back", exported.verified)
         print(f"\n{exported.caution}")
+
+
+def images(
+    run: Annotated[Path, Argument(help="A finished run's folder.")],
+    cohort: Annotated[Path, Option(help="The cohort whose scans are imaged.")],
+    out: Annotated[Path, Option(help="The folder to write the images and masks to.")],
+    arm: Annotated[
+        list[str] | None, Option(help="Write this arm, and not all. May be repeated.")
+    ] = None,
+    dicom: Annotated[bool, Option("--dicom", help="Write DICOM series, and not NIfTI.")] = False,
+    study: EnablingStudy = None,
+    force: Force = False,
+) -> None:
+    """Write each arm's images of a cohort, for other programs."""
+    if study:
+        scantrial.enable_external(study)
+    table = scantrial.write_images(
+        run, cohort, out, arms=arm or (), dicom=dicom, force=force, progress=True
+    )
+    print(f"Wrote {len(table)} images. {out / 'images.csv'} says whose each is.")
 
 
 def _print_section(title: str, values: Mapping[str, object]) -> None:

@@ -2,11 +2,16 @@
 
 from collections.abc import Callable
 from inspect import Parameter, signature
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 Json = Annotated[bool, Option("--json", help="Print the result as JSON, and nothing else.")]
+EnablingStudy = Annotated[
+    Path | None,
+    Option(help="The study that names the model's external programs. Without it, none is run."),
+]
 Force = Annotated[bool, Option("--force", help="Replace the output if it already exists.")]
 PageHost = Annotated[
     str, Option(help="The address to serve the page on. Anyone who can reach it can answer.")

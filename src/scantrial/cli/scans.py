@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 import scantrial
-from scantrial.cli.options import Force, Json, add_read_options
+from scantrial.cli.options import EnablingStudy, Force, Json, add_read_options
 from scantrial.cli.terminal import format_value, print_json, print_notes, print_table
 
 if TYPE_CHECKING:
@@ -90,10 +90,13 @@ def recon(
         bool, Option("--whiten", help="Decorrelate the coils' noise, using the file's noise scan.")
     ] = False,
     compress: Annotated[int | None, Option(help="Compress to this many virtual coils.")] = None,
+    study: EnablingStudy = None,
     force: Force = False,
     **options: Any,
 ) -> None:
     """Reconstruct a scan's image."""
+    if study:
+        scantrial.enable_external(study)
     scantrial.reconstruct(
         path,
         method=method,
@@ -158,6 +161,54 @@ def hearts(
     """Build a cohort of virtual cardiac cines."""
     size = {"patients": patients, "matrix": matrix, "slices": slices, "frames": frames}
     scantrial.virtual_hearts(out, **size, seed=seed, force=force, progress=True)
+    _print_contents(scantrial.inspect(out), json)
+
+
+def insert(
+    cohort: Annotated[Path, Argument(help="A cohort with lesion-free scans or slices.")],
+    out: CohortOutput,
+    diameter_mm: Annotated[
+        tuple[float, float] | None, Option(help="The smallest and largest lesion. By default 3 10.")
+    ] = None,
+    contrast: Annotated[
+        tuple[float, float] | None,
+        Option(help="The range of the fraction by which a lesion is brighter. By default 0.4 0.8."),
+    ] = None,
+    contrast_scale: Annotated[
+        list[float] | None,
+        Option(help="How strongly a contrast shows a lesion. Repeat it for each of the scans'."),
+    ] = None,
+    shapes: Annotated[
+        Path | None, Option(help="A folder of lesion masks to take the lesions' shapes from.")
+    ] = None,
+    lesions_per_cm: Annotated[
+        float | None, Option(help="Lesions for each centimetre of the stack. By default 0.5.")
+    ] = None,
+    healthy_share: Annotated[
+        float | None, Option(help="The fraction of scans that get only shams. By default 0.25.")
+    ] = None,
+    copies: Annotated[int | None, Option(help="Use each scan this often.")] = None,
+    within: Annotated[
+        list[int] | None,
+        Option(help="The masks' value for the tissue to insert into. May be repeated."),
+    ] = None,
+    seed: Seed = 0,
+    force: Force = False,
+    json: Json = False,
+) -> None:
+    """Build a cohort by inserting lesions into lesion-free scans."""
+    options = {
+        "diameter_mm": diameter_mm,
+        "contrast": contrast,
+        "contrast_scales": contrast_scale,
+        "shapes": shapes,
+        "lesions_per_cm": lesions_per_cm,
+        "healthy_share": healthy_share,
+        "copies": copies,
+        "within": within,
+    }
+    stated = {key: value for key, value in options.items() if value is not None}
+    scantrial.insert_lesions(cohort, out, seed=seed, force=force, progress=True, **stated)
     _print_contents(scantrial.inspect(out), json)
 
 

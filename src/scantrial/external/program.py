@@ -216,9 +216,9 @@ def is_command(settings: ExternalOptions) -> bool:
     return find_program(settings).settings.command is not None
 
 
-def enabled_programs() -> dict[str, Program]:
-    """Return the programs by fingerprint, for `adopt_programs` in a run's other processes."""
-    return dict(_ENABLED)
+def find_programs(tables: Iterable[ExternalOptions]) -> dict[str, Program]:
+    """Return programs by fingerprint, for `adopt_programs` in a run's other processes."""
+    return {str(settings.fingerprint): find_program(settings) for settings in tables}
 
 
 def adopt_programs(programs: Mapping[str, Program]) -> None:

@@ -6,7 +6,8 @@ This is the only path from a scan to an answer. A trial, `predict` and `serve` a
 import copy
 import hashlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +19,7 @@ import torch
 from numpy.typing import NDArray
 from safetensors import SafetensorError
 from safetensors.torch import load, save
+from scipy import special
 from torch import Tensor, nn
 
 from scantrial.base.errors import InputError
@@ -29,16 +31,27 @@ from scantrial.data.measurement import Measurement
 from scantrial.data.scan import Scan
 from scantrial.data.targets import Segmentation
 from scantrial.device import best_device, seeded
+from scantrial.external.program import find_program, is_command
+from scantrial.external.settings import ExternalOptions
 from scantrial.models.card import ModelCard
 from scantrial.models.checks.abstention import find_assessable, survey_scan
 from scantrial.models.checks.input_check import CheckedScan, check_input
 from scantrial.models.field_of_view import FieldOfView, pixel_positions, sample_at
+from scantrial.models.imaging import (
+    batches_of,
+    prefetching_images,
+    reconstruct_slices,
+    reconstruct_volumes,
+)
 from scantrial.models.out_of_distribution import OutOfDistributionDetector
 from scantrial.models.readers.base import Reader, ReaderOutput
+from scantrial.models.readers.external import ExternalReader
+from scantrial.models.readers.whole_volume import VolumeReader
 from scantrial.models.targets.base import ScanReading
 from scantrial.models.targets.segmentation import structure_volumes_ml
+from scantrial.protocol.compatibility import nearest_frames
 from scantrial.protocol.protocol import Protocol
-from scantrial.recon.zero_filled import ZeroFilled
+from scantrial.recon.external import ExternalReconstruction
 from scantrial.simulation.forward import measure_slices
 from scantrial.simulation.grids import likeliest_classes, to_scan_grid
 from scantrial.simulation.image_formation import NOMINAL_VOXEL_MM
@@ -47,7 +60,6 @@ from scantrial.simulation.preparation import prepare
 WEIGHTS = "model.safetensors"
 _DETECTOR = "detector."  # the prefix of the out-of-distribution detector's tensors in that file
 _COLUMNS = ("slice", "target", "score", "threshold", "call")
-_IMAGES_PER_BATCH = 8
 
 
 class Answer(NamedTuple):
@@ -68,6 +80,9 @@ class SliceOutputs(NamedTuple):
     has_signal: Tensor  # (slices,)
     classes: Segmentation | None  # (slices, frames, rows, columns)
     lesion_maps: NDArray[np.float32] | None = None  # (slices, mapped targets, rows, columns)
+
+    def of_slices(self, indices: list[int]) -> "SliceOutputs":
+        return SliceOutputs._make(None if part is None else part[indices] for part in self)
 
 
 class Model(nn.Module):
@@ -131,6 +146,9 @@ class Model(nn.Module):
             raise InputError(
                 f"The model '{self.card.arm}' makes images and has no reader. Use it with recon."
             )
+        for part in (self.card.reader, self.card.reconstruction):
+            if isinstance(part, ExternalOptions):
+                find_program(part)  # It is refused here, and not once for each scan.
         return self.reader
 
     @cached_property
@@ -181,7 +199,8 @@ class Model(nn.Module):
     ) -> dict[str, NDArray[np.float32]]:
         """Return, by target, the probability (slices, rows, columns) that a voxel is in a lesion.
 
-        The maps lie on the grid of the scan's image. Only the dense reader makes any.
+        The maps lie on the grid of the scan's image. The dense reader, an external one and the
+        Hotelling observer make them.
         """
         checked = self.check(scan, as_acquired=as_acquired)
         prepared = prepare(checked.scan, self.card.protocol, checked.as_acquired)
@@ -260,7 +279,7 @@ class Model(nn.Module):
             is_assessable=reorientation.restore_order(assessable.slices),
             doubt=assessable.doubt,
         )
-        if (maps := outputs.lesion_maps) is not None:
+        if maps_lesions and (maps := outputs.lesion_maps) is not None:
             if card.protocol.imperfections and card.protocol.imperfections.move_in_testing:
                 # The maps of a head that has moved would not line up with the scan.
                 still = card.protocol.without_motion()
@@ -294,12 +313,16 @@ class Model(nn.Module):
             maps_lesions: whether the lesion maps are wanted on that grid too.
         """
         protocol, reader = protocol or self.card.protocol, self.frozen_reader
+        if isinstance(reader, VolumeReader):
+            whole = self._read_whole_scan(reader, prepared, protocol, onto or prepared.scan)
+            return whole if indices is None else whole.of_slices(list(indices))
         fov, outputs, classes, maps = FieldOfView.of(prepared.scan, protocol), [], [], []
-        for batch in self._batches(prepared, indices):
+        load_input = self.input_loader(prepared, protocol)
+        for batch in batches_of(prepared, indices, protocol):
             stacks = [index for _, index in with_neighbours(prepared.slices(batch), reader.context)]
             needed, places = np.unique(stacks, return_inverse=True)
-            measurement, has_signal = measure_slices(prepared.slices(needed.tolist()), protocol)
-            output = reader.read_stacks(self.reader_input(measurement), places, fov)
+            reader_input, has_signal = load_input(needed.tolist())
+            output = reader.read_stacks(reader_input, places, fov)
             outputs.append((output.logits, output.embed(), has_signal[needed.searchsorted(batch)]))
             if onto and output.segmentation is not None:
                 classes.append(
@@ -332,18 +355,64 @@ class Model(nn.Module):
 
         Without a reconstruction, they are the zero-filled root sum of squares.
         """
-        method, images = self.reconstruction or ZeroFilled(), []
-        for batch in self._batches(prepared, indices):
-            measurement, _ = measure_slices(prepared.slices(batch), protocol or self.card.protocol)
-            images.append(method.images(measurement)[:, 0].abs().cpu())
-        return torch.cat(images)
+        protocol = protocol or self.card.protocol
+        return reconstruct_slices(self.reconstruction, prepared, protocol, indices)[0][:, 0]
 
-    def _batches(
-        self, prepared: PreparedScan, indices: Sequence[int] | None
-    ) -> Iterator[list[int]]:
-        indices = range(prepared.scan.slices) if indices is None else indices
-        size = max(_IMAGES_PER_BATCH // self.card.protocol.frames, 1)
-        return (list(indices[start : start + size]) for start in range(0, len(indices), size))
+    @contextmanager
+    def prefetching(
+        self, list_scans: Callable[[], Iterable[tuple[Scan, PreparedScan]]]
+    ) -> Iterator[None]:
+        """Call the model's external commands once, for all the scans that a block will read.
+
+        Args:
+            list_scans: gives each scan, as it is and as `prepare` made it.
+        """
+        method, reader = self.reconstruction, self.reader and self.frozen_reader
+        protocols = list(dict.fromkeys([self.card.protocol, self.card.protocol.without_motion()]))
+        with ExitStack() as stack:
+            scans = (prepared for _, prepared in list_scans())
+            stack.enter_context(prefetching_images(method, scans, protocols))
+            if isinstance(reader, ExternalReader) and is_command(reader.settings):
+                volumes = (
+                    volume
+                    for scan, prepared in list_scans()
+                    for protocol in protocols
+                    for volume in reconstruct_volumes(method, prepared, protocol, scan)[0]
+                )
+                stack.enter_context(reader.cache.prefetching(volumes))
+            yield
+
+    def _read_whole_scan(
+        self, reader: VolumeReader, prepared: PreparedScan, protocol: Protocol, scan: Scan
+    ) -> SliceOutputs:
+        """The reader's one map answers every target, and it has no embeddings."""
+        frames, has_signal = reconstruct_volumes(self.reconstruction, prepared, protocol, scan)
+        log_odds, classes = reader.read_volumes(frames, self.card.structures)
+        is_filled = has_signal.view(-1, 1, 1, 1).numpy()
+        if classes is not None:
+            scan_frames = nearest_frames(scan.frames, protocol.frames) if protocol.is_cine else [0]
+            classes = np.where(is_filled, classes[:, scan_frames], np.int16(0))
+        logits = torch.from_numpy(log_odds).amax(dim=(1, 2))[:, None].repeat(1, reader.shape.logits)
+        probabilities = np.where(is_filled, special.expit(log_odds[:, None]), np.float32(0))
+        maps = probabilities.repeat(len(self.card.mapped_targets), axis=1)
+        return SliceOutputs(logits, logits[:, :0], has_signal, classes, maps)
+
+    def input_loader(
+        self, prepared: PreparedScan, protocol: Protocol
+    ) -> Callable[[list[int]], tuple[Measurement, Tensor]]:
+        """Return what gives the reader's input for some slices, and whether each holds signal."""
+        if isinstance(self.reconstruction, ExternalReconstruction):  # It takes whole scans only.
+            images, has_signal = reconstruct_slices(self.reconstruction, prepared, protocol)
+            return lambda indices: (
+                Measurement.of_images(images[indices].to(best_device())),
+                has_signal[indices],
+            )
+
+        def load(indices: list[int]) -> tuple[Measurement, Tensor]:
+            measurement, has_signal = measure_slices(prepared.slices(indices), protocol)
+            return self.reader_input(measurement), has_signal
+
+        return load
 
 
 def read_weights(folder: Path, card: ModelCard) -> dict[str, Any]:

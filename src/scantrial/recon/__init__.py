@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field
 
 from scantrial.base.settings import expand_kind
 from scantrial.recon.cine import InterpolationSettings
+from scantrial.recon.external import ExternalReconstructionSettings
 from scantrial.recon.modl import ModlSettings
 from scantrial.recon.regularised import SolverSettings
 from scantrial.recon.transformer import KMAE_PAPER_PRESET, KMAE_PRESET, TransformerSettings
@@ -30,7 +31,8 @@ ReconstructionSettings = Annotated[
     | ModlSettings
     | VarNetSettings
     | InterpolationSettings
-    | TransformerSettings,
+    | TransformerSettings
+    | ExternalReconstructionSettings,
     Field(discriminator="kind"),
     BeforeValidator(_expand_preset),
 ]

@@ -160,7 +160,13 @@ def _describe_binary_targets(results: Results) -> Iterator[str]:
 
 
 def _describe_training(results: Results) -> Iterator[str]:
-    if results.study["repeats"] == 1:
+    readers = {(arm["reader"] or {}).get("kind") for arm in results.study["arms"].values()}
+    if "external" in readers:
+        yield (
+            "An external reader is taken as it is: its probabilities are not calibrated, and no "
+            "threshold is chosen for it. Nobody checked that it was trained on other patients."
+        )
+    if results.study["repeats"] == 1 and not readers <= {"external", "hotelling"}:
         yield (
             "Each model was trained with one seed, so the intervals count only the choice of "
             "patients. The verdicts also allow for an assumed variation between seeds. Set repeats "

@@ -94,6 +94,8 @@ def _describe_reconstruction(
 ) -> str:
     if not method:
         return "zero-filled" if is_cartesian else "gridded"
+    if method["kind"] == "external":
+        return f"external: {method['name']}, frozen"
     if method["kind"] == "interpolation":
         return "each line interpolated in time"
     if {"regularisation", "iterations"} <= method.keys() and protocol.regularisation is not None:
@@ -108,6 +110,14 @@ def _describe_reconstruction(
 
 def _describe_reader(arm: StudyTable, protocol: ProtocolSummary) -> Iterator[str]:
     reader, training = arm["reader"], arm["training"]
+    if reader["kind"] == "external":
+        yield f"external: {reader['name']}, frozen and not calibrated; {arm['pooling']} pooling"
+        return
+    if reader["kind"] == "hotelling":
+        yield f"Hotelling observer, {reader['channels']} Laguerre-Gauss channels"
+        return
+    if (arm["reconstruction"] or {}).get("kind") == "external":
+        yield "trained on fully sampled images, and not through the reconstruction"
     if arm["start_from"]:
         start = f"starting from the reader of {arm['start_from']}"
     else:

@@ -16,6 +16,7 @@ from scantrial.protocol.scanner import Scanner
 from scantrial.protocol.sequence import PulseSequence, ScanTiming
 from scantrial.stats.comparison import Comparison
 from scantrial.stats.estimate import Interval
+from scantrial.stats.observer import Detectability
 from scantrial.stats.operating_point import OperatingPoint
 from scantrial.stats.patient_calls import Chance
 
@@ -136,6 +137,8 @@ class Results(Comparison, Document):
         patient_calls, patient_ranking: by arm and slice-level target, if patients were called.
         declined: by arm, the fraction of test scans whose patient could not be cleared.
         robustness: by arm, target and imperfection.
+        detectability: of each arm that the Hotelling observer reads.
+        nothing_fitted: whether external readers read every arm, so that no patient was trained on.
         study: with every arm spelled out, and the reference's epochs as they were used.
     """
 
@@ -154,6 +157,8 @@ class Results(Comparison, Document):
     patient_ranking: dict[str, dict[str, PatientRanking]] = {}  # noqa: RUF012
     declined: dict[str, float] = {}  # noqa: RUF012
     robustness: dict[str, dict[str, dict[ImperfectionKind, list[RobustnessPoint]]]] = {}  # noqa: RUF012
+    detectability: dict[str, Detectability] = {}  # noqa: RUF012
+    nothing_fitted: bool = False
     cohort: CohortFacts
     seed: int
     study: dict[str, Any]

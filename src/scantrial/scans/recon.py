@@ -25,6 +25,7 @@ from scantrial.data.scan import Scan
 from scantrial.device import best_device
 from scantrial.protocol.compatibility import is_full_scan
 from scantrial.recon.base import CineReconstruction, Reconstruction
+from scantrial.recon.external import ExternalReconstruction
 from scantrial.recon.regularised import SOLVERS, SolverSettings
 from scantrial.recon.scans import (
     Maps,
@@ -199,7 +200,8 @@ def _apply_model(
 ) -> NDArray[np.float32]:
     protocol, reconstruction = model.card.protocol, model.reconstruction
     is_simulated = is_full_scan(protocol, scan) and not as_acquired
-    if is_simulated or protocol.is_cine or isinstance(reconstruction, CineReconstruction):
+    takes_whole_scans = isinstance(reconstruction, CineReconstruction | ExternalReconstruction)
+    if is_simulated or protocol.is_cine or takes_whole_scans:
         images = model.image(scan, as_acquired=as_acquired)
         return images.reshape(len(images), 1, -1, *images.shape[-2:])
     # Otherwise each slice and frame is solved from the samples that it holds, in any pattern.

@@ -6,15 +6,17 @@ from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field, model_validator
 from scipy import ndimage
 
 from scantrial.base.settings import Fraction, Settings
 from scantrial.data.scan import Scan
 from scantrial.physics.fourier import to_image, to_kspace
+from scantrial.physics.noise import Images
 from scantrial.simulation.lesion_sites import Site, widen
 
-_PHASE_SMOOTHING_PIXELS = 1.5
+_PHASE_SMOOTHING_PIXELS, _MARGIN_PIXELS = 1.5, 5
 
 
 def _as_range(value: Any) -> Any:
@@ -104,20 +106,20 @@ def insert_into_scan(
 
 
 def _tissue_signal(
-    scan: Scan, index: int, box: tuple[slice, ...], fraction: np.ndarray
-) -> np.ndarray:
+    scan: Scan, index: int, box: tuple[slice, ...], fraction: Images
+) -> NDArray[np.complex64]:
     """Return the k-space (contrasts, frames, coils, readout, lines) of a lesion of contrast 1."""
     coil_images = to_image(torch.from_numpy(scan.kspace[index].copy()))
-    around = widen(box, (5, 5))
-    patch = scan.cropped(coil_images)[..., *around].numpy().astype(complex)
+    rows, columns = widen(box, (_MARGIN_PIXELS, _MARGIN_PIXELS))
+    patch = scan.cropped(coil_images)[..., rows, columns].numpy().astype(complex)
     filled = np.zeros(scan.image_shape)
     filled[box] = fraction
-    weights = filled[around]
+    weights = filled[rows, columns]
     # One pixel's phase is partly its noise's, which the lesion must not amplify.
     smooth = ndimage.gaussian_filter(patch, _PHASE_SMOOTHING_PIXELS, axes=(-2, -1))
     direction = smooth / np.linalg.norm(smooth, axis=2, keepdims=True).clip(min=1e-300)
     magnitudes = np.linalg.norm(patch, axis=2, keepdims=True)
     level = (magnitudes * weights).sum(axis=(-2, -1), keepdims=True) / weights.sum()
     lesion_images = torch.zeros_like(coil_images)
-    scan.cropped(lesion_images)[..., *around] = torch.from_numpy(level * weights * direction)
+    scan.cropped(lesion_images)[..., rows, columns] = torch.from_numpy(level * weights * direction)
     return to_kspace(lesion_images).numpy()

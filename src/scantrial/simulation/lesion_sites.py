@@ -63,7 +63,7 @@ class HostTissue:
     @property
     def has_room(self) -> NDArray[np.bool_]:
         """(slices,) whether a lesion may be centred in each."""
-        return self.centres.any(axis=(1, 2))
+        return np.asarray(self.centres.any(axis=(1, 2)))
 
     def of_slices(self, slices: slice) -> "HostTissue":
         return HostTissue(self.tissue[slices], self.centres[slices], self.spacing_mm)

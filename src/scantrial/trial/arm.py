@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
 
 from scantrial.base.settings import Fraction, Settings
 from scantrial.models.readers import ReaderSettings
+from scantrial.models.readers.whole_volume import VolumeReaderOptions
 from scantrial.models.targets.pooling import Pooling
 from scantrial.protocol.coils import Coils
 from scantrial.protocol.imperfections import Imperfections
@@ -21,6 +22,9 @@ from scantrial.protocol.sampling import (
 from scantrial.protocol.scanner import NamedScanner
 from scantrial.protocol.sequence import PulseSequence
 from scantrial.recon import ReconstructionSettings
+from scantrial.recon.base import NetworkMethod
+from scantrial.recon.external import ExternalReconstructionSettings
+from scantrial.recon.regularised import SolverSettings
 from scantrial.recon.transformer import TransformerForm
 from scantrial.recon.varnet import VarNetSettings
 from scantrial.recon.zero_filled import RssSettings
@@ -70,6 +74,28 @@ class Arm(Settings):
         return isinstance(self.sampling, Loupe) or bool(self.learn and self.learn.goal == "image")
 
     @property
+    def varies_sampling(self) -> bool:
+        """Whether its sampling is learned or searched, or is drawn at random in training."""
+        is_chosen = isinstance(self.sampling, Searched | Learned | Loupe)
+        return bool(is_chosen or self.learn or self.train_rates)
+
+    @property
+    def fits_reconstruction(self) -> bool:
+        """Whether its reconstruction is trained, or has its regularisation tuned."""
+        if isinstance(self.reconstruction, SolverSettings):
+            return self.reconstruction.regularisation is None
+        return isinstance(self.reconstruction, NetworkMethod)
+
+    @property
+    def trains_reader(self) -> bool:
+        """Whether a spelled-out arm has a reader that is trained by gradient."""
+        return self.reader is not None and not isinstance(self.reader, VolumeReaderOptions)
+
+    @property
+    def reconstructs_externally(self) -> bool:
+        return isinstance(self.reconstruction, ExternalReconstructionSettings)
+
+    @property
     def needs_target(self) -> bool:
         """Whether it has a reader, or a sampling that a reader chooses."""
         reads = self.reader or self.pooling or self.train_rates or self.start_from
@@ -117,6 +143,15 @@ class Arm(Settings):
             )
         if self.frames and self.frame is not None:
             raise ValueError("give either one frame to read, or a cine's number of frames.")
+        learns_through = self.learn and self.learn.reconstruction
+        if self.varies_sampling and (
+            self.reconstructs_externally
+            or isinstance(learns_through, ExternalReconstructionSettings)
+        ):
+            raise ValueError(
+                "nothing can be learned through an external reconstruction. Give a fixed sampling, "
+                "and no train_rates."
+            )
         methods = (self.reconstruction, self.learn and self.learn.reconstruction)
         reader_gets_samples = self.reconstruction is None or isinstance(
             self.reconstruction, RssSettings

@@ -11,6 +11,8 @@ from scantrial.models.card import ModelCard
 from scantrial.models.model import Model
 from scantrial.models.starting_weights import StartingWeights
 from scantrial.models.targets.base import Target
+from scantrial.models.targets.binary import BinaryTarget
+from scantrial.models.targets.segmentation import SegmentationTarget
 from scantrial.protocol import masks
 from scantrial.protocol.compatibility import check_samples
 from scantrial.protocol.protocol import Protocol
@@ -36,6 +38,33 @@ def check_reader(card: ModelCard, matrix: tuple[int, int], weights: StartingWeig
     if weights:
         with prefix_errors("reader.weights"):
             weights.load_into(Model(card).require_reader())
+
+
+def check_volume_reader(arm: Arm, targets: Sequence[Target]) -> None:
+    """A reader that is not trained has one map to answer with, and can teach a sampling nothing."""
+    assert arm.reader is not None
+    name = f"the {arm.reader.kind} reader"
+    if (
+        arm.start_from
+        or arm.train_rates
+        or arm.learns_with_reader
+        or isinstance(arm.sampling, Searched)
+    ):
+        raise InputError(
+            f"{name} is not trained, so it takes no start_from or train_rates, and no sampling is "
+            "searched or learned for it. Give a fixed sampling, or another reader."
+        )
+    if arm.reader.weights not in (None, "none"):
+        raise InputError(f"{name} starts from no weights. Leave them out.")
+    if arm.pooling in ("learned", "volumes"):
+        raise InputError(f'{name} has no "{arm.pooling}" pooling. Give "max", "window" or "mean".')
+    binary = [target for target in targets if isinstance(target, BinaryTarget)]
+    has_others = not all(isinstance(t, BinaryTarget | SegmentationTarget) for t in targets)
+    if has_others or sum(target.level == "slice" for target in binary) > 1:
+        raise InputError(
+            f"{name} gives one map, which answers one binary target of slices, binary targets of "
+            "patients, and masks. Leave the other targets to another study."
+        )
 
 
 def check_maps_lesions(card: ModelCard) -> None:

@@ -23,7 +23,8 @@ def summarise_protocol(plan: Plan, deployed: FinishedFit) -> ProtocolSummary:
     card, protocol = deployed.card, deployed.card.protocol
     schedule = protocol.schedule()
     gradient_mt_m, slew_t_m_s = gradient_and_slew(schedule.waveforms.hz_m)
-    noises = [deployed.scans[index].noise for index in plan.members(deployed.split.validation)]
+    patients = deployed.split.validation or deployed.split.test
+    noises = [deployed.scans[index].noise for index in plan.members(patients)]
     is_noisier = [bool(n and n.total_sd.any() and not n.added_sd.any()) for n in noises]
     played = {"kind": protocol.sequence.family, "echo_train": schedule.echoes}
     solver = card.reconstruction if isinstance(card.reconstruction, SolverSettings) else None
@@ -65,7 +66,7 @@ def summarise_masks(deployed: FinishedFit, folds: list[FinishedFit]) -> Masks:
 
 
 def _contrast_source(plan: Plan, fit: FinishedFit) -> ContrastSource:
-    protocol, members = fit.card.protocol, plan.members(fit.split.train)
+    protocol, members = fit.card.protocol, plan.members(fit.split.train or fit.split.test)
     if all(uses_tissues(protocol, plan.cohort.scan(index)) for index in members):
         return "relaxation"
     return "curve" if protocol.scanner.contrast else "source"

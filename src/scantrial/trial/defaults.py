@@ -17,6 +17,7 @@ from scantrial.models.readers import ReaderSettings
 from scantrial.models.readers.classifier import BackboneSettings, ClassifierSettings
 from scantrial.models.readers.custom import CustomSettings
 from scantrial.models.readers.dense import MIN_PIXEL_MM, DenseSettings
+from scantrial.models.readers.whole_volume import VolumeReaderOptions
 from scantrial.models.targets.base import Target
 from scantrial.models.targets.binary import BinaryTarget
 from scantrial.networks import LAYOUTS
@@ -153,6 +154,9 @@ def spell_out(
         keys["learn"] = arm.learn.model_copy(update=update)
     if not targets:
         return arm.model_copy(update=keys)
+    if isinstance(whole_volume_reader := arm.reader or study.reader, VolumeReaderOptions):
+        keys |= {"reader": whole_volume_reader, "pooling": arm.pooling or study.pooling or "max"}
+        return arm.model_copy(update=keys)
     regions = len(study.segmentation_targets) if arm.outlines else 0
     if _reads_densely(arm, study, targets, protocols[0], bool(regions)):
         reader = _spell_out_dense_reader(arm, study)
@@ -194,7 +198,9 @@ def _reads_densely(
     can_serve = any(target.has_lesion_map for target in targets) and not (
         segments or protocol.is_cine or (arm.pooling or study.pooling) == "learned"
     )
-    return study.reader.asks_for_dense or (can_serve and not study.reader.asks_for_classifier)
+    return study.network_reader.asks_for_dense or (
+        can_serve and not study.network_reader.asks_for_classifier
+    )
 
 
 def _spell_out_dense_reader(arm: Arm, study: Study) -> ReaderSettings:
@@ -209,7 +215,7 @@ def _default_weights(reader: BackboneSettings) -> str:
 
 def _study_keys(study: Study, settings: type[Settings]) -> dict[str, object]:
     """Return the keys of the study's `[reader]` that this kind of reader has."""
-    stated = _stated_keys(study.reader)
+    stated = _stated_keys(study.network_reader)
     return {key: stated[key] for key in settings.model_fields if key in stated and key != "kind"}
 
 
@@ -220,7 +226,7 @@ def _spell_out_reader(
     reads_fixed_lines = not (protocol.trajectory or reconstructs or arm.learns_with_reader)
     default = "unet" if segments else "image"
     default = "kspace-transformer" if protocol.is_cine and reads_fixed_lines else default
-    reader = arm.reader or _READER.validate_python(study.reader.kind or default)
+    reader = arm.reader or _READER.validate_python(study.network_reader.kind or default)
     if not isinstance(reader, ClassifierSettings):
         keys: dict[str, object] = {"weights": reader.weights or "none"}
         if isinstance(reader, TransformerForm) and reader.strip is None:

@@ -24,6 +24,7 @@ from scantrial.models.model import Model
 from scantrial.training.loop import Monitor
 from scantrial.trial.executor import longest_chain_first, pending_steps
 from scantrial.trial.fit import Fit, plan_fit, plan_fits
+from scantrial.trial.inserted_lesions import cohort_to_read
 from scantrial.trial.plan import Plan, make_plan
 from scantrial.trial.resources import Resources
 from scantrial.trial.run import keep_reader_family, refuse_change
@@ -96,7 +97,13 @@ def dry_run(
     The arguments are those of `run`. Nothing is written to `out`, and nothing is sent to a cluster.
     """
     resources = Resources.of(jobs, threads, devices, slurm)
-    plan, folder = make_plan(study, cohort), Path(out)
+    with tempfile.TemporaryDirectory() as scratch:
+        plan = make_plan(study, cohort_to_read(study, cohort, Path(scratch), force, progress=False))
+        return _estimate(plan, Path(out), resources, force)
+
+
+def _estimate(plan: Plan, folder: Path, resources: Resources, force: bool) -> DryRun:
+    threads, devices = resources.threads, resources.devices
     resources.check(plan)
     check_free(folder, plan.study.arms)
     plan = plan if force else keep_reader_family(plan, folder)

@@ -10,6 +10,8 @@ from pathlib import Path
 
 from scantrial.base.files import remove_scratch
 from scantrial.base.progress import Progress
+from scantrial.external.program import find_programs
+from scantrial.external.settings import ExternalOptions
 from scantrial.models.readers.custom import CustomSettings, registered_networks
 from scantrial.trial.fit import Fit
 from scantrial.trial.job import Job
@@ -58,9 +60,11 @@ class Executor:
         readers = (arm.reader for arm in plan.study.arms.values())
         names = {reader.network for reader in readers if isinstance(reader, CustomSettings)}
         networks = {name: build for name, build in registered_networks().items() if name in names}
+        parts = (part for fit in fits for part in (fit.card.reader, fit.card.reconstruction))
+        programs = find_programs(part for part in parts if isinstance(part, ExternalOptions))
         loader_workers = resources.loader_workers(plan)
         self._waiting = [
-            Job(step, pending[step].title, folder, resources, networks, loader_workers)
+            Job(step, pending[step].title, folder, resources, networks, loader_workers, programs)
             for step in (longest_chain_first(list(pending)) if self._slots > 1 else pending)
         ]
         self._unfinished = {job.name for job in self._waiting}

@@ -21,7 +21,7 @@ from scantrial.protocol.compatibility import locate_images
 from scantrial.recon.external import ExternalReconstruction, ExternalReconstructionSettings
 from scantrial.simulation.preparation import prepare
 from scantrial.simulation.volumes import to_volumes
-from scantrial.trial.study import Study
+from scantrial.trial.study import Study, open_study
 
 
 def enable_external(study: Study | PathLike) -> None:
@@ -33,12 +33,9 @@ def enable_external(study: Study | PathLike) -> None:
         >>> scantrial.enable_external("own-reader.toml")  # doctest: +SKIP
         >>> scantrial.predict("runs/own/models/short", "flair.nii.gz")  # doctest: +SKIP
     """
-    if isinstance(study, Study):
-        enable_programs(study, Path())
-        return
-    settings = Study.read(study)
-    with prefix_errors(study):
-        enable_programs(settings, Path(study).parent)
+    settings, folder, source = open_study(study)
+    with prefix_errors(source):
+        enable_programs(settings, folder)
 
 
 def enable_programs(study: Study, folder: Path) -> Study:

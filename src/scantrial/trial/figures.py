@@ -24,7 +24,6 @@ from scantrial.report.results import (
     SegmentationPanel,
     TrajectoryFigure,
 )
-from scantrial.simulation.forward import measure_slices
 from scantrial.simulation.grids import class_map, to_scan_grid
 from scantrial.stats.predictions import AREA, DICE
 from scantrial.trial.finished_fit import FinishedFit, deployed_fits
@@ -60,7 +59,7 @@ def gather_figures(
 
 def _first_repeat(table: pd.DataFrame) -> pd.DataFrame:
     """Return the rows of the first seed, with the columns that a file leaves out if all are 0."""
-    defaults = {name: 0 for name in ("scan", "repeat", AREA) if name not in table}
+    defaults = {name: 0 for name in ("scan", "repeat", "fold", AREA) if name not in table}
     return table.assign(**defaults).query("repeat == 0")
 
 
@@ -174,7 +173,7 @@ class _Gallery:
             return None
         slices = with_neighbours(fit.scans[member].slices([index]), reader.context)
         with torch.no_grad():
-            measurement = model.reader_input(measure_slices(slices, protocol)[0])
+            measurement, _ = model.input_loader(fit.scans[member], protocol)([i for _, i in slices])
         maps = activation_maps(reader, measurement, 0)[0].cpu()
         on_scan_grid = to_scan_grid(maps, protocol, self.cohort.scan(member)).numpy()
         return on_scan_grid / np.maximum(on_scan_grid.max(axis=(1, 2), keepdims=True), 1e-20)

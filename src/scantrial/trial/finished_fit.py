@@ -3,6 +3,7 @@
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from scantrial.models.card import ModelCard
@@ -44,7 +45,9 @@ class FinishedFit:
     def table(self, name: TableName) -> pd.DataFrame:
         """Return one of the evaluation's tables, with the arm, fold and repeat in each row."""
         rows = self.evaluation.table(name)
-        return rows.assign(arm=self.name, fold=self.split.fold, repeat=self.repeat)
+        # With no fold, the statistics add no variation between fits.
+        fold = self.split.fold if self.split.seen else np.nan
+        return rows.assign(arm=self.name, fold=fold, repeat=self.repeat)
 
     def hardware(self, key: str) -> set[str]:
         """Return each `device` or `precision` that its steps were computed with."""

@@ -15,6 +15,7 @@ from typing import Any
 
 from scantrial.base.files import digest
 from scantrial.models.card import ModelCard
+from scantrial.models.readers.hotelling import HotellingSettings
 from scantrial.models.readers.pretrainable import PretrainableSettings
 from scantrial.models.starting_weights import StartingWeights
 from scantrial.protocol.sampling import Learned, Loupe, Random, Searched
@@ -29,7 +30,7 @@ from scantrial.trial.plan import Plan, training_protocol
 from scantrial.trial.reader_sharing import find_family, find_sharers
 from scantrial.trial.splits import Split
 from scantrial.trial.step import Step
-from scantrial.trial.steps import calibrate, evaluate, shared_reader, train
+from scantrial.trial.steps import calibrate, evaluate, shared_reader, train, volume_readers
 
 _READING_COST = 1 / 3  # of a slice, beside that of training on it
 _TUNING_TRIES = 5
@@ -91,6 +92,10 @@ class _StepBuilder:
         self.split_index, self.split = split_index, plan.splits[split_index]
         self.card = plan.arms[name].cards[split_index]
         self.training_protocol = training_protocol(arm, self.card.protocol)
+        reconstruction = None if arm.reconstructs_externally else self.card.reconstruction
+        self.training_card = self.card.model_copy(
+            update={"protocol": self.training_protocol, "reconstruction": reconstruction}
+        )
         self.train, self.validation, self.test = (
             plan.subset(patients, arm)
             for patients in (self.split.train, self.split.validation, self.split.test)
@@ -105,6 +110,13 @@ class _StepBuilder:
         if arm.reader is None:
             assert imaging is not None
             return imaging
+        if not arm.trains_reader:
+            return self.volume_reader(imaging)
+        model = self.trained_reader()
+        return self.apply_reader(imaging, model) if arm.reconstructs_externally else model
+
+    def trained_reader(self) -> Step:
+        arm, imaging = self.arm, self.training_imaging()
         if family := find_family(self.name, self.plan.study):
             return self.shared_model(imaging, family)
         model = self.reader(imaging, self.reader_sampling())
@@ -131,28 +143,51 @@ class _StepBuilder:
             "training the shared reader" if len(family) > 1 else "training",
             settings.steps(self.train.labelled_slices) * settings.batch_size,
             is_distributed=True,
-            card=members[0].card.model_copy(update={"reconstruction": None}),
-            family=[member.imaging() or member.card.protocol for member in members],
+            card=members[0].training_card.model_copy(update={"reconstruction": None}),
+            family=[member.training_imaging() or member.training_protocol for member in members],
             initial=self.plan.arms[self.name].weights,
             train=self.train,
             settings=settings,
             seed=self.seed,
         )
         if not study.fine_tune_epochs:
-            return self.step(
-                shared_reader.apply_reader,
-                "taking the shared reader",
-                0,
-                card=self.card,
-                imaging=imaging or self.card.protocol,
-                shared=shared,
-            )
+            return self.apply_reader(imaging, shared)
         fine_tuning = {
             "epochs": study.fine_tune_epochs,
             "learning_rate": _FINE_TUNING_RATE_FRACTION * settings.learning_rate,
         }
         settings = settings.model_copy(update=fine_tuning)
         return self.reader(imaging, _FIXED, "fine-tuning", shared, settings)
+
+    def apply_reader(self, imaging: Step | None, trained: Step) -> Step:
+        return self.step(
+            shared_reader.apply_reader,
+            "taking the trained reader",
+            0,
+            card=self.card,
+            imaging=imaging or self.card.protocol,
+            shared=trained,
+        )
+
+    def volume_reader(self, imaging: Step | None) -> Step:
+        """Return the step that sets up an external reader, or fits the Hotelling observer."""
+        arguments: dict[str, Any] = {"card": self.card, "imaging": imaging}
+        if isinstance(self.card.reader, HotellingSettings):
+            slices, function = _READING_COST * self.train.slices, volume_readers.fit_observer
+            return self.step(
+                function, "fitting the observer", slices, train=self.train, **arguments
+            )
+        return self.step(
+            volume_readers.adopt_external_reader,
+            "taking the external reader",
+            0,
+            threshold=self.plan.study.threshold,
+            **arguments,
+        )
+
+    def training_imaging(self) -> Step | None:
+        """Return the `imaging` that a reader is trained through, which no external one is."""
+        return None if self.arm.reconstructs_externally else self.imaging()
 
     def imaging(self) -> Step | None:
         """Return the step that settles the reconstruction, and a sampling learned for the image."""
@@ -208,7 +243,7 @@ class _StepBuilder:
             activity,
             settings.steps(self.train.labelled_slices) * settings.batch_size,
             is_distributed=True,
-            card=self.card.model_copy(update={"protocol": self.training_protocol}),
+            card=self.training_card,
             imaging=imaging,
             initial=initial or self.initial_reader(),
             make_sampling=make_sampling,
@@ -284,13 +319,19 @@ class _StepBuilder:
             validation=self.validation,
             rules=self.plan.study.decision_rules,
             from_volumes=self.from_volumes,
-            rates_quality=self.split is self.plan.splits[-1] and not self.repeat,
+            rates_quality=self.split is self.plan.splits[-1] and scans > 0 and not self.repeat,
         )
 
     def evaluation(self, model: Step) -> Step:
         study, stated = self.plan.study, self.card.protocol.imperfections
         robustness_slices, slices = 0, self.test.slices
-        if stated and study.binary_targets and not (self.from_volumes or self.repeat):
+        reads_slices = self.arm.trains_reader and not self.arm.reconstructs_externally
+        if (
+            stated
+            and study.binary_targets
+            and reads_slices
+            and not (self.from_volumes or self.repeat)
+        ):
             robustness_slices = study.robustness_slices
             conditions = len(set(evaluate.robustness_conditions(stated).values()))
             slices += conditions * robustness_slices * len(self.test.members)

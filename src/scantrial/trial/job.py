@@ -15,6 +15,7 @@ from scantrial.base.files import is_disk_full
 from scantrial.base.processes import start_worker
 from scantrial.base.version import code_fingerprint
 from scantrial.device import thread_limit
+from scantrial.external.program import Program, adopt_programs
 from scantrial.models.readers.custom import Builder, register_network
 from scantrial.training.distributed import process_group
 from scantrial.training.loop import Monitor
@@ -32,6 +33,7 @@ class Job:
     Attributes:
         title: names the first fit that needs the step.
         networks: the user's own, which another process has not registered.
+        programs: the study's external readers and reconstructions, likewise.
         loader_workers: how many processes read batches ahead of a training.
     """
 
@@ -41,6 +43,7 @@ class Job:
     resources: Resources
     networks: dict[str, Builder]
     loader_workers: int = 0
+    programs: dict[str, Program] = field(default_factory=dict)
     code: str = field(default_factory=code_fingerprint)
 
     @property
@@ -75,6 +78,7 @@ class Job:
     def _compute(self, report: Callable[[float], None]) -> object:
         for name, build in self.networks.items():
             register_network(name, build)
+        adopt_programs(self.programs)
         monitor = Monitor(report, self.step.checkpoint(self.cache), self.loader_workers)
         with thread_limit(self.resources.threads):
             return self.step.compute(StepContext(self.cache, monitor))

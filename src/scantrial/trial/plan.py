@@ -22,12 +22,13 @@ from scantrial.protocol.protocol import Protocol
 from scantrial.simulation.lesions import Fading
 from scantrial.trial import arm_checks, defaults, fairness
 from scantrial.trial.arm import Arm
+from scantrial.trial.external_programs import Probe, enable_programs
 from scantrial.trial.frontier import longest_first, with_reused_readers
 from scantrial.trial.labels import cohort_labels, labelled_members, resolve_targets
 from scantrial.trial.network_fingerprint import fingerprint_network
 from scantrial.trial.reader_sharing import find_sharers, list_family_arms, shares_reader
 from scantrial.trial.splits import Split, split_patients
-from scantrial.trial.study import Study
+from scantrial.trial.study import Study, open_study
 from scantrial.trial.subset import Subset
 
 
@@ -91,12 +92,12 @@ class Plan:
 
 def make_plan(study: Study | PathLike, cohort: Cohort | PathLike) -> Plan:
     """Check a study against a cohort, and raise any mistake that can be found before training."""
-    source, folder = "The study", Path()
-    if not isinstance(study, Study):
-        source, folder, study = str(study), Path(study).parent, Study.read(study)
+    study, folder, source = open_study(study)
     cohort = cohort if isinstance(cohort, Cohort) else Cohort(cohort)
     remedy = "Two patients cannot share one. Correct that, and import again with --force."
     raise_problems(cohort.folder, [f"{conflict} {remedy}" for conflict in cohort.conflicts])
+    with prefix_errors(source):
+        study = enable_programs(study, folder)
     with prefix_errors(f"{source}: targets"):
         study = resolve_targets(study, cohort)
     targets = build_targets(study.reader_targets, cohort)
@@ -118,10 +119,15 @@ def make_plan(study: Study | PathLike, cohort: Cohort | PathLike) -> Plan:
     for order in orders.values():
         arms |= {name: planner.arms[name] for name in order}
         if study.frontier and study.frontier.reuse:
-            unshared = [name for name in order if not shares_reader(arms[name], study)]
+            trained = [name for name in order if arms[name].trains_reader]
+            unshared = [name for name in trained if not shares_reader(arms[name], study)]
             arms |= with_reused_readers(unshared, arms)
     stated_reference = arms[study.reference]
-    training = fairness.with_equal_training(study.reference, arms, planner.training_slices).training
+    trained_arms = {name: arm for name, arm in arms.items() if arm.trains_reader}
+    training = stated_reference.training
+    if study.reference in trained_arms:
+        slices = planner.training_slices
+        training = fairness.with_equal_training(study.reference, trained_arms, slices).training
     for name in {study.reference, *find_sharers(study.reference, arms, study)}:
         arms[name] = arms[name].model_copy(update={"training": training})
     with prefix_errors(source):
@@ -150,8 +156,11 @@ def _spell_out_study(study: Study, arms: dict[str, Arm]) -> Study:
 
 
 def training_protocol(arm: Arm, protocol: Protocol) -> Protocol:
-    """With `train_rates` the arm's own lines play no part, so such arms share a training."""
-    return protocol.fully_sampled() if arm.train_rates else protocol
+    """With `train_rates` the arm's own lines play no part, so such arms share a training.
+
+    No reader can learn through an external reconstruction, so it learns from the full images.
+    """
+    return protocol.fully_sampled() if arm.train_rates or arm.reconstructs_externally else protocol
 
 
 class _ArmPlanner:
@@ -174,12 +183,14 @@ class _ArmPlanner:
         self.plans: dict[str, ArmPlan] = {}
         with prefix_errors(cohort.folder):
             self.typical_scans = [
-                defaults.TypicalScan.of(cohort, self.subset(split.seen).members, study.matrix)
-                for split in splits
+                defaults.TypicalScan.of(cohort, self.subset(patients).members, study.matrix)
+                for patients in (split.seen or split.test for split in splits)
             ]
         with prefix_errors(f"{source}: arms.{study.reference}"):
             self.reference_setup = defaults.setup_of(study.arms[study.reference], study, folder)
         self.source_scans = fairness.SourceScans.of(cohort, self.members)
+        most_positive = max(self.members, key=lambda index: (labels[index] == 1).sum())
+        self.probe = Probe(cohort.scan(most_positive))
         self.training_slices = min(self.subset(split.train).labelled_slices for split in splits)
 
     def subset(self, patients: tuple[str, ...]) -> Subset:
@@ -200,7 +211,9 @@ class _ArmPlanner:
         arm_checks.check_answers(targets, self.targets, is_reference=name == study.reference)
         arm = defaults.spell_out(stated, study, targets, protocols, self.training_slices)
         weights = None
-        if arm.reader:
+        if arm.reader and not arm.trains_reader:
+            arm_checks.check_volume_reader(arm, targets)
+        elif arm.reader:
             with prefix_errors("reader.weights"):
                 weights = find_starting_weights(arm.reader, folder)
         card = ModelCard(
@@ -219,6 +232,7 @@ class _ArmPlanner:
         if arm.start_from:
             earlier_cards = {earlier: plan.cards[0] for earlier, plan in self.plans.items()}
             arm_checks.check_start_from(arm.start_from, card, earlier_cards)
+        card = self.probe.try_programs(card)
         trained = card.model_copy(update={"protocol": training_protocol(arm, card.protocol)})
         network = fingerprint_network(trained, coils)
         cards = [

@@ -20,6 +20,7 @@ from scantrial.trial.executor import Executor
 from scantrial.trial.figures import gather_figures
 from scantrial.trial.finished_fit import FinishedFit, deployed_fits
 from scantrial.trial.fit import Fit, plan_fits
+from scantrial.trial.inserted_lesions import cohort_to_read
 from scantrial.trial.plan import Plan, make_plan
 from scantrial.trial.reader_sharing import list_family_arms
 from scantrial.trial.resources import Resources
@@ -83,7 +84,8 @@ def run(
         ArmsFailed: once the results of the arms that did not fail are written.
     """
     resources = Resources.of(jobs, threads, devices, slurm)
-    plan, folder = make_plan(study, cohort), Path(out)
+    folder = Path(out)
+    plan = make_plan(study, cohort_to_read(study, cohort, folder, force, progress))
     resources.check(plan)
     with lock_output_folder(folder, "run", force):
         check_free(folder, plan.study.arms)

@@ -21,7 +21,10 @@ _ROLES |= {"val": "validation", "valid": "validation", "validation": "validation
 
 @dataclass(frozen=True)
 class Split:
-    """The patients of one fit. The last fit of a cross-validation has no `fold` and no `test`."""
+    """The patients of one fit. The last fit of a cross-validation has no `fold` and no `test`.
+
+    If a study has nothing to fit, its one split has only `test`.
+    """
 
     fold: int | None
     train: tuple[str, ...]
@@ -47,7 +50,9 @@ def split_patients(
     counts = count_classes(cohort, _strata(labels, targets))
     fraction, seed = study.validation_share, study.seed
     with prefix_errors("split" if study.split else "test_share" if study.test_share else "folds"):
-        if study.split:
+        if study.fits_nothing:
+            splits = [split_without_training(cohort, study.split, counts)]
+        elif study.split:
             splits = [split_by_column(cohort, study.split, counts, fraction, seed)]
         elif study.test_share:
             splits = [held_out(counts, study.test_share, fraction, seed)]
@@ -112,6 +117,27 @@ def split_by_column(
     cohort: Cohort, column: str, counts: Counts, validation_share: float, seed: int
 ) -> Split:
     """The split that a patient-level column names. Patients with no value in it take no part."""
+    train, validation, test = _read_roles(cohort, column, counts)
+    if swapped := not test:  # as in public sets whose test labels are secret
+        validation, test = (), validation
+    if not train or not test:
+        raise InputError(f"'{column}' must name labelled patients both to train and to test.")
+    if not validation:
+        rng = np.random.default_rng([seed, 1, 0])
+        train, validation = _hold_out(train, counts, validation_share, rng)
+    return Split(0, train, validation, test, swapped)
+
+
+def split_without_training(cohort: Cohort, column: str | None, counts: Counts) -> Split:
+    """Test every patient, or those that a column names, as a model may have seen the others."""
+    if column is None:
+        return Split(0, (), (), tuple(counts))
+    _, validation, test = _read_roles(cohort, column, counts)
+    return Split(0, (), (), test or validation)
+
+
+def _read_roles(cohort: Cohort, column: str, counts: Counts) -> list[tuple[str, ...]]:
+    """Return the training, validation and test patients that a column names."""
     column = column_name(column)
     if column not in cohort.targets:
         raise InputError(f"the cohort has no column '{column}'. {suggest(column, cohort.targets)}")
@@ -124,18 +150,10 @@ def split_by_column(
             raise InputError(f"'{column}' holds {value!r:.40}. Write train, validation or test.")
         if role_of.setdefault(member.patient, role) != role:
             raise InputError(f"'{column}' puts one patient's scans in two sets. Keep them in one.")
-    train, validation, test = (
+    return [
         tuple(patient for patient in counts if role_of.get(patient) == role)
         for role in ("train", "validation", "test")
-    )
-    if swapped := not test:  # as in public sets whose test labels are secret
-        validation, test = (), validation
-    if not train or not test:
-        raise InputError(f"'{column}' must name labelled patients both to train and to test.")
-    if not validation:
-        rng = np.random.default_rng([seed, 1, 0])
-        train, validation = _hold_out(train, counts, validation_share, rng)
-    return Split(0, train, validation, test, swapped)
+    ]
 
 
 def check_classes(splits: Sequence[Split], counts: Counts, names: Sequence[str]) -> None:
@@ -143,7 +161,7 @@ def check_classes(splits: Sequence[Split], counts: Counts, names: Sequence[str])
     groups = [("test", [patient for split in splits for patient in split.test], 2)]
     if len(groups[0][1]) < 2:
         raise InputError("an interval needs two test patients. Add some.")
-    for split in splits:
+    for split in (split for split in splits if split.seen):
         groups += [("training", list(split.train), 1), ("validation", list(split.validation), 1)]
     for role, patients, min_patients in groups:
         having = np.sum([counts[patient] > 0 for patient in patients], axis=0)
@@ -159,7 +177,9 @@ def check_classes(splits: Sequence[Split], counts: Counts, names: Sequence[str])
 def check_known(splits: Sequence[Split], having: Collection[str], name: str) -> None:
     """Every fit must train on two of the patients `having` a target, and two must be tested."""
     groups = [("test", [patient for split in splits for patient in split.test])]
-    for role, patients in groups + [("training", list(split.train)) for split in splits]:
+    for role, patients in groups + [
+        ("training", list(split.train)) for split in splits if split.seen
+    ]:
         if sum(patient in having for patient in patients) < 2:
             raise InputError(
                 f"too few {role} patients have a known '{name}' ({len(having)} in the whole "

@@ -6,19 +6,22 @@ from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
 
 from scantrial.base.errors import suggest
 from scantrial.base.files import PathLike, read_toml
 from scantrial.base.settings import Fraction, Settings, expand_kind, validate_settings
 from scantrial.models.readers.classifier import ClassifierSettings
 from scantrial.models.readers.dense import PixelSize
+from scantrial.models.readers.external import ExternalReaderSettings
+from scantrial.models.readers.hotelling import HotellingSettings
 from scantrial.models.targets.base import DecisionRules
 from scantrial.models.targets.settings import MASK, TargetSettings
 from scantrial.protocol.coils import Coils
 from scantrial.protocol.imperfections import Imperfections
 from scantrial.protocol.scanner import NamedScanner, Scanner
 from scantrial.protocol.sequence import PulseSequence
+from scantrial.simulation.insertion import Insertion
 from scantrial.stats.comparison import MARGIN, SMALL_LESION_MM2
 from scantrial.stats.image_quality import MARGIN_DB
 from scantrial.stats.lesion_evidence import LesionEndpoint
@@ -62,6 +65,21 @@ class StudyReader(ClassifierSettings):
         return self
 
 
+def _reader_tag(value: Any) -> str:
+    table = expand_kind(value)
+    kind = table.get("kind") if isinstance(table, dict) else getattr(table, "kind", None)
+    return kind if kind in ("external", "hotelling") else "network"
+
+
+AnyStudyReader = Annotated[
+    Annotated[StudyReader, Tag("network")]
+    | Annotated[ExternalReaderSettings, Tag("external")]
+    | Annotated[HotellingSettings, Tag("hotelling")],
+    Discriminator(_reader_tag),
+    BeforeValidator(expand_kind),
+]
+
+
 class Study(Settings):
     """A virtual trial. `Study.read(path)` reads one; `Study(**tables)` builds one in Python."""
 
@@ -93,7 +111,8 @@ class Study(Settings):
     scanner: NamedScanner = Scanner()
     imperfections: Imperfections | None = None
     sequence: PulseSequence = PulseSequence()
-    reader: StudyReader = StudyReader()
+    insertion: Insertion | None = None
+    reader: AnyStudyReader = StudyReader()
     share_reader: bool = True
     reader_family: tuple[str, ...] | None = None
     fine_tune_epochs: int = Field(0, ge=0, le=1000)
@@ -124,6 +143,21 @@ class Study(Settings):
     @property
     def rates_images(self) -> bool:
         return any(target.is_image_quality for target in self.targets)
+
+    @property
+    def network_reader(self) -> StudyReader:
+        """The study's keys for the readers that are trained."""
+        return self.reader if isinstance(self.reader, StudyReader) else StudyReader()
+
+    @property
+    def fits_nothing(self) -> bool:
+        """Whether every arm has an external reader, and nothing else to train, tune or choose."""
+        frontier_arms = [arm for *_, arm in self.frontier.arms()] if self.frontier else []
+        return bool(self.reader_targets) and all(
+            isinstance(arm.reader or self.reader, ExternalReaderSettings)
+            and not (arm.varies_sampling or arm.fits_reconstruction)
+            for arm in [*self.arms.values(), *frontier_arms]
+        )
 
     @property
     def decision_rules(self) -> DecisionRules:
@@ -178,6 +212,13 @@ class Study(Settings):
                 "finding. Add one to targets."
             )
         return self
+
+
+def open_study(study: Study | PathLike) -> tuple[Study, Path, str]:
+    """Return a study, the folder from which its paths start, and what messages call it."""
+    if isinstance(study, Study):
+        return study, Path(), "The study"
+    return Study.read(study), Path(study).parent, str(study)
 
 
 def check_names(names: list[str]) -> None:

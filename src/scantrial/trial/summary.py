@@ -20,6 +20,7 @@ from scantrial.report.results import (
     TargetFacts,
 )
 from scantrial.stats.comparison import compare
+from scantrial.stats.observer import Detectability, measure_detectability
 from scantrial.stats.operating_point import measure_operating_point, threshold_for_sensitivity
 from scantrial.stats.patient_calls import simulate_chance
 from scantrial.stats.predictions import Readings, arrange
@@ -116,6 +117,10 @@ def summarise(
         robustness={
             name: curves for name, folds in tested.items() if (curves := _robustness(folds))
         },
+        detectability={
+            name: result for name, folds in tested.items() if (result := _detectability(folds))
+        },
+        nothing_fitted=not plan.splits[0].seen,
         cohort=_describe_cohort(plan),
         seed=study.seed,
         study=study.model_dump(mode="json"),
@@ -169,6 +174,15 @@ def _robustness(folds: list[FinishedFit]) -> dict[str, dict[str, list[Robustness
             point = RobustnessPoint(times=times, auc=area.estimate().value, auc_ci=area.interval())
             curves.setdefault(target, {}).setdefault(factor, []).append(point)
     return curves
+
+
+def _detectability(folds: list[FinishedFit]) -> Detectability | None:
+    """Return the Hotelling observer's d' over one arm's folds. It has no seed to repeat."""
+    tables = [table for fit in folds if not fit.repeat and len(table := fit.table("sites"))]
+    if not tables:
+        return None
+    sites = pd.concat(tables)
+    return measure_detectability(sites["truth"], sites["score"], np.array(sites["patient"], str))
 
 
 def _describe_cohort(plan: Plan) -> CohortFacts:

@@ -77,7 +77,17 @@ def _gather(fits: list[FinishedFit], name: TableName) -> pd.DataFrame | None:
 def _in_file_order(rows: pd.DataFrame) -> pd.DataFrame:
     """Order the columns, and drop the optional ones that say nothing."""
     rows = rows.reindex(columns=_COLUMNS)
-    optional = (AREA, INTENSITY, "threshold", CLASS, DICE, ABSTAINED, *METRICS, *_FOR_VERDICTS)
+    optional = (
+        FOLD,
+        AREA,
+        INTENSITY,
+        "threshold",
+        CLASS,
+        DICE,
+        ABSTAINED,
+        *METRICS,
+        *_FOR_VERDICTS,
+    )
     unused = [name for name in optional if rows[name].isna().all()]
     return rows.drop(columns=unused + [name for name in ("scan", "repeat") if not rows[name].any()])
 
@@ -104,7 +114,7 @@ def _with_position_scores(plan: Plan, predictions: pd.DataFrame) -> pd.DataFrame
     tables = []
     for target in plan.binary_targets:
         for split in plan.splits:
-            if split.test and target.level == "slice":
+            if split.seen and split.test and target.level == "slice":
                 seen = _list_slices(plan, split.seen, target.column).dropna()
                 test = _list_slices(plan, split.test, target.column)
                 test[POSITION_SCORE] = score_by_position(

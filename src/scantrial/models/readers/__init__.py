@@ -8,6 +8,8 @@ from scantrial.base.settings import expand_kind, normalise_keys
 from scantrial.models.readers import image, kspace_net, kspace_resnet
 from scantrial.models.readers.custom import CustomSettings
 from scantrial.models.readers.dense import DenseSettings
+from scantrial.models.readers.external import ExternalReaderSettings
+from scantrial.models.readers.hotelling import HotellingSettings
 from scantrial.models.readers.image_mae import ImageMaeSettings
 from scantrial.models.readers.transformer import TransformerReaderSettings
 from scantrial.models.readers.unet import UNetSettings
@@ -44,7 +46,9 @@ ReaderSettings = Annotated[
     | UNetSettings
     | TransformerReaderSettings
     | ImageMaeSettings
-    | CustomSettings,
+    | CustomSettings
+    | ExternalReaderSettings
+    | HotellingSettings,
     Field(discriminator="kind"),
     BeforeValidator(_with_preset),
 ]

@@ -74,7 +74,8 @@ class HotellingObserver(VolumeReader):
             centre = np.array([top + (height - 1) / 2, left + (width - 1) / 2])
             corner = centre.clip(0, np.subtract(volume.grid.scan_shape[:2], 1)).astype(int)
             channels = self._channels(pixel_mm, centre - corner)
-            patch = images[index, :, *map(slice, corner, corner + channels.shape[1:])]
+            rows, columns = map(slice, corner, corner + channels.shape[1:])
+            patch = images[index, :, rows, columns]
             outputs[row] = np.einsum("kij,cij->kc", patch, channels).ravel()
         return outputs
 
@@ -96,9 +97,9 @@ class HotellingObserver(VolumeReader):
     def _padded_images(self, volume: Volume) -> tuple[Images, Floats]:
         """Return (slices, contrasts, rows, columns) padded for the channels, and (2,) pixel_mm."""
         images, pixel_mm = volume.in_scan_order(), volume.grid.scan_voxel_mm[:2]
-        levels = [tissue_level(stack) or 1 for stack in images.swapaxes(0, 1)]
-        margins = [(0, 0), (0, 0), *((reach, reach) for reach in self._reach(pixel_mm))]
-        return np.pad(images / np.float32(levels)[:, None, None], margins, "edge"), pixel_mm
+        levels = np.array([tissue_level(stack) or 1 for stack in images.swapaxes(0, 1)], "f4")
+        margins = np.array([0, 0, *self._reach(pixel_mm)])[:, None]
+        return np.pad(images / levels[:, None, None], margins, "edge"), pixel_mm
 
     def _reach(self, pixel_mm: Floats) -> NDArray[np.int64]:
         return np.ceil(channel_reach_mm(self.width_mm, self.count) / pixel_mm).astype(int)
@@ -106,7 +107,7 @@ class HotellingObserver(VolumeReader):
     def _channels(self, pixel_mm: Floats, offset: Floats) -> Floats:
         """Return (channels, rows, columns), centred so many pixels from the middle one."""
         reach = self._reach(pixel_mm)
-        pixels = np.moveaxis(np.indices(2 * reach + 1), 0, -1) - reach - offset
+        pixels = np.moveaxis(np.indices(tuple(2 * reach + 1)), 0, -1) - reach - offset
         radius_mm = np.linalg.norm(pixels * pixel_mm, axis=-1)
         return laguerre_gauss(radius_mm, self.width_mm, self.count) * pixel_mm.prod()
 

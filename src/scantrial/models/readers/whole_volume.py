@@ -6,10 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from scantrial.base.errors import InputError
 from scantrial.data.targets import Segmentation
 from scantrial.external.volume import Volume
-from scantrial.models.readers.base import Reader, ReaderOptions, ReaderShape
+from scantrial.models.readers.base import Reader, ReaderOptions
 
 Structures = Sequence[Sequence[int]]  # for each class but the background, its mask values
 
@@ -37,7 +36,3 @@ class VolumeReaderOptions(ReaderOptions):
     """The table of a `VolumeReader`."""
 
     maps_lesions = True
-
-    def check(self, shape: ReaderShape, matrix: tuple[int, int]) -> None:
-        if self.weights not in (None, "none"):
-            raise InputError("this reader starts from no weights. Leave them out.")

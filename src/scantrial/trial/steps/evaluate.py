@@ -1,7 +1,7 @@
 """The step that tests a finished model. It is the only one that gets test patients."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -15,6 +15,7 @@ from scantrial.device import mixed_precision
 from scantrial.models.checks.input_check import geometry_mismatches
 from scantrial.models.field_of_view import FieldOfView
 from scantrial.models.model import Model
+from scantrial.models.readers.hotelling import HotellingObserver
 from scantrial.models.targets.base import LabelledReading
 from scantrial.models.targets.binary import BinaryTarget
 from scantrial.physics.similarity import similarity
@@ -25,11 +26,12 @@ from scantrial.stats.image_quality import IMAGE
 from scantrial.stats.lesion_matching import match_lesions
 from scantrial.stats.predictions import ABSTAINED
 from scantrial.trial.step import StepContext
-from scantrial.trial.steps.cohort_reading import orient_member
+from scantrial.trial.steps.cohort_reading import orient_member, prefetching_members
+from scantrial.trial.steps.volume_readers import score_sites
 from scantrial.trial.subset import Subset
 
 MULTIPLES = (0, 1, 3, 6)  # of each stated imperfection, at which robustness is tested
-TableName = Literal["predictions", "patients", "slices", "lesions", "robustness"]
+TableName = Literal["predictions", "patients", "slices", "lesions", "sites", "robustness"]
 
 
 class Evaluation(Document):
@@ -73,26 +75,29 @@ def evaluate(
     """
     scans, declined = context.scans(test, model.card.protocol), []
     tables: dict[TableName, list[pd.DataFrame]] = defaultdict(list)
-    for number, index in enumerate(test.members):
-        member = test.cohort.members[index]
-        rows: list[tuple[TableName, pd.DataFrame]] = []
-        if model.reader is not None:
-            case = read_test_scan(model, scans, index, test)
-            declined.append(case.reading.doubt is not None)
-            for target in model.card.targets:
-                rows.append(("predictions", target.test_rows(case)))
-                rows.append(("patients", target.patient_test_rows(case)))
-                rows.append(("slices", target.slice_scores(case.reading)))
-            rows += [("lesions", table) for table in _lesion_rows(model, case, test, index)]
-            if robustness_slices:
-                stressed = _robustness_rows(model, scans[index], case, robustness_slices)
-                rows += [("robustness", table) for table in stressed]
-        if rates_images:
-            rows.append(("predictions", _image_quality_row(model, scans[index], image_slices)))
-        for name, table in rows:
-            if len(table):
-                tables[name].append(table.assign(patient=member.patient, scan=member.visit))
-        context.monitor.report((number + 1) / len(test.members))
+    with prefetching_members(model, scans, test.members, _orientations(model)):
+        for number, index in enumerate(test.members):
+            member = test.cohort.members[index]
+            rows: list[tuple[TableName, pd.DataFrame]] = []
+            if model.reader is not None:
+                case = read_test_scan(model, scans, index, test)
+                declined.append(case.reading.doubt is not None)
+                for target in model.card.targets:
+                    rows.append(("predictions", target.test_rows(case)))
+                    rows.append(("patients", target.patient_test_rows(case)))
+                    rows.append(("slices", target.slice_scores(case.reading)))
+                rows += [("lesions", table) for table in _lesion_rows(model, case, test, index)]
+                if isinstance(model.reader, HotellingObserver):
+                    rows.append(("sites", score_sites(model, scans, test, index)))
+                if robustness_slices:
+                    stressed = _robustness_rows(model, scans[index], case, robustness_slices)
+                    rows += [("robustness", table) for table in stressed]
+            if rates_images:
+                rows.append(("predictions", _image_quality_row(model, scans[index], image_slices)))
+            for name, table in rows:
+                if len(table):
+                    tables[name].append(table.assign(patient=member.patient, scan=member.visit))
+            context.monitor.report((number + 1) / len(test.members))
     columns = {name: _as_columns(pd.concat(parts)) for name, parts in tables.items()}
     return Evaluation(tables=columns, declined=declined)
 
@@ -103,7 +108,7 @@ def read_test_scan(
     """Return the model's reading of one member, with that member's labels and true classes."""
     card, cohort = model.card, scans.cohort
     geometry = card.training_scans.geometry if card.training_scans else None
-    checked, prepared = orient_member(scans, index, geometry.orientations if geometry else [])
+    checked, prepared = orient_member(scans, index, _orientations(model))
     mismatch = next(geometry_mismatches(checked.scan, card.protocol, geometry), None)
     reading = model.read(checked._replace(mismatch=mismatch), prepared, maps_lesions=True)
     case = LabelledReading(reading, cohort.members[index], test.labels[index])
@@ -113,6 +118,12 @@ def read_test_scan(
     true_classes = grids.class_map(segmentation, card.structures, card.protocol, scan)
     undrawn = grids.undrawn_structures(true_classes, len(card.structures), card.protocol)
     return case._replace(true_classes=true_classes, undrawn=undrawn)
+
+
+def _orientations(model: Model) -> Sequence[str]:
+    """Return the ways in which the model's training scans lay, if it had any."""
+    training = model.card.training_scans
+    return training.geometry.orientations if training and training.geometry else []
 
 
 def _lesion_rows(

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 from scipy import ndimage
 
 from scantrial.base.errors import InputError
@@ -17,11 +18,13 @@ from scantrial.models.imaging import reconstruct_volumes
 from scantrial.models.model import Model
 from scantrial.models.readers.hotelling import HotellingObserver, HotellingSettings, find_organ
 from scantrial.models.targets.binary import BinaryTarget
+from scantrial.physics.anatomy import Region
 from scantrial.simulation.image_formation import NOMINAL_VOXEL_MM
 from scantrial.simulation.lesion_sites import central_box
 from scantrial.simulation.preparation import PreparedCohort
 from scantrial.stats.observer import fit_template
 from scantrial.trial.step import StepContext
+from scantrial.trial.steps.cohort_reading import prefetching_members
 from scantrial.trial.subset import Subset
 
 _EXTERNAL_THRESHOLD = 0.5
@@ -67,11 +70,10 @@ def fit_observer(
         for box in sites[member].lesions
     ]
     counts = len(diameters_mm), sum(len(scan.lesion_free) for scan in sites.values())
-    unknowns = settings.channels * len(card.protocol.contrasts)
-    if min(counts) < 2 or sum(counts) < 2 * unknowns + 2:
+    if min(counts) < 2:
         raise InputError(
-            f"the training scans have {counts[0]} lesions and {counts[1]} lesion-free sites, too "
-            f"few for {unknowns} channels. Add patients or lesions, or lower reader.channels."
+            f"the training scans have {counts[0]} lesions and {counts[1]} lesion-free sites, and "
+            "a template needs two of each. Add patients or lesions."
         )
     diameter_mm = settings.diameter_mm or float(np.median(diameters_mm))
     settings = settings.model_copy(update={"diameter_mm": diameter_mm})
@@ -79,7 +81,7 @@ def fit_observer(
     observer = model.reader
     assert isinstance(observer, HotellingObserver)
     scans, present, absent = context.scans(train, model.card.protocol), [], []
-    with model.prefetching(lambda: ((cohort.scan(member), scans[member]) for member in sites)):
+    with prefetching_members(model, scans, train.members, ()):
         for number, (member, scan_sites) in enumerate(sites.items(), start=1):
             volume = _image(model, scans, member)
             present.append(observer.channel_outputs(volume, scan_sites.lesions))
@@ -114,7 +116,7 @@ def find_sites(card: ModelCard, subset: Subset, member: int) -> Sites:
 
 
 def _draw_lesion_free_sites(
-    cohort: Cohort, member: int, masks: np.ndarray, is_scored: np.ndarray
+    cohort: Cohort, member: int, masks: Region, is_scored: NDArray[np.bool_]
 ) -> Iterator[Box]:
     """They come from the full scan and its fingerprint, so that every arm has the same ones."""
     pixel_mm = _pixel_mm(cohort, member)

@@ -8,6 +8,8 @@ from pydantic_core import ErrorDetails
 
 from scantrial.base.errors import raise_problems, suggest
 
+_PATH_KEYS = ("preset", "weights", "file", "site_file", "protocol", "shapes")
+
 
 class Settings(BaseModel):
     """A table of a study file. Keys may be typed in any letter case, with `-` for `_`."""
@@ -79,9 +81,7 @@ def without_absolute_paths(settings: SettingsT) -> SettingsT:
             return {name: strip("", item) for name, item in value.items()}
         if isinstance(value, tuple):
             return tuple(strip(key, item) for item in value)
-        is_path = key in ("preset", "weights", "file", "site_file", "protocol") and isinstance(
-            value, str
-        )
+        is_path = key in _PATH_KEYS and isinstance(value, str)
         return Path(value).name if is_path and Path(value).is_absolute() else value
 
     stripped = {key: strip(key, value) for key, value in settings}

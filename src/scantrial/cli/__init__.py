@@ -7,7 +7,7 @@ import atexit
 import gc
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
 import typer
@@ -27,7 +27,7 @@ from scantrial.cli import (
     serving,
 )
 
-_COMMANDS_BY_PANEL: dict[str, list[Callable[..., None]]] = {
+_COMMANDS_BY_PANEL: dict[str, Sequence[Callable[..., None]]] = {
     "Trials": [runs.demo, runs.run, runs.status, comparison.compare],
     "Scans and cohorts": [
         cohorts.import_,
@@ -36,9 +36,10 @@ _COMMANDS_BY_PANEL: dict[str, list[Callable[..., None]]] = {
         scans.recon,
         scans.virtual,
         scans.hearts,
+        scans.insert,
     ],
     "Protocols and scanners": [protocols.protocol, scanners.simulate],
-    "Using a model": [models.predict, models.export, serving.serve, serving.send],
+    "Using a model": [models.predict, models.export, models.images, serving.serve, serving.send],
 }
 _CTRL_C_EXIT_CODE = 130
 

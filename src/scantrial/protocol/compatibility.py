@@ -99,7 +99,7 @@ def _check_frame_count(needed: int, frames: int, is_simulated: bool) -> None:
         )
 
 
-def _is_turned_copy(actual: NDArray[np.float32], expected: NDArray[np.float64]) -> bool:
+def _is_turned_copy(actual: NDArray[np.float32], expected: NDArray[np.floating]) -> bool:
     """Whether a trajectory is the expected one, but for swapped or reversed axes."""
     return any(
         np.abs(swapped * signs - expected).max() <= MAX_TRAJECTORY_ERROR
@@ -137,4 +137,4 @@ def _held_lines(protocol: Protocol, scan: Scan, contrast: int, frame: int) -> ND
     if not protocol.partitions:
         return scan.lines_in(contrast, frame)
     has_samples = scan.kspace[:, contrast, frame].any(axis=(0, 1, 2))
-    return np.flatnonzero(has_samples) - len(has_samples) // 2
+    return np.flatnonzero(has_samples) - scan.kspace.shape[-1] // 2

@@ -28,17 +28,19 @@ def played_readouts(protocol: Protocol) -> PlayedReadouts:
         for adc in adcs:
             is_line = adc.shot is not None and not protocol.trajectory
             path = (adc.shot or 0) if protocol.trajectory else int(adc.is_reversed)
-            ky = shots[adc.shot, 0, 1] if is_line else 0
+            ky = float(shots[adc.shot or 0, 0, 1]) if is_line else 0
             kz = 0 if adc.shot is None else adc.partition - sequence.partitions // 2
             rows.append((path, ky, kz, 1000 * schedule.height_m(slot.slice), excitation))
             labels.append(labels_of(slot, adc))
-    path_index, ky, kz, positions_mm, excitations = map(np.array, zip(*rows, strict=True))
+    path_index, ky_offsets, kz_offsets, positions_mm, excitations = map(
+        np.array, zip(*rows, strict=True)
+    )
     timing = protocol.timing()
     times_ms = {"tr_ms": timing.tr_ms, "te_ms": timing.te_ms, "ti_ms": sequence.ti_ms}
     return PlayedReadouts(
         paths=paths,
         path_index=path_index,
-        offsets=np.stack([0 * ky, ky, kz], axis=1),
+        offsets=np.stack([0 * ky_offsets, ky_offsets, kz_offsets], axis=1),
         slice_position_mm=positions_mm,
         fov_mm=(*protocol.readout.fov_mm, sequence.stack_mm),
         labels={

@@ -81,7 +81,7 @@ def _fill_by_grappa(kspace: Tensor, lines: list[int]) -> Tensor:
 
 
 def homodyne(kspace: Tensor, first: int, last: int) -> Tensor:
-    """Return coil images with no phase, and one side of k-space made up from the other (Noll et al. 1991).
+    """Return phase-free coil images, with one side of k-space made up (Noll et al. 1991).
 
     Args:
         kspace: (..., readout, lines), which is zero outside the lines `first` to `last`.

@@ -28,7 +28,8 @@ def summarise_protocol(plan: Plan, deployed: FinishedFit) -> ProtocolSummary:
     card, protocol = deployed.card, deployed.card.protocol
     schedule = protocol.schedule()
     gradient_mt_m, slew_t_m_s = gradient_and_slew(schedule.trains.readout_gradients())
-    noises = [deployed.scans[index].noise for index in plan.members(deployed.split.validation)]
+    patients = deployed.split.validation or deployed.split.test
+    noises = [deployed.scans[index].noise for index in plan.members(patients)]
     is_noisier = [bool(noise and protocol.snr and _is_noisier(noise, protocol)) for noise in noises]
     played = {"kind": protocol.sequence.family, "echo_train": schedule.trains.echoes}
     solver = card.reconstruction if isinstance(card.reconstruction, SolverSettings) else None
@@ -77,7 +78,7 @@ def summarise_masks(deployed: FinishedFit, folds: list[FinishedFit]) -> Masks:
 
 
 def _contrast_source(plan: Plan, fit: FinishedFit) -> ContrastSource:
-    protocol, members = fit.card.protocol, plan.members(fit.split.train)
+    protocol, members = fit.card.protocol, plan.members(fit.split.train or fit.split.test)
     if protocol.signal_model:
         if all(has_tissue_maps(plan.cohort.members[i].scan.tissues, protocol) for i in members):
             return "relaxation"

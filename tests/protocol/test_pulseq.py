@@ -243,8 +243,8 @@ def test_scan_time_counts_whole_echo_trains_and_every_pass():
     stated = {"tr_ms": 9000, "echo_train": 4, "averages": 2}
     cost = protocol_of("lines", stated).timing()
     assert (cost.scan_time_s, cost.readout_ms, cost.fraction) == (36, 50, 5 / 96)
-    many = protocol_of("lines", stated | {"slices": 300}).timing()
-    assert (many.passes, many.scan_time_s) == (2, 72)
+    many = protocol_of("lines", stated | {"slices": 600}).timing()
+    assert (many.passes, many.scan_time_s) == (3, 108)
 
 
 @pytest.mark.parametrize("te_ms", [None, 50, 100])

@@ -1,3 +1,4 @@
+import json
 import socket
 import struct
 import subprocess
@@ -182,14 +183,19 @@ def models(tmp_path_factory):
         test_share=0.2,
         reader={"backbone": "resnet-small"},
         training={"epochs": 8, "batch_size": 16, "learning_rate": 0.005},
-        sequence={"tr_ms": 9000, "te_ms": 100, "ti_ms": 2500},
         arms={
             "lines": {"sampling": {"kind": "centre", "rate": 0.5}},
             "spokes": {"sampling": {"kind": "radial", "shots": 24, "samples": 64}},
             "3T": {"sampling": {"kind": "centre", "rate": 0.5}, "scanner": "3T"},
         },
     )
-    return scantrial.run(study, cohort, folder / "run").folder / "models"
+    models = scantrial.run(study, cohort, folder / "run").folder / "models"
+    # With timing that was not simulated, a full scan's own lines can stand for a short scan.
+    for arm in ("lines", "spokes"):
+        card = json.loads((models / arm / "model.json").read_text())
+        card["acquisition"]["sequence"] |= {"tr_ms": 9000, "te_ms": 100, "ti_ms": 2500}
+        (models / arm / "model.json").write_text(json.dumps(card))
+    return models
 
 
 @pytest.fixture

@@ -160,7 +160,7 @@ def test_a_trajectory_must_be_the_models_in_whatever_units(models, serving, wire
     with serving(model) as server:
         per_metre = protocol.coordinates() / (protocol.sequence.fov_mm[0] / 1000)
         assert_same(wire.play(server.port, along(per_metre)).result, model.predict(scan))
-        for other in (along(protocol.coordinates()[..., ::-1]), wire.scan(scan)):
+        for other in (along(np.roll(protocol.coordinates(), 5, axis=1)), wire.scan(scan)):
             assert_abstains(wire.play(server.port, other), "not acquired along the 24 shots")
 
 

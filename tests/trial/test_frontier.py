@@ -26,7 +26,14 @@ TABLES = {
     "small_lesion_mm2": 600,
     "robustness_slices": 4,
     "scanner": {"snr": 30, "slew_t_m_s": 40},
-    "sequence": {"kind": "spin-echo", "readout_ms": 3},
+    "sequence": {
+        "tr_ms": 9000,
+        "ti_ms": 2480,
+        "te_ms": 100,
+        "dummy_shots": 1,
+        "readout_ms": 3,
+        "fat_saturation": True,
+    },
     "imperfections": {"off_resonance_hz": 150, "t2_star_ms": 50, "gradient_delay_us": 2},
     "reader": {"backbone": "resnet-small"},
     "training": {"epochs": 8, "batch_size": 16, "learning_rate": 0.005},
@@ -89,7 +96,14 @@ def test_the_exported_sequence_samples_test_patients_to_the_models_own_predictio
     first_slice = sequence.evaluate_labels(evolution="adc")["SLC"] == 0
     played = per_m[first_slice].swapaxes(0, 1) * np.divide(own.sequence.fov_mm, 1000)
     stored = pd.read_csv(trial.predictions).query("arm == @name")
-    clean = own.model_copy(update={"imperfections": None, "scanner": scantrial.Scanner()})
+    clean = own.model_copy(
+        update={
+            "imperfections": None,
+            "signal_model": None,
+            "relative_snr": None,
+            "scanner": scantrial.Scanner(),
+        }
+    )
     perfect = scantrial.Model(model.card.model_copy(update={"protocol": clean}))
     perfect.load_weights(model.weights)
 
@@ -137,7 +151,8 @@ def test_the_frontier_keeps_the_studys_changes_to_its_scanner_and_learns_for_the
     tables = {"scanner": {"preset": "3T", "snr": 30}, "sequence": {}, "frontier": table}
     plan = make_plan(Study(**TABLES | tables), cohort)
     snr = {name: arm.cards[0].protocol.snr for name, arm in plan.arms.items()}
-    assert snr["learned-2+3t"] == snr["full"] == 30 != snr["learned-2+64mT"]
+    # The spiral's dwell time is rounded down, which costs it a little.
+    assert snr["full"] == 30 and 29.9 < snr["learned-2+3t"] <= 30 and snr["learned-2+64mT"] > 31
     assert plan.study.arms["learned-2+3t"].learn.goal == "diagnosis"
 
 

@@ -23,9 +23,11 @@ def test_d_prime_is_the_closed_form_for_the_lines_that_each_arm_keeps(tmp_path, 
     mask = (has_spot & (RADIUS < 2.1)).astype(np.int16)[:, None]
     shams = [(index, 24, 24, 1, 1) for index in range(1, SLICES, 2)]
 
+    noise = np.random.default_rng(0).normal(0, NOISE_SD, (24, SLICES, 48, 48))
+    images = LEVEL + noise + has_spot * spot
+
     def entry(number):
-        noise = np.random.default_rng(number).normal(0, NOISE_SD, (SLICES, 48, 48))
-        scan = Scan.from_image(LEVEL + noise + has_spot * spot + 0j, np.diag([2, 2, 5, 1.0]))
+        scan = Scan.from_image(images[number] + 0j, np.diag([2, 2, 5, 1.0]))
         keys = {"slice_labels": {"lesion": SliceLabels()}, "boxes": lambda _: {"sham": shams}}
         return Entry(f"p{number}", f"p{number}", number, lambda: (scan, mask), **keys)
 
@@ -34,7 +36,7 @@ def test_d_prime_is_the_closed_form_for_the_lines_that_each_arm_keeps(tmp_path, 
     study = scantrial.Study(
         targets=["lesion"], reference="full", reader="hotelling", test_share=0.6, arms=arms
     )
-    plan, power = make_plan(study, cohort), np.abs(np.fft.fft2(spot, norm="ortho")) ** 2
+    plan, spectrum = make_plan(study, cohort), np.fft.fft2(spot, norm="ortho")
     test = plan.subset(plan.splits[0].test)
     for arm, lines in {"full": range(48), "few": range(-4, 5)}.items():
         model = compute(plan_fit(plan, arm).model.arguments["model"])
@@ -42,7 +44,13 @@ def test_d_prime_is_the_closed_form_for_the_lines_that_each_arm_keeps(tmp_path, 
         sites = pd.concat([score_sites(model, scans, test, member) for member in test.members])
         measured = d_prime(sites["truth"].to_numpy() == 1, sites["score"].to_numpy())
         standard_error = np.sqrt((4 + measured**2 / 2) / len(sites))
-        assert abs(measured - np.sqrt(power[:, lines].sum()) / NOISE_SD) < 2 * standard_error
+        kept = spectrum * np.isin(np.arange(48), np.mod(lines, 48))
+        assert abs(measured - np.linalg.norm(kept) / NOISE_SD) < 2 * standard_error
+        # The matched filter, which is the ideal observer, shares the luck of this very noise.
+        tested = images[[int(cohort.members[member].patient[1:]) for member in test.members]]
+        scores = (tested * np.fft.ifft2(kept).real).sum(axis=(2, 3)).ravel()
+        ideal = d_prime(np.tile(has_spot.ravel(), len(tested)), scores)
+        assert measured == pytest.approx(ideal, rel=0.06)
 
 
 def test_a_study_inserts_its_own_lesions_into_scans_without_labels(tmp_path):

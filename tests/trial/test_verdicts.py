@@ -22,8 +22,8 @@ def trial(cohort, tmp_path_factory):
         reference="full",
         margin=MARGIN,
         test_share=0.65,
-        sequence={"kind": "spin-echo", "tr_ms": 3000},
-        reader={"backbone": "resnet-small"},
+        sequence={"readout_ms": 8},
+        reader={"kind": "image", "backbone": "resnet-small"},
         training={"epochs": 10, "batch_size": 16, "learning_rate": 0.005},
         arms={
             "full": {"sampling": "full"},

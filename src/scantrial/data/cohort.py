@@ -4,7 +4,7 @@ import hashlib
 import re
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -172,6 +172,14 @@ class Cohort:
             content = b"" if segmentation is None else segmentation.data
             self._segmentation_fingerprints[index] = hashlib.sha256(content).hexdigest()[:24]
         return self._segmentation_fingerprints[index]
+
+    def is_transposed(self, index: int) -> bool:
+        """Whether `scan` has rows and columns swapped, as only a `PhaseEncodedCohort`'s may."""
+        return False
+
+    def transpose_images(self, index: int, images: NDArray[Any]) -> NDArray[Any]:
+        """Take images (..., rows, columns) from a member's stored grid to its scan's, or back."""
+        return np.ascontiguousarray(images.mT) if self.is_transposed(index) else images
 
     def outline(self, index: int, target: str, slice_index: int) -> NDArray[np.bool_]:
         """Return the binary mask (rows, columns) of a target's segmentation or boxes on a slice."""

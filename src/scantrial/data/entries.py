@@ -231,6 +231,7 @@ def _read_provenance(image: Path, options: ReadOptions, scan: Scan) -> Provenanc
         stated = sequence_settings.read_settings(image, scan.format, options)
     except InputError:  # the samples are sound, and of use without it
         return Provenance()
+    stated = sequence_settings.with_played_settings(stated, scan)
     count = scan.kspace.shape[1]
     settings = tuple(
         {

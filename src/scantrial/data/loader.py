@@ -26,6 +26,7 @@ class PreparedScan:
         as_acquired: whether the scan is a real short one, on which nothing is to be simulated.
         tissues: (slices, tissues, *matrix) the amount of each, in units of the tissue level.
         air_field_ppm: (slices, rows, columns) on a coarse grid, the field of the air cavities.
+        measured: a protocol, its test measurement of every slice, and which slices hold signal.
     """
 
     scan: Scan
@@ -37,6 +38,7 @@ class PreparedScan:
     as_acquired: bool = False
     tissues: NDArray[np.float16] | None = None
     air_field_ppm: NDArray[np.float32] | None = None
+    measured: tuple[object, Measurement, Tensor] | None = None
 
     def slices(self, indices: Sequence[int] | None = None) -> "Slices":
         """Return these slices, or all of them, as the loading functions take them."""

@@ -52,7 +52,7 @@ from scantrial.models.targets.segmentation import structure_volumes_ml
 from scantrial.protocol.compatibility import nearest_frames
 from scantrial.protocol.protocol import Protocol
 from scantrial.recon.external import ExternalReconstruction
-from scantrial.simulation.forward import measure_slices
+from scantrial.simulation.forward import measure_slices, with_measurement
 from scantrial.simulation.grids import likeliest_classes, to_scan_grid
 from scantrial.simulation.image_formation import NOMINAL_VOXEL_MM
 from scantrial.simulation.preparation import prepare
@@ -258,6 +258,7 @@ class Model(nn.Module):
             maps_lesions: whether to give the lesion maps too, if the reader makes any.
         """
         card, scan, reorientation = self.card, checked.scan, checked.reorientation
+        prepared = with_measurement(prepared, card.protocol)  # The reader and the checks share it.
         outputs = self.read_slices(prepared, onto=scan, maps_lesions=maps_lesions)
         is_familiar = outputs.has_signal & outputs.logits.isfinite().all(dim=1)
         if self.detector:

@@ -18,12 +18,12 @@ from scantrial.base.tables import write_table
 from scantrial.data.cohort import Cohort, Member
 from scantrial.data.formats import read_scan, stem_of
 from scantrial.data.formats.options import ReadOptions
-from scantrial.data.formats.sequence_settings import read_settings
+from scantrial.data.formats.sequence_settings import read_settings, with_played_settings
 from scantrial.data.formats.writers import write_segmentation
 from scantrial.data.identity import was_seen
 from scantrial.data.scan import Scan
 from scantrial.models.model import Model
-from scantrial.models.sequences import sequence_for, with_played_settings
+from scantrial.models.sequences import sequence_for
 from scantrial.models.targets.base import CANNOT_ASSESS
 from scantrial.stats.predictions import CLASS
 

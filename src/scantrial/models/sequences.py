@@ -8,8 +8,6 @@ import numpy as np
 from scantrial.data.formats.options import SequenceSource
 from scantrial.data.formats.played import ExpectedSequence, PlayedReadouts
 from scantrial.data.formats.pulseq import read_played_readouts
-from scantrial.data.formats.sequence_settings import HeaderSettings
-from scantrial.data.scan import Scan
 from scantrial.protocol.played import played_readouts
 from scantrial.protocol.protocol import Protocol
 
@@ -32,16 +30,6 @@ def sequence_for(
         return None
     load = cache(lambda: _on_matrix_of(protocol, played_readouts(protocol)))
     return ExpectedSequence(load, has_trajectory=protocol.trajectory is not None)
-
-
-def with_played_settings(header: HeaderSettings, scan: Scan) -> HeaderSettings:
-    """Return a header's settings, with the timing of the Pulseq sequence if one was played.
-
-    The header's own timing is then that of whatever protocol the interpreter was started from.
-    """
-    if scan.played_settings is None:
-        return header
-    return {"field_t": header.get("field_t", ()), **scan.played_settings}
 
 
 def _on_matrix_of(protocol: Protocol, played: PlayedReadouts) -> PlayedReadouts:

@@ -66,7 +66,8 @@ def image_to_lines(image: Tensor, lines: Tensor) -> Tensor:
     """
     width = image.shape[-1]
     if len(lines) > _MAX_LINES_FOR_DFT:
-        return to_kspace(image).index_select(-1, lines + width // 2)
+        hybrid = torch.fft.fft(torch.fft.ifftshift(image, -1), norm="ortho")
+        return to_kspace(hybrid.index_select(-1, lines % width), (-2,))
     return to_kspace(image @ _inverse_dft_rows(lines, width).to(image.dtype).mH, (-2,))
 
 

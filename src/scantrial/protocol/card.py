@@ -68,7 +68,7 @@ class ProtocolCard(ConsoleSampling):
     dummy_shots: int
     fov_mm: tuple[float, float]
     base_resolution: int
-    phase_direction: str
+    phase_direction: str | None
     slab: bool
     slices: int
     slice_mm: float

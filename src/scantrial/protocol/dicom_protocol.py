@@ -5,12 +5,15 @@ import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pydicom
 
 from scantrial.base.errors import InputError
 from scantrial.base.settings import validate_settings
 from scantrial.data.formats import dicom, naming_file_in_errors, read_scan
 from scantrial.data.formats.options import ReadOptions
+from scantrial.data.orientation import axis_codes
+from scantrial.data.phase_direction import AXIS_OF_CODE
 from scantrial.data.scan import Scan
 from scantrial.protocol.file import ProtocolFile
 from scantrial.protocol.sampling import MAX_GRAPPA
@@ -124,14 +127,12 @@ def _read_sequence(header: _Header) -> dict[str, object]:
 def _read_geometry(header: _Header, scan: Scan) -> tuple[dict[str, object], float]:
     """Return the table of the geometry, and the phase resolution."""
     assert scan.voxel_mm is not None
-    is_down = header.says("InPlanePhaseEncodingDirection", "COL", "COLUMN")
-    sizes_mm = [
-        length * pixel for length, pixel in zip(scan.image_shape, scan.voxel_mm, strict=False)
-    ]
-    read_mm, phase_mm = sizes_mm[::-1] if is_down else sizes_mm
+    # The DICOM reader has turned the scan so that its columns are the phase-encoded axis.
+    read_mm, phase_mm = np.multiply(scan.image_shape, scan.voxel_mm[:2]).tolist()
+    codes = axis_codes(scan) if header.values("InPlanePhaseEncodingDirection") else None
     matrix = [*header.values("AcquisitionMatrix"), 0, 0, 0, 0]
     samples = max(matrix[:2]) or header.number("MRAcquisitionFrequencyEncodingSteps")
-    samples = samples or scan.image_shape[int(is_down)]
+    samples = samples or scan.image_shape[0]
     lines = max(matrix[2:4]) or samples * phase_mm / read_mm
     sampled_percent = header.number("PercentSampling") or 100 * lines / phase_mm * read_mm / samples
     spacing_mm = scan.voxel_mm[2]
@@ -143,7 +144,7 @@ def _read_geometry(header: _Header, scan: Scan) -> tuple[dict[str, object], floa
         "slices": scan.slices,
         "slice_mm": round(slice_mm, 2),
         "gap_mm": round(spacing_mm - slice_mm, 2),
-        "phase_direction": "down" if is_down else "across",
+        "phase_direction": AXIS_OF_CODE[codes[1]] if codes else None,
     }
     return geometry, round(min(sampled_percent / 100, 1), 3)
 

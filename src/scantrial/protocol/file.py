@@ -1,7 +1,7 @@
 """A protocol in a console's terms, as a file of its own."""
 
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 import tomli_w
@@ -10,6 +10,7 @@ from pydantic import Field, field_validator
 from scantrial.base.errors import InputError
 from scantrial.base.files import read_toml, write_text
 from scantrial.base.settings import Settings, normalise_keys, validate_settings
+from scantrial.data.phase_direction import PhaseDirection
 from scantrial.protocol.coils import Coils
 from scantrial.protocol.protocol import Protocol, adc_length, with_shortest_times
 from scantrial.protocol.sampling import Console, SamplingSettings, with_sampling
@@ -23,7 +24,7 @@ class Geometry(Settings):
     Attributes:
         fov_mm: the field of view along the readout, and then along the phase encoding.
         base_resolution: the samples along the readout.
-        phase_direction: in the image. In an axial one, "across" runs from right to left.
+        phase_direction: the patient's axis that is phase-encoded. By default it is the scans' own.
     """
 
     fov_mm: tuple[Millimetres, Millimetres] = (230, 230)
@@ -31,7 +32,7 @@ class Geometry(Settings):
     slices: int = Field(24, ge=1, le=4096)
     slice_mm: Millimetres = 5
     gap_mm: float = Field(0, ge=0, le=100)
-    phase_direction: Literal["across", "down"] = "across"
+    phase_direction: PhaseDirection | None = None
 
     @field_validator("fov_mm", mode="before")
     @classmethod
@@ -79,7 +80,9 @@ class ProtocolFile(Settings):
         """Return its sequence over the scanner's, with its gap and phase direction."""
         keys = (scanner.sequence or PulseSequence()).under(self.sequence)
         keys = {key: value for key, value in keys.items() if key not in GEOMETRY_KEYS}
-        return keys | self.geometry.model_dump(include={"gap_mm", "phase_direction"})
+        return keys | self.geometry.model_dump(
+            include={"gap_mm", "phase_direction"}, exclude_none=True
+        )
 
     def build(self, folder: Path = Path()) -> Protocol:
         """Return the protocol just as it is stated, or raise if its scanner cannot play it.

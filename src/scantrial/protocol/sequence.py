@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, Field, ModelWrapValidatorHandler, field_validator, model_validator
 
 from scantrial.base.settings import Settings
+from scantrial.data.phase_direction import PhaseDirection
 
 SequenceKind = Literal["gradient-echo", "spin-echo", "inversion-recovery", "echo-planar"]
 Millimetres = Annotated[float, Field(ge=0.01, le=2000)]
@@ -44,7 +45,7 @@ class PulseSequence(Settings):
     slices: int | None = Field(None, ge=1, le=4096)
     slice_mm: Millimetres | None = None
     gap_mm: float = Field(0, ge=0, le=100)
-    phase_direction: Literal["across", "down"] = "across"
+    phase_direction: PhaseDirection | None = None
 
     @model_validator(mode="wrap")
     @classmethod

@@ -9,12 +9,13 @@ from torch import Tensor
 from scantrial.base.errors import InputError
 from scantrial.data.measurement import Measurement
 from scantrial.physics.coils import root_sum_of_squares
-from scantrial.physics.fourier import to_image
+from scantrial.physics.fourier import resize_centred, to_image
 from scantrial.physics.grappa import grappa
 from scantrial.recon.base import MethodSettings, Reconstruction
 from scantrial.recon.zero_filled import ZeroFilled
 
 _MIN_REFERENCE_LINES = 6
+_CALIBRATION_SAMPLES = 64  # of each reference line, whose ends hold little but noise
 _MIN_ASYMMETRY_LINES = 4  # A matrix of even size has one more line on one side anyway.
 
 
@@ -75,6 +76,7 @@ def _fill_by_grappa(kspace: Tensor, lines: list[int]) -> Tensor:
     filled = kspace.clone()
     for index, one_slice in enumerate(kspace):
         calibration = one_slice[..., centre + reference.start : centre + reference.stop].detach()
+        calibration = resize_centred(calibration, min(kspace.shape[2], _CALIBRATION_SAMPLES), -2)
         if calibration.any():
             filled[index, ..., span] = grappa(one_slice[None, ..., span], calibration)[0]
     return filled

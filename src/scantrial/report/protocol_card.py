@@ -3,10 +3,6 @@
 from scantrial.protocol.card import ProtocolCard
 
 _TISSUE_NAMES = {"grey": "Grey matter", "csf": "CSF", "lesion": "Lesion", "fat": "Fat"}
-_PHASE_DIRECTIONS = {
-    "across": "across the image (right-left in axial slices)",
-    "down": "down the image (anterior-posterior in axial slices)",
-}
 
 
 def name_sequence(card: ProtocolCard) -> str:
@@ -81,7 +77,7 @@ def _sampling_rows(card: ProtocolCard) -> dict[str, object]:
     else:
         acceleration = {"Undersampling": f"{card.acceleration:.2g}-fold, by a mask of its own"}
     return {
-        "Phase direction": _PHASE_DIRECTIONS[card.phase_direction],
+        "Phase direction": card.phase_direction or "as in the source scans",
         "Phase resolution": f"{card.phase_resolution:.0%}",
         "Partial Fourier": f"{8 * card.partial_fourier:.2g}/8"
         if card.partial_fourier < 1

@@ -13,10 +13,11 @@ from scantrial.base.errors import InputError
 from scantrial.base.files import digest
 from scantrial.data.formats.options import SequenceSource
 from scantrial.data.formats.pictures import Pictures
+from scantrial.data.formats.sequence_settings import with_played_settings
 from scantrial.data.scan import Scan
 from scantrial.data.targets import Segmentation
 from scantrial.models.model import Model
-from scantrial.models.sequences import sequence_for, with_played_settings
+from scantrial.models.sequences import sequence_for
 from scantrial.quality.model import QualityModel
 from scantrial.report.quality import Assessment
 from scantrial.serving import completeness, gate

@@ -4,12 +4,13 @@
 """
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from scantrial.data.loader import Slices, load_measurement, load_source
+from scantrial.data.loader import PreparedScan, Slices, load_measurement, load_source
 from scantrial.data.measurement import Measurement, has_signal
 from scantrial.data.source import Source
 from scantrial.device import best_device, full_precision, to_device
@@ -19,8 +20,14 @@ from scantrial.protocol.protocol import Protocol
 from scantrial.simulation import tissue_signals
 from scantrial.simulation.imperfections import ImperfectionDraw, draw_imperfections
 from scantrial.simulation.noise import add_noise
-from scantrial.simulation.readout import ideal_samples, imperfect_samples, is_imperfect
+from scantrial.simulation.readout import (
+    distort_for_lines,
+    ideal_samples,
+    imperfect_samples,
+    is_imperfect,
+)
 
+_IMAGES_PER_BATCH = 8
 _MARGIN_CYCLES = 8  # of k-space that training keeps beyond a sampling's reach
 
 
@@ -81,8 +88,12 @@ def measure_slices(slices: Slices, protocol: Protocol) -> tuple[Measurement, Ten
         The measurement on the best device, and (slices,) whether each holds any signal. An empty
         slice has none, whatever noise a simulated scanner adds to it.
     """
-    if slices[0][0].as_acquired:
-        prepared, index = slices[0]
+    prepared, index = slices[0]
+    if prepared.measured and prepared.measured[0] == protocol:
+        _, measured, holds_signal = prepared.measured
+        indices = torch.tensor([index for _, index in slices])
+        return measured.of_slices(indices), holds_signal[indices]
+    if prepared.as_acquired:
         trajectory = prepared.scan.trajectory  # It has turned with the scan to the model's frame.
         if trajectory is not None:
             trajectory = trajectory[index, prepared.contrasts[0], prepared.frames[0]].astype(float)
@@ -92,6 +103,18 @@ def measure_slices(slices: Slices, protocol: Protocol) -> tuple[Measurement, Ten
         return measured, has_signal(measured.samples)
     source = load_source(slices, protocol.matrix, lines_needed(protocol)).to(best_device())
     return simulate(source, protocol), has_signal(source.kspace)
+
+
+@torch.no_grad()
+def with_measurement(prepared: PreparedScan, protocol: Protocol) -> PreparedScan:
+    """Simulate a scan once, for `measure_slices` to look up, unless that is only picking lines."""
+    if prepared.as_acquired or not _needs_images(protocol):
+        return prepared
+    slices, size = prepared.slices(), max(_IMAGES_PER_BATCH // len(protocol.masks), 1)
+    batches = (slices[start : start + size] for start in range(0, len(slices), size))
+    measurements, holds_signal = zip(*(measure_slices(b, protocol) for b in batches), strict=True)
+    whole = replace(measurements[0], samples=torch.cat([part.samples for part in measurements]))
+    return replace(prepared, measured=(protocol, whole, torch.cat(holds_signal)))
 
 
 def lines_needed(protocol: Protocol) -> Mask | None:
@@ -124,9 +147,16 @@ def _sample_images(
             fov_mm = protocol.readout.fov_mm
             moved = move_rigidly(images.flatten(1, 2), draw.shift_mm, draw.rotation_rad, fov_mm)
             images = moved.view_as(images)
+    positions, coil_maps = to_device(positions, device), None
     if protocol.coils and protocol.simulates_coils:
-        images = images * to_device(protocol.coils.maps(shape), device)
-    positions = to_device(positions, device)
+        coil_maps = to_device(protocol.coils.maps(shape), device)
+    if positions.ndim == 1:  # The maps hardly change over the few pixels that the field moves one.
+        image = images[:, 0]
+        if is_imperfect(protocol):
+            image = distort_for_lines(image, protocol, source, draw, is_training)
+        samples = ideal_samples(image if coil_maps is None else image * coil_maps, positions)
+        return samples.unflatten(0, source.kspace.shape[:3])
+    images = images if coil_maps is None else images * coil_maps
     # Training leaves the field's errors out of the minor components, which hold little signal.
     exact_count = 0 if not is_imperfect(protocol) else 1 if is_training else images.shape[1]
     exact, rest = (part.flatten(1, 2) for part in images.tensor_split([exact_count], dim=1))

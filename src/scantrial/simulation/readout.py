@@ -42,6 +42,10 @@ class _Timeline(NamedTuple):
     gradient_t_m: Floats
     first_line: int | None = None
 
+    @property
+    def step_s(self) -> float:
+        return float(self.time_s[1] - self.time_s[0])
+
 
 def is_imperfect(protocol: Protocol) -> bool:
     """Whether anything disturbs the phase or the size of the samples, apart from the tissues."""
@@ -63,47 +67,72 @@ def ideal_samples(images: Tensor, positions: Tensor) -> Tensor:
     return samples[:, 0].unflatten(0, images.shape[:2])
 
 
-def imperfect_samples(
+def distort_for_lines(
     images: Tensor,
-    positions: Tensor,
     protocol: Protocol,
     source: Source,
     draw: ImperfectionDraw | None,
     approximate: bool,
 ) -> Tensor:
-    """Return the samples as `ideal_samples` does, in the protocol's magnet and under a draw.
+    """Return the images (batch, coils, rows, columns) whose ideal lines are the imperfect ones.
 
     Args:
         source: the slices that the images are of, for their places in the magnet and the head.
         approximate: use fewer time segments, which is accurate enough for training.
     """
+    timeline, phase_maps, weights = _segment_time(images, protocol, source, draw, approximate)
+    rows, columns = images.shape[2:]
+    if timeline.first_line is not None:  # EPI's navigators measure any delay, which is then undone.
+        start = timeline.first_line + columns // 2
+        by_line = functional.pad(weights[..., 0], (start, columns - start - weights.shape[2]))
+        return _distort_rows(images, phase_maps, by_line)
+    if draw:  # All of a line is early by as much, which is a phase ramp down the image.
+        down = (torch.arange(rows, device=images.device) - rows // 2) / rows
+        delay = float(draw.delay_s[0]) / timeline.step_s
+        images = images * torch.exp(2j * math.pi * delay * down)[:, None]
+    return _distort_rows(images.mT.contiguous(), phase_maps.mT, weights[..., 0]).mT
+
+
+def imperfect_samples(
+    images: Tensor,
+    trajectory: Tensor,
+    protocol: Protocol,
+    source: Source,
+    draw: ImperfectionDraw | None,
+    approximate: bool,
+) -> Tensor:
+    """Return `ideal_samples` along a trajectory, in the protocol's magnet and under a draw."""
+    timeline, phase_maps, weights = _segment_time(images, protocol, source, draw, approximate)
+    if draw:
+        delay = to_device(draw.delay_s / timeline.step_s, images.device)
+        trajectory = trajectory - delay * torch.gradient(trajectory, dim=0)[0]
+    # The operator takes the segments for coils, and each coil's image for a slice.
+    batch, coils = images.shape[:2]
+    phase_maps = phase_maps.expand(batch, -1, -1, -1).repeat_interleave(coils, dim=0)
+    by_segment = Encoding.of(phase_maps, trajectory=trajectory).forward(images.flatten(0, 1))
+    return (by_segment.unflatten(0, (batch, coils)) * weights[:, None]).sum(dim=2)
+
+
+def _segment_time(
+    images: Tensor,
+    protocol: Protocol,
+    source: Source,
+    draw: ImperfectionDraw | None,
+    approximate: bool,
+) -> tuple[_Timeline, Tensor, Tensor]:
+    """Return phases (batch, segments, rows, columns) and weights (..., steps, shots)."""
     device, shape = images.device, (images.shape[2], images.shape[3])
     timeline, plan = _plan_readout(_protocol_to_plan(protocol), shape, approximate)
     heights_m = np.repeat([info.height_mm / 1000 for info in source.slices], len(protocol.masks))
     gains = phase_factors(np.multiply.outer(heights_m**2, plan.cycles_per_m2))
-    phase_maps = to_device(plan.images[None], device)  # (batch, segments, rows, columns)
+    phase_maps = to_device(plan.images[None], device)
     if (field_hz := _patient_field_hz(source, protocol, draw, shape)) is not None:
         times_s = to_device(plan.times_s, device).view(-1, 1, 1)
         angles = to_device(field_hz, device)[:, None] * (-2 * math.pi * times_s)
         phase_maps = phase_maps * torch.complex(angles.cos(), angles.sin())
     if draw:
         gains = gains * _t2_star_decay(protocol, draw.r2_star_hz, timeline.time_s)[:, :, None]
-        if timeline.first_line is None:  # EPI's navigators measure the delay, which is then undone.
-            delay = draw.delay_s / (timeline.time_s[1] - timeline.time_s[0])
-            images, positions = _delay_gradients(images, positions, delay)
-    weights = to_device(gains[:, None] * plan.weights, device)  # (batch, segments, steps, shots)
-    if timeline.first_line is not None:
-        start = timeline.first_line + shape[1] // 2
-        by_line = functional.pad(weights[..., 0], (start, shape[1] - start - weights.shape[2]))
-        return image_to_lines(_distort_rows(images, phase_maps, by_line), positions)
-    if positions.ndim == 1:
-        distorted = _distort_rows(images.mT.contiguous(), phase_maps.mT, weights[..., 0]).mT
-        return image_to_lines(distorted, positions)
-    # The operator takes the segments for coils, and each coil's image for a slice.
-    batch, coils = images.shape[:2]
-    phase_maps = phase_maps.expand(batch, -1, -1, -1).repeat_interleave(coils, dim=0)
-    by_segment = Encoding.of(phase_maps, trajectory=positions).forward(images.flatten(0, 1))
-    return (by_segment.unflatten(0, (batch, coils)) * weights[:, None]).sum(dim=2)
+    return timeline, phase_maps, to_device(gains[:, None] * plan.weights, device)
 
 
 def _patient_field_hz(
@@ -121,17 +150,6 @@ def _patient_field_hz(
 
 def _hz_per_ppm(protocol: Protocol) -> float:
     return (protocol.field_t or 0) * GAMMA_HZ_T * 1e-6
-
-
-def _delay_gradients(images: Tensor, positions: Tensor, delay: Tensor) -> tuple[Tensor, Tensor]:
-    """Return images and positions under gradients that are `delay` (2,) samples late."""
-    device = images.device
-    if positions.ndim > 1:
-        return images, positions - to_device(delay, device) * torch.gradient(positions, dim=0)[0]
-    # All of a line is early by as much, which is a phase ramp down the image.
-    length = images.shape[2]
-    rows = (torch.arange(length, device=device) - length // 2) / length
-    return images * torch.exp(2j * math.pi * float(delay[0]) * rows)[:, None], positions
 
 
 def _distort_rows(images: Tensor, phase_maps: Tensor, weights: Tensor) -> Tensor:

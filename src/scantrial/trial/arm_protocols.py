@@ -1,11 +1,12 @@
 """Each arm's protocol on each split, with its contrast and noise, once it is known to be fair."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
 
 from scantrial.base.errors import prefix_errors
 from scantrial.data.cohort import Cohort
+from scantrial.data.phase_direction import AnatomicalAxis
 from scantrial.protocol.protocol import Protocol
 from scantrial.protocol.scanner import Scanner
 from scantrial.protocol.signal_model import DEFAULT_FIELD_T, SignalModel
@@ -36,7 +37,7 @@ class ProtocolPlanner:
     Args:
         study: its arms must have their protocol files filled in.
         members: all scans that take part.
-        typical_scans: by split.
+        typical_scans: gives them by split, as they lie under a phase direction.
         folder: what the study's names of files are relative to.
         source: what to call the study in a message.
     """
@@ -46,22 +47,22 @@ class ProtocolPlanner:
         study: Study,
         cohort: Cohort,
         members: Sequence[int],
-        typical_scans: Sequence[TypicalScan],
+        typical_scans: Callable[[AnatomicalAxis | None], Sequence[TypicalScan]],
         folder: Path,
         source: str,
     ) -> None:
         self.study, self.typical_scans, self.folder = study, typical_scans, folder
         self.source_scans = fairness.SourceScans.of(cohort, members)
         self._source = source
-        self._baselines = [self._find_baselines(typical) for typical in typical_scans]
+        self._baselines = [self._find_baselines(split) for split in range(len(typical_scans(None)))]
 
     def protocols(self, arm: Arm) -> list[Protocol]:
         """Return an arm's protocol for each split, or raise if it is unfair or cannot be played."""
-        return [self.protocol(arm, split) for split in range(len(self.typical_scans))]
+        return [self.protocol(arm, split) for split in range(len(self._baselines))]
 
     def protocol(self, arm: Arm, split: int) -> Protocol:
         baselines, setup = self._baselines[split], setup_of(arm, self.study, self.folder)
-        start = self._start(arm, setup, self.typical_scans[split])
+        start = self._start(arm, setup, split)
         fairness.check_nothing_is_free(
             setup, baselines.reference.setup, self.source_scans, simulates_contrast(start)
         )
@@ -72,7 +73,8 @@ class ProtocolPlanner:
         protocol = planned.protocol if simulates_contrast(start) else start
         return with_physics(protocol, planned, baselines, air_cavities)
 
-    def _start(self, arm: Arm, setup: Setup, typical: TypicalScan) -> Protocol:
+    def _start(self, arm: Arm, setup: Setup, split: int) -> Protocol:
+        typical = self.typical_scans(setup.sequence.phase_direction)[split]
         protocol = initial_protocol(arm, self.study, setup, typical, self.folder)
         if simulates_contrast(protocol):  # Its fat saturation and RF power need a field.
             stated = self.study.source and self.study.source.field_t
@@ -81,14 +83,14 @@ class ProtocolPlanner:
             protocol = protocol.model_copy(update={"signal_model": model})
         return with_played_times(protocol, arm.learn)
 
-    def _find_baselines(self, typical: TypicalScan) -> Baselines:
+    def _find_baselines(self, split: int) -> Baselines:
         study = self.study
 
         def plan(name: str) -> Planned:
             with prefix_errors(f"{self._source}: arms.{name}"):
                 arm = study.arms[name]
                 setup = setup_of(arm, study, self.folder)
-                return Planned(setup, feasible_start(arm.learn, self._start(arm, setup, typical)))
+                return Planned(setup, feasible_start(arm.learn, self._start(arm, setup, split)))
 
         def stands_for_source(name: str) -> bool:
             with prefix_errors(f"{self._source}: arms.{name}"):
@@ -101,7 +103,7 @@ class ProtocolPlanner:
             source=study.source or self.source_scans.sequence,
             assumed_source=plan(first) if first else None,
             tissues=self.source_scans.tissues,
-            full_scan_on=cache(partial(_full_scan_on, typical)),
+            full_scan_on=cache(partial(_full_scan_on, self.typical_scans(None)[split])),
         )
 
 

@@ -159,7 +159,7 @@ def _estimate(plan: Plan, folder: Path, resources: Resources, force: bool) -> Dr
 def _time_arm(plan: Plan, arm: str, scratch: Path) -> _ArmTiming:
     miniature = _miniature(plan, arm)
     fit = plan_fit(miniature, arm)
-    subset = miniature.subset(fit.split.patients, plan.study.arms[arm])
+    subset = miniature.subset(fit.split.patients, arm)
     cache = Path(tempfile.mkdtemp(dir=scratch))
     scans, start = StepContext(cache).scans(subset, fit.card.protocol), time.perf_counter()
     for member in subset.members:
@@ -179,7 +179,7 @@ def _miniature(plan: Plan, arm: str) -> Plan:
     split, settings = plan.splits[0], plan.study.arms[arm]
 
     def with_most_labels(patients: tuple[str, ...], slices_needed: int = 0) -> tuple[str, ...]:
-        slices = {name: plan.subset((name,), settings).labelled_slices for name in patients}
+        slices = {name: plan.subset((name,), arm).labelled_slices for name in patients}
         ranked = sorted(patients, key=slices.__getitem__, reverse=True)
         count = 1 + sum(
             total < slices_needed for total in accumulate(map(slices.__getitem__, ranked))
@@ -232,7 +232,7 @@ def _slices_to_prepare(plan: Plan, fits: list[Fit], folder: Path) -> dict[str, i
     slices: dict[str, int] = {}
     counted: set[Path | None] = set()
     for fit in {fit.name: fit for fit in fits}.values():
-        subset = plan.subset(fit.split.patients, plan.study.arms[fit.name])
+        subset = plan.subset(fit.split.patients, fit.name)
         scans = StepContext(folder / STAGES).scans(subset, fit.card.protocol)
         for member, labels in subset.labels.items():
             stored = scans.folder_of(member)

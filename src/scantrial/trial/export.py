@@ -20,6 +20,7 @@ _UNSIMULATED = (
     " Its study stated no sequence, so the trial did not simulate this one's contrast, and the "
     "model may not read its images."
 )
+_USUAL_ORIENTATIONS = {"right-left": "PLS", "anterior-posterior": "LPS", "head-feet": "PSL"}
 _DIRECTIONS = {"L": "left", "R": "right", "A": "front", "P": "back", "S": "head", "I": "feet"}
 
 
@@ -83,9 +84,9 @@ def export(model: Model | PathLike, out: PathLike, *, force: bool = False) -> Ex
 
 
 def _describe_orientation(protocol: Protocol, card: ModelCard | None) -> str:
-    """Say where the sequence's axes should point: as the training scans' did, or else axially."""
+    """Say where the sequence's axes should point: as the training scans' did, or else as usual."""
     training = card.training_scans if card else None
-    usual = "LPS" if protocol.sequence.phase_direction == "down" else "PLS"
+    usual = _USUAL_ORIENTATIONS[protocol.sequence.phase_direction or "right-left"]
     codes = next(iter(training.geometry.orientations if training else []), usual)
     read, phase, slices = (_DIRECTIONS[code] for code in codes)
     return (

@@ -45,7 +45,8 @@ class SourceScans:
         voxels_mm = [cohort.voxel_mm(index) or NOMINAL_VOXEL_MM for index in members]
         tissues = [cohort.members[index].scan.tissues for index in members]
         mapped = frozenset().union(*tissues) if all(tissues) else frozenset()
-        return cls(np.median(voxels_mm, axis=0).tolist(), mapped)
+        headers = [cohort.members[index].scan.header_settings for index in members]
+        return cls(np.median(voxels_mm, axis=0).tolist(), mapped, SourceSequence.usual(headers))
 
 
 def check_nothing_is_free(

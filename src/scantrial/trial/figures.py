@@ -128,8 +128,12 @@ class _Gallery:
         index = int((true > 0).sum(axis=(1, 2, 3)).argmax())
         panels = {}
         for name, fit in fits.items():
-            classes = self.model(fit).read_slices(fit.scans[member], [index], onto=scan).classes
+            cohort, model = fit.scans.cohort, self.model(fit)
+            classes = model.read_slices(
+                fit.scans[member], [index], onto=cohort.scan(member)
+            ).classes
             assert classes is not None
+            classes = cohort.transpose_images(member, classes)
             images = self._images(fit, member, index)
             images = images[nearest_frames(classes.shape[1], len(images))]
             dice = rows[rows["arm"] == name].set_index("target")[DICE].to_dict()
@@ -152,20 +156,21 @@ class _Gallery:
                 white = reference.quantile(0.998).clamp_min(1e-30)
                 image = self.model(fit).reconstruct(prepared, [index], protocol)[0, 0]
                 images[fit.name], references[fit.name] = (
-                    (image / white).numpy(),
-                    (reference / white).numpy(),
+                    fit.scans.cohort.transpose_images(member, (one / white).numpy())
+                    for one in (image, reference)
                 )
-            height_mm, width_mm = fits[0].card.protocol.readout.fov_mm
+            scan = self.cohort.scan(member)
+            shape = scan.pixel_aspect * scan.matrix[0] / scan.matrix[1]
             errors = {arm: np.abs(images[arm] - references[arm]) for arm in images}
             full = references[self.plan.study.reference]
-            cases.append(ImageCase(full, images, errors, shape=height_mm / width_mm))
+            cases.append(ImageCase(full, images, errors, shape))
         return cases
 
     def _images(self, fit: FinishedFit, member: int, index: int) -> Images:
         """Return an arm's images (frames, rows, columns) of one slice, on the scan's own grid."""
         protocol = fit.card.protocol.without_motion()
         images = self.model(fit).reconstruct(fit.scans[member], [index], protocol)
-        return to_scan_grid(images, protocol, self.cohort.scan(member))[0].numpy()
+        return _to_stored_grid(images, fit, member)[0]
 
     def _activations(self, fit: FinishedFit, member: int, index: int) -> Images | None:
         """Return (early and late, rows, columns), if the reader has a backbone on images."""
@@ -177,8 +182,14 @@ class _Gallery:
         with torch.no_grad():
             measurement, _ = model.input_loader(fit.scans[member], protocol)([i for _, i in slices])
         maps = activation_maps(reader, measurement, 0)[0].cpu()
-        on_scan_grid = to_scan_grid(maps, protocol, self.cohort.scan(member)).numpy()
+        on_scan_grid = _to_stored_grid(maps, fit, member)
         return on_scan_grid / np.maximum(on_scan_grid.max(axis=(1, 2), keepdims=True), 1e-20)
+
+
+def _to_stored_grid(images: torch.Tensor, fit: FinishedFit, member: int) -> Images:
+    cohort = fit.scans.cohort
+    on_scan_grid = to_scan_grid(images, fit.card.protocol, cohort.scan(member))
+    return cohort.transpose_images(member, on_scan_grid.numpy())
 
 
 def _window(images: Images) -> Images:

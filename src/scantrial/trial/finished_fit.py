@@ -21,7 +21,7 @@ class FinishedFit:
     def __init__(self, fit: Fit, plan: Plan, cache: Path) -> None:
         self.fit, self.name, self.split, self.repeat = fit, fit.name, fit.split, fit.repeat
         self.arm = plan.study.arms[fit.name]
-        self.everyone = plan.subset(fit.split.patients, self.arm)
+        self.everyone = plan.subset(fit.split.patients, fit.name)
         self._cache = cache
 
     @cached_property

@@ -97,7 +97,7 @@ class _StepBuilder:
             update={"protocol": self.training_protocol, "reconstruction": reconstruction}
         )
         self.train, self.validation, self.test = (
-            plan.subset(patients, arm)
+            plan.subset(patients, name)
             for patients in (self.split.train, self.split.validation, self.split.test)
         )
         # The seed ignores the arm, so that arms differ by their design and not by their luck.

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cache, partial
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from scantrial.base.errors import prefix_errors, raise_problems
 from scantrial.base.files import PathLike
 from scantrial.base.settings import without_absolute_paths
 from scantrial.data.cohort import Cohort
+from scantrial.data.phase_direction import AnatomicalAxis, with_phase_direction
 from scantrial.models.card import ModelCard
 from scantrial.models.readers import ReaderSettings
 from scantrial.models.readers.dense import DenseSettings, choose_pixel_mm
@@ -39,11 +41,13 @@ class ArmPlan(NamedTuple):
 
     Attributes:
         cards: by split, the model before any training.
+        cohort: the scans as they lie under the arm's phase direction.
         coils: the most that any of its scans gives a reader.
         network_fingerprint: of a network of the user's own.
     """
 
     cards: list[ModelCard]
+    cohort: Cohort
     coils: int
     weights: StartingWeights | None
     network_fingerprint: str | None
@@ -82,14 +86,15 @@ class Plan:
         """Return the labelled scans of these patients."""
         return labelled_members(self.cohort, self.labels, patients)
 
-    def subset(self, patients: tuple[str, ...], arm: Arm | None = None) -> Subset:
-        """Return the labelled scans of these patients, with their lesions as an arm has them."""
-        contrast = arm.lesion_contrast if arm else 1
+    def subset(self, patients: tuple[str, ...], arm: str | None = None) -> Subset:
+        """Return the labelled scans of these patients, turned and faded as an arm has them."""
+        contrast = self.study.arms[arm].lesion_contrast if arm else 1
         fading = Fading(contrast, self.study.sham_edits) if contrast < 1 else None
-        if (patients, fading) not in self._subsets:
+        cohort = self.arms[arm].cohort if arm else self.cohort
+        if (key := (patients, fading, cohort)) not in self._subsets:
             labels = {index: self.labels[index] for index in self.members(patients)}
-            self._subsets[patients, fading] = Subset(self.cohort, labels, self.targets, fading)
-        return self._subsets[patients, fading]
+            self._subsets[key] = Subset(cohort, labels, self.targets, fading)
+        return self._subsets[key]
 
 
 def make_plan(study: Study | PathLike, cohort: Cohort | PathLike) -> Plan:
@@ -141,7 +146,7 @@ def make_plan(study: Study | PathLike, cohort: Cohort | PathLike) -> Plan:
         targets=targets,
         labels=labels,
         splits=splits,
-        matrix=planner.typical_scans[-1].protocol.matrix,
+        matrix=planner.typical_scans(None)[-1].protocol.matrix,
         arms=planner.plans,
         orders=orders,
         stated_reference=stated_reference,
@@ -192,11 +197,8 @@ class _ArmPlanner:
         self.members = self.subset(splits[0].patients).members
         self.arms: dict[str, Arm] = {}
         self.plans: dict[str, ArmPlan] = {}
-        with prefix_errors(cohort.folder):
-            self.typical_scans = [
-                TypicalScan.of(cohort, self.subset(patients).members, study.matrix)
-                for patients in (split.seen or split.test for split in splits)
-            ]
+        self.cohort_along = cache(partial(with_phase_direction, cohort))
+        self.typical_scans = cache(self._find_typical_scans)
         self.protocol_planner = ProtocolPlanner(
             study, cohort, self.members, self.typical_scans, folder, source
         )
@@ -207,6 +209,14 @@ class _ArmPlanner:
     def subset(self, patients: tuple[str, ...]) -> Subset:
         members = labelled_members(self.cohort, self.labels, patients)
         return Subset(self.cohort, {index: self.labels[index] for index in members}, self.targets)
+
+    def _find_typical_scans(self, direction: AnatomicalAxis | None) -> list[TypicalScan]:
+        cohort = self.cohort_along(direction)
+        with prefix_errors(cohort.folder):
+            return [
+                TypicalScan.of(cohort, self.subset(patients).members, self.study.matrix)
+                for patients in (split.seen or split.test for split in self.splits)
+            ]
 
     def add(self, name: str, stated: Arm) -> None:
         study, folder = self.study, self.folder
@@ -232,7 +242,8 @@ class _ArmPlanner:
         arm_checks.check_reader(card, min((p.matrix for p in protocols), key=min), weights)
         if study.endpoint:
             arm_checks.check_maps_lesions(card)
-        coils = arm_checks.check_scans(arm, protocols, self.cohort, self.members)
+        cohort = self.cohort_along(protocols[0].sequence.phase_direction)
+        coils = arm_checks.check_scans(arm, protocols, cohort, self.members)
         tested = self.subset(tuple(patient for split in self.splits for patient in split.test))
         arm_checks.check_test_patients_unseen(card, tested)
         if arm.start_from:
@@ -245,7 +256,7 @@ class _ArmPlanner:
             card.model_copy(update={"protocol": protocol, "reader": self._fit_reader(card, index)})
             for index, protocol in enumerate(protocols)
         ]
-        self.arms[name], self.plans[name] = arm, ArmPlan(cards, coils, weights, network)
+        self.arms[name], self.plans[name] = arm, ArmPlan(cards, cohort, coils, weights, network)
 
     def _fit_reader(self, card: ModelCard, split_index: int) -> ReaderSettings | None:
         """Give a dense reader the pixel size that one split's training patients' lesions need."""
@@ -259,7 +270,7 @@ class _ArmPlanner:
             .largest_lesions_mm2(target.settings.source)
             .values()
         ]
-        pixel_mm = choose_pixel_mm(areas_mm2, self.typical_scans[split_index].pixel_mm)
+        pixel_mm = choose_pixel_mm(areas_mm2, self.typical_scans(None)[split_index].pixel_mm)
         return card.reader.model_copy(update={"pixel_mm": pixel_mm})
 
     def _with_pooling(self, target: AnyTarget, arm: Arm) -> AnyTarget:

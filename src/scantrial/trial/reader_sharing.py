@@ -6,6 +6,7 @@ from scantrial.base.errors import InputError, suggest
 from scantrial.models.readers.dense import DenseSettings
 from scantrial.protocol.sampling import Searched
 from scantrial.trial.arm import Arm
+from scantrial.trial.setup import phase_direction_of
 from scantrial.trial.study import Study
 
 # Arms that agree in these would train the same reader on the same images, but for their protocols.
@@ -27,6 +28,7 @@ def find_sharers(name: str, arms: Mapping[str, Arm], study: Study) -> list[str]:
         other
         for other, arm in arms.items()
         if shares_reader(arm, study)
+        and phase_direction_of(arm, study) == phase_direction_of(arms[name], study)
         and all(getattr(arm, key) == getattr(arms[name], key) for key in _SHARED_KEYS)
     ]
     # The order of a study's tables must not change its results.

@@ -19,6 +19,8 @@ from scantrial.trial.plan import Plan
 _MAX_JOBS, _QUEUED_JOBS = 1024, 64
 _LOADER_WORKERS = 2
 _WORTH_PROCESSES = 5e7  # less work than this is done before new processes have earned their start
+# By default glibc maps each large tensor afresh, and the page faults take a third of a simulation.
+_KEEP_FREED_MEMORY = dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"), str(2**30))
 _RESERVED_SBATCH = ("job-name", "output", "error", "array", "wrap", "nodes", "ntasks", "chdir")
 
 
@@ -100,7 +102,7 @@ class Resources:
 
     def variables(self, slot: int = 0) -> dict[str, str]:
         """The environment of the process in this slot. With more jobs than GPUs, they share."""
-        variables = self.thread_variables
+        variables = self.thread_variables | _KEEP_FREED_MEMORY
         if visible := visible_gpus():
             first = slot % (len(visible) // self.devices) * self.devices
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(visible[first : first + self.devices])

@@ -11,6 +11,7 @@ import numpy as np
 from scantrial.base.files import expand_home
 from scantrial.base.settings import validate_settings
 from scantrial.data.cohort import Cohort
+from scantrial.data.phase_direction import AnatomicalAxis
 from scantrial.models.readers.dense import MIN_PIXEL_MM
 from scantrial.protocol.coils import CoilArray
 from scantrial.protocol.file import ProtocolFile
@@ -134,8 +135,15 @@ def setup_of(arm: Arm, study: Study, folder: Path) -> Setup:
             timing |= _without_stack(PulseSequence().under(brought))
     timing = validate_settings(PulseSequence, timing, "sequence").under(arm.sequence)
     origin = Scanner(preset=origin_name).resolved(folder) if origin_name else None
+    timing["phase_direction"] = phase_direction_of(arm, study)
     sequence = validate_settings(PulseSequence, timing, "sequence")
     return Setup(scanner, sequence, origin, origin_name, arm.protocol is not None)
+
+
+def phase_direction_of(arm: Arm, study: Study) -> AnatomicalAxis | None:
+    """Return the phase direction that an arm, its protocol or the study states, if any."""
+    sequences = (arm.sequence, arm.scanner and arm.scanner.sequence, study.sequence)
+    return next((one.phase_direction for one in sequences if one and one.phase_direction), None)
 
 
 def _without_stack(keys: dict[str, object]) -> dict[str, object]:

@@ -12,7 +12,7 @@ from scantrial.data.entries import Entry, Listing
 from scantrial.data.labels import add_labels
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
-QUICK = '\n[reader]\nbackbone = "resnet-small"\n[training]\nepochs = 1\n'
+QUICK = '\n[reader]\nkind = "image"\nbackbone = "resnet-small"\n[training]\nepochs = 1\n'
 LABELS = {
     "knee": ("Meniscus Tear", "Ligament - ACL Low Grade sprain"),
     "brain": ("Enlarged ventricles", "Extra-axial mass"),
@@ -40,7 +40,8 @@ def write_fastmri_set(folder, anatomy, rng, files=22):
 
 def run_example(name, cohort, tmp_path, before=""):
     study = tmp_path / "study.toml"
-    study.write_text(before + (EXAMPLES / f"fastmri-{name}.toml").read_text() + QUICK)
+    example = (EXAMPLES / f"fastmri-{name}.toml").read_text().replace('reader = "image"', "")
+    study.write_text(before + example + QUICK)
     return scantrial.run(study, cohort, tmp_path / "run")
 
 

@@ -12,6 +12,7 @@ import pydicom
 from scantrial.data.formats import dicom, ismrmrd, naming_file_in_errors
 from scantrial.data.formats.encoding import parse_xml, texts_at
 from scantrial.data.formats.options import ReadOptions
+from scantrial.data.scan import Scan
 
 # By the name that a sequence or scanner gives each: its path in an MRD header, and in DICOM.
 SETTINGS = {
@@ -65,3 +66,13 @@ def read_settings(path: Path, scan_format: str, options: ReadOptions) -> HeaderS
 def _keep_positive(values: Iterable[Any]) -> tuple[float, ...]:
     numbers = (float(value or 0) for value in values)
     return tuple(number for number in numbers if 0 < number < math.inf)
+
+
+def with_played_settings(header: HeaderSettings, scan: Scan) -> HeaderSettings:
+    """Return a header's settings, with the timing of the Pulseq sequence if one was played.
+
+    The header's own timing is then that of whatever protocol the interpreter was started from.
+    """
+    if scan.played_settings is None:
+        return header
+    return {"field_t": header.get("field_t", ()), **scan.played_settings}

@@ -39,7 +39,7 @@ _SHAPE_MISMATCHES = (
 _CONTRAST_MISMATCH = (
     "The contrast is unlike that of the training scans. Check that it is the model's sequence."
 )
-_SHAPE_FEATURES = len(_SHAPE_MISMATCHES)
+_SHAPE_FEATURES, _SKEWS = len(_SHAPE_MISMATCHES), slice(2, 4)
 _CONTRAST_FEATURES = (len(_RING_EDGES) - 1) * len(_RING_QUANTILES) + len(_INNER_QUANTILES) + 1
 
 
@@ -157,11 +157,14 @@ class Appearance(BaseModel):
         if np.isnan(features).any():
             return "The scan shows no anatomy."
         shape, contrast = np.split(features, [_SHAPE_FEATURES])
-        for value, (low, high), message in zip(
-            shape, self.shape_ranges, _SHAPE_MISMATCHES, strict=True
-        ):
-            if not low <= value <= high:
-                return message
+        low, high = np.transpose(self.shape_ranges)
+        is_unusual = (shape < low) | (shape > high)
+        # An odd skew tells of mirroring only if the mirrored scan would be much nearer the usual.
+        # So a lopsided patient is not refused where the anatomy is symmetric on average.
+        nearer_by = np.abs(shape - (low + high) / 2) - np.abs(shape + (low + high) / 2)
+        is_unusual[_SKEWS] &= nearer_by[_SKEWS] > (high - low)[_SKEWS] / 2
+        if is_unusual.any():
+            return _SHAPE_MISMATCHES[is_unusual.argmax()]
         mean, whitening = np.array(self.contrast_mean), np.array(self.contrast_whitening)
         is_far = _distance(contrast, mean, whitening) > self.max_contrast_distance
         return _CONTRAST_MISMATCH if is_far else None

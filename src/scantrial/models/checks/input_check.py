@@ -11,6 +11,7 @@ import numpy as np
 
 from scantrial.data.formats.sequence_settings import HeaderSettings
 from scantrial.data.orientation import Reorientation, plane_of
+from scantrial.data.phase_direction import needs_transposing
 from scantrial.data.scan import Scan
 from scantrial.models.checks.low_field_detection import is_low_field
 from scantrial.models.checks.training_scans import Geometry, Range, TrainingScans
@@ -68,7 +69,11 @@ def check_input(
     """
     header, geometry = header or {}, training.geometry if training else None
     reorientation = Reorientation.to_match(scan, geometry.orientations if geometry else [])
+    if direction := None if geometry else protocol.sequence.phase_direction:
+        reorientation = Reorientation(transpose=needs_transposing(scan, direction))
     is_full = is_full_scan(protocol, scan)
+    # A scan that played the model's own sequence has its contrast and noise already.
+    as_acquired = as_acquired or bool(protocol.signal_model and scan.played_settings is not None)
     scan = reorientation.apply(scan, keep_lines=not is_full)
     check_samples(protocol, scan, as_acquired)
     mismatches = []

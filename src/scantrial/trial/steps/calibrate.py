@@ -17,6 +17,7 @@ from scantrial.models.quality_baseline import QualityBaseline
 from scantrial.models.readers.external import ExternalReader
 from scantrial.models.readers.whole_volume import VolumeReader
 from scantrial.models.targets.base import CalibrationData, DecisionRules, LabelledReading
+from scantrial.simulation.forward import with_measurement
 from scantrial.simulation.grids import to_protocol_pixels, to_scan_grid
 from scantrial.simulation.preparation import PreparedCohort
 from scantrial.trial.step import StepContext
@@ -82,6 +83,7 @@ def _fit_checks_and_targets(
     with prefetching_members(model, scans, list(dict.fromkeys(surveyed + to_read)), orientations):
         for number, index in enumerate(surveyed):
             checked, prepared = orient_member(scans, index, orientations)
+            prepared = with_measurement(prepared, model.card.protocol)
             patient = train.cohort.members[index].patient
             survey.add(checked.scan, prepared, patient)
             if len(embedded := _embed(model, prepared)):

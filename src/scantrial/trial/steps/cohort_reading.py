@@ -16,7 +16,7 @@ def orient_member(
 ) -> tuple[CheckedScan, PreparedScan]:
     """Turn a scan that lies unlike the training scans. The protocol is always simulated on it."""
     scan = scans.cohort.scan(member)
-    reorientation = Reorientation.to_match(scan, orientations)
+    reorientation = Reorientation.to_match(scan, orientations) if orientations else Reorientation()
     # Lesions are faded on the cohort's own grid, and no deployed model fades them.
     if reorientation == Reorientation() or scans.fading:
         return CheckedScan(scan, Reorientation(), False, None, []), scans[member]

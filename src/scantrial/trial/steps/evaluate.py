@@ -142,6 +142,8 @@ def _lesion_rows(
         is_labelled = (labels == 0) | outlines.any(axis=(1, 2))
         if is_labelled.any():
             rows = match_lesions(probabilities, outlines, pixel_mm, is_labelled)
+            if test.cohort.is_transposed(index):
+                rows = rows.rename(columns={"row": "column", "column": "row"})
             is_abstained = int(not case.reading.is_assessable.any())
             yield rows.assign(target=target.settings.name, **{ABSTAINED: is_abstained})
 

@@ -17,8 +17,7 @@ from scantrial.models.field_of_view import FieldOfView
 from scantrial.training.dense_reader import draw_acquisitions
 from scantrial.trial.fit import plan_fit
 from scantrial.trial.plan import make_plan
-from scantrial.trial.step import StepContext
-from scantrial.trial.steps.shared_reader import score_protocol, train_shared_reader
+from scantrial.trial.steps.shared_reader import train_shared_reader
 
 ARMS = {
     "full": {"sampling": "full"},
@@ -123,9 +122,7 @@ def test_the_same_anatomy_in_a_wider_field_of_view_is_read_at_the_same_size(tria
     assert (alone - maps).abs().max() > 0.1  # The neighbours count.
 
 
-def test_an_arm_that_is_added_costs_no_training_and_can_be_scored_beforehand(
-    trial, cohort, tmp_path, monkeypatch
-):
+def test_an_arm_that_is_added_costs_no_training(trial, cohort, tmp_path, monkeypatch):
     folder = shutil.copytree(trial.folder, tmp_path / "run")
     monkeypatch.setattr("scantrial.training.dense_reader.train", None)
     arms = ARMS | {"lines": {"sampling": {"kind": "centre", "readouts": 12}}}
@@ -134,16 +131,6 @@ def test_an_arm_that_is_added_costs_no_training_and_can_be_scored_beforehand(
         extended.results.arms["spiral"]["lesion"].auc == trial.results.arms["spiral"]["lesion"].auc
     )
     assert extended.results.study["reader_family"] == list(ARMS)
-
-    plan, model = make_plan(trial_study(), cohort), extended.model("lines")
-    subset = plan.subset(plan.splits[0].validation)
-    member, context = subset.members[0], StepContext(tmp_path)
-    rows = score_protocol(
-        context, trial.model("full"), model.card.protocol, subset, {member: [5, 2]}
-    )
-    logits = model.read_slices(context.scans(subset, model.card.protocol)[member]).logits
-    np.testing.assert_allclose(rows["log_odds"], logits[[5, 2], 0], atol=1e-4)
-    assert rows["truth"].tolist() == subset.labels[member][[5, 2], 0].tolist()
 
 
 def test_only_arms_that_learn_with_the_reader_train_their_own(cohort, compute):

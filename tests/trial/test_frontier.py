@@ -93,7 +93,8 @@ def test_the_exported_sequence_samples_test_patients_to_the_models_own_predictio
     model = trial.model(name)
     own = model.card.protocol
     per_m = sequence.calculate_kspace()[0][:2].T.reshape(-1, own.trajectory.samples, 2)
-    first_slice = sequence.evaluate_labels(evolution="adc")["SLC"] == 0
+    labels = sequence.evaluate_labels(evolution="adc")
+    first_slice = (labels["SLC"] == 0) & (labels["NOISE"] == 0)
     played = per_m[first_slice].swapaxes(0, 1) * np.divide(own.sequence.fov_mm, 1000)
     stored = pd.read_csv(trial.predictions).query("arm == @name")
     clean = own.model_copy(

@@ -27,26 +27,22 @@ from scantrial.cli import (
     serving,
 )
 
-_COMMANDS_BY_PANEL: dict[str, Sequence[Callable[..., None]]] = {
-    "Trials": [runs.demo, runs.run, runs.status, comparison.compare],
-    "Scans and cohorts": [
-        cohorts.import_,
-        cohorts.series,
-        scans.inspect,
-        scans.recon,
-        scans.virtual,
-        scans.hearts,
-        scans.insert,
-    ],
-    "Protocols and scanners": [protocols.protocol, scanners.simulate],
-    "Using a model": [models.predict, models.export, models.images, serving.serve, serving.send],
-}
 _CTRL_C_EXIT_CODE = 130
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for panel, commands in _COMMANDS_BY_PANEL.items():
+
+
+def _add_commands(panel: str, *commands: Callable[..., None]) -> None:
     for command in commands:
         app.command(command.__name__.rstrip("_"), rich_help_panel=panel)(command)
+
+
+_add_commands("Trials", runs.demo, runs.run, runs.status, comparison.compare)
+_add_commands("Scans and cohorts", cohorts.import_, cohorts.series, scans.inspect, scans.recon)
+_add_commands("Scans and cohorts", scans.virtual, scans.hearts, scans.insert)
+_add_commands("Protocols and scanners", protocols.protocol, scanners.simulate)
+_add_commands("Using a model", models.predict, models.export, models.images)
+_add_commands("Using a model", serving.serve, serving.send)
 app.add_typer(scanners.app, name="scanner", rich_help_panel="Protocols and scanners")
 app.add_typer(quality.app, name="quality", rich_help_panel="Judging images")
 app.add_typer(rating.app, name="rate", rich_help_panel="Judging images")

@@ -18,6 +18,9 @@ def protocol(
     series: Annotated[
         str | None, Option(help="The series to read, if a DICOM folder holds several.")
     ] = None,
+    stock: Annotated[
+        bool, Option("--stock", help="Of a run, the shortest scan that a stock scanner can run.")
+    ] = False,
     out: Annotated[
         Path | None, Option(help="Write a DICOM series' protocol to this .toml file, to edit.")
     ] = None,
@@ -25,7 +28,7 @@ def protocol(
     json: Json = False,
 ) -> None:
     """Print the settings to type into a scanner, and the scan's time."""
-    card = scantrial.protocol_card(source, series=series, out=out, force=force)
+    card = scantrial.protocol_card(source, series=series, stock=stock, out=out, force=force)
     if json:
         print_json(card)
         return

@@ -39,7 +39,9 @@ def demo(
 
 
 def run(
-    study: Annotated[Path, Argument(help="The study's TOML file.")],
+    study: Annotated[
+        Path, Argument(help="A study's TOML file. Or a protocol file or DICOM series, to shorten.")
+    ],
     cohort: Annotated[Path, Option(help="A cohort's folder, from `scantrial import`.")],
     out: RunOutput,
     dry_run: Annotated[

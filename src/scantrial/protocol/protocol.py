@@ -183,7 +183,7 @@ class Protocol(BaseModel, frozen=True):
 
     def centre_signals(self) -> Floats:
         """Return (tissues,) each one's signal at the centre of k-space in the middle slice."""
-        return centre_signals(self.schedule(), self.shot_signals())
+        return _centre_signals(self)
 
     def coordinates(self, image: int = 0) -> Coordinates:
         """Return (samples, lines or shots, 2) in cycles/FOV, for one of the images of `masks`."""
@@ -223,6 +223,11 @@ class Protocol(BaseModel, frozen=True):
         return snr and snr * math.sqrt(self.sequence.averages)
 
     @property
+    def snr_factor(self) -> float:
+        """Voxel volume x sqrt(sampling time), to which a full scan's SNR is proportional."""
+        return self.voxel_mm3 * math.sqrt(self.sampling_s)
+
+    @property
     def voxel_mm3(self) -> float:
         """The volume of a voxel, or 0 if the geometry is not known."""
         fov_mm, slice_mm = self.sequence.fov_mm, self.sequence.slice_mm
@@ -244,6 +249,11 @@ def _schedule(protocol: Protocol, image: int) -> Schedule:
     echo = protocol.trajectory.echo if protocol.trajectory else None
     encodings = Encodings(protocol.coordinates(image), echo, *np.nonzero(protocol.slab_mask(image)))
     return Schedule.quickest(pulses, encodings)
+
+
+@lru_cache(maxsize=64)
+def _centre_signals(protocol: Protocol) -> Floats:
+    return centre_signals(protocol.schedule(), protocol.shot_signals())
 
 
 def full_protocol(scans: Iterable[Scan], matrix: tuple[int, int] | None = None) -> Protocol:

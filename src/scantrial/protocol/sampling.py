@@ -6,7 +6,7 @@ it a `kind`, and add it to the union at the end of this file.
 
 import math
 import operator
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -303,20 +303,26 @@ class Spiral(_RotatedShots):
     density: float = Field(1.0, ge=1, le=4)
 
     def design(self, readout: Readout, folder: Path) -> Coordinates:
-        is_dense = self.kind == "dense-spiral"
-        design_arms = partial(
-            trajectories.spiral,
-            shots=self.shots,
-            edge=self.extent * readout.edge,
-            density=self.density,
-            readout=readout,
-            keeps_spacing=is_dense,
-        )
-        arms = design_arms(self._sample_count(readout))
-        if is_dense and not self.samples:  # It is to leave no gaps along an arm either.
-            max_step_cycles = np.linalg.norm(np.diff(arms, axis=0), axis=2).max()
-            return design_arms(64 * math.ceil(len(arms) * max_step_cycles / 64))
-        return arms
+        return _design_spiral(self, readout, self._sample_count(readout)).copy()
+
+
+@lru_cache(maxsize=256)  # It is slow, and a run's splits and a search's candidates repeat it.
+def _design_spiral(spiral: Spiral, readout: Readout, samples: int) -> Coordinates:
+    is_dense = spiral.kind == "dense-spiral"
+    design_arms = partial(
+        trajectories.spiral,
+        shots=spiral.shots,
+        edge=spiral.extent * readout.edge,
+        density=spiral.density,
+        readout=readout,
+        keeps_spacing=is_dense,
+    )
+    arms = design_arms(samples)
+    if is_dense and not spiral.samples:  # It is to leave no gaps along an arm either.
+        max_step_cycles = np.linalg.norm(np.diff(arms, axis=0), axis=2).max()
+        needed = 64 * math.ceil(samples * max_step_cycles / 64)
+        return arms if needed == samples else design_arms(needed)
+    return arms
 
 
 class FromFile(NonCartesian):

@@ -178,6 +178,8 @@ class Scanner(Settings):
             )
         if safety:
             table["safety"] = safety | overrides.get("safety", {})
+        if table.get("field_t") != base.field_t and base.name and "name" not in overrides:
+            table["name"] = format_field(table["field_t"], "")  # The old one tells of a field.
         if "contrast" in overrides and "contrast_from" not in overrides:
             table["contrast_from"] = None
         return validate_settings(Scanner, table, "scanner")
@@ -186,6 +188,11 @@ class Scanner(Settings):
         """Write the scanner as a TOML file, which a study or `simulate` can name."""
         table = {"version": self.version} | self.model_dump(exclude_defaults=True)
         write_text(path, tomli_w.dumps(table))
+
+
+def format_field(field_t: float, space: str = " ") -> str:
+    """Return a field strength as it is usually written, such as "64 mT" or "0.55 T"."""
+    return f"{1000 * field_t:.3g}{space}mT" if field_t < 0.2 else f"{field_t:.3g}{space}T"
 
 
 def preset_names() -> list[str]:

@@ -86,8 +86,10 @@ def shot_signals(
     )
 
 
-def centre_signals(schedule: Schedule, signals: ShotSignals) -> Floats:
-    """Return (tissues,) the signal at the centre of k-space in the middle slice.
+def centre_signals(
+    schedule: Schedule, signals: ShotSignals, pass_index: int | None = None
+) -> Floats:
+    """Return (tissues,) the signal at the centre of k-space, in a pass or else the middle slice.
 
     It is the mean over the shots that pass there. Its sign is relative to white matter's.
     """
@@ -95,8 +97,9 @@ def centre_signals(schedule: Schedule, signals: ShotSignals) -> Floats:
     distance = np.linalg.norm(encodings.shots[encodings.echo_sample], axis=1).round()
     central = signals.of_shots(np.flatnonzero(distance == distance.min()))
     nearest = (schedule.slices - 1) // 2, schedule.slices // 2
-    first_pass = min(index % schedule.passes for index in nearest)
-    signal = central.at(central.delay_s[None])[first_pass, :, 0].mean(axis=1)
+    if pass_index is None:
+        pass_index = min(index % schedule.passes for index in nearest)
+    signal = central.at(central.delay_s[None])[pass_index, :, 0].mean(axis=1)
     # Fat's phase turns during a gradient echo, which is no change of sign.
-    at_start = central.amplitude[first_pass].mean(axis=1)
+    at_start = central.amplitude[pass_index].mean(axis=1)
     return np.copysign(np.abs(signal), (at_start * at_start[WHITE].conj()).real)

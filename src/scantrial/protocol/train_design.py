@@ -9,7 +9,7 @@ import numpy as np
 from scantrial.base.errors import InputError
 from scantrial.protocol.blocks import TimedBlocks
 from scantrial.protocol.echo_planar import EchoPlanarTrains
-from scantrial.protocol.gradients import Floats
+from scantrial.protocol.gradients import Floats, Readout
 from scantrial.protocol.safety import forbidden_band, stimulation_percent
 from scantrial.protocol.slice_pulses import SlicePulses
 from scantrial.protocol.trains import Encodings, Shots, ShotTrains, Trains
@@ -26,7 +26,7 @@ def design_trains(pulses: SlicePulses, encodings: Encodings) -> Iterator[Trains]
         yield _slow_until_safe(pulses, encodings)
         return
     if encodings.is_cartesian:  # Any mask gets the timing of the outermost line.
-        pulses = _safe_pulses_for_lines(pulses)
+        pulses = replace(pulses, readout=_safe_readout_for_lines(_one_train(pulses)))
     else:
         pulses = _slow_until_safe(pulses, _hardest_shots(pulses, encodings)).pulses
     shots, max_echoes = Shots(pulses, encodings), pulses.sequence.echo_train
@@ -65,13 +65,27 @@ def _hardest_shots(pulses: SlicePulses, encodings: Encodings) -> Encodings:
     return Encodings(encodings.shots[:, hardest], encodings.echo, shot, np.zeros_like(shot))
 
 
+def _one_train(pulses: SlicePulses) -> SlicePulses:
+    """Leave out what changes no gradient, so that a search's candidates share their design."""
+    echoes = min(pulses.sequence.echo_train, _CHECKED_ECHOES)
+    keys: dict[str, object] = {
+        "tr_ms": None,
+        "ti_ms": None,
+        "te_ms": None,
+        "averages": 1,
+        "dummy_shots": 0,
+    }
+    keys |= {"echo_train": echoes, "kind": pulses.sequence.family}
+    return replace(pulses, sequence=pulses.sequence.model_copy(update=keys))
+
+
 @lru_cache(maxsize=1024)
-def _safe_pulses_for_lines(pulses: SlicePulses) -> SlicePulses:
+def _safe_readout_for_lines(pulses: SlicePulses) -> Readout:
     samples, lines = pulses.readout.matrix
     line = np.stack([np.arange(samples) - samples // 2, np.full(samples, -(lines // 2))], axis=1)
     repeated = np.zeros(_CHECKED_ECHOES, np.int64)
     encodings = Encodings(line[:, None].astype(float), None, repeated, repeated)
-    return _slow_until_safe(pulses, encodings).pulses
+    return _slow_until_safe(pulses, encodings).pulses.readout
 
 
 def _slow_until_safe(pulses: SlicePulses, encodings: Encodings) -> Trains:

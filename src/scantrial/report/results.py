@@ -104,6 +104,40 @@ class ProtocolSummary(BaseModel):
     reader_family: list[str] = []
 
 
+class FamilyLeader(BaseModel):
+    """The best stock or custom candidate of a search, on the last fit's validation patients."""
+
+    card: ProtocolCard
+    loss: float
+    auc: float | None
+
+
+class FinalistSummary(BaseModel):
+    """How an arm's protocol was searched for. The counts are those of the saved model's search.
+
+    Attributes:
+        order: the key of its order of testing in `frontiers`: "search", or the axis of a sweep.
+        value: its budget in seconds, or its value of that axis.
+        is_stock: whether it was chosen among protocols that a stock scanner can run.
+        ranked, dominated, illegal: how many candidates were read, and how many were dropped unread.
+        slices_read: over all candidates, where reading each in full would take `slices_in_full`.
+        leaders: the best of the stock families, and the best spiral, where there is one.
+        folds: the protocol that each tested fit chose.
+    """
+
+    order: str
+    value: float
+    seconds: float
+    is_stock: bool
+    ranked: int
+    dominated: int
+    illegal: int
+    slices_read: int
+    slices_in_full: int
+    leaders: list[FamilyLeader]
+    folds: list[ProtocolCard]
+
+
 class TargetFacts(BaseModel):
     """How many test patients are positive, are negative, and have only small lesions."""
 
@@ -141,6 +175,7 @@ class Results(Comparison, Document):
         patient_calls, patient_ranking: by arm and slice-level target, if patients were called.
         declined: by arm, the fraction of test scans whose patient could not be cleared.
         robustness: by arm, target and imperfection.
+        finalists: of each arm whose protocol was searched for.
         detectability: of each arm that the Hotelling observer reads.
         nothing_fitted: whether external readers read every arm, so that no patient was trained on.
         study: with every arm spelled out, and the reference's epochs as they were used.
@@ -162,6 +197,7 @@ class Results(Comparison, Document):
     declined: dict[str, float] = {}  # noqa: RUF012
     robustness: dict[str, dict[str, dict[ImperfectionKind, list[RobustnessPoint]]]] = {}  # noqa: RUF012
     detectability: dict[str, Detectability] = {}  # noqa: RUF012
+    finalists: dict[str, FinalistSummary] = {}  # noqa: RUF012
     nothing_fitted: bool = False
     cohort: CohortFacts
     seed: int
@@ -169,6 +205,15 @@ class Results(Comparison, Document):
     versions: dict[str, str]
     device: str
     precision: str
+
+    @property
+    def shortest_stock(self) -> str | None:
+        """The quickest arm that passed, of those whose protocol a stock scanner can run."""
+        cards = {arm: one.card for arm, one in self.protocols.items() if one.card}
+        stock = [arm for arm, card in cards.items() if card.sampling == "regular"]
+        # A custom finalist's verdict may rest on other folds' spirals, whatever the last fit chose.
+        stock = [arm for arm in stock if arm not in self.finalists or self.finalists[arm].is_stock]
+        return self.find_shortest({arm: card.scan_time_s for arm, card in cards.items()}, stock)
 
     @model_validator(mode="after")
     def _name_shortest(self) -> Self:

@@ -31,6 +31,7 @@ class Frontier(BaseModel):
         stopped_at: the first arm to fail, or None if all passed.
         prospective_patients: for a new trial of `shortest` alone against the reference to have 80%
             power on its weakest target, if the difference is as seen but no better than zero.
+        prospective_by_arm: the same for every arm that passed.
     """
 
     order: list[str]
@@ -38,6 +39,7 @@ class Frontier(BaseModel):
     shortest: str | None = None
     stopped_at: str | None = None
     prospective_patients: int | None = None
+    prospective_by_arm: dict[str, int] = {}
 
 
 def check_order(
@@ -96,6 +98,7 @@ def judge_arms(
             if adjusted[arm, weakest] < ALPHA:
                 frontier.shortest = arm
                 frontier.prospective_patients = _plan_trial(evidence[arm].values())
+                frontier.prospective_by_arm[arm] = frontier.prospective_patients
             elif frontier.stopped_at:
                 stop = f"Testing stopped at the longer scan {frontier.stopped_at}, which failed."
                 held_back |= {(arm, target): stop for target in evidence[arm]}

@@ -14,8 +14,10 @@ from scantrial.data.source import Labels, Source
 from scantrial.device import all_reduce, best_device, to_device
 from scantrial.models.field_of_view import FieldOfView, sample_at
 from scantrial.models.model import Model
+from scantrial.models.readers.base import ReaderOutput
 from scantrial.models.readers.classifier import standardise
 from scantrial.models.readers.dense import DenseReader
+from scantrial.models.targets.base import Target
 from scantrial.protocol.protocol import Protocol
 from scantrial.simulation.forward import lines_needed
 from scantrial.simulation.preparation import PreparedCohort
@@ -98,11 +100,8 @@ def train_dense_reader(
         patches = _cut_patches(model, batch, examples, images, bool(settings.flip), rng)
         output = reader.read_images(patches.stacks)
         output = output._replace(logits=output.logits + oversampling)
-        loss = _map_loss(output.lesion_maps, patches.masks) + sampling.penalty(batch.progress)
-        for target in model.card.targets:
-            weight = _SLICE_WEIGHT if target.has_lesion_map else 1
-            loss = loss + weight * target.loss(output, Labels(patches.labels))
-        return loss
+        loss = dense_loss(output, patches.masks, Labels(patches.labels), model.card.targets)
+        return loss + sampling.penalty(batch.progress)
 
     learners = [member.sampling for member in family if member.sampling.parameter_groups()]
     decoder_rate = _DECODER_RATE_FACTOR * settings.learning_rate
@@ -226,6 +225,16 @@ def _label_patch(
     labels[:, columns] = np.where(is_located, in_patch, unlocated)
     masks = masks.where(torch.from_numpy(is_located)[..., None, None], torch.nan)
     return masks, torch.from_numpy(labels)
+
+
+def dense_loss(
+    output: ReaderOutput, masks: Tensor, labels: Labels, targets: Sequence[Target]
+) -> Tensor:
+    """Return the loss of the lesion maps against masks of their shape, plus that of the slices."""
+    loss = _map_loss(output.lesion_maps, masks)
+    for target in targets:
+        loss = loss + (_SLICE_WEIGHT if target.has_lesion_map else 1) * target.loss(output, labels)
+    return loss
 
 
 def _map_loss(log_odds: Tensor | None, masks: Tensor) -> Tensor:

@@ -115,7 +115,7 @@ def _snr_factor(protocol: Protocol, baselines: Baselines) -> float:
     scanner = protocol.scanner
     if not scanner.effective_sensitivity:
         scanner = Scanner(field_t=baselines.source_field_t)
-    return (scanner.effective_sensitivity or 1) * protocol.voxel_mm3 * protocol.sampling_s**0.5
+    return (scanner.effective_sensitivity or 1) * protocol.snr_factor
 
 
 def _coil_gain(protocol: Protocol, owner: Protocol) -> float:
@@ -138,7 +138,7 @@ def _signal_model(
     else:
         source_signals = _signals(baselines.assumed_source or arm)
     if not has_tissue_maps([*baselines.tissues], arm.protocol):
-        _check_contrast_is_near(_signals(arm), source_signals)
+        check_contrast_is_near(_signals(arm), source_signals)
     has_other_field = scanner.field_t != noise_owner.setup.scanner.field_t
     if not noise_owner.setup.sequence.states_contrast or (has_other_field and not scanner.snr):
         noise_owner = native if origin and origin.sequence else baselines.assumed_source or arm
@@ -164,7 +164,7 @@ def _ideal_signals(source: SourceSequence, field_t: float) -> Floats:
     return np.array([steady_state_signal(Relaxation(*tissue[:3]), *times) for tissue in tissues])
 
 
-def _check_contrast_is_near(signals: Floats, source_signals: Floats) -> None:
+def check_contrast_is_near(signals: Floats, source_signals: Floats) -> None:
     """One image does not tell a voxel's T1 and T2, so it can stand only for a similar contrast."""
     new, old = (np.abs(values / values[WHITE]) for values in (signals, source_signals))
     for tissue in (CSF, LESION, GREY):

@@ -9,14 +9,23 @@ from scantrial.protocol.card import make_card
 from scantrial.protocol.gradients import gradient_and_slew
 from scantrial.protocol.protocol import Protocol
 from scantrial.recon.regularised import SolverSettings
-from scantrial.report.results import ContrastSource, Masks, ProtocolSummary
+from scantrial.report.results import (
+    ContrastSource,
+    FamilyLeader,
+    FinalistSummary,
+    Masks,
+    ProtocolSummary,
+)
 from scantrial.simulation.low_field import uses_tissues
 from scantrial.simulation.noise import noise_sds
 from scantrial.simulation.tissue_maps import has_tissue_maps
+from scantrial.trial.arm import Arm
 from scantrial.trial.finished_fit import FinishedFit
 from scantrial.trial.fit import Fit
 from scantrial.trial.plan import Plan
 from scantrial.trial.reader_sharing import find_family
+from scantrial.trial.search.finalists import Finalist
+from scantrial.trial.steps.search import find_winner
 
 
 def fit_fingerprint(fit: Fit) -> str:
@@ -54,6 +63,39 @@ def summarise_protocol(plan: Plan, deployed: FinishedFit) -> ProtocolSummary:
         reader_family=find_family(deployed.name, plan.study),
         regularisation=solver.regularisation if solver else None,
     )
+
+
+def summarise_finalist(
+    finalist: Finalist, deployed: FinishedFit, folds: list[FinishedFit]
+) -> FinalistSummary:
+    rankings = deployed.rankings
+    counts = ("ranked", "dominated", "illegal", "slices_read")
+    return FinalistSummary(
+        order=finalist.order,
+        value=finalist.value,
+        seconds=finalist.spaces[0].seconds,
+        is_stock=finalist.is_stock,
+        **{key: sum(getattr(ranking, key) for ranking in rankings) for key in counts},
+        slices_in_full=sum(ranking.ranked * ranking.slices for ranking in rankings),
+        leaders=[
+            FamilyLeader(
+                card=make_card(best.candidate.protocol(ranking.baseline), best.candidate.family),
+                loss=best.loss,
+                auc=best.auc,
+            )
+            for ranking in rankings
+            for best in ranking.best[:1]
+        ],
+        folds=[make_card(fit.card.protocol, finalist.name) for fit in folds],
+    )
+
+
+def as_it_turned_out(deployed: FinishedFit) -> Arm:
+    """Return a finalist's arm with the settings of its winner, in place of its baseline's."""
+    protocol, winner = deployed.card.protocol, find_winner(deployed.rankings).candidate
+    keys = {key: getattr(protocol, key) for key in ("scanner", "sequence", "coils")}
+    keys |= {"sampling": winner.sampling, "reconstruction": deployed.card.reconstruction}
+    return deployed.arm.model_copy(update=keys | {"protocol": None})
 
 
 def _is_noisier(noise: ScanNoise, protocol: Protocol) -> bool:

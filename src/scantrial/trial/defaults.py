@@ -16,7 +16,7 @@ from scantrial.models.targets.base import Target
 from scantrial.models.targets.binary import BinaryTarget
 from scantrial.networks import LAYOUTS
 from scantrial.protocol.protocol import Protocol
-from scantrial.protocol.sampling import Console
+from scantrial.protocol.sampling import Console, SamplingSettings
 from scantrial.recon import ReconstructionSettings
 from scantrial.recon.base import NetworkMethod
 from scantrial.recon.regularised import SolverSettings
@@ -103,8 +103,15 @@ def spell_out(
 def _default_reconstruction(
     arm: Arm, protocol: Protocol, has_reader: bool
 ) -> ReconstructionSettings | None:
-    """Return what a scanner would do with these samples. A reader can take them as they are."""
-    sampling = arm.sampling
+    if has_reader or protocol.partitions or isinstance(arm.sampling, Console):
+        return stock_reconstruction(arm.sampling, protocol)
+    return _DEFAULT_SOLVER
+
+
+def stock_reconstruction(
+    sampling: SamplingSettings, protocol: Protocol
+) -> ReconstructionSettings | None:
+    """Return what a scanner would do with these samples, unless a reader takes them as they are."""
     if protocol.partitions:  # The slab is reconstructed as a whole, before any slice is read.
         return None
     if isinstance(sampling, Console):
@@ -113,8 +120,6 @@ def _default_reconstruction(
         if sampling.is_parallel or sampling.partial_fourier < 1:
             return StockSettings(kind="grappa" if sampling.is_parallel else "homodyne")
         return None
-    if not has_reader:
-        return _DEFAULT_SOLVER
     shares_trains = protocol.signal_model and protocol.sequence.echo_train > 1
     needs_even_shots = protocol.trajectory and shares_trains and not protocol.sequence.slab
     return StockSettings(kind="gridding") if needs_even_shots else None

@@ -8,6 +8,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from importlib import import_module
 from itertools import accumulate
 from pathlib import Path
@@ -21,6 +22,7 @@ from scantrial.base.files import PathLike
 from scantrial.data.cohort import Cohort
 from scantrial.device import best_device, thread_limit
 from scantrial.models.model import Model
+from scantrial.protocol.protocol import Protocol
 from scantrial.training.loop import Monitor
 from scantrial.trial.executor import longest_chain_first, pending_steps
 from scantrial.trial.fit import Fit, plan_fit, plan_fits
@@ -29,8 +31,12 @@ from scantrial.trial.plan import Plan, make_plan
 from scantrial.trial.resources import Resources
 from scantrial.trial.run import keep_reader_family, refuse_change
 from scantrial.trial.run_folder import check_free
+from scantrial.trial.search.listing import CandidateList, list_candidates
+from scantrial.trial.search.ranking import Ranking, Scored
+from scantrial.trial.search.settings import SearchSpace
 from scantrial.trial.status import STAGES
 from scantrial.trial.step import Step, StepContext
+from scantrial.trial.steps import search
 from scantrial.trial.steps.shared_reader import train_shared_reader
 from scantrial.trial.study import Study
 
@@ -212,12 +218,8 @@ def _time_step(step: Step, fit: Fit, cache: Path) -> _Timing:
         if has_run_long or len(times) > _MAX_REPORTS or fraction >= 1:
             raise _TimedEnough
 
-    # A shared reader also rests on other arms' reconstructions, which have their own cards.
-    arguments = step.resolve_arguments(
-        lambda earlier: Model(
-            earlier.arguments["card"] if step.function is train_shared_reader else fit.card
-        )
-    )
+    arguments = step.resolve_arguments(lambda earlier: _stand_in(earlier, step, fit))
+    times[0] = time.perf_counter()
     with suppress(_TimedEnough):
         step.function(StepContext(cache, Monitor(report)), **arguments)
         report(1)
@@ -225,6 +227,28 @@ def _time_step(step: Step, fit: Fit, cache: Path) -> _Timing:
     seconds_per_whole = (times[-1] - times[warm]) / max(fractions[-1] - fractions[warm], 1e-9)
     setup_s = max(times[warm] - times[0] - seconds_per_whole * fractions[warm], 0)
     return _Timing(setup_s, seconds_per_whole / max(step.work, 1), max(memory))
+
+
+def _stand_in(earlier: Step, step: Step, fit: Fit) -> object:
+    """Return something like the result of one of a step's inputs, at little cost."""
+    if earlier.function is search.list_candidates:  # How many there are decides the ranking's time.
+        return _list_candidates(**earlier.arguments)
+    if earlier.function is search.rank_candidates:
+        listed = _list_candidates(**earlier.arguments["listed"].arguments)
+        best = [Scored(candidate=one, loss=0, auc=None) for one in listed.candidates[:1]]
+        return Ranking(baseline=listed.baseline, best=best)
+    if fit.rankings and step.function is not train_shared_reader:  # A middling one stands in.
+        lists = [_list_candidates(**one.arguments["listed"].arguments) for one in fit.rankings]
+        for listed in (listed for listed in lists if listed.candidates):
+            imaging = listed.candidates[len(listed.candidates) // 2].imaging(listed.baseline)
+            return Model(fit.card).with_imaging(Model(imaging))
+    # A shared reader also rests on other arms' reconstructions, which have their own cards.
+    return Model(earlier.arguments["card"] if step.function is train_shared_reader else fit.card)
+
+
+@lru_cache(maxsize=64)
+def _list_candidates(baseline: Protocol, space: SearchSpace) -> CandidateList:
+    return list_candidates(baseline, space, lambda fraction: None)
 
 
 def _slices_to_prepare(plan: Plan, fits: list[Fit], folder: Path) -> dict[str, int]:

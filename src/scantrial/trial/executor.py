@@ -20,7 +20,7 @@ from scantrial.trial.resources import Resources
 from scantrial.trial.runners import ProcessRunner, Runner, SerialRunner
 from scantrial.trial.slurm import SlurmRunner
 from scantrial.trial.status import JOBS, STAGES, Ledger, Note
-from scantrial.trial.step import Step
+from scantrial.trial.step import PREPARED_SCANS, Step
 
 MAX_TRIES = 3  # in a row that get no further
 _KILLED = (
@@ -89,6 +89,8 @@ class Executor:
     def clean_up(self) -> None:
         """Remove what only an unfinished run needs. A failure's logs stay."""
         remove_scratch(self._folder / STAGES)
+        if any(fit.rankings for fit in self._fits):  # A search prepares each scan in many ways.
+            shutil.rmtree(self._folder / STAGES / PREPARED_SCANS, ignore_errors=True)
         if not self._failures:
             shutil.rmtree(self._folder / JOBS, ignore_errors=True)
 

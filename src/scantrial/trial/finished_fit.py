@@ -11,6 +11,7 @@ from scantrial.models.model import Model
 from scantrial.simulation.preparation import PreparedCohort
 from scantrial.trial.fit import Fit
 from scantrial.trial.plan import Plan
+from scantrial.trial.search.ranking import Ranking
 from scantrial.trial.step import StepContext
 from scantrial.trial.steps.evaluate import Evaluation, TableName
 
@@ -32,6 +33,11 @@ class FinishedFit:
     def evaluation(self) -> Evaluation:
         assert self.fit.evaluation is not None
         return self.fit.evaluation.load(self._cache)
+
+    @cached_property
+    def rankings(self) -> list[Ranking]:
+        """The searches that chose its protocol, if any did."""
+        return [step.load(self._cache) for step in self.fit.rankings]
 
     @cached_property
     def scans(self) -> PreparedCohort:

@@ -4,7 +4,10 @@
                   pre-training -^
 
 An arm has only the steps that it needs. Arms whose steps have the same arguments share them. A
-shared reader takes the place of the reader, and rests on every reconstruction of its family.
+shared reader takes the place of the reader, and rests on every reconstruction of its family. A
+protocol that is searched for has these steps before its calibration:
+
+    listing -> shared reader -> ranking -> the winner
 """
 
 import math
@@ -31,9 +34,11 @@ from scantrial.trial.reader_sharing import find_family, find_sharers
 from scantrial.trial.splits import Split
 from scantrial.trial.step import Step
 from scantrial.trial.steps import calibrate, evaluate, shared_reader, train, volume_readers
+from scantrial.trial.steps import search as protocol_search
 
 _READING_COST = 1 / 3  # of a slice, beside that of training on it
 _TUNING_TRIES = 5
+_LISTING_SLICES, _RANKING_SLICES = 300, 2000  # what takes about as long, to train on and to read
 _FINE_TUNING_RATE_FRACTION = 0.25
 _FIXED = partial(Sampling)
 
@@ -46,6 +51,7 @@ class Fit:
         name: of its arm.
         card: the model before any training.
         model: the step that gives the deployable model.
+        rankings: the steps that chose its protocol, if that was searched for.
     """
 
     name: str
@@ -54,6 +60,7 @@ class Fit:
     card: ModelCard
     model: Step
     evaluation: Step | None
+    rankings: list[Step]
 
     @cached_property
     def steps(self) -> list[Step]:
@@ -81,7 +88,7 @@ def plan_fit(plan: Plan, name: str, split_index: int = 0, repeat: int = 0) -> Fi
     builder = _StepBuilder(plan, name, plan.study.arms[name], split_index, repeat)
     model = builder.calibration(builder.trained_model())
     evaluation = builder.evaluation(model) if builder.split.test else None
-    return Fit(name, builder.split, repeat, builder.card, model, evaluation)
+    return Fit(name, builder.split, repeat, builder.card, model, evaluation, builder.rankings)
 
 
 class _StepBuilder:
@@ -90,7 +97,7 @@ class _StepBuilder:
     def __init__(self, plan: Plan, name: str, arm: Arm, split_index: int, repeat: int) -> None:
         self.plan, self.name, self.arm, self.repeat = plan, name, arm, repeat
         self.split_index, self.split = split_index, plan.splits[split_index]
-        self.card = plan.arms[name].cards[split_index]
+        self.card, self.finalist = plan.arms[name].cards[split_index], plan.finalists.get(name)
         self.training_protocol = training_protocol(arm, self.card.protocol)
         reconstruction = None if arm.reconstructs_externally else self.card.reconstruction
         self.training_card = self.card.model_copy(
@@ -117,8 +124,8 @@ class _StepBuilder:
 
     def trained_reader(self) -> Step:
         arm, imaging = self.arm, self.training_imaging()
-        if family := find_family(self.name, self.plan.study):
-            return self.shared_model(imaging, family)
+        if find_family(self.name, self.plan.study):
+            return self.shared_model(imaging)
         model = self.reader(imaging, self.reader_sampling())
         if isinstance(arm.sampling, Searched):
             model = self.mask_search(model, arm.sampling)
@@ -130,34 +137,69 @@ class _StepBuilder:
             )
         return self.pooling(model) if arm.pooling == "learned" else model
 
-    def shared_model(self, imaging: Step | None, family: list[str]) -> Step:
-        """Return the step that gives this arm the reader which is trained over these arms."""
+    def shared_model(self, imaging: Step | None) -> Step:
+        """Return the step that gives this arm the shared reader, fine-tuned if the study asks."""
+        epochs, settings = self.plan.study.fine_tune_epochs, self.arm.training
+        if not epochs:
+            return self.apply_reader(imaging, self.shared_reader)
+        rate = _FINE_TUNING_RATE_FRACTION * settings.learning_rate
+        settings = settings.model_copy(update={"epochs": epochs, "learning_rate": rate})
+        learns = self.finalist and self.finalist.learns
+        make_sampling = partial(protocol_search.learn_sampling) if learns else _FIXED
+        return self.reader(imaging, make_sampling, "fine-tuning", self.shared_reader, settings)
+
+    @cached_property
+    def shared_reader(self) -> Step:
+        """The step that trains one reader over this arm's family, and any search's candidates."""
         study, settings = self.plan.study, self.arm.training
         members = [
             _StepBuilder(self.plan, name, study.arms[name], self.split_index, self.repeat)
-            for name in family
+            for name in find_family(self.name, study)
         ]
+        fixed = [member for member in members if not member.finalist]
+        lists = {step.key: step for member in members for step in member.candidate_lists}
         # Its work is counted on the first member's matrix, so that it is the same for every arm.
-        shared = members[0].step(
+        return members[0].step(
             shared_reader.train_shared_reader,
-            "training the shared reader" if len(family) > 1 else "training",
+            "training the shared reader" if len(members) > 1 else "training",
             settings.steps(self.train.labelled_slices) * settings.batch_size,
             is_distributed=True,
             card=members[0].training_card.model_copy(update={"reconstruction": None}),
-            family=[member.training_imaging() or member.training_protocol for member in members],
+            family=[member.training_imaging() or member.training_protocol for member in fixed],
+            searched=list(lists.values()),
             initial=self.plan.arms[self.name].weights,
             train=self.train,
             settings=settings,
             seed=self.seed,
         )
-        if not study.fine_tune_epochs:
-            return self.apply_reader(imaging, shared)
-        fine_tuning = {
-            "epochs": study.fine_tune_epochs,
-            "learning_rate": _FINE_TUNING_RATE_FRACTION * settings.learning_rate,
-        }
-        settings = settings.model_copy(update=fine_tuning)
-        return self.reader(imaging, _FIXED, "fine-tuning", shared, settings)
+
+    @cached_property
+    def candidate_lists(self) -> list[Step]:
+        """The steps that list what this arm's protocol is chosen from, if it is searched for."""
+        return [
+            self.step(
+                protocol_search.list_candidates,
+                "listing protocols",
+                _LISTING_SLICES,
+                baseline=self.card.protocol,
+                space=space,
+            )
+            for space in (self.finalist.spaces if self.finalist else ())
+        ]
+
+    @cached_property
+    def rankings(self) -> list[Step]:
+        return [
+            self.step(
+                protocol_search.rank_candidates,
+                "ranking protocols",
+                _READING_COST * (_RANKING_SLICES + 4 * self.validation.labelled_slices),
+                shared=self.shared_reader,
+                listed=listed,
+                validation=self.validation,
+            )
+            for listed in self.candidate_lists
+        ]
 
     def apply_reader(self, imaging: Step | None, trained: Step) -> Step:
         return self.step(
@@ -190,8 +232,10 @@ class _StepBuilder:
         return None if self.arm.reconstructs_externally else self.imaging()
 
     def imaging(self) -> Step | None:
-        """Return the step that settles the reconstruction, and a sampling learned for the image."""
+        """Return the step that settles the reconstruction, and a protocol that is chosen first."""
         arm, design, settings = self.arm, None, self.arm.reconstruction
+        if self.finalist:
+            return self.step(protocol_search.take_winner, "choosing", 0, rankings=self.rankings)
         if arm.learns_for_image:
             learned_for = arm.design_reconstruction
             budget = arm.learn or learned_for

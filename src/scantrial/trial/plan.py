@@ -7,7 +7,7 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
-from scantrial.base.errors import prefix_errors, raise_problems
+from scantrial.base.errors import InputError, prefix_errors, raise_problems
 from scantrial.base.files import PathLike
 from scantrial.base.settings import without_absolute_paths
 from scantrial.data.cohort import Cohort
@@ -30,10 +30,13 @@ from scantrial.trial.frontier import longest_first, with_reused_readers
 from scantrial.trial.labels import cohort_labels, labelled_members, resolve_targets
 from scantrial.trial.network_fingerprint import fingerprint_network
 from scantrial.trial.reader_sharing import find_sharers, list_family_arms, shares_reader
+from scantrial.trial.search.finalists import BY_TIME, Finalist, check_searchable, list_finalists
 from scantrial.trial.setup import TypicalScan, feasible_start, with_protocol_file
 from scantrial.trial.splits import Split, split_patients
 from scantrial.trial.study import Study, open_study
 from scantrial.trial.subset import Subset
+
+_EPOCHS_TO_LEARN = 2  # A search learns its samplings while every sharing arm is fine-tuned.
 
 
 class ArmPlan(NamedTuple):
@@ -58,10 +61,11 @@ class Plan:
     """What a run will do.
 
     Attributes:
-        study: with every arm spelled out in full, the frontier's included.
+        study: with every arm spelled out, including those of a frontier, a search or a sweep.
         labels: by member of the cohort, (slices, targets).
         matrix: that of the last split's full scan.
-        orders: by scanner, the frontier's arms in their order of testing.
+        orders: the arms of each frontier, search and sweep, in their order of testing.
+        finalists: by name, the arms whose protocols are searched for.
         stated_reference: the reference before its training is raised to match the other arms'.
         states_reader_family: whether the study itself chose the arms that shared readers train on.
     """
@@ -74,6 +78,7 @@ class Plan:
     matrix: tuple[int, int]
     arms: dict[str, ArmPlan]
     orders: dict[str, list[str]]
+    finalists: dict[str, Finalist]
     stated_reference: Arm
     states_reader_family: bool = False
     _subsets: dict[object, Subset] = field(default_factory=dict)  # Fits share their fingerprints.
@@ -130,6 +135,10 @@ def make_plan(study: Study | PathLike, cohort: Cohort | PathLike) -> Plan:
             trained = [name for name in order if arms[name].trains_reader]
             unshared = [name for name in trained if not shares_reader(arms[name], study)]
             arms |= with_reused_readers(unshared, arms)
+    finalists = _plan_finalists(study, planner, source)
+    for finalist in finalists.values():
+        arms[finalist.name] = planner.arms[finalist.name]
+        orders.setdefault(finalist.order, []).append(finalist.name)
     stated_reference = arms[study.reference]
     trained_arms = {name: arm for name, arm in arms.items() if arm.trains_reader}
     training = stated_reference.training
@@ -149,6 +158,7 @@ def make_plan(study: Study | PathLike, cohort: Cohort | PathLike) -> Plan:
         matrix=planner.typical_scans(None)[-1].protocol.matrix,
         arms=planner.plans,
         orders=orders,
+        finalists=finalists,
         stated_reference=stated_reference,
         states_reader_family=study.reader_family is not None,
     )
@@ -168,6 +178,8 @@ def _spell_out_study(study: Study, arms: dict[str, Arm]) -> Study:
     if blend_slices is None:
         blend_slices = isinstance(arms[study.reference].reader, DenseSettings)
     study = study.model_copy(update={"arms": arms, "blend_slices": blend_slices})
+    if study.search and study.search.learn and not study.fine_tune_epochs:
+        study = study.model_copy(update={"fine_tune_epochs": _EPOCHS_TO_LEARN})
     return study.model_copy(update={"reader_family": list_family_arms(study)})
 
 
@@ -280,6 +292,21 @@ class _ArmPlanner:
         return target.model_copy(
             update={"pooling": pooling, "window_mm": self.study.patient_window_mm}
         )
+
+
+def _plan_finalists(study: Study, planner: _ArmPlanner, source: str) -> dict[str, Finalist]:
+    reference_s = planner.plans[study.reference].cards[-1].protocol.timing().scan_time_s
+    with prefix_errors(f"{source}: sweep"):
+        finalists = {one.name: one for one in list_finalists(study, reference_s or 0)}
+    for name, finalist in finalists.items():
+        with prefix_errors(
+            f"{source}: {'search' if finalist.order == BY_TIME else 'sweep'}: {name}"
+        ):
+            if name.casefold() in map(str.casefold, planner.arms):
+                raise InputError("another arm has this name. Rename that one.")
+            planner.add(name, finalist.baseline)
+            check_searchable(planner.plans[name].cards[0], shares_reader(planner.arms[name], study))
+    return finalists
 
 
 def _order_frontiers(

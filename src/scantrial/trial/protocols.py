@@ -25,6 +25,7 @@ def protocol_card(
     source: PathLike,
     *,
     series: str | int | None = None,
+    stock: bool = False,
     out: PathLike | None = None,
     force: bool = False,
 ) -> ProtocolCard:
@@ -32,6 +33,7 @@ def protocol_card(
 
     Args:
         series: which one, if a DICOM folder holds several.
+        stock: of a run, take the shortest scan that a stock scanner can run.
         out: a `.toml` file, to which a DICOM series' protocol is written for editing.
         force: replace that file if it exists.
 
@@ -40,6 +42,8 @@ def protocol_card(
         180.0
     """
     path = Path(source)
+    if stock and (path / Results.FILE).is_file():
+        path = _find_shortest_model(path, stock=True)
     if out is not None:
         check_output(out, force, (".toml",))
         read_dicom_protocol(path, series).write(Path(out))
@@ -70,11 +74,12 @@ def read_protocol_file(path: Path, series: str | int | None = None) -> ProtocolF
     return ProtocolFile.read(path) if is_toml else read_dicom_protocol(path, series)
 
 
-def _find_shortest_model(run: Path) -> Path:
-    shortest = Results.read(run).shortest
+def _find_shortest_model(run: Path, stock: bool = False) -> Path:
+    results = Results.read(run)
+    shortest = results.shortest_stock if stock else results.shortest
     if shortest is None:
         raise InputError(
-            f"{run} found no scan that is both non-inferior and quicker than the reference. To "
-            f"use an arm all the same, name its model, as in {run}/models/ARM."
+            f"{run} found no {'stock ' if stock else ''}scan that is both non-inferior and quicker "
+            f"than the reference. To use an arm all the same, name its model, as in {run}/models/ARM."
         )
     return run / "models" / shortest

@@ -76,6 +76,8 @@ def run(
     other change would replace its results, and needs `force`.
 
     Args:
+        study: a study, or its file. A protocol file or a DICOM series stands for the default
+            search for a shorter scan that finds the cohort's lesions as well.
         jobs: how many fits run at once. By default, as many as the GPUs or cores allow.
         threads, devices: those of each fit. Several devices share each batch, through DDP.
         slurm: run the fits on a cluster. A mapping gives options of sbatch, such as `partition`.
@@ -145,6 +147,8 @@ def refuse_change(plan: Plan, fits: list[Fit], folder: Path) -> None:
     stored = validate_settings(Study, old.study | {"frontier": None}, folder / Results.FILE)
     was = stored.model_dump(mode="json")
     was["frontier"] = old.study.get("frontier")
+    for name in old.finalists:  # They are stored as they turned out, and not as they were planned.
+        del was["arms"][name]
     new = plan.study.model_dump(mode="json")
     if plan.study.reference in old.failed:  # another arm stood in for it
         was["reference"] = plan.study.reference

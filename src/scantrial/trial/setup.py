@@ -25,7 +25,7 @@ from scantrial.trial.arm import Arm
 from scantrial.trial.protocols import read_protocol_file
 from scantrial.trial.study import Study
 
-_PARALLEL_IMAGING_COILS = CoilArray(kind="simulated", count=8)
+PARALLEL_IMAGING_COILS = CoilArray(kind="simulated", count=8)
 
 
 @dataclass(frozen=True)
@@ -188,7 +188,7 @@ def _default_coils(arm: Arm, setup: Setup, typical: TypicalScan) -> CoilArray | 
     sampling = arm.sampling
     is_parallel = isinstance(sampling, Console) and sampling.is_parallel
     has_coils = typical.coils > 1 and not setup.scanner.simulates_low_field
-    return _PARALLEL_IMAGING_COILS if is_parallel and not has_coils else None
+    return PARALLEL_IMAGING_COILS if is_parallel and not has_coils else None
 
 
 @lru_cache(maxsize=64)  # Making a trajectory feasible is slow, and most splits share a protocol.

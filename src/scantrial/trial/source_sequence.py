@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from statistics import median_low
 from typing import Self
 
-from pydantic import Field
+from pydantic import Field, ValidationError
 
 from scantrial.base.settings import Settings
 
@@ -30,4 +30,8 @@ class SourceSequence(Settings):
         usual = {key: values for key, values in by_key.items() if 2 * len(values) > len(headers)}
         if not usual.keys() >= {"tr_ms", "te_ms"}:
             return None
-        return cls.model_construct(None, **{key: median_low(usual[key]) for key in usual})
+        medians = {key: median_low(values) for key, values in usual.items()}
+        try:
+            return cls.model_validate(medians)
+        except ValidationError:  # No scanner has such values, so the headers are no guide.
+            return None

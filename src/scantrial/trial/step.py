@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import Any, Self, get_type_hints
 
 from pydantic import BaseModel
 
-from scantrial.base.files import digest, unique_scratch_path, write_text
+from scantrial.base.files import Document, digest, unique_scratch_path, write_text
 from scantrial.base.version import code_fingerprint
 from scantrial.device import best_device, training_precision
 from scantrial.protocol.protocol import Protocol
@@ -18,6 +18,7 @@ from scantrial.simulation.preparation import PreparedCohort
 from scantrial.training.loop import Monitor
 from scantrial.trial.subset import Subset
 
+PREPARED_SCANS = "scans"  # in the cache. Whatever is missing there is made again.
 _RECORD = "step.json"  # in a step's folder: the hardware that it ran on, and its files' sizes
 
 
@@ -29,12 +30,23 @@ class StepContext:
     monitor: Monitor = field(default_factory=Monitor)
 
     def scans(self, subset: Subset, protocol: Protocol) -> PreparedCohort:
-        return PreparedCohort(subset.cohort, protocol, self.cache / "scans", subset.fading)
+        return PreparedCohort(subset.cohort, protocol, self.cache / PREPARED_SCANS, subset.fading)
+
+
+class StepDocument(Document):
+    """A step's result that is plain data. It is stored and opened as a `Model` is."""
+
+    def save(self, folder: Path) -> None:
+        self.write(folder)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        return cls.read(folder)
 
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """A call of `function(context, **arguments)`, which returns a `Model` or an `Evaluation`.
+    """A call of `function(context, **arguments)`, which returns a `Model` or a `StepDocument`.
 
     The function can reach nothing but its arguments, so its key cannot miss a dependency. An
     argument that is a `Step`, alone or in a list, is replaced by that step's result.

@@ -10,7 +10,14 @@ from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator
 
 from scantrial.base.errors import suggest
 from scantrial.base.files import PathLike, read_toml
-from scantrial.base.settings import Fraction, Settings, expand_kind, validate_settings
+from scantrial.base.settings import (
+    Fraction,
+    Settings,
+    expand_kind,
+    normalise_keys,
+    validate_settings,
+)
+from scantrial.data.targets import LESION
 from scantrial.models.readers.classifier import ClassifierSettings
 from scantrial.models.readers.dense import PixelSize
 from scantrial.models.readers.external import ExternalReaderSettings
@@ -18,6 +25,7 @@ from scantrial.models.readers.hotelling import HotellingSettings
 from scantrial.models.targets.base import DecisionRules
 from scantrial.models.targets.settings import MASK, TargetSettings
 from scantrial.protocol.coils import Coils
+from scantrial.protocol.file import ProtocolFile
 from scantrial.protocol.imperfections import Imperfections
 from scantrial.protocol.scanner import NamedScanner, Scanner
 from scantrial.protocol.sequence import PulseSequence
@@ -30,6 +38,7 @@ from scantrial.training.loop import Training
 from scantrial.trial.arm import AnyPooling, Arm, Frames
 from scantrial.trial.expansion import MAX_ARMS, expanded
 from scantrial.trial.frontier import FrontierSettings
+from scantrial.trial.search.settings import SearchSettings, SweepSettings
 from scantrial.trial.source_sequence import SourceSequence
 
 MatrixSize = Annotated[int, Field(ge=8, le=4096)]
@@ -122,6 +131,8 @@ class Study(Settings):
     training: Training = Training()
     arms: dict[str, Arm] = Field(min_length=1)
     frontier: FrontierSettings | None = None
+    search: SearchSettings | None = None
+    sweep: SweepSettings | None = None
 
     @classmethod
     def read(cls, path: PathLike) -> Self:
@@ -208,19 +219,38 @@ class Study(Settings):
         if self.split and self.test_share:
             raise ValueError("give either split or test_share, not both.")
         needy = [f"arms.{name}" for name, arm in self.arms.items() if arm.needs_target]
-        if not self.reader_targets and (needy or self.frontier):
+        needy += [key for key in ("frontier", "search", "sweep") if getattr(self, key)]
+        if not self.reader_targets and needy:
             raise ValueError(
-                f"{[*needy, 'frontier'][0]}: a reader, or a sampling that one chooses, needs a "
+                f"{needy[0]}: a reader, or a sampling that one chooses, needs a "
                 "finding. Add one to targets."
             )
         return self
 
 
 def open_study(study: Study | PathLike) -> tuple[Study, Path, str]:
-    """Return a study, the folder from which its paths start, and what messages call it."""
+    """Return a study, the folder from which its paths start, and what messages call it.
+
+    A protocol file or a DICOM series stands for the default search, with that as the reference.
+    """
     if isinstance(study, Study):
         return study, Path(), "The study"
-    return Study.read(study), Path(study).parent, str(study)
+    path = Path(study)
+    if path.is_dir() or path.suffix.lower() in (".dcm", ".ima") or _is_protocol_file(path):
+        tables = {
+            "title": "The shortest scan that finds the lesions as well as the current protocol",
+            "targets": [LESION],
+            "reference": "current",
+            "arms": {"current": {"protocol": str(path.absolute())}},
+            "search": {},
+        }
+        return Study.model_validate(tables), path.parent, str(study)
+    return Study.read(study), path.parent, str(study)
+
+
+def _is_protocol_file(path: Path) -> bool:
+    keys = normalise_keys(read_toml(path)).keys()
+    return "scanner" in keys and keys <= ProtocolFile.model_fields.keys()
 
 
 def check_names(names: list[str]) -> None:

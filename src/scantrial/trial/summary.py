@@ -25,7 +25,12 @@ from scantrial.stats.operating_point import measure_operating_point, threshold_f
 from scantrial.stats.patient_calls import simulate_chance
 from scantrial.stats.predictions import Readings, arrange
 from scantrial.stats.roc import is_estimable, roc_area
-from scantrial.trial.arm_summary import summarise_masks, summarise_protocol
+from scantrial.trial.arm_summary import (
+    as_it_turned_out,
+    summarise_finalist,
+    summarise_masks,
+    summarise_protocol,
+)
 from scantrial.trial.finished_fit import FinishedFit, deployed_fits
 from scantrial.trial.plan import Plan
 
@@ -65,6 +70,8 @@ def summarise(
     tested = {
         name: [fit for fit in fits if fit.name == name and fit.split.test] for name in deployed
     }
+    finalists = {name: one for name, one in plan.finalists.items() if name in deployed}
+    arms = study.arms | {name: as_it_turned_out(deployed[name]) for name in finalists}
     by_patient = {} if patients is None else arrange(patients, "The patients' calls")
     predicted = set(predictions["target"])
     comparison = compare(
@@ -120,10 +127,14 @@ def summarise(
         detectability={
             name: result for name, folds in tested.items() if (result := _detectability(folds))
         },
+        finalists={
+            name: summarise_finalist(finalist, deployed[name], tested[name])
+            for name, finalist in finalists.items()
+        },
         nothing_fitted=not plan.splits[0].seen,
         cohort=_describe_cohort(plan),
         seed=study.seed,
-        study=study.model_dump(mode="json"),
+        study=study.model_copy(update={"arms": arms}).model_dump(mode="json"),
         versions={"scantrial": VERSION, "python": platform.python_version()}
         | {name: version(name) for name in ("torch", "numpy", "scipy")},
         device=_hardware(fits, "device"),

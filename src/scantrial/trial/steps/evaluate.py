@@ -2,14 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import pandas as pd
 import torch
 
-from scantrial.base.files import Document
 from scantrial.data.loader import PreparedScan, evenly_spaced, load_source
 from scantrial.device import mixed_precision
 from scantrial.models.checks.input_check import geometry_mismatches
@@ -26,7 +24,7 @@ from scantrial.simulation.tissue_signals import reference_images
 from scantrial.stats.image_quality import IMAGE
 from scantrial.stats.lesion_matching import match_lesions
 from scantrial.stats.predictions import ABSTAINED
-from scantrial.trial.step import StepContext
+from scantrial.trial.step import StepContext, StepDocument
 from scantrial.trial.steps.cohort_reading import orient_member, prefetching_members
 from scantrial.trial.steps.volume_readers import score_sites
 from scantrial.trial.subset import Subset
@@ -35,7 +33,7 @@ MULTIPLES = (0, 1, 3, 6)  # of each stated imperfection, at which robustness is 
 TableName = Literal["predictions", "patients", "slices", "lesions", "sites", "robustness"]
 
 
-class Evaluation(Document):
+class Evaluation(StepDocument):
     """One fit's results on its test patients.
 
     Attributes:
@@ -51,13 +49,6 @@ class Evaluation(Document):
 
     def table(self, name: TableName) -> pd.DataFrame:
         return pd.DataFrame(self.tables.get(name, {})).fillna(np.nan)
-
-    def save(self, folder: Path) -> None:
-        self.write(folder)
-
-    @classmethod
-    def load(cls, folder: Path) -> Self:
-        return cls.read(folder)
 
 
 def evaluate(

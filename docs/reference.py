@@ -22,9 +22,15 @@ PAGES = {
     "insertion": "inserted-lesions.md",
     "training": "readers.md#training",
     "scanner": "scanners.md",
-    "sequence": "sequences.md",
+    "sequence": "protocols.md",
+    "protocol": "protocols.md",
+    "geometry": "protocols.md",
+    "safety": "protocols.md#safety",
+    "source": "sequences.md#contrast",
+    "search": "shortest-scan.md",
+    "sweep": "shortest-scan.md#how-cheap",
     "frontier": "shortest-scan.md",
-    "imperfections": "shortest-scan.md",
+    "imperfections": "sequences.md#imperfections",
 }
 HEAD = """# Study file reference
 

@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 from docs import reference
 from scantrial import Study
 from scantrial.cli import app
+from scantrial.protocol.file import ProtocolFile
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -35,6 +36,9 @@ def test_every_command_in_the_docs_is_accepted(line):
 
 @pytest.mark.parametrize("block", blocks("toml"))
 def test_every_study_in_the_docs_is_valid(block):
+    if "[geometry]" in block:
+        assert ProtocolFile(**tomllib.loads(block)).build().timing().scan_time_s > 0
+        return
     least = {"targets": ["lesion"], "reference": "full", "arms": {"full": {"sampling": "full"}}}
     assert Study(**least | tomllib.loads(block)).targets
 

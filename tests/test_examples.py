@@ -14,7 +14,16 @@ from scantrial.data.entries import Entry, Listing, SliceLabels
 EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.toml"))
 FASTMRI = ["enlarged_ventricles", "any_mass", "meniscus_tear", "acl_sprain", "significant_cancer"]
 MIN_TRAINING = {"copies": 1, "epochs": 1, "steps": 1, "candidates": 2}
-LISTS = ("rate", "lesion_contrast", "acceleration", "readouts", "averages")
+LISTS = (
+    "rate",
+    "lesion_contrast",
+    "acceleration",
+    "readouts",
+    "averages",
+    "seconds",
+    "families",
+    "gradient_mt_m",
+)
 
 
 def relabelled(cohort, folder, values, copies=1):
@@ -94,13 +103,14 @@ def miniature(path):
     study |= {"repeats": 1, "robustness_slices": 1, "validation_share": 0.25, "image_slices": 1}
     study |= {} if "split" in study else {"test_share": 0.4}
     study |= {"coils": study["coils"] | {"count": 2}} if "coils" in study else {}
-    reader = study.get("reader", {"kind": "dense"} if path.stem == "infarct" else {})
+    is_dense = path.stem == "infarct" or study.keys() & {"endpoint", "search", "sweep"}
+    reader = study.get("reader", {"kind": "dense"} if is_dense else {})
     study["reader"] = small_reader(reader)
     study["training"] = study.get("training", {}) | {"epochs": 1}
     for arm in study["arms"].values():
-        if arm["sampling"] == "radial-paper":
+        if arm.get("sampling") == "radial-paper":
             arm["sampling"] = {"kind": "radial", "shots": 4}
-        if "searched" in str(arm["sampling"]):
+        if "searched" in str(arm.get("sampling")):
             arm["sampling"]["candidates"] = 2
         if "reader" in arm:
             arm["reader"] = small_reader(arm["reader"])
@@ -116,9 +126,13 @@ def miniature(path):
 def test_an_example_is_valid_and_runs_in_miniature(path, cohorts, tmp_path, monkeypatch):
     monkeypatch.chdir(path.parent)  # A study that is built in Python takes its paths from here.
     whole, study = scantrial.Study.read(path), miniature(path)
-    assert len(whole.arms) > 1 or whole.frontier
+    assert len(whole.arms) > 1 or whole.frontier or whole.search or whole.sweep
     hearts = path.stem.startswith(("cardiac", "cine"))
-    cohort = cohorts["hearts"] if hearts else cohorts.get(path.stem, cohorts["brains"])
+    cohort = (
+        cohorts["hearts"]
+        if hearts
+        else cohorts.get("small-lesions" if whole.insertion else path.stem, cohorts["brains"])
+    )
     run = scantrial.run(study, cohort, tmp_path)
     assert set(study.arms) <= set(run.results.arms)
     assert set(run.results.arms[study.reference]) == {target.name for target in whole.targets}

@@ -24,7 +24,7 @@ class PulseSequence(Settings):
     """A multi-slice sequence, or with `slab` a 3-D one whose slices are phase-encoded.
 
     A time that is left out is as short as it can be, and geometry that is left out is the cohort's.
-    docs/sequences.md explains each key.
+    docs/protocols.md explains each key.
     """
 
     kind: SequenceKind | None = None

@@ -9,14 +9,14 @@ import numpy as np
 from scantrial.base.errors import InputError
 from scantrial.protocol.blocks import TimedBlocks
 from scantrial.protocol.echo_planar import EchoPlanarTrains
-from scantrial.protocol.gradients import Floats, Readout
+from scantrial.protocol.gradients import Coordinates, Floats, Readout
 from scantrial.protocol.safety import forbidden_band, stimulation_percent
 from scantrial.protocol.slice_pulses import SlicePulses
 from scantrial.protocol.trains import Encodings, Shots, ShotTrains, Trains
 
 _SLEW_STEP, _MAX_SLEW_STEPS = 0.88, 24
 _PNS_MARGIN = 0.985  # The limit is checked on a few trains, which stand for all.
-_MAX_CHECKED_SHOTS, _CHECKED_ECHOES = 32, 2
+_MAX_CHECKED_SHOTS, _CHECKED_ECHOES = 32, 4
 _SETTLING_POINTS = 600  # After so long a wait, little stimulation is left.
 
 
@@ -59,10 +59,17 @@ def _demand(pulses: SlicePulses, encodings: Encodings) -> Floats:
 
 
 def _hardest_shots(pulses: SlicePulses, encodings: Encodings) -> Encodings:
-    """Return the most demanding shots, in the outermost partition."""
+    """Return the most demanding shots, in the outermost partitions."""
     hardest = np.sort(pulses.readout.load(encodings.shots).argsort()[-_MAX_CHECKED_SHOTS:])
-    shot = np.arange(len(hardest))
-    return Encodings(encodings.shots[:, hardest], encodings.echo, shot, np.zeros_like(shot))
+    return _at_both_ends(pulses, encodings.shots[:, hardest], encodings.echo)
+
+
+def _at_both_ends(pulses: SlicePulses, shots: Coordinates, echo: int | None) -> Encodings:
+    """A partition's lobe adds to a crusher or takes from it, so the first and last are checked."""
+    needs_two = pulses.sequence.slab or echo is None  # Two lines alone would not fill a train.
+    ends = [0, pulses.sequence.partitions - 1] if needs_two else [0]
+    count = shots.shape[1]
+    return Encodings(shots, echo, np.arange(count).repeat(len(ends)), np.tile(ends, count))
 
 
 def _one_train(pulses: SlicePulses) -> SlicePulses:
@@ -82,9 +89,10 @@ def _one_train(pulses: SlicePulses) -> SlicePulses:
 @lru_cache(maxsize=1024)
 def _safe_readout_for_lines(pulses: SlicePulses) -> Readout:
     samples, lines = pulses.readout.matrix
-    line = np.stack([np.arange(samples) - samples // 2, np.full(samples, -(lines // 2))], axis=1)
-    repeated = np.zeros(_CHECKED_ECHOES, np.int64)
-    encodings = Encodings(line[:, None].astype(float), None, repeated, repeated)
+    grids = np.meshgrid(
+        np.arange(samples) - samples // 2, [-(lines // 2), lines // 2], indexing="ij"
+    )
+    encodings = _at_both_ends(pulses, np.stack(grids, axis=2).astype(float), None)
     return _slow_until_safe(pulses, encodings).pulses.readout
 
 

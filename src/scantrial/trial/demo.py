@@ -21,11 +21,11 @@ def demo(
     """Run the demo in `out`, and leave its `cohort` and `study.toml` there to experiment with.
 
     It finds lesions in brains, or with `heart` measures and outlines beating hearts. By default
-    there are 150 brains or 90 hearts.
+    there are 110 brains or 90 hearts.
     """
     folder = Path(out)
     if patients is None:
-        patients = 90 if heart else 150
+        patients = 90 if heart else 110
     study = folder / "study.toml"
     brain_study, heart_study = (
         resources.files(__package__).joinpath(name).read_text(encoding="utf-8")

@@ -79,7 +79,7 @@ def _find_shortest_model(run: Path, stock: bool = False) -> Path:
     shortest = results.shortest_stock if stock else results.shortest
     if shortest is None:
         raise InputError(
-            f"{run} found no {'stock ' if stock else ''}scan that is both non-inferior and quicker "
-            f"than the reference. To use an arm all the same, name its model, as in {run}/models/ARM."
+            f"{run} found no {'stock ' if stock else ''}scan that is non-inferior and quicker "
+            f"than the reference. To use another arm, name its model, as in {run}/models/ARM."
         )
     return run / "models" / shortest

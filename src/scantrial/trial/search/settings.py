@@ -52,7 +52,7 @@ class SweepSettings(SearchOptions):
     field_t: _Values = ()
     gradient_mt_m: _Values = ()
     slew_t_m_s: _Values = ()
-    coils: Annotated[tuple[Annotated[int, Field(ge=1, le=128)], ...], _LISTED] = Field(
+    coils: Annotated[tuple[Annotated[int, Field(ge=2, le=128)], ...], _LISTED] = Field(
         (), max_length=8
     )
     pixel_mm: _Values = ()

@@ -1,0 +1,175 @@
+"""The search for the best protocol within a budget: its list, its ranking and its finalists."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, strategies
+
+import scantrial
+from scantrial import InputError, Study
+from scantrial.protocol.card import make_card
+from scantrial.trial.fit import plan_fit
+from scantrial.trial.plan import make_plan
+from scantrial.trial.search.listing import list_candidates, null_time_ms
+from scantrial.trial.search.ranking import Score, halve, list_rounds
+from scantrial.trial.search.settings import SearchSpace
+
+GRAPPA = Path(__file__).parents[2] / "examples/protocols/flair-grappa.toml"
+TABLES = {
+    "targets": ["lesion"],
+    "reference": "clinical",
+    "margin": 0.2,
+    "test_share": 0.55,
+    "validation_share": 0.25,
+    "scanner": {"snr": 40},
+    "reader": {"kind": "dense", "backbone": "resnet-small"},
+    "training": {"epochs": 10, "learning_rate": 0.01},
+    "arms": {"clinical": {"protocol": str(GRAPPA)}},
+    "search": {"seconds": 36, "families": ["lines", "spiral"]},
+}
+
+
+def plan_of(cohort, **tables):
+    return make_plan(Study(**TABLES | tables), cohort)
+
+
+@pytest.fixture(scope="module")
+def trial(cohort, tmp_path_factory):
+    return scantrial.run(Study(**TABLES), cohort, tmp_path_factory.mktemp("search"), jobs=1)
+
+
+@pytest.fixture(scope="module")
+def listed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finer")
+    cohort = scantrial.virtual_cohort(folder, patients=8, matrix=64, slices=6, healthy_share=0)
+    baseline = plan_of(cohort).arms["stock-36s"].cards[0].protocol
+    space = SearchSpace(seconds=36, families=("lines", "epi", "3d"))
+    return list_candidates(baseline, space, lambda fraction: None)
+
+
+def test_every_candidate_is_a_safe_stock_flair_within_the_budget(listed):
+    assert {one.family for one in listed.candidates} == {"lines", "epi", "3d"} and listed.dominated
+    for candidate in listed.candidates[::4]:
+        card = make_card(candidate.protocol(listed.baseline), "")
+        assert card.scan_time_s == candidate.scan_time_s <= 36
+        assert card.sampling == "regular" and card.pns_percent <= 80 and card.sar_w_kg <= 3.2
+        assert card.tissues["csf"].signal < 0.3 * card.tissues["white"].signal
+
+
+def test_a_candidate_pays_for_its_voxel_and_bandwidth(listed):
+    def textbook(protocol):
+        card = make_card(protocol, "")
+        voxel_mm3 = np.prod(card.fov_mm) / np.prod(protocol.matrix) * card.slice_mm
+        readouts = protocol.matrix[1] * card.averages * (card.slices if card.slab else 1)
+        return voxel_mm3 * np.sqrt(readouts / card.bandwidth_hz)
+
+    for candidate in listed.candidates[::9]:
+        protocol = candidate.protocol(listed.baseline)
+        expected = listed.baseline.snr * textbook(protocol) / textbook(listed.baseline)
+        assert protocol.snr == pytest.approx(expected, rel=0.005)
+
+
+def test_the_inversion_time_is_the_textbooks(listed):
+    sequence = listed.baseline.sequence
+    relaxed = sequence.model_copy(update={"dummy_shots": 0})
+    assert null_time_ms(4300, relaxed) == pytest.approx(4300 * np.log(2))
+    ti_ms = null_time_ms(4300, sequence.model_copy(update={"echo_train": 1, "tr_ms": 6000}))
+    assert 1 - 2 * np.exp(-ti_ms / 4300) + np.exp(-5950 / 4300) == pytest.approx(0, abs=1e-9)
+
+
+@given(strategies.integers(1, 900), strategies.integers(1, 400), strategies.integers(0, 9))
+def test_halving_keeps_a_candidate_that_is_best_throughout(count, slices, seed):
+    losses, reads = np.random.default_rng(seed).random(count), []
+
+    def score(index, size):
+        reads.append(size)
+        return Score(losses[index], None)
+
+    assert halve(score, count, slices)[0][0] == losses.argmin()
+    assert reads[-1] == slices == max(reads)
+    assert sum(reads) == sum(alive * size for alive, size in list_rounds(count, slices))
+
+
+def test_finalists_are_tested_in_one_order_and_handed_over(trial, tmp_path):
+    results = trial.results
+    assert results.frontiers["search"].order == ["custom-36s", "stock-36s"]
+    assert results.frontiers["search"].alpha == results.alpha
+    custom, stock = (results.finalists[name] for name in ("custom-36s", "stock-36s"))
+    assert custom.ranked > stock.ranked > 5 and stock.slices_read < stock.slices_in_full
+    best = min(custom.leaders, key=lambda leader: leader.loss).card
+    assert results.protocols["custom-36s"].card == best.model_copy(update={"name": "custom-36s"})
+    card = scantrial.protocol_card(trial.folder, stock=True)
+    assert (
+        card.name == "stock-36s" and card.scan_time_s <= 36 < results.cost["clinical"].scan_time_s
+    )
+    assert results.study["arms"]["stock-36s"]["sequence"]["tr_ms"] == card.tr_ms
+    exported = scantrial.export(trial.folder, tmp_path / "winner.seq")
+    assert exported.verified["duration_s"] == pytest.approx(
+        results.cost[results.shortest].scan_time_s
+    )
+
+
+def test_a_finished_search_resumes_and_a_changed_one_is_refused(trial, cohort, tmp_path):
+    folder = shutil.copytree(trial.folder, tmp_path / "run")
+    assert scantrial.dry_run(Study(**TABLES), cohort, folder).stages_left == 0
+    with pytest.raises(InputError, match="search"):
+        scantrial.run(Study(**TABLES | {"search": {"seconds": 30}}), cohort, folder)
+
+
+def test_only_the_last_step_of_a_search_gets_test_patients(cohort):
+    plan = plan_of(cohort, search={"seconds": 36, "learn": True})
+    fit, tested = plan_fit(plan, "custom-36s"), set(plan.members(plan.splits[0].test))
+    assert [step.activity for step in fit.steps].count("ranking protocols") == 2
+    for step in fit.steps[:-1]:
+        subsets = [value for value in step.arguments.values() if hasattr(value, "members")]
+        assert not any(tested & set(subset.members) for subset in subsets)
+    # Learning trains the reader further, so the reference is trained as much.
+    tuning = [s for s in plan_fit(plan, "clinical").steps if s.activity == "fine-tuning"]
+    assert tuning[0].arguments["settings"].epochs == plan.study.fine_tune_epochs == 2
+
+
+def test_a_protocol_file_stands_for_the_default_search(cohort):
+    plan = make_plan(GRAPPA, cohort)
+    seconds = plan.arms["current"].cards[0].protocol.timing().scan_time_s
+    budgets = sorted({finalist.value for finalist in plan.finalists.values()}, reverse=True)
+    np.testing.assert_allclose(budgets, np.divide(seconds, [2, 5, 9]), rtol=0.03)
+
+
+def test_a_sweep_orders_scanners_by_strength_and_simulates_their_real_values(cohort):
+    sweep = {"field_t": [0.05, 1.5], "coils": [2, 16], "pixel_mm": [9, 6]}
+    plan = plan_of(cohort, search=None, sweep=sweep, coils={"kind": "simulated", "count": 16})
+    assert plan.orders == {
+        "field_t": ["field-1.5T", "field-50mT"],
+        "coils": ["coils-16", "coils-2"],
+        "pixel_mm": ["pixel-6mm", "pixel-9mm"],
+    }
+    protocols = {name: arm.cards[0].protocol for name, arm in plan.arms.items()}
+    assert protocols["field-50mT"].scanner.name == "50mT"
+    assert protocols["field-1.5T"].snr == pytest.approx(40 / 2, rel=0.01)
+    assert protocols["coils-2"].snr == pytest.approx(40 / 8**0.25, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("tables", "words"),
+    [
+        ({"reader": "image"}, "shared dense reader"),
+        ({"arms": {"clinical": {"sampling": "full"}}}, "protocol file or a DICOM series"),
+        (
+            {"arms": {"clinical": {"sampling": "full", "scanner": "64mT-paper"}}, "scanner": {}},
+            "fitted",
+        ),
+        ({"search": None, "sweep": {"coils": 4}}, "relative to the reference's"),
+    ],
+)
+def test_a_search_that_cannot_be_fair_is_refused(cohort, tables, words):
+    with pytest.raises(InputError, match=words):
+        plan_of(cohort, **tables)
+
+
+def test_a_budget_that_nothing_fits_fails_alone_and_says_so(cohort, tmp_path):
+    tables = {"search": {"seconds": 2, "families": "lines"}, "training": {"epochs": 1}}
+    with pytest.raises(scantrial.ArmsFailed, match="Give a longer budget") as failure:
+        scantrial.run(Study(**TABLES | tables), cohort, tmp_path, jobs=1)
+    assert list(failure.value.run.results.arms) == ["clinical"]

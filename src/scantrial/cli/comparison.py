@@ -17,7 +17,11 @@ if TYPE_CHECKING:
 
 def compare(
     predictions: Annotated[
-        Path, Argument(help="A CSV file with the columns arm, patient, truth and score.")
+        Path,
+        Argument(
+            help="A CSV file with the columns arm, patient, truth and score. With a column "
+            "reader too, the analysis is multi-reader, multi-case."
+        ),
     ],
     reference: Annotated[str, Option(help="The arm to compare the others with.")],
     margin: Annotated[
@@ -69,12 +73,19 @@ def print_comparison(comparison: Comparison) -> None:
         _tabulate_binary_targets(comparison),
         _tabulate_other_targets(comparison),
         _tabulate_images(comparison),
+        _tabulate_readers(comparison),
+        _tabulate_study_sizes(comparison),
     ]
     tables_with_rows = [table for table in tables if len(table) > 1]
     for index, table in enumerate(tables_with_rows):
         if index > 0:
             print()
         print_table(table)
+    if any(o.readers for outcomes in comparison.findings.values() for o in outcomes.values()):
+        print(
+            "\nAUROCs are means over readers. Intervals and verdicts hold for new readers and new "
+            "patients\n(Obuchowski-Rockette, with Hillis's degrees of freedom)."
+        )
     if reasons := comparison.reasons:
         print("\nWhy an arm is not non-inferior:")
         for reason, arms in reasons.items():
@@ -129,6 +140,25 @@ def _tabulate_images(comparison: Comparison) -> list[list[str]]:
         difference = _format_estimate(outcome.difference, outcome.difference_ci, "+.2f")
         verdict = "better" if outcome.superior else outcome.verdict or "reference"
         rows.append([arm, psnr, difference, f"{outcome.ssim:.3f}", f"{outcome.nmse:.4f}", verdict])
+    return rows
+
+
+def _tabulate_readers(comparison: Comparison) -> list[list[str]]:
+    rows = [["reader", "target", *(f"AUROC, {arm}" for arm in comparison.arms)]]
+    for target, standard in comparison.findings[comparison.reference].items():
+        outcomes = [by_target.get(target) for by_target in comparison.findings.values()]
+        for reader in standard.readers.auc if standard.readers else ():
+            cells = [f"{o.readers.auc[reader]:.3f}" if o and o.readers else "" for o in outcomes]
+            rows.append([reader, target, *cells])
+    return rows
+
+
+def _tabulate_study_sizes(comparison: Comparison) -> list[list[str]]:
+    rows = [["arm", "target", "readers of a new study", "patients for 80% power"]]
+    for arm, outcomes in comparison.findings.items():
+        for target, outcome in outcomes.items():
+            sizes = outcome.readers.sizes if outcome.readers else []
+            rows += [[arm, target, str(s.readers), f"{s.patients:,}"] for s in sizes if s.patients]
     return rows
 
 

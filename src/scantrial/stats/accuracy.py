@@ -10,6 +10,7 @@ from scantrial.stats.detection import Detection, fit_detection
 from scantrial.stats.estimate import Interval
 from scantrial.stats.lesion_accuracy import EndpointValue, LesionOutcome
 from scantrial.stats.non_inferiority import subtract_areas
+from scantrial.stats.obuchowski_rockette import ReaderSummary
 from scantrial.stats.operating_point import (
     OperatingPoint,
     Rate,
@@ -62,6 +63,7 @@ class Outcome(Judgement, Accuracy):
     detection: Detection | None = None
     calibration: Calibration | None = None
     lesions: LesionOutcome | None = None
+    readers: ReaderSummary | None = None
 
     @property
     def endpoint(self) -> EndpointValue:
@@ -105,8 +107,8 @@ def describe_readings(
         small_lesion_mm2: the area under which a lesion is small.
     """
     outcome = Outcome(**dict(_measure_accuracy(arm, reference, prevalence)))
-    if small := _select_small_lesions(arm, small_lesion_mm2):
-        reference_small = _select_small_lesions(reference, small_lesion_mm2) if reference else None
+    if small := select_small_lesions(arm, small_lesion_mm2):
+        reference_small = select_small_lesions(reference, small_lesion_mm2) if reference else None
         if reference_small and outcome.paired and not reference_small.cases.equals(small.cases):
             reference_small = None  # the arms disagree on the lesions' areas
         outcome.small_lesions = _measure_accuracy(small, reference_small, prevalence)
@@ -157,7 +159,7 @@ def _measure_accuracy(
     return accuracy
 
 
-def _select_small_lesions(readings: Readings, max_area_mm2: float) -> Readings | None:
+def select_small_lesions(readings: Readings, max_area_mm2: float) -> Readings | None:
     """Return the slices whose largest lesion is small and all negative slices, if enough."""
     if readings.area_mm2 is None:
         return None

@@ -34,6 +34,13 @@ from scantrial.stats.predictions import (
     target_names,
     with_defaults,
 )
+from scantrial.stats.reader_evidence import (
+    check_panels,
+    describe_panel,
+    describe_reference,
+    weigh_panel,
+)
+from scantrial.stats.reader_panel import arrange_panels, has_several_readers
 from scantrial.stats.verdicts import ALPHA, Judgement
 
 MARGIN = 0.02
@@ -178,7 +185,8 @@ def compare(
 
     A binary target is compared by AUROC, a number by mean absolute error, a target with a row for
     each `class` by accuracy, and one with a `dice` by that. Rows with a `psnr`, `ssim` and `nmse`
-    are compared as the target "image". A run's verdicts are those of this function.
+    are compared as the target "image". A run's verdicts are those of this function. A table with
+    several names under `reader` gets the multi-reader, multi-case analysis.
 
     Args:
         predictions: a CSV file or a data frame with the columns `arm`, `patient`, `truth` and
@@ -201,6 +209,15 @@ def compare(
         source, frame = "The predictions", predictions
     else:
         source, frame = str(predictions), read_predictions(Path(predictions), margins)
+    if has_several_readers(frame):
+        if prevalence is not None or margins or lesions is not None or endpoint:
+            raise InputError(
+                f"{source} has several readers, who are compared by AUROC alone. Leave out the "
+                "prevalence, other targets' margins and lesions."
+            )
+        return _compare_readers(
+            frame, source, reference, margin, small_lesion_mm2, in_order, floors
+        )
     kinds = measure_targets(frame, margins)
     readings, measure_rows, image_rows = _split_by_kind(frame, kinds, margins, source)
     diagnosing = list(dict.fromkeys([*readings, *map(str, measure_rows["arm"].unique())]))
@@ -256,6 +273,50 @@ def compare(
         floor=position_floors,
         endpoint=endpoint,
     )
+    if scan_times_s := read_scan_times(frame, source):
+        _record_shortest(comparison, scan_times_s)
+    return comparison
+
+
+def _compare_readers(
+    frame: pd.DataFrame,
+    source: str,
+    reference: str,
+    margin: float,
+    small_lesion_mm2: float,
+    in_order: Mapping[str, Sequence[str]] | None,
+    floors: Mapping[str, float],
+) -> Comparison:
+    """Compare the arms by the mean AUROC of several readers."""
+    panels = arrange_panels(frame, source)
+    reference = _find_reference(reference, list(panels), source)
+    in_order = in_order or read_orders(frame, reference, source)
+    check_order(in_order, panels, reference)
+    check_panels(panels, reference, source)
+    comparison = Comparison(
+        reference=reference,
+        margin=margin,
+        alpha=ALPHA,
+        small_lesion_mm2=small_lesion_mm2,
+        prevalence=None,
+        arms={arm: {} for arm in panels},
+    )
+    outcomes = comparison.arms
+    evidence: dict[str, dict[str, Evidence]] = {arm: {} for arm in panels}
+    for target, baseline in panels[reference].items():
+        standard, floor = describe_reference(
+            baseline, margin, small_lesion_mm2, floors.get(target, 0), "slice" in frame
+        )
+        outcomes[reference][target] = standard
+        if floor:
+            comparison.floor[target] = floor
+        for arm in (arm for arm in panels if arm != reference and target in panels[arm]):
+            pair = panels[arm][target], baseline
+            outcomes[arm][target] = describe_panel(*pair, margin, small_lesion_mm2)
+            evidence[arm][target] = weigh_panel(*pair, margin, standard.reason)
+    judgements, comparison.frontiers = judge_arms(evidence, in_order)
+    for (arm, target), judgement in judgements.items():
+        outcomes[arm][target] = outcomes[arm][target].model_copy(update=dict(judgement))
     if scan_times_s := read_scan_times(frame, source):
         _record_shortest(comparison, scan_times_s)
     return comparison

@@ -20,6 +20,7 @@ FOLD = "fold"  # empty for a reader that was not trained for the trial
 POSITION_SCORE = "position_score"  # from the slice's position alone, fitted on other patients
 FRONTIER, FRONTIER_STEP = "frontier", "frontier_step"  # an arm's sequence, and its place in that
 SCAN_TIME = "scan_time_s"
+READER = "reader"  # who gave the score, in a study with several readers
 MIN_DISTINCT_NUMBERS = 6  # distinct values: fewer may be the codes of classes
 
 _NUMERIC = (DICE, "truth", "score", "threshold", "scan", "slice", "repeat", AREA, INTENSITY)
@@ -99,7 +100,7 @@ def read_predictions(path: Path, numbers: Collection[str] = ()) -> pd.DataFrame:
         if column in table:
             table.refuse(column, table.cells[column] == "", "Fill it in.")
             frame[column] = table.names(column)
-    for column in (CLASS, FOLD, FRONTIER):
+    for column in (CLASS, FOLD, FRONTIER, READER):
         if column in table:
             frame[column] = table.names(column).mask(table.cells[column] == "")
     for column in (*_NUMERIC, *_NUMERIC_OF_A_RUN, *IMAGE_METRICS):

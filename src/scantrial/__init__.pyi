@@ -20,6 +20,7 @@ from .quality.scoring import score_quality as score_quality
 from .quality.training import train_quality as train_quality
 from .rating.quality import label_quality as label_quality
 from .rating.reader_study.analysis import analyse_rating as analyse_rating
+from .rating.reader_study.detection import prepare_detection as prepare_detection
 from .rating.reader_study.preparation import prepare_rating as prepare_rating
 from .rating.server import serve_rating as serve_rating
 from .scanner_fit.fit import fit_scanner as fit_scanner

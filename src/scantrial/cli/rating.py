@@ -7,6 +7,7 @@ import typer
 from typer import Argument, Option
 
 import scantrial
+from scantrial.cli.comparison import print_comparison
 from scantrial.cli.options import Json, PageHost, PagePort, add_read_options
 from scantrial.cli.terminal import (
     print_json,
@@ -18,18 +19,23 @@ from scantrial.cli.terminal import (
 
 if TYPE_CHECKING:
     from scantrial.rating.reader_study.analysis import ReaderStudyAnalysis
+    from scantrial.rating.reader_study.detection_analysis import DetectionResults
+    from scantrial.rating.reader_study.folder import ReaderStudyContents
 
 app = typer.Typer(
-    no_args_is_help=True, help="Run a reader study, in which people rate slices blind to the arm."
+    no_args_is_help=True, help="Run a reader study, in which people read scans blind to the arm."
 )
 
 StudyFolder = Annotated[Path, Argument(help="A reader study's folder, from `rate prepare`.")]
+Out = Annotated[Path, Option(help="The folder to write the reader study to.")]
+Seed = Annotated[int, Option(help="The random seed of the patients, the slices and their order.")]
+Force = Annotated[bool, Option("--force", help="Replace a reader study that has no answers yet.")]
 
 
 @app.command()
 @add_read_options
 def prepare(
-    out: Annotated[Path, Option(help="The folder to write the reader study to.")],
+    out: Out,
     table: Annotated[
         Path | None, Argument(help="A CSV file with the columns patient, arm and image.")
     ] = None,
@@ -46,15 +52,14 @@ def prepare(
         int | None, Option(help="Draw this many patients. By default, all are used.")
     ] = None,
     slices: Annotated[int, Option(help="How many slices of each patient to show in each arm.")] = 3,
-    seed: Annotated[
-        int, Option(help="The random seed of the patients, the slices and their order.")
-    ] = 0,
+    context: Annotated[
+        int, Option(help="How many neighbouring slices on each side a rater can scroll to.")
+    ] = 2,
+    seed: Seed = 0,
     finding: Annotated[
         str, Option(help="What raters are asked about: 'Do you see ... in this image?'")
     ] = "white matter lesions",
-    force: Annotated[
-        bool, Option("--force", help="Replace a reader study that has no answers yet.")
-    ] = False,
+    force: Force = False,
     json: Json = False,
     **options: Any,
 ) -> None:
@@ -67,19 +72,76 @@ def prepare(
         arms=arm or (),
         patients=patients,
         slices=slices,
+        context=context,
         seed=seed,
         finding=finding,
         force=force,
         progress=True,
         **options,
     )
+    _print_contents(prepared, json)
+
+
+@app.command()
+def prepare_detection(
+    run: Annotated[Path, Argument(help="A finished run.")],
+    cohort: Annotated[
+        Path, Argument(help="The run's cohort, whose test patients are shown, or another.")
+    ],
+    out: Out,
+    arm: Annotated[
+        list[str] | None,
+        Option(help="Set this arm against the reference, and not the winner. May be repeated."),
+    ] = None,
+    target: Annotated[
+        str | None, Option(help="The binary target to look for, if the run has several.")
+    ] = None,
+    patients: Annotated[
+        int | None, Option(help="Draw this many, positive and negative in turn. By default, all.")
+    ] = None,
+    slices: Annotated[
+        int | None,
+        Option(help="Show slabs of this many slices, with and without a lesion, not whole scans."),
+    ] = None,
+    margin: Annotated[
+        float | None, Option(help="The loss of AUROC that would not matter. By default, the run's.")
+    ] = None,
+    finding: Annotated[
+        str | None, Option(help="What readers are asked about: 'Do these slices show ...?'")
+    ] = None,
+    seed: Seed = 0,
+    force: Force = False,
+    json: Json = False,
+) -> None:
+    """Prepare a blinded detection study, in which people confirm a run's winner."""
+    prepared = scantrial.prepare_detection(
+        run,
+        cohort,
+        out=out,
+        arms=arm or (),
+        target=target,
+        patients=patients,
+        slices=slices,
+        margin=margin,
+        finding=finding,
+        seed=seed,
+        force=force,
+        progress=True,
+    )
+    _print_contents(prepared, json)
+
+
+def _print_contents(prepared: "ReaderStudyContents", json: bool) -> None:
     if json:
         print_json(prepared)
         return
-    print_table([("arm", "pictures"), *prepared.arms.items()])
+    noun, out = "pictures" if prepared.positives is None else "stacks", prepared.folder
+    print_table([("arm", noun), *prepared.arms.items()])
+    if prepared.positives is not None:
+        print(f"\nIn each arm, {prepared.positives} hold the finding. Do not tell the readers.")
     print_notes(prepared.notes)
     print(
-        f"\nWrote {prepared.pictures} pictures to {out}. Show them with: scantrial rate serve {out}"
+        f"\nWrote {prepared.pictures} {noun} to {out}. Show them with: scantrial rate serve {out}"
     )
 
 
@@ -97,19 +159,36 @@ def analyse(
     json: Json = False,
 ) -> None:
     """Unblind the answers so far, and compare the arms."""
-    from scantrial.rating.reader_study.analysis import ANSWERS_FILE, REPORT_FILE
+    from scantrial.rating.reader_study.analysis import ANSWERS_FILE, READINGS_FILE, REPORT_FILE
+    from scantrial.rating.reader_study.key import LESION
 
     analysis = scantrial.analyse_rating(folder, force=force)
     if json:
         print_json(analysis)
         return
     print(analysis.status, end="\n\n")
-    print_table(_tabulate_arms(analysis))
+    if analysis.detection:
+        _print_detection(analysis.detection)
+    elif all(LESION in summaries for summaries in analysis.arms.values()):
+        print_table(_tabulate_arms(analysis))
     if analysis.tests:
         print()
         print_table(_tabulate_tests(analysis))
     print_notes(analysis.notes)
     print(f"\nReport: {folder / REPORT_FILE}\nAnswers: {folder / ANSWERS_FILE}")
+    if analysis.detection:
+        print(f"For `scantrial compare`: {folder / READINGS_FILE}")
+
+
+def _print_detection(results: "DetectionResults") -> None:
+    print_comparison(results.comparison)
+    if results.localisation:
+        rows = [
+            [arm, f"{marks.marked} of {marks.lesions}", f"{marks.false_marks_per_case:.2f}"]
+            for arm, marks in results.localisation.items()
+        ]
+        print()
+        print_table([["arm", "lesions marked", "false marks per case"], *rows])
 
 
 def _tabulate_arms(analysis: "ReaderStudyAnalysis") -> list[list[str]]:

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from datetime import UTC, datetime
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
-from torch import Tensor
+from numpy.typing import NDArray
 
 from scantrial.base.errors import InputError
 from scantrial.base.files import PathLike, lock_output_folder
@@ -21,7 +21,7 @@ from scantrial.quality.sets import (
     draw_sets,
     render_versions,
 )
-from scantrial.rating.answers import AnswerStore
+from scantrial.rating.answers import AnswerSheet, AnswerStore, RaterAnswer
 from scantrial.rating.questionnaire import (
     Choice,
     Item,
@@ -30,7 +30,8 @@ from scantrial.rating.questionnaire import (
     new_token,
     write_picture,
 )
-from scantrial.rating.server import DEFAULT_PORT, LOOPBACK, serve_rating
+from scantrial.rating.server import DEFAULT_PORT, LOOPBACK, serve_rating, serve_store
+from scantrial.rating.upright import turn_upright
 
 _QUESTION_NAME = "quality"
 _MIN_PICTURE_PIXELS = 384
@@ -107,10 +108,13 @@ def prepare_labels(
             for case in cases:  # Each shows just one of its versions, at random.
                 case.noise = [case.noise[case.seed % VERSIONS]]
         items = []
+        indices = {member.scan.fingerprint: index for index, member in enumerate(cohort.members)}
         for case, images in zip(cases, render_versions(cases, cohort), strict=True):
             case.item = new_token()
-            pictures = _write_pictures(folder, images) + ruler_pictures
-            items.append(Item(id=case.item, pictures=pictures))
+            upright = turn_upright(images.numpy(), cohort.scan(indices[case.scan]))
+            pictures = _write_pictures(folder, upright.images) + ruler_pictures
+            sides = None if ruler_pictures else upright.sides  # A ruler does not say how it lies.
+            items.append(Item(id=case.item, pictures=pictures, sides=sides))
         QualityLabels(of="sets" if ruler is None else "levels", cases=cases).write(folder)
         Questionnaire(
             title="Image quality", seed=seed, questions=[question], items=items, captions=captions
@@ -138,7 +142,7 @@ def pick_pass_level(
 ) -> None:
     """Serve a page that shows a ruler, until interrupted. The last answer is its pass level."""
     folder = Path(ruler)
-    images = Ruler.read(folder).images(folder)
+    images = Ruler.read(folder).images(folder).numpy()
     with TemporaryDirectory() as scratch:
         Questionnaire(
             title="Pass mark",
@@ -147,9 +151,32 @@ def pick_pass_level(
             items=[Item(id=new_token(), pictures=_write_pictures(Path(scratch), images))],
             captions=_LEVEL_CAPTIONS,
         ).write(Path(scratch))
-        serve_rating(
-            scratch, host=host, port=port, ready=ready, saved=partial(set_pass_level, folder)
-        )
+        serve_store(_PassMarkStore(Path(scratch), folder), host, port, ready)
+
+
+class _PassMarkStore(AnswerStore):
+    """The one answer is the ruler's own pass level, so no page can show another than that."""
+
+    is_shared = True
+
+    def __init__(self, folder: Path, ruler: Path) -> None:
+        super().__init__(folder)
+        self._ruler_folder = ruler
+
+    def describe(self) -> str:
+        ruler = Ruler.read(self._ruler_folder)
+        if ruler.chosen:
+            return f"The saved pass mark is level {ruler.pass_level}."
+        return f"Nobody has chosen a pass mark yet. Until then it is level {ruler.pass_level}."
+
+    def read_sheet(self, rater: str) -> AnswerSheet:
+        ruler, (item,) = Ruler.read(self._ruler_folder), self.questionnaire.items
+        answer = RaterAnswer(value=ruler.pass_level, time=datetime.now(UTC))
+        answers = {item.id: {_QUESTION_NAME: answer}} if ruler.chosen else {}
+        return AnswerSheet(rater=rater, answers=answers)
+
+    def record(self, rater: str, item: str, question: str, value: int) -> None:
+        set_pass_level(self._ruler_folder, value)
 
 
 def _check_resumable(folder: Path, cohort: Cohort, ruler_noise: list[float] | None) -> None:
@@ -173,7 +200,7 @@ def _copy_ruler(source: Path, folder: Path) -> list[str]:
     ruler = Ruler.read(source)
     write_slice(folder / RULER, read_slice(source))
     ruler.write(folder / RULER)
-    return _write_pictures(folder, ruler.images(source))
+    return _write_pictures(folder, ruler.images(source).numpy())
 
 
 def _ask_noisiest_acceptable(noun: str, values: range) -> Question:
@@ -185,10 +212,10 @@ def _ask_number(text: str, values: range) -> Question:
     return Question(name=_QUESTION_NAME, text=text, choices=choices)
 
 
-def _write_pictures(folder: Path, images: Tensor) -> list[str]:
+def _write_pictures(folder: Path, images: NDArray[np.float32]) -> list[str]:
     """Write (versions, rows, columns) under the window of the last, which is the cleanest."""
     white = float(np.percentile(images[-1], 99.5)) or 1
-    pictures = (255 * (images / white).clamp(0, 1)).round().byte().numpy()
+    pictures = np.rint(255 * np.clip(images / white, 0, 1)).astype(np.uint8)
     zoom = math.ceil(_MIN_PICTURE_PIXELS / max(pictures.shape[1:]))
     # Pixels are repeated, because interpolation would hide the noise.
     enlarged = pictures.repeat(zoom, axis=1).repeat(zoom, axis=2)

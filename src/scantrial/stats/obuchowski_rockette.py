@@ -43,7 +43,7 @@ class ReaderVariance(BaseModel):
         ...     readers=5, patients=114, between_readers=0.0011, error=0.0009, covariance=0.0002
         ... )
         >>> round(pilot.power(0.05, readers=10, patients=114), 2)
-        0.79
+        0.8
     """
 
     readers: int

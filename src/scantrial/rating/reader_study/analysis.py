@@ -10,6 +10,12 @@ from scantrial.base.files import Document, PathLike, digest, refuse_replacing_fo
 from scantrial.base.tables import write_table
 from scantrial.rating.answers import AnswerSheet, AnswerStore
 from scantrial.rating.questionnaire import Questionnaire
+from scantrial.rating.reader_study.detection_analysis import (
+    DetectionResults,
+    analyse_detection,
+    list_detection_notes,
+    tabulate_readings,
+)
 from scantrial.rating.reader_study.key import LESION, UnblindingKey
 from scantrial.rating.reader_study.statistics import (
     ALPHA,
@@ -22,6 +28,8 @@ from scantrial.rating.reader_study.statistics import (
 from scantrial.report.page import render
 
 REPORT_FILE, ANSWERS_FILE = "report.html", "answers.csv"
+MARKS_FILE, READINGS_FILE = "marks.csv", "readings.csv"
+_MARK_COLUMNS = ["rater", "patient", "arm", "level", "slice", "row", "column"]
 
 
 class ReaderStudyAnalysis(Document):
@@ -31,7 +39,9 @@ class ReaderStudyAnalysis(Document):
         finished: whether everyone who has started has answered everything.
         raters: by name, how many of the `pictures` they have answered in full.
         arms: summaries by arm, and then by question.
-        fingerprint: changes if any answer does.
+        tests: those of a study of single slices.
+        detection: a detection study's results, once a reader has finished.
+        fingerprint: changes if any answer or mark does.
     """
 
     KIND: ClassVar[str] = "reader-study-analysis"
@@ -46,16 +56,16 @@ class ReaderStudyAnalysis(Document):
     tests: list[PairedTest]
     notes: list[str]
     fingerprint: str
-
-
-_OUTPUT_FILES = (REPORT_FILE, ANSWERS_FILE, ReaderStudyAnalysis.FILE)
+    detection: DetectionResults | None = None
 
 
 def analyse_rating(folder: PathLike, *, force: bool = False) -> ReaderStudyAnalysis:
     """Analyse the answers so far, into the folder's report.html, answers.csv and analysis.json.
 
+    Any marks go to marks.csv, and a detection study's scores to readings.csv, for `compare`.
+
     Args:
-        folder: a folder from `prepare_rating`. It may be served meanwhile.
+        folder: a folder from `prepare_rating` or `prepare_detection`. It may be served meanwhile.
         force: whether to replace an analysis of earlier answers.
 
     Example:
@@ -71,38 +81,49 @@ def analyse_rating(folder: PathLike, *, force: bool = False) -> ReaderStudyAnaly
         )
     if not any(sheet.answers for sheet in sheets):
         raise InputError(f"{path} has no answers yet. Collect some with: scantrial rate serve")
-    answers = _unblind(questionnaire, key, sheets)
-    analysis = _analyse(questionnaire, key, sheets, answers)
-    if force or not _is_written(analysis, path):
-        _refuse_replacing(path, questionnaire.title, force)
+    answers, marks = _unblind(questionnaire, key, sheets), _unblind_marks(key, sheets)
+    analysis = _summarise(questionnaire, key, sheets, answers)
+    tables = {ANSWERS_FILE: answers}
+    if any(sheet.marks for sheet in sheets):
+        tables[MARKS_FILE] = marks
+        analysis.fingerprint = digest(analysis.fingerprint, marks.to_csv())
+    if plan := key.detection:
+        readers = [name for name, count in analysis.raters.items() if count == analysis.pictures]
+        if readers:
+            readings = tables[READINGS_FILE] = tabulate_readings(answers, key, plan, readers)
+            analysis.detection = analyse_detection(path, key, plan, readings, marks)
+        notes = list_detection_notes(analysis.detection, len(sheets) - len(readers))
+    else:
+        analysis.tests = compare_arms(answers, key.arms, questionnaire.questions)
+        notes = _sample_size_notes(analysis.tests)
+    analysis.notes = notes + key.notes
+
+    files = [path / name for name in (REPORT_FILE, *tables, ReaderStudyAnalysis.FILE)]
+    is_written = not force and all(map(Path.is_file, files)) and analysis.read(path) == analysis
+    if not is_written:
+        _refuse_foreign_files(path, questionnaire.title, tables)
+        if not force and (earlier := next(filter(Path.exists, files), None)):
+            raise InputError(f"{earlier} is from an earlier analysis. Pass --force to replace it.")
         page = render(
-            "reader-study.html",
+            "detection-study.html" if plan else "reader-study.html",
             analysis=analysis,
             booklet=questionnaire,
             key=key,
             alpha=ALPHA,
             lesion=LESION,
         )
-        write_table(path / ANSWERS_FILE, answers)
+        for name, table in tables.items():
+            write_table(path / name, table)
         write_text(path / REPORT_FILE, page)
         analysis.write(path)
     return analysis
 
 
-def _is_written(analysis: ReaderStudyAnalysis, folder: Path) -> bool:
-    has_all_files = all((folder / name).is_file() for name in _OUTPUT_FILES)
-    return has_all_files and ReaderStudyAnalysis.read(folder) == analysis
-
-
-def _refuse_replacing(folder: Path, title: str, force: bool) -> None:
-    refuse_replacing_foreign(folder / ANSWERS_FILE, "rater,patient,arm,level,slice,")
+def _refuse_foreign_files(folder: Path, title: str, tables: dict[str, pd.DataFrame]) -> None:
+    for name, table in tables.items():
+        refuse_replacing_foreign(folder / name, ",".join(table.columns[:5]) + ",")
     refuse_replacing_foreign(folder / REPORT_FILE, f"<title>{title}</title>")
     ReaderStudyAnalysis.refuse_foreign(folder)
-    for name in _OUTPUT_FILES:
-        if (folder / name).exists() and not force:
-            raise InputError(
-                f"{folder / name} is from an earlier analysis. Pass --force to replace it."
-            )
 
 
 def _unblind(
@@ -123,12 +144,24 @@ def _unblind(
     return table.sort_values(["rater", "patient", "level", "arm"], ignore_index=True)
 
 
-def _analyse(
+def _unblind_marks(key: UnblindingKey, sheets: list[AnswerSheet]) -> pd.DataFrame:
+    """Return a row for each mark, with the slice, row and column of the scan as it is stored."""
+    rows = [
+        (sheet.rater, origin.patient, origin.arm, origin.level, *key.placements[item].locate(mark))
+        for sheet in sheets
+        for item, origin in key.origins.items()
+        for mark in sheet.marks.get(item, [])
+    ]
+    return pd.DataFrame(sorted(rows), columns=_MARK_COLUMNS)
+
+
+def _summarise(
     questionnaire: Questionnaire,
     key: UnblindingKey,
     sheets: list[AnswerSheet],
     answers: pd.DataFrame,
 ) -> ReaderStudyAnalysis:
+    """Return the counts and summaries that every kind of study has."""
     questions, picture_count = questionnaire.questions, len(questionnaire.items)
     rated_counts = {
         sheet.rater: sum(len(item) == len(questions) for item in sheet.answers.values())
@@ -147,7 +180,6 @@ def _analyse(
         arm: {question.name: summarise_answers(answers, arm, question) for question in questions}
         for arm in key.arms
     }
-    tests = compare_arms(answers, key.arms, questions)
     return ReaderStudyAnalysis(
         finished=is_finished,
         status=status,
@@ -155,8 +187,8 @@ def _analyse(
         pictures=picture_count,
         raters=rated_counts,
         arms=summaries,
-        tests=tests,
-        notes=_sample_size_notes(tests) + key.notes,
+        tests=[],
+        notes=[],
         fingerprint=digest(answers.to_csv()),
     )
 

@@ -1,69 +1,36 @@
-"""Writes a reader study's folder: blinded pictures for the raters, and the key to them."""
+"""Prepares a study in which people rate single slices, whose truth need not be known."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple, Unpack
+from typing import Unpack
 
-import numpy as np
-from pydantic import BaseModel
-
-from scantrial.base.errors import InputError, format_list
-from scantrial.base.files import PathLike, digest, lock_output_folder
+from scantrial.base.errors import InputError
+from scantrial.base.files import PathLike, digest
 from scantrial.base.progress import Progress
 from scantrial.base.tables import fold_case
 from scantrial.data.cohort import Cohort
 from scantrial.data.formats.options import ReadOptions
-from scantrial.rating.answers import list_sheet_files
-from scantrial.rating.questionnaire import (
-    Item,
-    Questionnaire,
-    new_token,
-    picture_path,
-    write_picture,
+from scantrial.rating.reader_study.display import frame_alike
+from scantrial.rating.reader_study.folder import (
+    ReaderStudyContents,
+    Selection,
+    ShownStack,
+    make_rng,
+    new_study_folder,
+    write_study,
 )
-from scantrial.rating.reader_study.display import (
-    WHITE_PERCENTILE,
-    SliceCrop,
-    choose_picture_size,
-    crop_to_shared_region,
-    draw_pictures,
+from scantrial.rating.reader_study.key import ItemOrigin, make_questions
+from scantrial.rating.reader_study.slices import (
+    ArmVolume,
+    choose_positions,
+    have_same_depth,
+    pair_slices,
 )
-from scantrial.rating.reader_study.key import ItemOrigin, UnblindingKey, make_questions
-from scantrial.rating.reader_study.slices import ArmVolume, choose_paired_slices, have_same_depth
 from scantrial.rating.reader_study.sources import VolumeSource, list_run_sources, list_table_sources
 from scantrial.trial.run import Run
 
-
-class ReaderStudyContents(BaseModel):
-    """What a new reader study holds.
-
-    Attributes:
-        arms: each arm's number of pictures.
-        fov_mm, pixels: the side of every picture.
-        notes: cautions for the organiser, which name the patients concerned.
-    """
-
-    folder: Path
-    patients: int
-    pictures: int
-    arms: dict[str, int]
-    fov_mm: float
-    pixels: int
-    notes: list[str]
-
-
-class _ShownSlices(NamedTuple):
-    """One patient's slices in one arm."""
-
-    origins: list[ItemOrigin]
-    crop: SliceCrop
-
-
-class _Selection(NamedTuple):
-    slices: list[_ShownSlices]
-    notes: list[str]
-    patients_by_caution: dict[str, list[str]]
+_MIN_PIXELS = 512
 
 
 def prepare_rating(
@@ -75,6 +42,7 @@ def prepare_rating(
     arms: Sequence[str] = (),
     patients: int | None = None,
     slices: int = 3,
+    context: int = 2,
     seed: int = 0,
     finding: str = "white matter lesions",
     force: bool = False,
@@ -90,6 +58,7 @@ def prepare_rating(
         arms: which of the run's arms to show. By default, all are shown.
         patients: how many to draw, first from those who are in the most arms. By default, all.
         slices: how many to show of each patient in each arm.
+        context: how many neighbours on each side of those a rater can scroll to.
         seed: decides the patients, the slices and the raters' orders.
         finding: completes the question "Do you see ... in this image?".
         force: whether to replace a study that nobody has answered. Answers are never replaced.
@@ -102,49 +71,17 @@ def prepare_rating(
     """
     if slices < 1 or (patients is not None and patients < 1):
         raise InputError("--slices and --patients must each be 1 or more.")
+    if context < 0:
+        raise InputError("--context counts slices. Give 0 or more.")
     if not finding.strip():
         raise InputError("--finding is empty. Say what raters look for, such as 'a tumour'.")
     sources = _list_sources(table, run, cohort, arms, options)
     by_patient, folder = _draw_patients(sources, patients, seed), Path(out)
-    UnblindingKey.refuse_foreign(folder)
-    Questionnaire.refuse_foreign(folder)
-
-    with lock_output_folder(folder, Questionnaire.KIND, force):
-        _refuse_replacing(folder, force)
-        selection = _select_slices(by_patient, slices, seed, progress)
-        fov_mm, pixels = choose_picture_size([shown.crop for shown in selection.slices])
-        _remove_study(folder)
-        items, origins = _write_pictures(folder, selection.slices, fov_mm, pixels, seed)
-        item_arms = [origin.arm for origin in origins.values()]
-        shown_arms = list(
-            dict.fromkeys(source.arm for source in sources if source.arm in item_arms)
-        )
-        # The key's notes reach the report, which names no patient.
-        anonymous_notes, named_notes = list(selection.notes), list(selection.notes)
-        for caution, names in selection.patients_by_caution.items():
-            anonymous_notes.append(f"{caution}: {len(names)} of {len(by_patient)} patients.")
-            named_notes.append(f"{caution}: {format_list(sorted(names))}.")
-        UnblindingKey(
-            arms=shown_arms,
-            fov_mm=fov_mm,
-            pixels=pixels,
-            white_percentile=WHITE_PERCENTILE,
-            notes=anonymous_notes,
-            origins=origins,
-        ).write(folder)
-        # The questionnaire is written last, so that a folder which has one is whole.
-        Questionnaire(
-            title="Reader study", seed=seed, questions=make_questions(finding.strip()), items=items
-        ).write(folder)
-    return ReaderStudyContents(
-        folder=folder,
-        patients=len(by_patient),
-        pictures=len(items),
-        arms={arm: item_arms.count(arm) for arm in shown_arms},
-        fov_mm=fov_mm,
-        pixels=pixels,
-        notes=named_notes,
-    )
+    with new_study_folder(folder, force):
+        selection = _select_slices(by_patient, slices, context, seed, progress)
+        arm_order = list(dict.fromkeys(source.arm for source in sources))
+        questions = make_questions(finding.strip())
+        return write_study(folder, selection, arm_order, questions, seed, _MIN_PIXELS)
 
 
 def _list_sources(
@@ -187,10 +124,10 @@ def _draw_patients(
 
 
 def _select_slices(
-    patients: list[list[VolumeSource]], count: int, seed: int, progress: bool
-) -> _Selection:
-    """Load each patient's volumes, and keep up to `count` paired slices of each."""
-    shown, notes, patients_by_caution = [], [], defaultdict(list)
+    patients: list[list[VolumeSource]], count: int, context: int, seed: int, progress: bool
+) -> Selection:
+    """Load each patient's volumes, and keep up to `count` paired slices, with their neighbours."""
+    selection = Selection()
     arm_count = len({source.arm for sources in patients for source in sources})
     with Progress(len(patients), progress).showing() as bar:
         for number, sources in enumerate(patients, start=1):
@@ -198,19 +135,25 @@ def _select_slices(
             patient = sources[0].patient
             sources = sorted(sources, key=lambda source: fold_case(source.arm))
             volumes = [source.load() for source in sources]
-            indices = choose_paired_slices(volumes, count, _make_rng(seed, fold_case(patient)))
-            crops = crop_to_shared_region(volumes, indices)
-            for source, arm_indices, crop in zip(sources, indices.tolist(), crops, strict=True):
-                origins = [
-                    ItemOrigin(patient=patient, arm=source.arm, level=level, slice=index)
-                    for level, index in enumerate(arm_indices)
-                ]
-                shown.append(_ShownSlices(origins, crop))
-            notes += [note for volume in volumes for note in volume.notes]
-            for caution in _list_cautions(volumes, indices.shape[1], count, arm_count):
-                patients_by_caution[caution].append(patient)
+            pairs = pair_slices(volumes)
+            positions = choose_positions(volumes, pairs, count, make_rng(seed, fold_case(patient)))
+            framings = frame_alike(volumes, pairs[:, positions])
+            for source, volume, indices, framing in zip(
+                sources, volumes, pairs.tolist(), framings, strict=True
+            ):
+                for level, position in enumerate(positions):
+                    origin = ItemOrigin(
+                        patient=patient, arm=source.arm, level=level, slice=indices[position]
+                    )
+                    shown = indices[max(position - context, 0) : position + context + 1]
+                    rated = min(position, context)
+                    stack = ShownStack(origin, volume.image[shown], shown, framing, rated)
+                    selection.stacks.append(stack)
+                selection.notes += volume.notes
+            for caution in _list_cautions(volumes, len(positions), count, arm_count):
+                selection.patients_by_caution[caution].append(patient)
             bar.advance()
-    return _Selection(shown, list(dict.fromkeys(notes)), patients_by_caution)
+    return selection
 
 
 def _list_cautions(
@@ -230,44 +173,3 @@ def _list_cautions(
     if any(volume.voxel_mm is None for volume in volumes):
         cautions.append("A scan has no voxel size, so its scale is assumed and may mark its arm")
     return cautions
-
-
-def _write_pictures(
-    folder: Path, selection: list[_ShownSlices], fov_mm: float, pixels: int, seed: int
-) -> tuple[list[Item], dict[str, ItemOrigin]]:
-    """Write one picture for each slice. Return the items, and their origins by ID."""
-    origins = [origin for shown in selection for origin in shown.origins]
-    pictures = [image for shown in selection for image in draw_pictures(shown.crop, fov_mm, pixels)]
-    groups: dict[str, int] = {}
-    items, origins_by_id = [], {}
-    # They are shuffled, so that neither the items' order nor the files' dates follow the arms.
-    for index in _make_rng(seed).permutation(len(pictures)):
-        group = groups.setdefault(origins[index].patient, len(groups))
-        item = Item(id=new_token(), pictures=[write_picture(folder, pictures[index])], group=group)
-        items.append(item)
-        origins_by_id[item.id] = origins[index]
-    return items, origins_by_id
-
-
-def _make_rng(*seed_parts: object) -> np.random.Generator:
-    return np.random.default_rng(int(digest(*seed_parts), 16))
-
-
-def _refuse_replacing(folder: Path, force: bool) -> None:
-    if list_sheet_files(folder):
-        raise InputError(
-            f"{folder} holds raters' answers, which new pictures would make meaningless. "
-            "Choose another folder."
-        )
-    if (folder / Questionnaire.FILE).exists() and not force:
-        raise InputError(
-            f"{folder} holds a study already. Choose another folder, or pass --force to replace it."
-        )
-
-
-def _remove_study(folder: Path) -> None:
-    """Remove an earlier study's pictures, but none that the user has put beside them."""
-    (folder / Questionnaire.FILE).unlink(missing_ok=True)
-    pattern = picture_path(folder, "[0-9a-f]" * len(new_token()))
-    for path in pattern.parent.glob(pattern.name):
-        path.unlink()

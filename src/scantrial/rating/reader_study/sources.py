@@ -54,14 +54,18 @@ def _read_volume(file: Path, options: ReadOptions) -> ArmVolume:
     return ArmVolume.on_grid_of(str(file), scan.image()[:, 0, 0], scan, notes)
 
 
+def find_arms(run: Run, names: Sequence[str]) -> list[str]:
+    """Return the run's arms of these names, whatever their letter case."""
+    arms = {fold_case(arm): arm for arm in run.results.arms}
+    for name in names:
+        if fold_case(name) not in arms:
+            raise InputError(f"{run.folder} has no arm '{name}'. {suggest(name, arms.values())}")
+    return [arms[fold_case(name)] for name in names]
+
+
 def list_run_sources(run: Run, cohort: Cohort, arms: Sequence[str]) -> list[VolumeSource]:
     """Return each patient's first scan as each of `arms`, or else every arm, would image it."""
-    run_arms = {fold_case(arm): arm for arm in run.results.arms}
-    for arm in arms:
-        if fold_case(arm) not in run_arms:
-            raise InputError(f"{run.folder} has no arm '{arm}'. {suggest(arm, run_arms.values())}")
-    arm_names = [run_arms[fold_case(arm)] for arm in arms] or run_arms.values()
-    models = {arm: run.model(arm) for arm in arm_names}
+    models = {arm: run.model(arm) for arm in find_arms(run, arms) or run.results.arms}
     return [
         VolumeSource(member.patient, arm, partial(_simulate_volume, model, cohort, index))
         for index, member in enumerate(cohort.members)

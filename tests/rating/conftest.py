@@ -1,12 +1,16 @@
+import queue
 import shutil
 import signal
 import subprocess
 import sys
+import threading
 from contextlib import contextmanager
+from pathlib import Path
 
 import nibabel
 import numpy as np
 import pytest
+import uvicorn
 from playwright.sync_api import expect, sync_playwright
 
 from scantrial.rating.answers import AnswerStore
@@ -48,13 +52,20 @@ def table(tmp_path):
 def prepared(tmp_path, head, table):
     """Makes a study's folder. Later arms are noisier."""
 
-    def make(patients=2, arms=("high-field", "low-field"), slices=2):
+    def make(patients=2, arms=("high-field", "low-field"), slices=2, context=1):
         files = [head(f"volume-{index}.nii", noise=0.05 * index) for index in range(len(arms))]
         pairs = list(zip(arms, files, strict=True))
         rows = [(f"case-{number}", *pair) for number in range(patients) for pair in pairs]
-        return prepare_rating(table(*rows), out=tmp_path / "study", slices=slices).folder
+        options = {"out": tmp_path / "study", "slices": slices, "context": context}
+        return prepare_rating(table(*rows), **options).folder
 
     return make
+
+
+@pytest.fixture
+def stored_study(tmp_path):
+    """A copy of a study that release 0.3.0 wrote, which Dr. Chen has nearly finished."""
+    return shutil.copytree(Path(__file__).parents[1] / "stored" / "reader-study", tmp_path / "old")
 
 
 @pytest.fixture
@@ -83,7 +94,7 @@ def browser():
 
 @pytest.fixture
 def page(browser):
-    with browser.new_page() as page:
+    with browser.new_page(viewport={"width": 1000, "height": 700}) as page:
         errors = []
         page.on("pageerror", lambda error: errors.append(error))
         yield page
@@ -91,13 +102,41 @@ def page(browser):
 
 
 @pytest.fixture
-def served():
-    """A command that serves, in a process of its own on a free port, and its address."""
+def serving(monkeypatch):
+    """A function that serves, in a thread on a free port, and its address."""
+    servers = []
+
+    class Server(uvicorn.Server):
+        def run(self, sockets):
+            servers.append(self)
+            super().run(sockets)
+
+    monkeypatch.setattr(uvicorn, "Server", Server)
 
     @contextmanager
-    def serve(*arguments, command=("rate", "serve")):
+    def serve(function, *arguments, **options):
+        urls = queue.Queue()
+        options |= {"port": 0, "ready": urls.put}
+        thread = threading.Thread(target=function, args=arguments, kwargs=options, daemon=True)
+        thread.start()
+        url = urls.get(timeout=60)
+        try:
+            yield url
+        finally:
+            servers.pop().should_exit = True
+            thread.join()
+
+    return serve
+
+
+@pytest.fixture
+def served():
+    """`rate serve`, in a process of its own on a free port, and its address."""
+
+    @contextmanager
+    def serve(*arguments):
         with subprocess.Popen(
-            [sys.executable, "-m", "scantrial", *command, *arguments, "--port", "0"],
+            [sys.executable, "-m", "scantrial", "rate", "serve", *arguments, "--port", "0"],
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,

@@ -104,6 +104,16 @@ def test_the_page_says_which_way_the_arms_differ(prepared, rate):
     assert "low-field against high-field: lower quality" in page
 
 
+def test_a_study_of_version_1_gives_the_analysis_that_it_stored(stored_study):
+    stored = json.loads((stored_study / "analysis.json").read_text())
+    answers = (stored_study / "answers.csv").read_text()
+    for force in (False, True):
+        analysis = analyse_rating(stored_study, force=force).model_dump(exclude={"detection"})
+        assert analysis == {name: stored[name] for name in stored.keys() - {"format", "version"}}
+    assert (stored_study / "answers.csv").read_text() == answers
+    assert "percentile 99.8" in (stored_study / "report.html").read_text()
+
+
 def test_another_studys_key_is_refused(prepared):
     folder = prepared()
     key = UnblindingKey.read(folder)

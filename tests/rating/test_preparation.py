@@ -8,11 +8,15 @@ from scipy import ndimage
 
 import scantrial
 from scantrial import InputError
-from scantrial.rating.questionnaire import Questionnaire, picture_path
+from scantrial.physics.noise import tissue_level
+from scantrial.rating.questionnaire import Questionnaire, open_stack, picture_path
+from scantrial.rating.reader_study.display import draw_stack, frame_alike
 from scantrial.rating.reader_study.key import UnblindingKey
 from scantrial.rating.reader_study.preparation import prepare_rating
+from scantrial.rating.reader_study.slices import ArmVolume
 
 STORED = Path(__file__).parents[1] / "stored"
+DIRECTIONS = dict(zip("RASLPI", [*np.eye(3), *-np.eye(3)], strict=True))
 
 
 def pictures(folder):
@@ -35,20 +39,24 @@ def test_unlike_scanners_show_the_same_anatomy_at_one_size_place_and_brightness(
     )
     shown, mm = pictures(study.folder), study.fov_mm / study.pixels
     for (_, _, level), picture in shown.items():
-        disc = ndimage.binary_fill_holes(picture > 115)
+        disc = ndimage.binary_fill_holes(picture > 57)
         centre = np.array(ndimage.center_of_mass(disc))
-        dot = np.array(ndimage.center_of_mass(disc & (picture <= 115)))
+        dot = np.array(ndimage.center_of_mass(disc & (picture <= 57)))
         assert disc.sum() * mm**2 == pytest.approx(np.pi * 60**2, rel=0.04)
         np.testing.assert_allclose(centre * mm, study.fov_mm / 2, atol=2)
         # The patient's right is on the picture's left.
         np.testing.assert_allclose((dot - centre) * mm, (0, 30 - 20 * level), atol=2)
-        assert np.median(picture[disc]) == pytest.approx(230, abs=15)
+        assert np.median(picture[disc]) == pytest.approx(255 / 2.25, abs=5)
     assert not shown["p", "b", 0][:, :40].any(), "noise fills what the other arm does not cover"
     slices = {(o.arm, o.level): o.slice for o in UnblindingKey.read(study.folder).origins.values()}
     assert [slices[arm, level] for arm in "ab" for level in range(4)] == [1, 4, 7, 10, 3, 2, 1, 0]
+    # Neighbours are paired too, so neither their number nor their spacing tells the arm.
+    key = UnblindingKey.read(study.folder)
+    stacks = {(o.arm, o.level): key.placements[item].slices for item, o in key.origins.items()}
+    assert (stacks["a", 0], stacks["b", 0]) == ([1, 4, 7], [3, 2, 1])
 
 
-def test_a_bright_lesion_does_not_move_its_arm(nifti, table, tmp_path):
+def test_a_bright_lesion_does_not_move_or_darken_its_arm(nifti, table, tmp_path):
     plain = np.zeros((64, 64, 2), np.float32)
     plain[12:52, 12:52] = 1
     bright = plain.copy()
@@ -57,6 +65,39 @@ def test_a_bright_lesion_does_not_move_its_arm(nifti, table, tmp_path):
     shown = pictures(prepare_rating(table(*rows), out=tmp_path / "s").folder)
     a, b = (ndimage.center_of_mass(shown["p", arm, 0] > 12) for arm in "ab")
     np.testing.assert_allclose(a, b, atol=3)
+    assert shown["p", "a", 0][300, 300] == shown["p", "b", 0][300, 300] > 100
+    # The lesion is white at first, and a wider window still finds its true brightness.
+    stacks = [open_stack(tmp_path / "s", i.stack) for i in Questionnaire.read(tmp_path / "s").items]
+    ratios = {round(np.percentile(stack, 99) / stack[0, 300, 300]) for stack in stacks}
+    assert ratios == {1, 10}
+
+
+@pytest.mark.parametrize("codes", ["PLS", "RPS", "ARI", "LAS", "ILA", "RIP", "AIL"])
+def test_a_scan_is_upright_however_it_is_stored_and_marks_lead_back_to_it(codes):
+    """The spot lies to the patient's left, front and top."""
+    affine = np.eye(4)
+    affine[:3, :3] = np.transpose([DIRECTIONS[code] for code in codes]) * (3, 2, 5)
+    affine[:3, 3] = -affine[:3, :3] @ (15, 22, 2)
+    voxel = np.rint(np.linalg.solve(affine, (-6, 6, 6, 1))[:3]).astype(int)
+    image = np.pad(np.ones((5, 27, 41), np.float32), [(0, 0), (2, 2), (2, 2)])
+    image[voxel[2], voxel[0], voxel[1]] = 9
+    volume = ArmVolume.on_grid_of("", image, scantrial.Scan.from_image(image, affine))
+    (framing,) = frame_alike([volume], np.array([[2]]))
+    stack, to_scan = draw_stack(volume.image, framing, fov_mm=120, pixels=360)
+    spot = np.add(ndimage.center_of_mass(stack[voxel[2]] > stack.max() / 2), 0.5)
+    sides = {"S": "ALPR", "I": "ALPR", "A": "SLIR", "P": "SLIR", "L": "SPIA"}[codes[2]]
+    assert framing.sides == sides
+    np.testing.assert_allclose((spot - 180) / 3, (-6, 6 if sides[1] == "L" else -6), atol=0.3)
+    np.testing.assert_allclose(to_scan @ (*spot, 1), voxel[:2], atol=0.1)
+
+
+def test_sides_are_marked_only_if_every_arm_of_the_patient_says_how_it_lies(head, table, tmp_path):
+    np.save(tmp_path / "bare.npy", np.pad(np.ones((4, 20, 20)), [(0, 0), (9, 9), (9, 9)]))
+    rows = [("p", "a", head("a.nii")), ("p", "b", "a.nii"), ("q", "a", "a.nii")]
+    folder = prepare_rating(table(*rows, ("q", "b", "bare.npy")), out=tmp_path / "s").folder
+    origins = UnblindingKey.read(folder).origins
+    sides = {(origins[item.id].patient, item.sides) for item in Questionnaire.read(folder).items}
+    assert sides == {("p", "ALPR"), ("q", None)}
 
 
 def test_the_seed_decides_the_pictures_and_the_order_of_rows_does_not(head, table, tmp_path):
@@ -111,6 +152,7 @@ def test_a_runs_arms_stand_beside_a_tables(head, table, tmp_path):
         picture = shown[origin.patient, origin.arm, 0]
         zoom = np.divide(picture.shape, expected.shape)
         expected = ndimage.zoom(expected, zoom, grid_mode=True, mode="nearest")
+        expected = expected.clip(max=2.25 * tissue_level(expected))
         assert np.corrcoef(picture.ravel(), expected.ravel())[0, 1] > 0.995
 
 
@@ -154,7 +196,7 @@ def test_a_study_is_replaced_only_by_force_and_never_once_answered(prepared, rat
     with pytest.raises(InputError, match="--force"):
         prepare_rating(scans, out=folder)
     prepare_rating(scans, out=folder, slices=1, force=True)
-    assert len(list((folder / "pictures").iterdir())) == 4 + 1
+    assert len(list((folder / "pictures").iterdir())) == 2 * 4 + 1
     rate(folder, "r1", lambda _: [1])
     with pytest.raises(InputError, match="holds raters' answers"):
         prepare_rating(scans, out=folder, force=True)
@@ -167,7 +209,7 @@ def test_real_pairs_with_nominal_headers_line_up(shared, table, tmp_path):
     shown = pictures(study.folder)
 
     def lesion(picture):
-        patches, _ = ndimage.label(ndimage.binary_opening(picture > 190, iterations=4))
+        patches, _ = ndimage.label(ndimage.binary_opening(picture > 140, iterations=4))
         return np.argwhere(patches == 1 + np.bincount(patches.ravel())[1:].argmax()).mean(axis=0)
 
     high, low = (lesion(shown["p", arm, 1]) for arm in files)

@@ -7,11 +7,12 @@ from playwright.sync_api import expect
 from scantrial import InputError, virtual_cohort
 from scantrial.quality.agreement import quality_agreement
 from scantrial.quality.make_ruler import make_ruler
-from scantrial.quality.ruler import Ruler
+from scantrial.quality.ruler import Ruler, set_pass_level
 from scantrial.quality.scoring import score_quality
 from scantrial.quality.sets import QualityLabels
-from scantrial.rating.answers import AnswerStore, rater_id
-from scantrial.rating.quality import collect_labels, prepare_labels
+from scantrial.rating.answers import AnswerStore
+from scantrial.rating.names import rater_id
+from scantrial.rating.quality import collect_labels, label_quality, pick_pass_level, prepare_labels
 from scantrial.rating.questionnaire import Questionnaire
 
 
@@ -26,14 +27,13 @@ def begin(page, url, rater):
     page.keyboard.press("Enter")
 
 
-def test_one_key_labels_a_set_and_agreement_shows_it(page, served, heads, tmp_path):
+def test_one_key_labels_a_set_and_agreement_shows_it(page, serving, heads, tmp_path):
     folder, rater = tmp_path / "labels", "<b>r1</b>"
-    arguments = heads.folder, "--out", folder, "--sets", "2"
-    with served(*arguments, command=("quality", "label")) as (_, url):
+    with serving(label_quality, heads.folder, folder, sets=2) as url:
         begin(page, url, rater)
         items = Questionnaire.read(folder).order(rater_id(rater))
         for item, keys in zip(items, ("73", "6"), strict=True):  # 7 is no answer
-            expect(page.locator(f"img[src$='{item.pictures[0]}']")).to_be_visible()
+            expect(page.locator("#pictures")).to_have_attribute("data-item", item.id)
             expect(page.locator("figcaption")).to_have_text(list("12345"))
             page.keyboard.type(keys)
         expect(page.get_by_text("Finished")).to_be_visible()
@@ -47,14 +47,27 @@ def test_one_key_labels_a_set_and_agreement_shows_it(page, served, heads, tmp_pa
     assert [sum(map(int, element)) for element in counts] == [10, 2]
 
 
-def test_one_key_sets_a_rulers_pass_mark(page, served, heads, tmp_path):
+def test_the_pass_mark_page_always_shows_the_saved_mark(page, serving, heads, tmp_path):
     make_ruler(heads.scan(0), tmp_path)
-    with served(tmp_path, command=("quality", "mark")) as (_, url):
-        begin(page, url, "r1")
+    chosen = page.locator("#questions [aria-pressed=true]")
+    with serving(pick_pass_level, tmp_path) as url:
+        page.clock.install()
+        page.goto(url)
         expect(page.locator("figcaption")).to_have_text(list("01234567"))
+        expect(page.locator("#status")).to_contain_text("Nobody has chosen")
         page.keyboard.press("6")
-        expect(page.get_by_text("Finished")).to_be_visible()
-    assert (Ruler.read(tmp_path).pass_level, Ruler.read(tmp_path).chosen) == (6, True)
+        expect(chosen).to_have_text("6")
+        assert (Ruler.read(tmp_path).pass_level, Ruler.read(tmp_path).chosen) == (6, True)
+        set_pass_level(tmp_path, 3)  # as another tab, or `quality mark --level`, would
+        page.clock.fast_forward(2000)
+        expect(chosen).to_have_text("3")
+        page.route("**/answer", lambda route: route.abort())
+        page.keyboard.press("5")
+        expect(page.get_by_role("alert")).to_contain_text("not saved")
+        expect(page.locator("#status")).to_have_text("The saved pass mark is level 3.")
+    with serving(pick_pass_level, tmp_path) as url:
+        page.goto(url)
+        expect(chosen).to_have_text("3")
 
 
 def test_raters_match_images_to_a_ruler(heads, tmp_path):

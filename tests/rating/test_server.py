@@ -19,12 +19,18 @@ HERE = "http://127.0.0.1:8765"
 
 @pytest.fixture
 def folder(prepared):
-    return prepared(patients=4)
+    return prepared(patients=4, context=0)
 
 
 @pytest.fixture
 def client(folder):
-    with TestClient(create_rating_app(folder), base_url=HERE) as client:
+    with TestClient(create_rating_app(AnswerStore(folder)), base_url=HERE) as client:
+        yield client
+
+
+@pytest.fixture
+def stored_client(stored_study):
+    with TestClient(create_rating_app(AnswerStore(stored_study)), base_url=HERE) as client:
         yield client
 
 
@@ -41,11 +47,18 @@ def test_nothing_served_tells_the_arm(client):
     sitting = client.post("/sitting", json={"rater": "r1"})
     shown = [client.get(f"/pictures/{item['pictures'][0]}") for item in sitting.json()["items"]]
     assert len({(tuple(r.headers.items()), len(r.content), r.content[:41]) for r in shown}) == 1
-    for response in (client.get("/"), sitting, *shown):
+    stacks = [client.get(f"/stacks/{item['stack']['token']}") for item in sitting.json()["items"]]
+    for response in (client.get("/"), sitting, *shown, *stacks):
         assert response.status_code == 200
         for word in (b"high-field", b"low-field", b"case-", b"volume-", b'"group"'):
             assert word not in response.content
-    for path in ("/key.json", "/pictures/key.json", "/pictures/..%2Fkey.json", "/docs"):
+    for path in (
+        "/key.json",
+        "/pictures/key.json",
+        "/pictures/..%2Fkey.json",
+        "/stacks/key.json",
+        "/docs",
+    ):
         assert client.get(path).status_code == 404
 
 
@@ -61,11 +74,49 @@ def test_each_rater_has_a_lasting_order_that_keeps_a_patients_slices_apart(clien
 
 def test_a_later_answer_replaces_only_that_raters_own(client):
     item = items(client)[0]["id"]
-    for rater, value in [("r1", 2), ("r2", 3), ("R1", 5)]:
+    for rater, value in [("r1", 2), ("r2", 3), ("r1", 5)]:
         assert answer(client, item, rater, value=value).status_code == 204
     for rater, value in [("r1", 5), ("r2", 3)]:
         answered = {i["id"]: i["answers"] for i in items(client, rater) if i["answers"]}
         assert answered == {item: {"quality": value}}
+
+
+@pytest.mark.parametrize(
+    ("typed", "alike"),
+    [
+        ("Dr. Chen", []),
+        ("Dr Chen", [("Dr. Chen", 1, False)]),
+        ("wei CHÉN", [("Dr. Chen", 1, False)]),
+        ("js", [("JS", 0, True)]),
+        ("J. S.", [("JS", 0, False)]),
+        ("Jo Smith", [("JS", 0, False)]),
+        ("Dr. Cheng", []),
+        ("Dr. Li", []),
+        ("...", []),
+    ],
+)
+def test_a_name_like_an_earlier_one_is_queried(typed, alike, stored_client):
+    items(stored_client, "JS")  # JS has started, and has yet to answer.
+    found = stored_client.post("/namesakes", json={"rater": typed}).json()
+    assert [(n["name"], min(n["answered"], 1), n["shares_sheet"]) for n in found] == alike
+
+
+def test_another_spelling_never_writes_on_a_raters_sheet(client, folder):
+    item = items(client, "JS")[0]["id"]
+    answer(client, item, "JS", value=2)
+    assert answer(client, item, "js", value=5).status_code == 409
+    assert client.post("/marks", json={"rater": "js", "item": item, "marks": []}).status_code == 409
+    assert client.post("/sitting", json={"rater": "js"}).status_code == 409
+    assert AnswerStore(folder).read_sheet("JS").values_of(item) == {"quality": 2}
+
+
+def test_marks_outside_the_stack_are_refused(client, folder):
+    item, mark = items(client)[0]["id"], {"slice": 0, "row": 3.5, "column": 7}
+    wrong = [[mark | change] for change in ({"slice": 9}, {"row": -1}, {"column": 513})]
+    for marks in [*wrong, [mark] * 101]:
+        reply = client.post("/marks", json={"rater": "r1", "item": item, "marks": marks})
+        assert reply.is_client_error
+    assert not list_sheet_files(folder)
 
 
 def test_answers_given_at_once_are_all_kept(client):
@@ -102,7 +153,7 @@ def test_a_damaged_sheet_is_reported_and_left_alone(client, folder, caplog):
     assert (refused.status_code, file.read_text()) == (500, "{")
     assert "answers.json" in caplog.text and "answers.json" not in refused.text
     with pytest.raises(InputError, match=r"answers\.json is damaged"):
-        create_rating_app(folder)
+        create_rating_app(AnswerStore(folder))
 
 
 def test_a_copied_sheet_is_not_a_second_rater(folder, rate):
@@ -120,7 +171,11 @@ def test_serving_stops_at_once_where_it_cannot_work(folder, tmp_path, monkeypatc
         serve_rating(folder, host="0.0.0.0")
     with pytest.raises(InputError, match=r"has no rating\.json"):
         serve_rating(tmp_path)
-    next((folder / "pictures").iterdir()).unlink()
+    stack = next(folder.glob("pictures/*.npy"))
+    stack.write_bytes(stack.read_bytes()[:-2])
+    with pytest.raises(InputError, match="npy is missing or damaged"):
+        serve_rating(folder)
+    next(folder.glob("pictures/*.png")).unlink()
     with pytest.raises(InputError, match="png is missing"):
         serve_rating(folder)
 

@@ -133,7 +133,7 @@ def open_stack(folder: Path, stack: Stack) -> NDArray[np.uint16]:
     path, shape = stack_path(folder, stack.token), (stack.slices, stack.pixels, stack.pixels)
     with suppress(OSError, ValueError, EOFError):
         pixels: NDArray[np.uint16] = np.load(path, mmap_mode="r")
-        if (pixels.shape, pixels.dtype) == (shape, np.uint16):
+        if pixels.shape == shape and pixels.dtype == np.uint16:
             return pixels
     raise InputError(f"{path} is missing or damaged. Copy the whole folder again.")
 

@@ -38,5 +38,5 @@ def turn_upright(images: NDArray[Any], scan: Scan) -> UprightImages:
     return UprightImages(
         images=np.moveaxis(volume, -1, 0),
         sides=_OPPOSITES[bottom] + right + bottom + _OPPOSITES[right],
-        to_scan=np.linalg.solve(scan.affine, affine)[in_plane].round(6),
+        to_scan=np.linalg.solve(scan.affine, affine)[in_plane].round(6).astype(np.float64),
     )

@@ -85,7 +85,7 @@ def prepare_detection(
         progress: whether to show a progress bar.
 
     Example:
-        >>> prepare_detection("runs/mine", "cohorts/mine", out="ratings/mine").arms  # doctest: +SKIP
+        >>> prepare_detection("runs/a", "cohorts/a", out="ratings/a").arms  # doctest: +SKIP
         {'full': 60, 'short': 60}
     """
     run = run if isinstance(run, Run) else Run(run)

@@ -155,7 +155,8 @@ function draw() {
   $("#place").textContent = $("#work").hidden ? "" : `${index + 1} of ${sitting.items.length}`;
   Object.assign($("progress"), { max: steps.length, value: steps.filter(isAnswered).length });
   const sessions = [...new Set(sitting.items.map((item) => item.session))];
-  $("#pause h1").textContent = `Session ${sessions.indexOf(steps[sessionStart].item.session) + 1} of ${sessions.length} is finished.`;
+  const session = sessions.indexOf(steps[sessionStart].item.session) + 1;
+  $("#pause h1").textContent = isPaused() ? `Session ${session} of ${sessions.length} is finished.` : "";
   if ($("#work").hidden) return;
   const { item } = steps[current], isEarlier = current < firstUnanswered();
   $("#work").classList.toggle("wide", item.pictures.length > 1);

@@ -90,7 +90,7 @@ def test_each_session_shows_every_case_once_with_the_arms_balanced(blank):
         assert abs(Counter(origin.arm for origin in origins)["full"] - count / 2) < 1
 
 
-def test_slabs_give_clear_cases_from_patients_with_lesions(run, heads, tmp_path):
+def test_slabs_give_clear_cases_from_patients_with_lesions(run, heads, rng, tmp_path):
     contents = prepare_detection(run, heads, out=tmp_path, slices=2, patients=4)
     key = UnblindingKey.read(tmp_path)
     truths = {(case.patient, case.level): case.truth for case in key.detection.cases}
@@ -100,6 +100,8 @@ def test_slabs_give_clear_cases_from_patients_with_lesions(run, heads, tmp_path)
         assert abs(first - second) == 1
         assert truths[origin.patient, origin.level] == bool(labels[first] or labels[second])
     assert (contents.patients, contents.positives) == (4, 2) and len(truths) > 4
+    read(tmp_path, "r1", rng)
+    assert set(analyse_rating(tmp_path).detection.comparison.floor) == {"lesion"}
 
 
 def test_finished_readers_get_the_multi_reader_analysis(blank, rng, tmp_path):

@@ -34,12 +34,7 @@ from scantrial.stats.predictions import (
     target_names,
     with_defaults,
 )
-from scantrial.stats.reader_evidence import (
-    check_panels,
-    describe_panel,
-    describe_reference,
-    weigh_panel,
-)
+from scantrial.stats.reader_evidence import compare_panels
 from scantrial.stats.reader_panel import arrange_panels, has_several_readers
 from scantrial.stats.verdicts import ALPHA, Judgement
 
@@ -254,9 +249,7 @@ def compare(
             outcomes[arm][target] = measured[arm]
         for arm in weighed:
             evidence[arm][target] = weighed[arm]
-    judgements, frontiers = judge_arms(evidence, in_order)
-    for (arm, target), judgement in judgements.items():
-        outcomes[arm][target] = outcomes[arm][target].model_copy(update=dict(judgement))
+    frontiers = _add_verdicts(outcomes, evidence, in_order)
     if len(image_rows):
         for arm, quality in compare_images(image_rows, reference, margin_db, source).items():
             outcomes[arm][IMAGE] = quality
@@ -292,34 +285,41 @@ def _compare_readers(
     reference = _find_reference(reference, list(panels), source)
     in_order = in_order or read_orders(frame, reference, source)
     check_order(in_order, panels, reference)
-    check_panels(panels, reference, source)
+    outcomes, evidence, position_floors = compare_panels(
+        panels,
+        reference,
+        margin=margin,
+        small_lesion_mm2=small_lesion_mm2,
+        floors=floors,
+        has_slice_numbers="slice" in frame,
+        source=source,
+    )
+    frontiers = _add_verdicts(outcomes, evidence, in_order)
     comparison = Comparison(
         reference=reference,
         margin=margin,
         alpha=ALPHA,
         small_lesion_mm2=small_lesion_mm2,
         prevalence=None,
-        arms={arm: {} for arm in panels},
+        arms=outcomes,
+        frontiers=frontiers,
+        floor=position_floors,
     )
-    outcomes = comparison.arms
-    evidence: dict[str, dict[str, Evidence]] = {arm: {} for arm in panels}
-    for target, baseline in panels[reference].items():
-        standard, floor = describe_reference(
-            baseline, margin, small_lesion_mm2, floors.get(target, 0), "slice" in frame
-        )
-        outcomes[reference][target] = standard
-        if floor:
-            comparison.floor[target] = floor
-        for arm in (arm for arm in panels if arm != reference and target in panels[arm]):
-            pair = panels[arm][target], baseline
-            outcomes[arm][target] = describe_panel(*pair, margin, small_lesion_mm2)
-            evidence[arm][target] = weigh_panel(*pair, margin, standard.reason)
-    judgements, comparison.frontiers = judge_arms(evidence, in_order)
-    for (arm, target), judgement in judgements.items():
-        outcomes[arm][target] = outcomes[arm][target].model_copy(update=dict(judgement))
     if scan_times_s := read_scan_times(frame, source):
         _record_shortest(comparison, scan_times_s)
     return comparison
+
+
+def _add_verdicts(
+    outcomes: Mapping[str, dict[str, Judgement]],
+    evidence: Mapping[str, Mapping[str, Evidence]],
+    in_order: Mapping[str, Sequence[str]],
+) -> dict[str, Frontier]:
+    """Put each arm's verdict into its outcome, and return the frontiers."""
+    judgements, frontiers = judge_arms(evidence, in_order)
+    for (arm, target), judgement in judgements.items():
+        outcomes[arm][target] = outcomes[arm][target].model_copy(update=dict(judgement))
+    return frontiers
 
 
 def _compare_lesions(

@@ -20,11 +20,47 @@ from scantrial.stats.non_inferiority import error_ratio
 from scantrial.stats.obuchowski_rockette import ReaderFigures, ReaderSummary, StudySize
 from scantrial.stats.operating_point import OperatingPoint, Rate
 from scantrial.stats.reader_panel import Panel
+from scantrial.stats.verdicts import Judgement
 
 _PLANNED_READERS = (3, 4, 5, 6, 8, 10, 15, 20)
 
 
-def check_panels(panels: Mapping[str, Mapping[str, Panel]], reference: str, source: object) -> None:
+def compare_panels(
+    panels: Mapping[str, Mapping[str, Panel]],
+    reference: str,
+    *,
+    margin: float,
+    small_lesion_mm2: float,
+    floors: Mapping[str, float],
+    has_slice_numbers: bool,
+    source: object,
+) -> tuple[dict[str, dict[str, Judgement]], dict[str, dict[str, Evidence]], dict[str, Floor]]:
+    """Return the outcomes and the evidence by arm and target, and slice position's AUROC by target.
+
+    The arguments are those of `compare`, with `source` as what error messages call the table.
+    """
+    _check_panels(panels, reference, source)
+    outcomes: dict[str, dict[str, Judgement]] = {arm: {} for arm in panels}
+    evidence: dict[str, dict[str, Evidence]] = {arm: {} for arm in panels}
+    position_floors = {}
+    for target, baseline in panels[reference].items():
+        fullest = max(baseline.readings.values(), key=lambda readings: len(readings.truth))
+        if floor := measure_floor(fullest, has_slice_numbers):
+            position_floors[target] = floor
+        floor_auc = max(floors.get(target, 0), floor.auc if floor else 0)
+        standard = _describe_panel(baseline, None, margin, small_lesion_mm2)
+        standard.reason = object_to_reference(fullest, standard, floor_auc, margin)
+        outcomes[reference][target] = standard
+        for arm in (arm for arm in panels if arm != reference and target in panels[arm]):
+            pair = panels[arm][target], baseline
+            outcomes[arm][target] = _describe_panel(*pair, margin, small_lesion_mm2)
+            evidence[arm][target] = _weigh_panel(*pair, margin, standard.reason)
+    return outcomes, evidence, position_floors
+
+
+def _check_panels(
+    panels: Mapping[str, Mapping[str, Panel]], reference: str, source: object
+) -> None:
     """Refuse a reader whose ratings have no interval, or do not match theirs of the reference."""
     for arm, by_target in panels.items():
         for target, panel in by_target.items():
@@ -34,19 +70,7 @@ def check_panels(panels: Mapping[str, Mapping[str, Panel]], reference: str, sour
                 check_readings(readings, baseline.readings[reader] if baseline else None, where)
 
 
-def describe_reference(
-    panel: Panel, margin: float, small_lesion_mm2: float, min_floor: float, has_slice_numbers: bool
-) -> tuple[Outcome, Floor | None]:
-    """Return the reference's outcome, whose reason says if it supports no claim, and the floor."""
-    outcome = describe_panel(panel, None, margin, small_lesion_mm2)
-    fullest = max(panel.readings.values(), key=lambda readings: len(readings.truth))
-    floor = measure_floor(fullest, has_slice_numbers)
-    floor_auc = max(min_floor, floor.auc if floor else 0)
-    outcome.reason = object_to_reference(fullest, outcome, floor_auc, margin)
-    return outcome, floor
-
-
-def describe_panel(
+def _describe_panel(
     arm: Panel, reference: Panel | None, margin: float, small_lesion_mm2: float
 ) -> Outcome:
     """Return an arm's outcome, as yet without a verdict. The reference's own has no `reference`."""
@@ -69,7 +93,7 @@ def describe_panel(
     return outcome
 
 
-def weigh_panel(arm: Panel, reference: Panel, margin: float, objection: str | None) -> Evidence:
+def _weigh_panel(arm: Panel, reference: Panel, margin: float, objection: str | None) -> Evidence:
     """Return the evidence that an arm loses less than the margin, for readers in general.
 
     Args:
@@ -83,10 +107,15 @@ def weigh_panel(arm: Panel, reference: Panel, margin: float, objection: str | No
     needed = size_study(areas, reference_areas, margin, variance.readers, at_most=math.inf)
     if difference.value <= -margin:
         reason = "It lost more than the margin, though that could be chance."
+    elif difference.interval()[0] > -margin:
+        reason = (
+            "Its interval just clears the margin. But an arm that did lose as much would vary "
+            "more than this one, and that is not ruled out."
+        )
     else:
         reason = "These readers and patients do not rule out a loss as large as the margin."
         if needed is None and not difference.no_spread:
-            reason += " The readers differ so much that only more readers would settle it."
+            reason += " More patients alone would not settle it: it needs more readers."
     is_short = needed is not None and needed > variance.patients and not objection
     return Evidence(
         hurdles=[

@@ -19,11 +19,15 @@ from scantrial.trial.run import Run
 
 
 class CaseSlices(NamedTuple):
-    """A cohort's member, the slices of it that are shown, and whether they hold the finding."""
+    """A cohort's member, the slices of it that are shown, and whether they hold the finding.
+
+    `position` is that of a slab in its scan, from 0 to 1. A whole scan has none.
+    """
 
     member: int
     slices: list[int]
     truth: bool
+    position: float | None = None
 
 
 def list_test_members(run: Run, cohort: Cohort, arms: Sequence[str]) -> list[int]:
@@ -71,17 +75,17 @@ def draw_slabs(
     clear slab is taken as near as it can be to where some positive one lies.
     """
     slabs = {index: _list_slabs(cohort, index, labels[index], depth) for index in labels}
-    cases, positions = [], []
+    cases = []
     for index, table in slabs.items():
         if len(positives := table[table["truth"] == 1]):
             slab = positives.iloc[rng.integers(len(positives))]
-            cases.append(CaseSlices(index, slab["slices"], True))
-            positions.append(slab["position"])
-    wanted_positions = np.resize(rng.permutation(positions or [0.5]), len(slabs))
+            cases.append(CaseSlices(index, slab["slices"], True, slab["position"]))
+    positions = [case.position for case in cases]
+    wanted_positions = np.resize(rng.permutation(np.array(positions or [0.5], float)), len(slabs))
     for (index, table), position in zip(slabs.items(), wanted_positions, strict=True):
         if len(clear := table[table["truth"] == 0]):
             slab = clear.iloc[(clear["position"] - position).abs().argmin()]
-            cases.append(CaseSlices(index, slab["slices"], False))
+            cases.append(CaseSlices(index, slab["slices"], False, slab["position"]))
     return cases
 
 

@@ -227,7 +227,12 @@ def _select_stacks(
         pixel_mm = (scan.voxel_mm or NOMINAL_VOXEL_MM)[:2]
         plan.cases.append(
             DetectionCase(
-                patient=patient, level=level, truth=case.truth, outline=token, pixel_mm=pixel_mm
+                patient=patient,
+                level=level,
+                truth=case.truth,
+                outline=token,
+                pixel_mm=pixel_mm,
+                position=case.position,
             )
         )
         volumes = [_read_volume(paths[patient, arm], scan) for arm in arms]

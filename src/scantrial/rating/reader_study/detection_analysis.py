@@ -20,6 +20,7 @@ from scantrial.rating.reader_study.key import (
 )
 from scantrial.stats.comparison import Comparison, compare
 from scantrial.stats.lesion_matching import FALSE_POSITIVE, KIND, LESION, match_lesions
+from scantrial.stats.predictions import POSITION_SCORE
 
 WASHOUT_DAYS = 14
 
@@ -50,14 +51,16 @@ def tabulate_readings(
     answers: pd.DataFrame, key: UnblindingKey, plan: DetectionPlan, readers: Sequence[str]
 ) -> pd.DataFrame:
     """Return these readers' scores as the table that `compare` takes."""
-    truths = pd.DataFrame(
-        [(case.patient, case.level, int(case.truth)) for case in plan.cases],
-        columns=["patient", "level", "truth"],
-    )
+    truths = pd.DataFrame([case.model_dump() for case in plan.cases]).astype({"truth": int})
+    columns = ["reader", "arm", "patient", "scan", "target", "truth", SCORE, "threshold", "time"]
+    if truths["position"].notna().all():
+        # Readers must beat a guess from how near a slab lies to where the lesions usually are.
+        usual = truths["position"][truths["truth"] == 1].mean()
+        truths[POSITION_SCORE] = (1 - (truths["position"] - usual).abs()).round(4)
+        columns.append(POSITION_SCORE)
     readings = answers[answers["rater"].isin(readers)].merge(truths)
     readings = readings.sort_values("arm", key=lambda arms: arms.map(key.arms.index), kind="stable")
     readings = readings.rename(columns={"rater": "reader", "level": "scan"}).astype({SCORE: int})
-    columns = ["reader", "arm", "patient", "scan", "target", "truth", SCORE, "threshold", "time"]
     return readings.assign(target=plan.target, threshold=POSITIVE_SCORE)[columns]
 
 

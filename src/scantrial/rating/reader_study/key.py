@@ -82,6 +82,7 @@ class DetectionCase(BaseModel):
         outline: names the file of its lesions (slices of the stack, rows, columns), on the scan's
             own grid. It is None if the finding has no outlines.
         pixel_mm: the spacing of that grid's rows and columns.
+        position: of a slab in its scan, from 0 to 1. A whole scan has none.
     """
 
     patient: str
@@ -89,6 +90,7 @@ class DetectionCase(BaseModel):
     truth: bool
     outline: Token | None
     pixel_mm: tuple[float, float]
+    position: float | None = None
 
 
 class DetectionPlan(BaseModel):

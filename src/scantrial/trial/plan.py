@@ -2,14 +2,16 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cache, partial
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
-from scantrial.base.errors import prefix_errors, raise_problems
+from scantrial.base.errors import InputError, prefix_errors, raise_problems
 from scantrial.base.files import PathLike
 from scantrial.base.settings import without_absolute_paths
 from scantrial.data.cohort import Cohort
+from scantrial.data.phase_direction import AnatomicalAxis, with_phase_direction
 from scantrial.models.card import ModelCard
 from scantrial.models.readers import ReaderSettings
 from scantrial.models.readers.dense import DenseSettings, choose_pixel_mm
@@ -28,10 +30,13 @@ from scantrial.trial.frontier import longest_first, with_reused_readers
 from scantrial.trial.labels import cohort_labels, labelled_members, resolve_targets
 from scantrial.trial.network_fingerprint import fingerprint_network
 from scantrial.trial.reader_sharing import find_sharers, list_family_arms, shares_reader
+from scantrial.trial.search.finalists import BY_TIME, Finalist, check_searchable, list_finalists
 from scantrial.trial.setup import TypicalScan, feasible_start, with_protocol_file
 from scantrial.trial.splits import Split, split_patients
 from scantrial.trial.study import Study, open_study
 from scantrial.trial.subset import Subset
+
+_EPOCHS_TO_LEARN = 2  # A search learns its samplings while every sharing arm is fine-tuned.
 
 
 class ArmPlan(NamedTuple):
@@ -39,11 +44,13 @@ class ArmPlan(NamedTuple):
 
     Attributes:
         cards: by split, the model before any training.
+        cohort: the scans as they lie under the arm's phase direction.
         coils: the most that any of its scans gives a reader.
         network_fingerprint: of a network of the user's own.
     """
 
     cards: list[ModelCard]
+    cohort: Cohort
     coils: int
     weights: StartingWeights | None
     network_fingerprint: str | None
@@ -54,10 +61,11 @@ class Plan:
     """What a run will do.
 
     Attributes:
-        study: with every arm spelled out in full, the frontier's included.
+        study: with every arm spelled out, including those of a frontier, a search or a sweep.
         labels: by member of the cohort, (slices, targets).
         matrix: that of the last split's full scan.
-        orders: by scanner, the frontier's arms in their order of testing.
+        orders: the arms of each frontier, search and sweep, in their order of testing.
+        finalists: by name, the arms whose protocols are searched for.
         stated_reference: the reference before its training is raised to match the other arms'.
         states_reader_family: whether the study itself chose the arms that shared readers train on.
     """
@@ -70,6 +78,7 @@ class Plan:
     matrix: tuple[int, int]
     arms: dict[str, ArmPlan]
     orders: dict[str, list[str]]
+    finalists: dict[str, Finalist]
     stated_reference: Arm
     states_reader_family: bool = False
     _subsets: dict[object, Subset] = field(default_factory=dict)  # Fits share their fingerprints.
@@ -82,14 +91,15 @@ class Plan:
         """Return the labelled scans of these patients."""
         return labelled_members(self.cohort, self.labels, patients)
 
-    def subset(self, patients: tuple[str, ...], arm: Arm | None = None) -> Subset:
-        """Return the labelled scans of these patients, with their lesions as an arm has them."""
-        contrast = arm.lesion_contrast if arm else 1
+    def subset(self, patients: tuple[str, ...], arm: str | None = None) -> Subset:
+        """Return the labelled scans of these patients, turned and faded as an arm has them."""
+        contrast = self.study.arms[arm].lesion_contrast if arm else 1
         fading = Fading(contrast, self.study.sham_edits) if contrast < 1 else None
-        if (patients, fading) not in self._subsets:
+        cohort = self.arms[arm].cohort if arm else self.cohort
+        if (key := (patients, fading, cohort)) not in self._subsets:
             labels = {index: self.labels[index] for index in self.members(patients)}
-            self._subsets[patients, fading] = Subset(self.cohort, labels, self.targets, fading)
-        return self._subsets[patients, fading]
+            self._subsets[key] = Subset(cohort, labels, self.targets, fading)
+        return self._subsets[key]
 
 
 def make_plan(study: Study | PathLike, cohort: Cohort | PathLike) -> Plan:
@@ -125,6 +135,10 @@ def make_plan(study: Study | PathLike, cohort: Cohort | PathLike) -> Plan:
             trained = [name for name in order if arms[name].trains_reader]
             unshared = [name for name in trained if not shares_reader(arms[name], study)]
             arms |= with_reused_readers(unshared, arms)
+    finalists = _plan_finalists(study, planner, source)
+    for finalist in finalists.values():
+        arms[finalist.name] = planner.arms[finalist.name]
+        orders.setdefault(finalist.order, []).append(finalist.name)
     stated_reference = arms[study.reference]
     trained_arms = {name: arm for name, arm in arms.items() if arm.trains_reader}
     training = stated_reference.training
@@ -141,9 +155,10 @@ def make_plan(study: Study | PathLike, cohort: Cohort | PathLike) -> Plan:
         targets=targets,
         labels=labels,
         splits=splits,
-        matrix=planner.typical_scans[-1].protocol.matrix,
+        matrix=planner.typical_scans(None)[-1].protocol.matrix,
         arms=planner.plans,
         orders=orders,
+        finalists=finalists,
         stated_reference=stated_reference,
         states_reader_family=study.reader_family is not None,
     )
@@ -163,6 +178,8 @@ def _spell_out_study(study: Study, arms: dict[str, Arm]) -> Study:
     if blend_slices is None:
         blend_slices = isinstance(arms[study.reference].reader, DenseSettings)
     study = study.model_copy(update={"arms": arms, "blend_slices": blend_slices})
+    if study.search and study.search.learn and not study.fine_tune_epochs:
+        study = study.model_copy(update={"fine_tune_epochs": _EPOCHS_TO_LEARN})
     return study.model_copy(update={"reader_family": list_family_arms(study)})
 
 
@@ -192,11 +209,8 @@ class _ArmPlanner:
         self.members = self.subset(splits[0].patients).members
         self.arms: dict[str, Arm] = {}
         self.plans: dict[str, ArmPlan] = {}
-        with prefix_errors(cohort.folder):
-            self.typical_scans = [
-                TypicalScan.of(cohort, self.subset(patients).members, study.matrix)
-                for patients in (split.seen or split.test for split in splits)
-            ]
+        self.cohort_along = cache(partial(with_phase_direction, cohort))
+        self.typical_scans = cache(self._find_typical_scans)
         self.protocol_planner = ProtocolPlanner(
             study, cohort, self.members, self.typical_scans, folder, source
         )
@@ -207,6 +221,14 @@ class _ArmPlanner:
     def subset(self, patients: tuple[str, ...]) -> Subset:
         members = labelled_members(self.cohort, self.labels, patients)
         return Subset(self.cohort, {index: self.labels[index] for index in members}, self.targets)
+
+    def _find_typical_scans(self, direction: AnatomicalAxis | None) -> list[TypicalScan]:
+        cohort = self.cohort_along(direction)
+        with prefix_errors(cohort.folder):
+            return [
+                TypicalScan.of(cohort, self.subset(patients).members, self.study.matrix)
+                for patients in (split.seen or split.test for split in self.splits)
+            ]
 
     def add(self, name: str, stated: Arm) -> None:
         study, folder = self.study, self.folder
@@ -232,7 +254,8 @@ class _ArmPlanner:
         arm_checks.check_reader(card, min((p.matrix for p in protocols), key=min), weights)
         if study.endpoint:
             arm_checks.check_maps_lesions(card)
-        coils = arm_checks.check_scans(arm, protocols, self.cohort, self.members)
+        cohort = self.cohort_along(protocols[0].sequence.phase_direction)
+        coils = arm_checks.check_scans(arm, protocols, cohort, self.members)
         tested = self.subset(tuple(patient for split in self.splits for patient in split.test))
         arm_checks.check_test_patients_unseen(card, tested)
         if arm.start_from:
@@ -245,7 +268,7 @@ class _ArmPlanner:
             card.model_copy(update={"protocol": protocol, "reader": self._fit_reader(card, index)})
             for index, protocol in enumerate(protocols)
         ]
-        self.arms[name], self.plans[name] = arm, ArmPlan(cards, coils, weights, network)
+        self.arms[name], self.plans[name] = arm, ArmPlan(cards, cohort, coils, weights, network)
 
     def _fit_reader(self, card: ModelCard, split_index: int) -> ReaderSettings | None:
         """Give a dense reader the pixel size that one split's training patients' lesions need."""
@@ -259,7 +282,7 @@ class _ArmPlanner:
             .largest_lesions_mm2(target.settings.source)
             .values()
         ]
-        pixel_mm = choose_pixel_mm(areas_mm2, self.typical_scans[split_index].pixel_mm)
+        pixel_mm = choose_pixel_mm(areas_mm2, self.typical_scans(None)[split_index].pixel_mm)
         return card.reader.model_copy(update={"pixel_mm": pixel_mm})
 
     def _with_pooling(self, target: AnyTarget, arm: Arm) -> AnyTarget:
@@ -269,6 +292,21 @@ class _ArmPlanner:
         return target.model_copy(
             update={"pooling": pooling, "window_mm": self.study.patient_window_mm}
         )
+
+
+def _plan_finalists(study: Study, planner: _ArmPlanner, source: str) -> dict[str, Finalist]:
+    reference_s = planner.plans[study.reference].cards[-1].protocol.timing().scan_time_s
+    with prefix_errors(f"{source}: sweep"):
+        finalists = {one.name: one for one in list_finalists(study, reference_s or 0)}
+    for name, finalist in finalists.items():
+        with prefix_errors(
+            f"{source}: {'search' if finalist.order == BY_TIME else 'sweep'}: {name}"
+        ):
+            if name.casefold() in map(str.casefold, planner.arms):
+                raise InputError("another arm has this name. Rename that one.")
+            planner.add(name, finalist.baseline)
+            check_searchable(planner.plans[name].cards[0], shares_reader(planner.arms[name], study))
+    return finalists
 
 
 def _order_frontiers(

@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -15,8 +16,10 @@ from scantrial import InputError, analyse_rating, prepare_detection
 from scantrial.cli import app
 from scantrial.rating.answers import AnswerStore, LesionMark
 from scantrial.rating.questionnaire import Questionnaire, open_stack
+from scantrial.rating.reader_study.analysis import ReaderStudyAnalysis
 from scantrial.rating.reader_study.key import UnblindingKey
 
+STORED = Path(__file__).parents[1] / "stored" / "detection-study"
 STUDY = """
 targets = ["lesion"]
 reference = "full"
@@ -158,3 +161,14 @@ def test_bad_options_write_nothing(options, message, run, heads, tmp_path):
     with pytest.raises(InputError, match=message):
         prepare_detection(run, heads, out=tmp_path / "s", **options)
     assert not (tmp_path / "s").exists()
+
+
+def test_a_stored_study_gives_the_readings_marks_and_results_that_it_stored(tmp_path):
+    folder = shutil.copytree(STORED, tmp_path / "study")
+    stored, again = ReaderStudyAnalysis.read(STORED), analyse_rating(folder, force=True)
+    for name in ("readings.csv", "marks.csv"):
+        assert (folder / name).read_text() == (STORED / name).read_text()
+    assert again.detection.localisation == stored.detection.localisation
+    first, second = (a.detection.comparison.arms["short"]["lesion"] for a in (stored, again))
+    assert first.difference_ci == pytest.approx(second.difference_ci)
+    assert all(open_stack(folder, item.stack).any() for item in Questionnaire.read(folder).items)

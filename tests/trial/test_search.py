@@ -98,7 +98,8 @@ def test_finalists_are_tested_in_one_order_and_handed_over(trial, tmp_path):
     assert results.frontiers["search"].alpha == results.alpha
     custom, stock = (results.finalists[name] for name in ("custom-36s", "stock-36s"))
     assert custom.ranked > stock.ranked > 5 and stock.slices_read < stock.slices_in_full
-    best = min(custom.leaders, key=lambda leader: leader.loss).card
+    lines, spiral = custom.leaders
+    best = (spiral if 1.1 * spiral.loss < lines.loss else lines).card
     assert results.protocols["custom-36s"].card == best.model_copy(update={"name": "custom-36s"})
     card = scantrial.protocol_card(trial.folder, stock=True)
     assert (

@@ -34,12 +34,13 @@ def grappa(kspace: Tensor, calibration: Tensor) -> Tensor:
 
 
 def _group_missing_lines(kspace: Tensor) -> dict[tuple[int, ...], list[int]]:
-    """Group the empty lines of (coils, readout, lines) by their acquired neighbours' offsets."""
+    """Group the empty lines of (coils, readout, lines) by the nearest acquired on each side."""
     acquired = set(kspace.flatten(0, 1).any(dim=0).nonzero().flatten().tolist())
-    kernel = range(-_KERNEL_RADIUS, _KERNEL_RADIUS + 1)
+    sides = range(-1, -_KERNEL_RADIUS - 1, -1), range(1, _KERNEL_RADIUS + 1)
     groups: dict[tuple[int, ...], list[int]] = {}
     for line in set(range(kspace.shape[-1])) - acquired:
-        offsets = tuple(offset for offset in kernel if line + offset in acquired)
+        nearest = (next((step for step in side if line + step in acquired), 0) for side in sides)
+        offsets = tuple(filter(None, nearest))
         if offsets:
             groups.setdefault(offsets, []).append(line)
     return groups

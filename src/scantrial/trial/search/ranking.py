@@ -6,7 +6,7 @@ already tell a good protocol from a poor one, where an AUROC near 1 would need h
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, zip_longest
+from itertools import chain, groupby, zip_longest
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -14,7 +14,6 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
-from scantrial.data.loader import with_neighbours
 from scantrial.data.source import Labels
 from scantrial.device import mixed_precision, to_device
 from scantrial.models.field_of_view import FieldOfView, pixel_positions, sample_at
@@ -22,6 +21,7 @@ from scantrial.models.model import Model
 from scantrial.models.readers.base import ReaderOutput
 from scantrial.models.targets.base import has_known_label
 from scantrial.protocol.protocol import Protocol
+from scantrial.simulation.forward import measure_slices
 from scantrial.simulation.preparation import PreparedCohort
 from scantrial.stats.roc import is_estimable, roc_area
 from scantrial.training.dense_reader import dense_loss
@@ -30,7 +30,9 @@ from scantrial.trial.step import StepDocument
 from scantrial.trial.subset import Subset
 
 Place = tuple[int, int]  # a member of the cohort, and one of its slices
-_FIRST_SLICES, _GROWTH, _MIN_SURVIVORS = 3, 4, 2
+# Each round has so many times the slices, and one in so many of the candidates.
+_FIRST_SLICES, _GROWTH, _THINNING, _MIN_SURVIVORS = 3, 4, 6, 3
+_BATCH_SLICES = 6
 
 
 class Score(NamedTuple):
@@ -74,7 +76,8 @@ def list_rounds(candidates: int, slices: int) -> Iterator[tuple[int, int]]:
     count = _FIRST_SLICES
     while candidates > _MIN_SURVIVORS and _GROWTH * count <= 2 * slices:
         yield candidates, count
-        candidates, count = max(math.ceil(candidates / _GROWTH), _MIN_SURVIVORS), _GROWTH * count
+        candidates = max(math.ceil(candidates / _THINNING), _MIN_SURVIVORS)
+        count *= _GROWTH
     yield candidates, slices
 
 
@@ -122,10 +125,8 @@ def score_slices(
     model: Model, scans: PreparedCohort, validation: Subset, places: Sequence[Place]
 ) -> Score:
     """Read some slices under a model's protocol. A neighbour that is not among them is not read."""
-    by_member: dict[int, list[int]] = {}
-    for member, index in sorted(places):
-        by_member.setdefault(member, []).append(index)
-    parts = [_read(model, scans, validation, *pair) for pair in by_member.items()]
+    batches = _list_batches(model.card.protocol, validation, sorted(places))
+    parts = [_read(model, scans, validation, fov, batch) for fov, batch in batches]
     logits, maps, masks, labels = (torch.cat(part, dim=0) for part in zip(*parts, strict=True))
     # The scans' maps may differ in size, so all their pixels are laid in one row.
     maps, masks = (pixels.T[None, :, None] for pixels in (maps, masks))
@@ -140,29 +141,49 @@ def score_slices(
     return Score(loss if math.isfinite(loss) else math.inf, auc)
 
 
+def _list_batches(
+    protocol: Protocol, validation: Subset, places: Sequence[Place]
+) -> list[tuple[FieldOfView, list[Place]]]:
+    """Keep each scan's slices together, and join the few of scans with one field of view."""
+    batches: list[tuple[FieldOfView, list[Place]]] = []
+    for member, of_scan in groupby(places, key=lambda place: place[0]):
+        fov = FieldOfView.of(validation.cohort.scan(member), protocol)
+        if not batches or batches[-1][0] != fov or len(batches[-1][1]) >= _BATCH_SLICES:
+            batches.append((fov, []))
+        batches[-1][1].extend(of_scan)
+    return batches
+
+
 def _read(
-    model: Model, scans: PreparedCohort, validation: Subset, member: int, indices: list[int]
+    model: Model, scans: PreparedCohort, validation: Subset, fov: FieldOfView, places: list[Place]
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Return a scan's logits, its lesion maps and masks (pixels, maps), and its labels."""
-    protocol, prepared, card = model.card.protocol, scans[member], model.card
-    reader, fov = model.frozen_reader, FieldOfView.of(validation.cohort.scan(member), protocol)
-    rows = {index: row for row, index in enumerate(indices)}
+    """Return a batch's logits, its lesion maps and masks (pixels, maps), and its labels."""
+    card, reader = model.card, model.frozen_reader
+    prepared = {member: scans[member] for member in {member for member, _ in places}}
+    rows = {place: row for row, place in enumerate(places)}
     stacks = [
-        rows.get(neighbour, row)
-        for row, index in enumerate(indices)
-        for _, neighbour in with_neighbours(prepared.slices([index]), reader.context)
+        rows.get((member, index + offset), row)
+        for (member, index), row in rows.items()
+        for offset in range(-reader.context, reader.context + 1)
     ]
-    measurement, _ = model.input_loader(prepared, protocol)(indices)
+    slices = [(prepared[member], index) for member, index in places]
+    measurement = model.reader_input(measure_slices(slices, card.protocol)[0])
     with mixed_precision():
         output = reader.read_stacks(measurement, np.array(stacks), fov)
     assert output.lesion_maps is not None and output.map_mm is not None
-    maps, labels = output.lesion_maps.float(), validation.labels[member][indices]
+    maps = output.lesion_maps.float()
+    labels = np.array([validation.labels[member][index] for member, index in places])
     outlines = [
         [validation.cohort.outline(member, t.settings.source, index) for t in card.mapped_targets]
-        for index in indices
+        for member, index in places
     ]
     positions_mm = pixel_positions((maps.shape[2], maps.shape[3]), output.map_mm)
-    masks = sample_at(torch.from_numpy(np.array(outlines)), fov.image_mm, positions_mm)
+    masks = torch.cat(
+        [
+            sample_at(torch.from_numpy(np.array([one])), fov.image_mm, positions_mm)
+            for one in outlines
+        ]
+    )
     of_slices = torch.from_numpy(labels[:, [target.column for target in card.mapped_targets]])
     is_located = torch.where(masks.amax(dim=(2, 3)) > 0, of_slices == 1, of_slices == 0)
     masks = to_device(masks.where(is_located[..., None, None], torch.nan), maps.device)

@@ -15,11 +15,13 @@ from scantrial.training.samplings import Sampling
 from scantrial.trial.search import listing, ranking
 from scantrial.trial.search.listing import CandidateList
 from scantrial.trial.search.ranking import Ranking, Score, Scored
-from scantrial.trial.search.settings import SearchSpace
+from scantrial.trial.search.settings import STOCK_FAMILIES, SearchSpace
 from scantrial.trial.step import StepContext
 from scantrial.trial.subset import Subset
 
 _FAMILY_SIZE = 24  # So many candidates stand for all in the shared reader's training.
+# A smaller gain is within the luck of a few patients, and is not worth a sequence of its own.
+_CUSTOM_HANDICAP = 1.1
 
 
 def list_candidates(context: StepContext, baseline: Protocol, space: SearchSpace) -> CandidateList:
@@ -78,14 +80,19 @@ def score_candidate(
 
 
 def find_winner(rankings: Sequence[Ranking]) -> Scored:
-    """Return the candidate with the least loss in any of these rankings."""
+    """Return the candidate with the least loss. A spiral must be clearly better than the stock."""
     leaders = [one.best[0] for one in rankings if one.best]
     if not leaders:
         raise InputError(
             "the scanner can play no protocol of these families within the budget, and near the "
             "reference's contrast. Give a longer budget, or allow more families."
         )
-    return min(leaders, key=lambda scored: scored.loss)
+
+    def weigh(scored: Scored) -> float:
+        is_stock = scored.candidate.family in STOCK_FAMILIES
+        return scored.loss * (1 if is_stock else _CUSTOM_HANDICAP)
+
+    return min(leaders, key=weigh)
 
 
 def take_winner(context: StepContext, rankings: Sequence[Ranking]) -> Model:

@@ -180,3 +180,25 @@ def test_the_floor_finds_where_lesions_lie(rng):
     truth = 1.0 * (rng.random(5000) < np.where(abs(position - 0.5) < 0.2, 0.8, 0.1))
     scores = score_by_position(position, truth, np.array([0.05, 0.5, 0.95]))
     assert scores == pytest.approx([0.1, 0.8, 0.1], abs=0.05)
+
+
+def false_claims_after_a_search(rng, runs, candidates):
+    """Every candidate lies at the margin. Each of four finalists is the best on other patients."""
+    claims = []
+    for _ in range(runs):
+        patient, truth, (reference, *scores) = clustered(rng, 0.85, *[0.8] * 4 * candidates)
+        is_validation = patient < 15
+        aurocs = [
+            roc_area(truth[is_validation], one[is_validation], patient[is_validation])
+            for one in scores
+        ]
+        by_budget = np.reshape([area.estimate().value for area in aurocs], (4, candidates))
+        finalists = [scores[i * candidates + row.argmax()] for i, row in enumerate(by_budget)]
+        rows = table(patient, truth, [reference, *finalists]).query("patient >= 15")
+        order = {"search": ["arm1", "arm2", "arm3", "arm4"]}
+        claims.append(bool(compare(rows, reference="arm0", margin=0.05, in_order=order).passed))
+    return np.mean(claims)
+
+
+def test_a_search_among_candidates_at_the_margin_adds_no_false_claims(rng):
+    assert false_claims_after_a_search(rng, runs=100, candidates=10) <= 0.025

@@ -1,0 +1,77 @@
+"""The closed loop on a real cohort: python -m tests.protocol.real_patients RUN COHORT ARM
+
+Each fold's exported file is played by the Bloch simulation to that fold's test patients, and its
+model reads the raw data. Real scans have no tissue maps, so both sides share the trial's split into
+tissues, and its fields. The pulses, the signals, the encoding and the noise are independent.
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from scipy import ndimage
+from sklearn.metrics import roc_auc_score
+
+import scantrial
+from scantrial.physics.constants import GAMMA_HZ_T
+from scantrial.physics.simulation import smooth_phase
+from scantrial.simulation.noise import noise_sds
+from scantrial.simulation.preparation import prepare
+from tests.protocol.agreement import harmonic_hz, played
+from tests.protocol.bloch import receive, write_mrd
+from tests.protocol.closed_loop import DIRECTIONS
+
+
+def read_through_bloch(model, playback, scan, folder, rng):
+    """Return rows of `slice` and `bloch` score. A stack is cut or padded to the protocol's."""
+    protocol = model.card.protocol
+    prepared, count = prepare(scan, protocol), protocol.sequence.slices
+    firsts = np.unique(prepared.scanner_slices, return_index=True)[1][:count]
+
+    def as_stack(images):
+        return np.pad(images[firsts], [(0, count - len(firsts))] + [(0, 0)] * (images.ndim - 1))
+
+    maps = as_stack(prepared.tissues).swapaxes(0, 1).astype(np.float32)
+    maps = maps * np.exp(1j * smooth_phase(*protocol.matrix, rng).numpy())
+    air_ppm = as_stack(prepared.air_field_ppm)
+    air_ppm = ndimage.zoom(air_ppm, np.divide(maps.shape[1:], air_ppm.shape), order=1)
+    samples = len(playback.readouts[-1].trajectory.k)
+    total_sd = noise_sds(prepared.noise, protocol)[0][0, 0] * protocol.signal_model.white_signal
+    raw = receive(
+        playback,
+        maps,
+        coil_maps=protocol.coils.maps(protocol.matrix).numpy() if protocol.coils else None,
+        b0_hz=harmonic_hz(protocol) + air_ppm * 1e-6 * GAMMA_HZ_T * protocol.field_t,
+        noise_sd=total_sd * np.sqrt(2 * samples / protocol.matrix[0]),
+        rng=rng,
+    )
+    write_mrd(folder / "scan.mrd", playback, raw, protocol.matrix, DIRECTIONS)
+    rows = scantrial.predict(model, folder / "scan.mrd", out=folder / "calls.csv", force=True)
+    covered = np.flatnonzero(prepared.scanner_slices < count)
+    scores = rows.set_index("slice")["score"][prepared.scanner_slices[covered]]
+    return pd.DataFrame({"slice": covered, "bloch": scores.to_numpy()})
+
+
+def main(run, cohort, arm, folder):
+    trial = pd.read_csv(run / "predictions.csv", dtype={"patient": str}).query("arm == @arm")
+    index_of = {member.patient: index for index, member in enumerate(cohort.members)}
+    tables, rng = [], np.random.default_rng(0)
+    print("folds, slices, not assessed, AUROC in the trial, AUROC through Bloch")
+    for fold, rows in trial.groupby("fold"):
+        model = scantrial.Model.load(run / "models" / arm / "folds" / str(fold))
+        _, playback = played(model.card.protocol, folder)
+        for patient, of_patient in rows.groupby("patient"):
+            scan = cohort.scan(index_of[patient])
+            tables.append(of_patient.merge(read_through_bloch(model, playback, scan, folder, rng)))
+        both = pd.concat(tables)
+        assessed = both.dropna(subset="bloch")
+        aurocs = (roc_auc_score(assessed["truth"], assessed[key]) for key in ("score", "bloch"))
+        counts = fold + 1, len(both), len(both) - len(assessed)
+        print(*counts, *(f"{auroc:.4f}" for auroc in aurocs), sep=", ", flush=True)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(sys.argv[1]), scantrial.Cohort(sys.argv[2]), sys.argv[3], Path(scratch))

@@ -130,6 +130,26 @@ def cli():
     return run
 
 
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import expect, sync_playwright
+
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("needs chromium on the PATH (Debian's chromium package)")
+    expect.set_options(timeout=30_000)
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as b:
+        yield b
+
+
+@pytest.fixture
+def page(browser):
+    with browser.new_page() as page:
+        errors = []
+        page.on("pageerror", lambda error: errors.append(error))
+        yield page
+    assert not errors
+
+
 @pytest.fixture
 def nifti(tmp_path):
     def write(name, volume, affine=None):

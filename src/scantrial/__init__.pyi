@@ -22,6 +22,7 @@ from .rating.quality import label_quality as label_quality
 from .rating.reader_study.analysis import analyse_rating as analyse_rating
 from .rating.reader_study.preparation import prepare_rating as prepare_rating
 from .rating.server import serve_rating as serve_rating
+from .scanner_fit.fit import PoorFit as PoorFit
 from .scanner_fit.fit import fit_scanner as fit_scanner
 from .scans.inspect import inspect as inspect
 from .scans.recon import reconstruct as reconstruct

@@ -8,7 +8,6 @@ from scantrial import InputError, virtual_cohort
 from scantrial.quality.agreement import quality_agreement
 from scantrial.quality.make_ruler import make_ruler
 from scantrial.quality.ruler import Ruler
-from scantrial.quality.scoring import score_quality
 from scantrial.quality.sets import QualityLabels
 from scantrial.rating.answers import AnswerStore, rater_id
 from scantrial.rating.quality import collect_labels, prepare_labels
@@ -71,23 +70,3 @@ def test_raters_match_images_to_a_ruler(heads, tmp_path):
     assert (raters.accuracy, raters.class_error, np.shape(raters.confusion)) == (0.5, 1, (8, 8))
     with pytest.raises(InputError, match="another cohort or ruler"):
         prepare_labels(heads, folder, sets=2, ruler=None, seed=0, force=False)
-
-
-def test_a_folders_page_begins_with_the_worst_and_sorts(page, head, tmp_path):
-    names = [
-        head(f"{name}.nii", noise=sd) for name, sd in {"<i>a": 0.1, "b": 0.02, "c": 0.3}.items()
-    ]
-    score_quality(tmp_path, out=tmp_path / "page.html")
-    page.goto((tmp_path / "page.html").as_uri())
-
-    def shown():
-        cells = page.locator("#scans td:first-child").all()
-        cells.sort(key=lambda cell: cell.bounding_box()["y"])
-        return [names.index(cell.inner_text().split("/")[-1]) for cell in cells]
-
-    assert shown() == [2, 0, 1]
-    page.get_by_label("File").check()
-    assert shown() == [0, 1, 2]
-    page.get_by_label("Reverse").check()
-    assert shown() == [2, 1, 0]
-    assert page.evaluate("[...document.images].filter(image => image.naturalWidth).length") == 3

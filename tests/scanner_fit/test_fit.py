@@ -3,13 +3,16 @@ import json
 import nibabel
 import numpy as np
 import pytest
+from playwright.sync_api import expect
 from scipy import ndimage
 
 import scantrial
 from scantrial import InputError
 from scantrial.data.identity import was_seen
+from scantrial.data.orientation import Reorientation
 from scantrial.data.virtual import virtual_patient
 from scantrial.report.scanner_page import PAGE_MARK
+from scantrial.scanner_fit.pairs import list_pairs, read_pair
 
 PIXEL_MM = 224 / 144
 
@@ -62,6 +65,7 @@ def test_blur_and_total_noise_are_recovered_within_a_tenth(
     fit = scantrial.fit_scanner(write_pairs(tmp_path, degrade), kind=kind)
     assert fit.scanner.blur_mm[0] == pytest.approx(blur_mm, rel=0.1)
     assert noise_of(fit.scanner, tmp_path / "high0.nii") == pytest.approx(sd, rel=0.1)
+    assert [fit.verdict, *(pair.verdict for pair in fit.pairs)] == 3 * ["good"]
     assert fit.scanner.contrast[2:6] == pytest.approx((0.5, 0.75, 1, 1.25), abs=0.08)
 
 
@@ -82,6 +86,8 @@ def test_a_loss_of_contrast_and_a_shift_across_slices_are_found_in_a_volume(tmp_
     assert printed["agreement"]["correlation"] > max(
         printed["agreement"]["correlation_of_blur"], 0.9
     )
+    assert (printed["verdict"], printed["saved"]) == ("doubtful", True)
+    assert "judged doubtful" in (tmp_path / "s.toml").read_text()
     assert "That flatters the fit" in (tmp_path / "s.html").read_text()
     cli(
         "simulate",
@@ -109,7 +115,7 @@ def test_on_real_patients_left_out_the_simulation_is_near_the_55_mt_scans(shared
     assert (
         fit.left_out and agreement.entropy_gap_closed > 0.9 and agreement.spectrum_db_simulated < 2
     )
-    assert agreement.correlation > agreement.correlation_of_blur
+    assert agreement.correlation > agreement.correlation_of_blur and fit.verdict == "good"
     assert fit.scanner.empirical.resolution_mm == pytest.approx((250 / 128, 250 / 126), rel=0.1)
 
 
@@ -149,3 +155,43 @@ def test_a_fitted_scanner_knows_copies_of_its_scans_and_names_no_folder(tmp_path
     pairs.write_text(f"{pairs.read_text()}\nother,high0.nii,low0.nii")
     with pytest.raises(InputError, match="row 3 has a scan of 'p0'"):
         scantrial.fit_scanner(pairs)
+
+
+def soften(high, rng):
+    soft = ndimage.gaussian_filter(high, (1.2, 1.2, 0))
+    return np.abs(soft + 0.05 * rng.standard_normal(high.shape))
+
+
+def test_a_fit_to_another_patients_scan_is_poor_and_saved_only_on_request(page, tmp_path, rng):
+    pairs = write_pairs(tmp_path, lambda _: soften(brain(7, 1), rng), patients=1, slices=1)
+    out = tmp_path / "mine.toml"
+    with pytest.raises(scantrial.PoorFit, match=r"was not written.*row 2.*--keep-poor") as refusal:
+        scantrial.fit_scanner(pairs, out, kind="physical")
+    assert not out.exists() and not refusal.value.fit.saved
+
+    page.set_viewport_size({"width": 390, "height": 700})
+    page.goto(refusal.value.fit.page.as_uri())
+    expect(page.locator("#verdict")).to_contain_text("This fit is poor and was not saved")
+    expect(page.locator("#pairs tr", has_text="Row 2")).to_contain_text("poor")
+    expect(page.locator("#row-2")).to_contain_text("Check that they are of one patient")
+    assert page.evaluate("[...document.images].every(image => image.naturalWidth)")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+
+    assert scantrial.fit_scanner(pairs, out, kind="paper", keep_poor=True).verdict == "poor"
+    assert "judged poor" in scantrial.Scanner(preset=str(out)).resolved().sources
+
+
+def test_a_low_field_scan_that_is_stored_turned_matches_its_pair(tmp_path, rng, monkeypatch):
+    (files,) = list_pairs(write_pairs(tmp_path, lambda high: soften(high, rng), 1, slices=1))
+    upright = read_pair(files)
+
+    def read_turned(path):
+        scan = scantrial.read_scan(path)
+        is_low = path == files.low_field
+        return Reorientation.to_match(scan, ["RPS"]).apply(scan) if is_low else scan
+
+    monkeypatch.setattr("scantrial.scanner_fit.pairs.read_scan", read_turned)
+    turned = read_pair(files)
+    assert turned.low_field.shape[1] < turned.low_field.shape[2]
+    assert turned.detail_match == pytest.approx(upright.detail_match, abs=0.03)
+    assert turned.mirror_match == pytest.approx(upright.mirror_match, abs=0.06)

@@ -38,7 +38,9 @@ class Wire:
         return struct.pack("<HI", kind, len(content)) + content
 
     @classmethod
-    def header(cls, size, extent, slices, protocol="FLAIR", timing=(9000, 100, 2500), limits=""):
+    def header(
+        cls, size, extent, slices, protocol="FLAIR", timing=(9000, 100, 2500), limits="", series=""
+    ):
         def xyz(name, values):
             cells = "".join(f"<{a}>{v}</{a}>" for a, v in zip("xyz", values, strict=True))
             return f"<{name}>{cells}</{name}>"
@@ -48,7 +50,7 @@ class Wire:
         return cls.text(
             3,
             f'<ismrmrdHeader xmlns="http://www.ismrm.org/ISMRMRD">{SUBJECT}<measurementInformation>'
-            f"<protocolName><![CDATA[{protocol}]]></protocolName></measurementInformation>"
+            f"<protocolName><![CDATA[{protocol}]]></protocolName>{series}</measurementInformation>"
             f"<encoding><encodedSpace>{space}</encodedSpace><reconSpace>{space}</reconSpace>"
             f"<encodingLimits><kspace_encoding_step_1><maximum>{size[1] - 1}</maximum>"
             f"<center>{size[1] // 2}</center></kspace_encoding_step_1>"

@@ -121,6 +121,7 @@ def test_each_bad_stream_ends_cleanly_and_loses_no_result(serving, wire, patient
         for messages, cause in bad:
             result = wire.play(server.port, messages, close=False).result
             assert result.status == "cannot assess" and cause in result.reason
+            assert result.outcome == "resend"
         last = wire.play(server.port, good).result
         stored = server.results()
     assert (stored[0], len(stored), stored[-1]) == (last, len(bad) + 2, first)
@@ -163,11 +164,12 @@ def test_only_listed_clients_get_in_and_the_page_then_needs_its_token(serving, w
             assert stream.read() == b""
         assert wire.play(server.port, wire.scan(patient()), source="127.0.0.2").result.id == 1
         page, token = server.page.split("?")
-        for path in ("", "scans", "scans/1", "scans/1/slices.svg"):
+        for path in ("", "scans", "scans/1", "scans/1/slices.svg", "scans/1/thumbnail.png"):
             codes = [
                 web.get(f"{page}{path}?{query}").status_code for query in ("", "token=é", token)
             ]
             assert codes == [401, 401, 200]
+        assert web.put(f"{page}scans/1/dismissal").status_code == 401
         assert web.get(f"{page}health").json()["status"] == "ok"
         assert web.get(server.page, headers={"Host": "other.example"}).status_code == 400
     with serving(allow=["127.0.0.2"]) as server:
@@ -193,7 +195,12 @@ def test_unsafe_settings_are_refused_before_anything_listens(serving, options, m
 def test_a_kill_mid_scan_loses_no_result_and_no_identifier_is_kept(
     served, serving, wire, patient, tmp_path
 ):
-    good = wire.scan(patient(), protocol="FLAIR for QUILLFEATHER, zed xk4471 19610723")
+    series = (
+        "<seriesDescription>Quillfeather</seriesDescription><seriesTime>1961-07-23</seriesTime>"
+        "<initialSeriesNumber>19610723</initialSeriesNumber>"
+    )
+    name = "FLAIR for QUILLFEATHER, zed xk4471 19610723"
+    good = wire.scan(patient(), protocol=name, series=series)
     named = wire.text(3, "<a><sequenceParameters><TR>Quillfeather</TR></sequenceParameters></a>")
     with served("--out", "out") as (process, port, page), httpx.Client(trust_env=False) as web:
         finished = wire.play(port, good).result
@@ -213,6 +220,7 @@ def test_a_kill_mid_scan_loses_no_result_and_no_identifier_is_kept(
         with pytest.raises(InputError, match="Another scantrial process"), serving():
             pass
     assert first == finished and interrupted.rescan and "server stopped" in interrupted.reason
+    assert interrupted.outcome == "resend" and interrupted.label == "Measurement 77 · … · Scan 3"
 
 
 def test_a_name_keeps_all_but_the_patients_details():

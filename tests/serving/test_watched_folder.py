@@ -79,12 +79,15 @@ def test_a_series_that_stays_half_written_cannot_be_assessed(
     watching, patient, tmp_path, size, more, cause
 ):
     by = watching()
-    write_dicom(tmp_path / "in", patient(), range(6), **more)
+    series = {"SeriesNumber": 12, "SeriesDescription": "Ax Zed", "SeriesTime": "093005.25"}
+    write_dicom(tmp_path / "in", patient(), range(6), **series | more)
     if size:
         os.truncate(tmp_path / "in" / "Quillfeather35", size)
     assert by(0, 5, 29) == []
     (result,) = by(30, 100)
     assert result.status == "cannot assess" and cause in result.reason
+    assert (result.outcome, result.label) == ("resend", "Series 12 · Ax … · Scan 1")
+    assert result.series_time == "09:30:05"
 
 
 def test_a_raw_file_whose_copy_pauses_is_waited_for(watching, tool, tmp_path):

@@ -38,13 +38,21 @@ def score(
     out: Annotated[
         Path | None, Option(help="Write a sortable .html page, or a .png of one scan's plots.")
     ] = None,
+    pictures: Annotated[bool, Option(help="Show each scan's worst slice on the page.")] = True,
     force: Force = False,
     json: Json = False,
     **options: Any,
 ) -> None:
     """Judge each scan and slice as pass, moderate or fail, and give the reason."""
     report = scantrial.score_quality(
-        paths, model=model, ruler=ruler, out=out, force=force, progress=True, **options
+        paths,
+        model=model,
+        ruler=ruler,
+        out=out,
+        pictures=pictures,
+        force=force,
+        progress=True,
+        **options,
     )
     if json:
         print(dumps([scan.model_dump() for scan in report.scans], indent=1))

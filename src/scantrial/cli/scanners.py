@@ -1,7 +1,7 @@
 """`scantrial simulate` and `scanner fit`, which simulate another scanner."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -9,6 +9,9 @@ from typer import Argument, Option
 import scantrial
 from scantrial.cli.options import Force, Json, add_read_options
 from scantrial.cli.terminal import print_json, print_table
+
+if TYPE_CHECKING:
+    from scantrial.report.scanner_fit import ScannerFit
 
 app = typer.Typer(
     no_args_is_help=True, help="Describe a real scanner, so that it can be simulated."
@@ -64,14 +67,27 @@ def fit(
         str, Option(help="The kind of simulation to fit: empirical, physical or paper.")
     ] = "empirical",
     base: Annotated[str | None, Option(help="A preset to take gradients and timing from.")] = None,
+    keep_poor: Annotated[
+        bool, Option("--keep-poor", help="Save the scanner even if its fit is judged poor.")
+    ] = False,
     force: Force = False,
     json: Json = False,
 ) -> None:
-    """Fit a scanner to scans of the same patients at high and low field."""
-    fitted = scantrial.fit_scanner(pairs, out, kind=kind, base=base, force=force, progress=True)
-    if json:
-        print_json(fitted)
-        return
+    """Fit a scanner to scans of the same patients at high and low field, and judge the fit."""
+    show = print_json if json else _print_fit
+    try:
+        fitted = scantrial.fit_scanner(
+            pairs, out, kind=kind, base=base, keep_poor=keep_poor, force=force, progress=True
+        )
+    except scantrial.PoorFit as error:
+        show(error.fit)
+        raise
+    show(fitted)
+    if not json:
+        print(f"\nWrote {out}. Check the registration in {fitted.page}.")
+
+
+def _print_fit(fitted: "ScannerFit") -> None:
     agreement = fitted.agreement
     entropies = (agreement.entropy_high, agreement.entropy_simulated, agreement.entropy_real)
     distances_db = (agreement.spectrum_db_high, agreement.spectrum_db_simulated, 0)
@@ -85,4 +101,9 @@ def fit(
             ["correlation", *correlations, ""],
         ]
     )
-    print(f"\nWrote {out}. Check the registration in {fitted.page}.")
+    print(f"\nThe fit is {fitted.verdict}.")
+    for check in fitted.checks:
+        print(f"  {check.name}, {check.verdict}: {check.reason}")
+    for pair in fitted.pairs:
+        if reasons := [check.reason for check in pair.checks if check.verdict != "good"]:
+            print(f"  Row {pair.row}, {pair.verdict}: {' '.join(reasons)}")

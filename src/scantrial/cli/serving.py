@@ -42,6 +42,9 @@ def serve(
     ] = None,
     trajectory_units: Annotated[str | None, Option(help=TRAJECTORY_UNITS_HELP)] = None,
     seq: Annotated[Path | None, Option(help=SEQ_HELP)] = None,
+    thumbnails: Annotated[
+        bool, Option(help="Keep a small picture of each scan, for the operator's page.")
+    ] = True,
     scan_mb: Annotated[float, _limit_option("The largest scan to accept, in MB.")] = 2000,
     connections: Annotated[
         int, _limit_option("How many connections one address may have at once.")
@@ -68,6 +71,7 @@ def serve(
         ruler=ruler,
         trajectory_units=trajectory_units,
         seq=seq,
+        thumbnails=thumbnails,
         scan_mb=scan_mb,
         connections=connections,
         idle_s=idle_s,
@@ -114,7 +118,7 @@ def send(
     findings = [*result.findings, result.quality_finding]
     print_table([(finding.target, finding.answer, finding.detail) for finding in findings])
     if result.rescan:
-        print(f"\nRescan. {result.reason}")
+        print(f"\n{result.outcome.capitalize()}. {' '.join(result.explanation)}")
     print_notes(result.notes)
 
 

@@ -31,6 +31,7 @@ def score_quality(
     model: PathLike | None = None,
     ruler: PathLike | None = None,
     out: PathLike | None = None,
+    pictures: bool = True,
     force: bool = False,
     progress: bool = False,
     **options: Unpack[ReadOptions],
@@ -42,6 +43,7 @@ def score_quality(
         model: a folder from `train_quality`. By default, the shipped model is used.
         ruler: a folder from `make_ruler`. By default, the model uses its own ruler.
         out: a `.html` page to write or, for one scan, a `.png` of its two plots.
+        pictures: whether the page shows each scan's worst slice.
         force: whether to replace `out` if it exists.
         progress: whether to show a progress bar.
         options: how to read the files, as for `read_scan`.
@@ -65,6 +67,10 @@ def score_quality(
             ".html to get a page of them all."
         )
 
+    if out is not None:
+        from scantrial.report import quality_page  # Importing matplotlib takes longer than scoring.
+
+    worst_slices = {}
     report = QualityReport(scans=[], unread=[], basis=_describe_basis(gate))
     with Progress(len(scans), progress).showing() as bar:
         for source in scans:
@@ -72,6 +78,9 @@ def score_quality(
                 scan = source.read()
                 with prefix_errors(source.name):
                     report.scans.append(ScoredFile(file=source.name, **dict(gate.assess(scan))))
+                if out is not None and pictures and not writes_png:
+                    scored = report.scans[-1]
+                    worst_slices[scored.file] = quality_page.draw_worst_slice(scan, scored)
             except InputError as error:
                 report.unread.append(UnreadableFile(file=source.name, error=printable(str(error))))
             bar.advance()
@@ -79,12 +88,10 @@ def score_quality(
         raise InputError(report.unread[0].error)
 
     if out is not None:
-        from scantrial.report import quality_page  # Importing matplotlib takes longer than scoring.
-
         if writes_png:
             quality_page.write_quality_plots(Path(out), report.scans[0])
         else:
-            quality_page.write_quality_page(Path(out), report)
+            quality_page.write_quality_page(Path(out), report, worst_slices)
     return report
 
 

@@ -5,23 +5,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import get_args
 
-from pydantic import BaseModel
-
 from scantrial.base.errors import InputError, suggest
 from scantrial.base.files import PathLike, check_output, refuse_replacing_foreign, write_text
 from scantrial.base.progress import Progress
 from scantrial.protocol.scanner import Scanner
-from scantrial.report.scanner_page import (
-    PAGE_MARK,
-    PairComparison,
-    ScannerAgreement,
-    render_scanner_page,
-)
+from scantrial.report.scanner_fit import FitVerdict, PairComparison, ScannerFit
+from scantrial.report.scanner_page import PAGE_MARK, render_scanner_page
 from scantrial.scanner_fit.estimation import FitKind, estimate_scanner
 from scantrial.scanner_fit.features import PairFeatures
 from scantrial.scanner_fit.pairs import list_pairs, read_pair, refuse_shared_scans
 from scantrial.scanner_fit.registration import import_simpleitk
 from scantrial.scanner_fit.validation import compare_pair, summarise_agreement
+from scantrial.scanner_fit.verdicts import check_fit, judge_pair, worst_verdict
 
 _KINDS: dict[str, FitKind] = {kind: kind for kind in get_args(FitKind)}
 _MAX_FOLDS = 5
@@ -29,19 +24,17 @@ _WORK_PER_FIT = 2  # on the progress bar, where registering a pair counts as 1
 _FIRST_VALIDATION_SEED = 1000  # beyond the seeds of the noise that the fit itself sees
 
 
-class ScannerFit(BaseModel):
-    """A fitted scanner, and how well its images agree with the real ones.
+class PoorFit(InputError):
+    """The fit was poor, so only its page was written. The result is its `fit`."""
 
-    Attributes:
-        left_out: whether the agreement is on patients who were left out of the fit. That needs at
-            least two patients.
-        page: the page of checks, if one was written.
-    """
-
-    scanner: Scanner
-    agreement: ScannerAgreement
-    left_out: bool
-    page: Path | None
+    def __init__(self, fit: ScannerFit, out: Path) -> None:
+        reasons = " ".join(check.reason for check in fit.checks if check.verdict == "poor")
+        fate = "still holds an earlier fit" if out.exists() else "was not written"
+        super().__init__(
+            f"The fit is poor, so {out} {fate}. {reasons} {fit.page} shows each pair. To save "
+            "the fit as it is, pass --keep-poor."
+        )
+        self.fit = fit
 
 
 def fit_scanner(
@@ -50,6 +43,7 @@ def fit_scanner(
     *,
     kind: str = "empirical",
     base: str | None = None,
+    keep_poor: bool = False,
     force: bool = False,
     progress: bool = False,
 ) -> ScannerFit:
@@ -63,12 +57,16 @@ def fit_scanner(
         kind: "empirical" adds noise to images, and "physical" adds it to k-space. "paper" is
             Arnold et al.'s fit, which keeps the high-field contrast.
         base: a preset or file whose gradient limits and sequence the scanner takes.
+        keep_poor: whether to write `out` even if the verdict is "poor".
         force: whether to replace the files of an earlier fit.
         progress: whether to show a progress bar.
 
+    Raises:
+        PoorFit: if the fit is poor, and so `out` was not written.
+
     Example:
         >>> fit = fit_scanner("pairs.csv", "mine.toml", base="64mT")  # doctest: +SKIP
-        >>> fit.scanner.blur_mm, fit.agreement.correlation  # doctest: +SKIP
+        >>> fit.verdict, fit.scanner.blur_mm, fit.agreement.correlation  # doctest: +SKIP
     """
     import_simpleitk()  # A missing extra is reported before any scan is read.
     fit_kind = _KINDS.get(kind.lower())
@@ -76,7 +74,8 @@ def fit_scanner(
         raise InputError(f"There is no kind of scanner '{kind}'. {suggest(kind, _KINDS)}")
     page = None if out is None else Path(out).with_suffix(".html")
     check_output(out, force, (".toml",), inputs=[pairs, base])
-    check_output(page, force, inputs=[pairs, base])
+    # A page with no scanner beside it is that of a poor fit, which the next try may replace.
+    check_output(page, force=True, inputs=[pairs, base])
     if page is not None:
         refuse_replacing_foreign(page, PAGE_MARK)
     hardware = Scanner(preset=base).resolved()
@@ -97,14 +96,28 @@ def fit_scanner(
         bar.advance(_WORK_PER_FIT)
         comparisons = _cross_validate(pair_features, folds, fit_kind, scanner, bar)
 
+    verdicts = []
+    for row, features, comparison in zip(rows, pair_features, comparisons, strict=True):
+        pair, (_, spectrum_db) = features.pair, comparison.distances_db
+        verdicts.append(
+            judge_pair(row.row, pair.detail_match, pair.mirror_match, spectrum_db, fit_kind)
+        )
+    checks = check_fit(scanner, verdicts, left_out=fold_count > 1)
+    verdict = worst_verdict(checks)
     fit = ScannerFit(
-        scanner=_complete_scanner(scanner, fit_kind, hardware, pair_features),
+        scanner=_complete_scanner(scanner, fit_kind, hardware, pair_features, verdict),
         agreement=summarise_agreement(comparisons, [row.patient for row in rows]),
         left_out=fold_count > 1,
+        verdict=verdict,
+        checks=checks,
+        pairs=verdicts,
+        saved=out is not None and (keep_poor or verdict != "poor"),
         page=page,
     )
     if out is not None and page is not None:
-        write_text(page, render_scanner_page(fit.scanner, fit.agreement, fit.left_out, comparisons))
+        write_text(page, render_scanner_page(fit, comparisons))
+        if not fit.saved:
+            raise PoorFit(fit, Path(out))
         fit.scanner.write(Path(out))
     return fit
 
@@ -132,7 +145,11 @@ def _cross_validate(
 
 
 def _complete_scanner(
-    scanner: Scanner, kind: FitKind, hardware: Scanner, pairs: Sequence[PairFeatures]
+    scanner: Scanner,
+    kind: FitKind,
+    hardware: Scanner,
+    pairs: Sequence[PairFeatures],
+    verdict: FitVerdict,
 ) -> Scanner:
     """Add what images cannot tell: the gradient limits, the sequence and the scans' identities."""
     keys = _physical_keys(scanner) if kind == "physical" else scanner.model_dump(exclude_unset=True)
@@ -142,6 +159,8 @@ def _complete_scanner(
     keys["seen"] = sorted({name for features in pairs for name in features.pair.identities})
     if scanner.contrast:
         keys["contrast_from"] = f"{len(pairs)} pairs of scans"
+    if verdict != "good":  # A study's report quotes this, so the doubt stays with the scanner.
+        keys["sources"] = f"Its fit to paired scans was judged {verdict}."
     return Scanner.model_validate(keys)
 
 

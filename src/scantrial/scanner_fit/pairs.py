@@ -1,7 +1,7 @@
 """Reads scans of the same patients at high and at low field, and brings each pair onto one grid."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +11,14 @@ from torch import Tensor
 from scantrial.base.errors import InputError, prefix_errors
 from scantrial.base.tables import PATIENT_COLUMNS, read_table
 from scantrial.data.formats import read_scan, read_segmentation
+from scantrial.data.geometry import Affine
 from scantrial.data.identity import IdentityIndex, identities
+from scantrial.data.orientation import Reorientation, axis_codes
 from scantrial.data.scan import Scan
 from scantrial.physics.anatomy import Region, brain_fraction, depth_in_head
 from scantrial.physics.noise import Images, tissue_level
 from scantrial.protocol.scanner import Scanner
+from scantrial.scanner_fit.anatomy_match import MIN_BRAIN_VOXELS, correlate_detail
 from scantrial.scanner_fit.registration import MAX_SLAB_MM, MIN_3D_SLICES, register
 from scantrial.simulation.image_formation import SliceStack, Voxel, blurred, resample_to_scanner
 
@@ -23,15 +26,15 @@ _MAX_PAIRS = 200
 _MAX_SLICES = 8  # of a pair, that the fit uses
 _MARGIN_MM = 14  # around the brain
 _SCALP_AND_SKULL_MM = 11
-_MIN_BRAIN_VOXELS = 500
 _MIN_CORRELATION = 0.15
 
 
 @dataclass(frozen=True)
 class PairFiles:
-    """One row of the table. `source` names that row in errors."""
+    """One row of the table. `source` names that row in errors, and `row` is its number."""
 
     source: str
+    row: int
     patient: str
     high_field: Path
     low_field: Path
@@ -46,6 +49,9 @@ class ScanPair:
         brain_mask: where the two images are compared.
         brain_fraction: the brain as a simulation would find it, where the contrast curve applies.
         identities: those of both scans, by which a study can avoid testing on them.
+        affine, oriented: those of the low-field `Scan`, before it was cropped.
+        detail_match, mirror_match: the `correlate_detail` of the low-field image with the
+            high-field one, and with its mirror image.
     """
 
     patient: str
@@ -55,6 +61,10 @@ class ScanPair:
     brain_fraction: Tensor
     voxel_mm: Voxel
     identities: tuple[str, ...]
+    affine: Affine | None
+    oriented: bool
+    detail_match: float
+    mirror_match: float
 
 
 def list_pairs(path: Path) -> list[PairFiles]:
@@ -69,7 +79,7 @@ def list_pairs(path: Path) -> list[PairFiles]:
     masks = table.paths("mask") if "mask" in table else [None] * count
     files = zip(table.paths("high_field"), table.paths("low_field"), masks, strict=True)
     return [
-        PairFiles(f"{path}: row {row}", patient, *paths)
+        PairFiles(f"{path}: row {row}", row, patient, *paths)
         for (row, patient), paths in zip(table.names("patient").items(), files, strict=True)
     ]
 
@@ -83,10 +93,17 @@ def read_pair(files: PairFiles) -> ScanPair:
         if len({high_scan.plane, low_scan.plane} - {None}) > 1:
             raise InputError("its scans are sliced in different planes. Reslice one of them.")
         low, voxel_mm = _normalised_volume(low_scan)
-        high, brain, high_mm = _downsample(high_scan, files.mask, len(low), voxel_mm)
-        high, brain = register(high, brain, high_mm, low, voxel_mm)
-        if files.mask is None:  # A bright scalp can pass for brain.
-            brain &= depth_in_head(high, voxel_mm) > _SCALP_AND_SKULL_MM
+        high, brain, high_mm = _downsample(high_scan, files.mask, low_scan)
+
+        def align(image: Images, region: Region) -> tuple[Images, Region]:
+            image, region = register(image, region, high_mm, low, voxel_mm)
+            if files.mask is None:  # A bright scalp can pass for brain.
+                region &= depth_in_head(image, voxel_mm) > _SCALP_AND_SKULL_MM
+            return image, region
+
+        left_right = 1 if (axis_codes(low_scan) or "P")[0] in "LR" else 2
+        mirror, mirror_brain = align(*(np.flip(part, left_right).copy() for part in (high, brain)))
+        high, brain = align(high, brain)
         if not _is_registered(high, low, brain, voxel_mm):
             raise InputError(
                 "its scans could not be registered. Check that they show the same head in the "
@@ -108,6 +125,10 @@ def read_pair(files: PairFiles) -> ScanPair:
         brain_fraction=crop(brain_fraction(high, voxel_mm)),
         voxel_mm=voxel_mm,
         identities=(*identities(high_scan), *identities(low_scan)),
+        affine=low_scan.affine,
+        oriented=low_scan.oriented,
+        detail_match=correlate_detail(high, low, brain, voxel_mm),
+        mirror_match=correlate_detail(mirror, low, mirror_brain, voxel_mm),
     )
 
 
@@ -141,15 +162,23 @@ def _sort_slices(volume: np.ndarray, scan: Scan) -> np.ndarray:
     return np.ascontiguousarray(volume[np.argsort(scan.slice_positions)])
 
 
-def _downsample(
-    scan: Scan, mask: Path | None, low_slices: int, low_mm: Voxel
-) -> tuple[Images, Region, Voxel]:
+def _downsample(scan: Scan, mask: Path | None, low_scan: Scan) -> tuple[Images, Region, Voxel]:
     """Bring a high-field scan to about the low-field voxel, so that registration cannot alias.
+
+    It is also turned as the low-field scan is stored, which depends on its phase encoding.
 
     Returns:
         The image, its brain and their voxel.
     """
     high, high_mm = _normalised_volume(scan)
+    codes = axis_codes(scan)
+    turn = Reorientation.to_match(low_scan, [codes]) if codes else Reorientation()
+    turn = replace(turn, flip_slices=False)  # The slices are sorted already.
+    high = turn.restore_images(high)
+    if turn.transpose:
+        high_mm = (high_mm[1], high_mm[0], high_mm[2])
+    low_slices, low_mm = low_scan.slices, low_scan.voxel_mm
+    assert low_mm is not None
     is_slab = low_slices * low_mm[2] <= MAX_SLAB_MM
     slices_match = is_slab and len(high) == low_slices  # whatever their headers say
     stack = SliceStack.of(Scanner(voxel_mm=None if slices_match else low_mm), len(high), high_mm[2])
@@ -169,7 +198,8 @@ def _downsample(
     if mask is None:
         brain = brain_fraction(high, coarse_mm) > 0.5
     else:
-        brain = regrid(_sort_slices(read_segmentation(mask, scan)[:, 0] > 0, scan)) > 0.5
+        brain = _sort_slices(read_segmentation(mask, scan)[:, 0] > 0, scan)
+        brain = regrid(turn.restore_images(brain)) > 0.5
     if brain.mean() < 0.01:
         raise InputError("no brain was found in its high-field scan. Give a 'mask' of it.")
     return high, brain, coarse_mm
@@ -177,7 +207,7 @@ def _downsample(
 
 def _is_registered(high: Images, low: Images, brain: Region, voxel_mm: Voxel) -> bool:
     """Whether the brain lies within the low-field head, and something in it lines up."""
-    if brain.sum() < _MIN_BRAIN_VOXELS:
+    if brain.sum() < MIN_BRAIN_VOXELS:
         return False
     is_outside_head = depth_in_head(low, voxel_mm)[brain] < 1
     if is_outside_head.mean() > 0.05:

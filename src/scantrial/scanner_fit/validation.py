@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 from scipy import optimize, stats
 
 from scantrial.protocol.scanner import Scanner
-from scantrial.report.scanner_page import ByImage, PairComparison, ScannerAgreement
+from scantrial.report.scanner_fit import ByImage, PairComparison, ScannerAgreement
 from scantrial.scanner_fit.estimation import simulate_pair
 from scantrial.scanner_fit.features import Floats, PairFeatures
 from scantrial.simulation.image_formation import blurred, noise_fields
@@ -27,7 +27,8 @@ def compare_pair(features: PairFeatures, scanner: Scanner, seed: int) -> PairCom
         spectra_db=ByImage(*map(features.spectrum_db, images)),
         entropy=ByImage(*map(features.gradient_entropy, images)),
         frequencies=features.band_frequencies,
-        pixel_aspect=pair.voxel_mm[0] / pair.voxel_mm[1],
+        affine=pair.affine,
+        oriented=pair.oriented,
         correlation=features.correlation(simulate_pair(pair, scanner), pair.low_field),
         correlation_of_blur=_best_blur_correlation(features, scanner.blur_mm[1]),
     )
@@ -61,8 +62,7 @@ def summarise_agreement(pairs: Sequence[PairComparison], patients: list[str]) ->
     high_entropy, simulated_entropy, real_entropy = by_patient([pair.entropy for pair in pairs]).T
     high_gap = abs(np.mean(high_entropy - real_entropy))
     simulated_gap = abs(np.mean(simulated_entropy - real_entropy))
-    spectra_db = np.array([pair.spectra_db for pair in pairs])  # (pairs, 3 images, bands)
-    distances_db = np.abs(spectra_db[:, :2] - spectra_db[:, 2:]).mean(axis=2)
+    distances_db = [pair.distances_db for pair in pairs]
     high_distance_db, simulated_distance_db = by_patient(distances_db).mean(axis=0)
     correlations = [(pair.correlation, pair.correlation_of_blur) for pair in pairs]
     correlation, correlation_of_blur = by_patient(correlations).mean(axis=0)

@@ -30,7 +30,7 @@ from scantrial.data.formats.records import (
 from scantrial.data.formats.sequence_use import apply_sequence
 from scantrial.data.scan import Scan, check_finite
 from scantrial.serving import completeness
-from scantrial.serving.header import ScanHeader
+from scantrial.serving.header import MAX_SERIES_NUMBER, ScanHeader
 from scantrial.serving.limits import BYTES_PER_SAMPLE, MAX_IMAGES, ServerLimits, check_image_count
 from scantrial.serving.privacy import redact_parser_errors
 
@@ -59,6 +59,7 @@ class ReceivedScan:
         pictures: its zero-filled magnitude images.
         load_scan: assembles its k-space, which takes time and is needed only by a model.
         problem: why it cannot be assessed, if that is already known.
+        preview: a slice of what arrived, if there are no `pictures` of it all.
         is_irregular_stack: whether its slices are known not to be evenly spaced and parallel.
     """
 
@@ -66,6 +67,7 @@ class ReceivedScan:
     pictures: Pictures | None = None
     load_scan: Callable[[], Scan] | None = None
     problem: str | None = None
+    preview: Pictures | None = None
     is_irregular_stack: bool = False
 
     def set_scan(self, scan: Scan) -> None:
@@ -163,7 +165,12 @@ class ScanAssembler:
                     raise InputError("The scan holds no image readouts and no magnitude images.")
         except InputError as error:
             received.problem = str(error)
+            received.preview = None if received.pictures else self._image_any_slice()
         return received
+
+    def abandon(self, problem: str) -> ReceivedScan:
+        """Return what there is of a scan whose stream broke off."""
+        return ReceivedScan(self.header, problem=problem, preview=self._image_any_slice())
 
     @property
     def _max_samples(self) -> int:
@@ -196,6 +203,7 @@ class ScanAssembler:
             return
         if self.first_head is None:
             self.first_head = image.head
+            self._note_measurement(image.head)
         self._images.append(image)
         check_image_count(len(self._images))
 
@@ -212,6 +220,7 @@ class ScanAssembler:
             return
         if self.first_head is None:
             self.first_head = np.frombuffer(readout.head, mrd.READOUT_HEAD).reshape(())
+            self._note_measurement(self.first_head)
             if isinstance(self._seq, ExpectedSequence) and not any(readout.traj):
                 is_pulseq = self._encoding is not None and self._encoding.is_pulseq
                 self._awaits_end |= self._seq.has_trajectory or is_pulseq
@@ -225,6 +234,29 @@ class ScanAssembler:
         )
         if is_flagged_last or len(readouts) == self._readouts_per_slice:
             self._image_slice(slice_number)
+
+    def _note_measurement(self, head: NDArray[np.void]) -> None:
+        """Keep the scanner's count of its measurements, since raw data often name no series."""
+        if 0 < (number := int(head["measurement_uid"])) <= MAX_SERIES_NUMBER:
+            self.header = replace(self.header, measurement_number=number)
+
+    def _image_any_slice(self) -> Pictures | None:
+        """Return the middle one of the slices that are most nearly whole, if it can be imaged."""
+        with suppress(InputError), redact_parser_errors("A slice"):
+            if self._slice_readouts and self._encoding and not self._awaits_end:
+                slices = [readouts for _, readouts in sorted(self._slice_readouts.items())]
+                max_count = max(map(len, slices))
+                fullest = [readouts for readouts in slices if len(readouts) == max_count]
+                records = mrd.as_records(fullest[len(fullest) // 2])
+                check_image_count(_count_images(records.head))
+                readouts = select_readouts(records, np.ones(len(records.head), bool))
+                encoding = replace(self._encoding, max_samples=self._max_samples)
+                return reconstruct_pictures(readouts, encoding)
+            if self._images:
+                image = self._images[len(self._images) // 2]
+                self._limits.check_pixel_count(image.pixels.size)
+                return Pictures.of(mrd_images.scan_from_images([image]))
+        return None
 
     def _image_slice(self, slice_number: int) -> None:
         """Try once to image a slice. If that fails, `finish` meets and reports the same error."""
@@ -263,7 +295,7 @@ class ScanAssembler:
         records, encoding = apply_sequence(arrived, encoding, self._seq)
         image_heads = records.head[records.is_image]
         if encoding.played:  # Every ADC arrived, and the header's counters are not the sequence's.
-            received.header = ScanHeader(self.header.protocol_name, self.header.settings)
+            received.header = self.header.without_counters()
         else:
             completeness.check_readouts(image_heads, self.header, encoding)
         check_image_count(_count_images(image_heads))

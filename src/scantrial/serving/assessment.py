@@ -24,7 +24,7 @@ from scantrial.serving.assembly import ReceivedScan, ScanAssembler, SliceCallbac
 from scantrial.serving.findings import Finding, summarise_rows
 from scantrial.serving.limits import ServerLimits
 from scantrial.serving.privacy import log_unexpected_error, redact_parser_errors
-from scantrial.serving.result import Result
+from scantrial.serving.result import Remedy, Result
 from scantrial.simulation.grids import to_protocol_pixels
 
 _VERSION_LENGTH = 12  # hexadecimal digits of a digest
@@ -74,12 +74,11 @@ class Assessor:
     def start_assembly(self, on_slice: SliceCallback | None = None) -> ScanAssembler:
         return ScanAssembler(self.limits, self.trajectory_units, self._reach, self.seq, on_slice)
 
-    def start_result(self, source: Literal["stream", "folder"], protocol_name: str = "") -> Result:
+    def start_result(self, source: Literal["stream", "folder"]) -> Result:
         """Return the result of a scan that is still arriving."""
         target_names = self._model.card.target_names if self._model else []
         return Result(
             source=source,
-            protocol=protocol_name,
             model=self.model_name,
             model_version=self.model_version,
             quality_version=self._quality_version,
@@ -92,25 +91,29 @@ class Assessor:
         Returns:
             The result, and the model's images if the scan got as far as being read.
         """
-        result = pending.model_copy(update={"status": "assessed", "notes": []})
-        result.protocol = received.header.protocol_name
+        result = pending.with_header(received.header)
+        result.status, result.notes = "assessed", []
         result.slices = len(received.pictures.images) if received.pictures else None
+        remedy: Remedy = "resend"  # until the data are known to be whole and readable
         try:
             if received.problem or received.pictures is None or received.load_scan is None:
                 raise InputError(received.problem or "The scan is empty.")
             if self._model is None:
                 completeness.check_lines(received.pictures.acquired, received.header)
+                remedy = "rescan"
                 quality = gate.assess_without_model(self._quality_model, received.pictures.images)
                 _apply_quality(result, quality)
                 return result, None
             with redact_parser_errors("The scan's data"):
                 scan = received.load_scan()
+            remedy = "rescan"
             return result, self._assess_with_model(result, self._model, scan, received)
         except InputError as error:
-            return result.abstain(str(error)), None
+            return result.abstain(str(error), remedy), None
         except Exception as error:
             log_unexpected_error(error)
-            return result.abstain("The server failed on this scan. Its log says where."), None
+            reason = "The server failed on this scan. Its log says where."
+            return result.abstain(reason, remedy="resend"), None
 
     def _assess_with_model(
         self, result: Result, model: Model, scan: Scan, received: ReceivedScan
@@ -160,7 +163,7 @@ def _apply_reader(result: Result, model: Model, scan: Scan) -> Segmentation | No
         if not any("positive" in (row["call"], row.get("patient_call")) for row in rows):
             raise InputError(abstention_note)
         result.status = "cannot assess"
-        result.reason = abstention_note
+        result.reason, result.remedy = abstention_note, "rescan"
     result.rows = rows
     result.findings = summarise_rows(rows)
     return segmentation

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from scantrial.models.targets.base import CANNOT_ASSESS
+from scantrial.report.quality_rules import format_apart
 
 Row = dict[str, Any]  # a row of `Model.predict`, with None for an empty cell
 
@@ -43,6 +44,40 @@ def summarise_rows(rows: Sequence[Row], slice_index: int | None = None) -> list[
         case_rows = [row for row in target_rows if row.get("slice") in (None, slice_index)]
         findings.append(_summarise_case(case_rows) if case_rows else _summarise_slices(target_rows))
     return findings
+
+
+def explain_calls(rows: Sequence[Row]) -> list[str]:
+    """Return a sentence for each binary target, with the scores and thresholds behind its call."""
+    sentences = []
+    scored = [
+        row
+        for row in rows
+        if row.get("call") in ("positive", "negative") and row.get("threshold") is not None
+    ]
+    for target in dict.fromkeys(row["target"] for row in scored):
+        target_rows = [row for row in scored if row["target"] == target]
+        top = max(target_rows, key=lambda row: row["score"])
+        score, threshold = format_apart(2, top["score"], top["threshold"])
+        if top.get("slice") is None:
+            relation = "reaches" if top["score"] >= top["threshold"] else "is below"
+            sentences.append(
+                f"{target}: its score, {score}, {relation} the threshold of {threshold}."
+            )
+            continue
+        positive = sorted(row["slice"] for row in target_rows if row["call"] == "positive")
+        where = describe_slices(positive) if positive else "no slice"
+        sentence = (
+            f"{target}: the threshold of {threshold} is reached in {where}. The highest score is "
+            f"{score}, in slice {top['slice']}."
+        )
+        # A patient has a threshold of their own, so the two calls can differ.
+        if top.get("patient_call") == ("negative" if positive else "positive"):
+            sentence += (
+                f" All slices together score {top['patient_score']:.2f}, which is "
+                f"{top['patient_call']} by the model's separate threshold for a patient."
+            )
+        sentences.append(sentence)
+    return sentences
 
 
 def describe_slices(indices: Sequence[int]) -> str:

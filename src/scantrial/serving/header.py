@@ -1,7 +1,8 @@
 """What the server keeps of a scan's header. No header's text reaches a result by another way."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Self
 from xml.etree.ElementTree import Element
 
@@ -23,6 +24,7 @@ XML_COUNTER_NAMES = {counter: counter for counter in COUNTERS} | {
     PARTITION: "kspace_encoding_step_2",
 }
 _MAX_COUNTER = 2**16 - 1
+MAX_SERIES_NUMBER = 99_999  # A longer number may be an ID or a date.
 _MRD_IDENTIFIERS = (
     "subjectInformation/patientName",
     "subjectInformation/patientID",
@@ -38,7 +40,10 @@ class ScanHeader:
     """What an MRD or DICOM header says of a scan's protocol.
 
     Attributes:
-        protocol_name: without anything that may identify the patient.
+        protocol_name, series_description: without anything that may identify the patient.
+        series_number, series_time: as the scanner's console lists them. The time is "HH:MM:SS".
+        measurement_number: the `measurement_uid` of an MRD scan's data, such as Siemens' MID.
+        has_burned_in_text: whether the header warns of identifying text in the pixels.
         settings: the sequence's timing and the field strength.
         counter_ranges: the values that each loop counter should take, where the header says.
         acceleration: the parallel imaging factor of the counters `LINE` and `PARTITION`.
@@ -48,6 +53,11 @@ class ScanHeader:
     settings: HeaderSettings = field(default_factory=dict)
     counter_ranges: Mapping[str, range] = field(default_factory=dict)
     acceleration: Mapping[str, int] = field(default_factory=lambda: {LINE: 1, PARTITION: 1})
+    series_number: int | None = None
+    series_description: str = ""
+    series_time: str | None = None
+    measurement_number: int | None = None
+    has_burned_in_text: bool = False
 
     @classmethod
     def from_xml(cls, xml: bytes) -> Self:
@@ -62,21 +72,48 @@ class ScanHeader:
         for counter in (LINE, PARTITION):
             path = f"encoding/parallelImaging/accelerationFactor/{XML_COUNTER_NAMES[counter]}"
             acceleration[counter] = max(_read_integer(root, path) or 1, 1)
-        name = " ".join(texts_at(root, "measurementInformation/protocolName"))
+        name, description, number, time = (
+            " ".join(texts_at(root, f"measurementInformation/{element}"))
+            for element in (
+                "protocolName",
+                "seriesDescription",
+                "initialSeriesNumber",
+                "seriesTime",
+            )
+        )
         identifiers = [text for path in _MRD_IDENTIFIERS for text in texts_at(root, path)]
         return cls(
             remove_identifiers(name, identifiers),
             settings_in_xml(root),
             counter_ranges,
             acceleration,
+            series_number=_parse_series_number(number),
+            series_description=remove_identifiers(description, identifiers),
+            series_time=_parse_time(time),
         )
 
     @classmethod
-    def from_dicom(cls, dataset: Dataset) -> Self:
-        """Read a classic or an enhanced DICOM header."""
-        name = dataset.get("ProtocolName") or dataset.get("SeriesDescription") or ""
+    def from_dicom(cls, datasets: Sequence[Dataset]) -> Self:
+        """Read the classic or enhanced DICOM headers of a series' files."""
+        dataset = datasets[0]
+        description = str(dataset.get("SeriesDescription") or "")
+        name = str(dataset.get("ProtocolName") or description)
         identifiers = [str(dataset.get(keyword) or "") for keyword in _DICOM_IDENTIFIERS]
-        return cls(remove_identifiers(str(name), identifiers), settings_in_dicom(dataset))
+        return cls(
+            remove_identifiers(name, identifiers),
+            settings_in_dicom(dataset),
+            series_number=_parse_series_number(_read_loosely(dataset, "SeriesNumber")),
+            series_description=remove_identifiers(description, identifiers),
+            series_time=_parse_time(_read_loosely(dataset, "SeriesTime")),
+            has_burned_in_text=any(
+                _read_loosely(file, "BurnedInAnnotation").upper() == "YES" for file in datasets
+            ),
+        )
+
+    def without_counters(self) -> "ScanHeader":
+        """Return the header of a scan whose counters come from its sequence instead."""
+        blank = ScanHeader()
+        return replace(self, counter_ranges=blank.counter_ranges, acceleration=blank.acceleration)
 
     def counter_range(self, counter: str) -> range:
         """Return the values that a loop counter should take: 0 alone if the header does not say."""
@@ -84,6 +121,25 @@ class ScanHeader:
 
     def count(self, counter: str) -> int:
         return len(self.counter_range(counter))
+
+
+def _read_loosely(dataset: Dataset, keyword: str) -> str:
+    """Return an element as text, or "" if it is malformed. A label is no reason to lose a scan."""
+    try:
+        return str(dataset.get(keyword, "")).strip()
+    except (ValueError, TypeError, OverflowError):
+        return ""
+
+
+def _parse_series_number(text: str) -> int | None:
+    is_number = re.fullmatch(r"[0-9]{1,12}", text)
+    return int(text) if is_number and int(text) <= MAX_SERIES_NUMBER else None
+
+
+def _parse_time(text: str) -> str | None:
+    """Return an XML or DICOM time of day as "HH:MM:SS", or None if it is neither."""
+    match = re.fullmatch(r"([01][0-9]|2[0-3]):?([0-5][0-9]):?([0-5][0-9])(?:[.Z+-].*)?", text)
+    return ":".join(match.groups()) if match else None
 
 
 def _read_integer(root: Element, path: str) -> int | None:

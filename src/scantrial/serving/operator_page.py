@@ -1,24 +1,26 @@
-"""The operator's page, with its JSON, its plots and the health endpoint."""
+"""The operator's page, with its JSON, its pictures and the health endpoint."""
 
 import io
 import secrets
 import threading
-from collections.abc import Callable
-from importlib import resources
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Depends, FastAPI, HTTPException, Path, Response
+import jinja2
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Path, Query, Request, Response
 from fastapi.responses import HTMLResponse, JSONResponse
 from matplotlib.figure import Figure
+from pydantic import AwareDatetime
 
 from scantrial.rating.server import refuse_other_sites
 from scantrial.report.page import plot_style
 from scantrial.report.quality import Assessment
 from scantrial.report.quality_page import plot_slices, plot_verdicts
-from scantrial.serving.result import Result
-from scantrial.serving.store import ResultStore
+from scantrial.serving.store import Record, ResultStore
 
-ScanId = Annotated[int, Path(ge=0, lt=2**63)]  # the range of SQLite's integers
+_MAX_ID = 2**63 - 1  # the range of SQLite's integers
+ScanId = Annotated[int, Path(ge=0, le=_MAX_ID)]
+Before = Annotated[int | None, Query(ge=0, le=_MAX_ID)]
 PlotName = Literal["slices", "verdicts"]
 
 _MAX_LISTED_SCANS = 50
@@ -40,8 +42,8 @@ def build_operator_app(
         host: the name that requests must be addressed to.
         required_token: if there is one, all but the health endpoint needs it as `?token=`.
     """
-    template = resources.files("scantrial.serving") / "templates" / "operator.html"
-    html = template.read_text("utf-8")
+    templates = jinja2.Environment(loader=jinja2.PackageLoader("scantrial.serving"))
+    html = templates.get_template("operator.html").render()  # This only joins its three files.
     app = FastAPI(openapi_url=None)
     refuse_other_sites(app, host)
 
@@ -49,11 +51,11 @@ def build_operator_app(
         if required_token and not secrets.compare_digest(token.encode(), required_token.encode()):
             raise HTTPException(401, "Open the address that the server printed, with its token.")
 
-    def find_result(scan_id: int) -> Result:
-        result = store.get(scan_id)
-        if result is None:
+    def find_record(scan_id: int) -> Record:
+        record = store.get(scan_id)
+        if record is None:
             raise HTTPException(404, "There is no such scan.")
-        return result
+        return record
 
     @app.get("/health")
     def get_health() -> Response:
@@ -67,26 +69,73 @@ def build_operator_app(
         return HTMLResponse(html)
 
     @protected.get("/scans")
-    def list_scans() -> Response:
-        scans = [
-            result.model_dump(mode="json", exclude=_PER_SLICE_FIELDS)
-            for result in store.list_recent(_MAX_LISTED_SCANS)
-        ]
-        return JSONResponse({"health": check_health(), "scans": scans})
+    def list_scans(before: Before = None, until: AwareDatetime | None = None) -> Response:
+        listed = recent = store.list_records(_MAX_LISTED_SCANS + 1)
+        if before is not None or until is not None:
+            listed = store.list_records(_MAX_LISTED_SCANS + 1, before, until)
+        calls = store.list_open_calls()
+        return JSONResponse(
+            {
+                "health": check_health(),
+                "scans": _summarise(listed[:_MAX_LISTED_SCANS]),
+                "has_older": len(listed) > _MAX_LISTED_SCANS,
+                "latest": _summarise(_select_latest(recent)),
+                "calls": _summarise(calls[-_MAX_LISTED_SCANS:]),
+                "call_count": len(calls),
+            }
+        )
 
     @protected.get("/scans/{scan_id}")
     def get_scan(scan_id: ScanId) -> Response:
-        return JSONResponse(find_result(scan_id).model_dump(mode="json"))
+        return JSONResponse(_describe(find_record(scan_id)))
+
+    @protected.api_route("/scans/{scan_id}/dismissal", methods=["PUT", "DELETE"])
+    def set_dismissal(scan_id: ScanId, request: Request) -> Response:
+        if not find_record(scan_id).has_call:
+            raise HTTPException(409, "That scan raised no call.")
+        store.set_dismissed(scan_id, request.method == "PUT")
+        return Response(status_code=204)
+
+    @protected.get("/scans/{scan_id}/thumbnail.png")
+    def get_thumbnail(scan_id: ScanId) -> Response:
+        if (thumbnail := find_record(scan_id).thumbnail) is None:
+            raise HTTPException(404, "That scan has no thumbnail.")
+        return Response(thumbnail, media_type="image/png")
 
     @protected.get("/scans/{scan_id}/{name}.svg")
     def get_plot(scan_id: ScanId, name: PlotName) -> Response:
-        quality = find_result(scan_id).quality
+        quality = find_record(scan_id).result.quality
         if quality is None:
             raise HTTPException(404, "That scan's quality was not judged.")
         return Response(_draw_svg(name, quality), media_type="image/svg+xml")
 
     app.include_router(protected)
     return app
+
+
+def _select_latest(recent: Sequence[Record]) -> list[Record]:
+    """Return the newest scan, and any that had no answer yet when it began to arrive.
+
+    An earlier answer is left out, since it could be mistaken for that of the newest scan.
+    """
+
+    def overlaps_newest(record: Record) -> bool:
+        answered, began = record.result.answered, recent[0].result.received
+        return record.result.status == "receiving" or bool(answered and answered >= began)
+
+    return [*recent[:1], *filter(overlaps_newest, recent[1:])]
+
+
+def _describe(record: Record, exclude: Any = None) -> dict[str, object]:
+    return record.result.model_dump(mode="json", exclude=exclude) | {
+        "has_thumbnail": record.thumbnail is not None,
+        "is_open_call": record.is_open_call,
+        "dismissed": record.dismissed.isoformat() if record.dismissed else None,
+    }
+
+
+def _summarise(records: Sequence[Record]) -> list[dict[str, object]]:
+    return [_describe(record, exclude=_PER_SLICE_FIELDS) for record in records]
 
 
 def _draw_svg(name: PlotName, quality: Assessment) -> bytes:

@@ -103,6 +103,7 @@ class ReplyWriter:
             "ImageColumnDir": ["0", "1", "0"],
             **_window_attributes(WHITE + 1),
             "ScantrialStatus": result.status,
+            "ScantrialOutcome": result.outcome,
             "ScantrialQuality": result.quality.verdict if result.quality else "not judged",
             "ScantrialFindings": [str(finding) for finding in result.findings] or "",
             "ScantrialReason": result.reason or "",

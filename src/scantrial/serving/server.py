@@ -28,6 +28,8 @@ from scantrial.serving.session import run_session
 from scantrial.serving.store import ResultStore
 from scantrial.serving.watched_folder import FolderWatcher
 
+_RETRY_S = 1  # between tries to store results that could not be written
+
 
 class Server:
     """Assesses the scans that are sent to it, for as long as its `with` block lasts.
@@ -44,6 +46,7 @@ class Server:
         trajectory_units: the units of a trajectory whose header names none.
         seq: the Pulseq file that all raw data were acquired with. Without it, raw data that lack
             their counters or their trajectory are read by the model's own sequence.
+        thumbnails: whether to keep a small picture of each scan, for the operator's page.
         limits: any of `scan_mb`, `connections`, `idle_s`, `session_s` and `settle_s`.
 
     Attributes:
@@ -70,6 +73,7 @@ class Server:
         ruler: PathLike | None = None,
         trajectory_units: str | None = None,
         seq: PathLike | PlayedReadouts | None = None,
+        thumbnails: bool = True,
         **limits: float,
     ) -> None:
         self.host = host.strip().lower()
@@ -81,6 +85,7 @@ class Server:
         self._allowed_networks = parse_networks(allow)
         self._address = resolve_host(self.host, has_allow_list=bool(self._allowed_networks))
         self._out = Path(out)
+        self._keeps_thumbnails = thumbnails
         self._watched_folder = None if watch is None else Path(watch)
         if self._watched_folder and not self._watched_folder.is_dir():
             raise InputError(f"{watch} is not a folder. Give --watch the one that scans go to.")
@@ -103,9 +108,10 @@ class Server:
             mrd_socket = stack.enter_context(self._listen(self.port, "--port"))
             page_socket = stack.enter_context(self._listen(self._page_port, "--page-port"))
             stack.enter_context(lock_output_folder(self._out, "server", force=True))
-            self._store = ResultStore(self._out)
+            self._store = ResultStore(self._out, self._keeps_thumbnails)
             stack.callback(self._store.close)
             self._stop.clear()
+            _start_thread(stack, self._retry_writes, self._stop.set)
             if self._watched_folder:
                 self._watcher = FolderWatcher(self._watched_folder, self._assessor, self._store)
                 _start_thread(stack, partial(self._watcher.run, self._stop), self._stop.set)
@@ -130,8 +136,13 @@ class Server:
     def health(self) -> dict[str, object]:
         """Return what the page's `/health` gives: a `status` of "ok" or "failing", and details."""
         problems = []
-        if self._store.is_failing:
-            problems.append("Results cannot be stored.")
+        if count := self._store.unwritten_count:
+            problems.append(
+                f"Results cannot be stored. Until they can, {count} would be lost if the server "
+                "stopped. Check the free space."
+            )
+        if self._store.is_unreadable:
+            problems.append("Stored results cannot be read.")
         if self._watcher and self._watcher.is_failing:
             problems.append("The watched folder cannot be read.")
         return {
@@ -142,6 +153,10 @@ class Server:
             "model_version": self._assessor.model_version,
             "connections": len(self._listener.clients),
         }
+
+    def _retry_writes(self) -> None:
+        while not self._stop.wait(_RETRY_S):
+            self._store.flush()
 
     def _listen(self, port: int, option_name: str) -> socket.socket:
         try:

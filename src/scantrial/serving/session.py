@@ -4,12 +4,12 @@ import socket
 
 from scantrial.base.errors import InputError
 from scantrial.data.formats import mrd
-from scantrial.serving.assembly import ReceivedScan
 from scantrial.serving.assessment import Assessor
 from scantrial.serving.connection import ClientConnection
 from scantrial.serving.replies import ReplyWriter
 from scantrial.serving.result import log_result
 from scantrial.serving.store import ResultStore
+from scantrial.serving.thumbnail import draw_thumbnail
 
 # This is the only config that changes anything. A config never names code to run.
 _IMAGES_ONLY = mrd.Text(mrd.CONFIG_NAME, b"images")
@@ -42,20 +42,16 @@ def _answer_scan(connection: ClientConnection, assessor: Assessor, store: Result
             replies.client_head = assembler.first_head
             if assembler.first_head is not None and assembler.keeps_slices:
                 # The scan is stored as it starts, so that a crash leaves a record of it.
-                pending = assessor.start_result("stream", assembler.header.protocol_name)
-                pending = store.save(pending)
+                pending = store.save(assessor.start_result("stream").with_header(assembler.header))
     except InputError as error:
         stream_problem = str(error)
 
     if assembler.has_scan and assembler.keeps_slices:
-        if stream_problem:
-            received = ReceivedScan(assembler.header, problem=stream_problem)
-        else:
-            received = assembler.finish()
+        received = assembler.abandon(stream_problem) if stream_problem else assembler.finish()
         if received.pictures and not assembler.slice_images:
             replies.send_all_slices(received.pictures)
         result, model_images = assessor.assess(pending, received)
-        result = store.save(result)
+        result = store.save(result, draw_thumbnail(received))
         log_result(result)
         if model_images:
             replies.send_findings(result, model_images)

@@ -33,11 +33,11 @@ class _Paragraph(NamedTuple):
 
 
 def draw_summary(result: Result) -> NDArray[np.uint16]:
-    """Return (y, x) pixels. A call to rescan is on a white banner, to be seen across the room."""
+    """Return (y, x) pixels. A call to rescan or resend is on a white banner, to stand out."""
     image = Image.new("L", (SIDE_PIXELS, SIDE_PIXELS))
     draw = ImageDraw.Draw(image)
     if result.rescan:
-        title, title_grey, banner_grey = "RESCAN", _BLACK, _BRIGHT
+        title, title_grey, banner_grey = result.outcome.upper(), _BLACK, _BRIGHT
     else:
         title, title_grey, banner_grey = "Scan assessed", _BRIGHT, _DARK_GREY
     draw.rectangle((0, 0, SIDE_PIXELS, _BANNER_HEIGHT), fill=banner_grey)
@@ -68,7 +68,7 @@ def _list_paragraphs(result: Result) -> Iterator[_Paragraph]:
         if finding.detail:
             yield _Paragraph(f"{finding.target}: {finding.detail}", 15)
     model = f"model {result.model} ({result.model_version})" if result.model else ""
-    caption = ", ".join(part for part in (f"Scan {result.id}", result.protocol, model) if part)
+    caption = ", ".join(part for part in (result.label, model) if part)
     for text in (caption, *result.notes):
         yield _Paragraph(text, 13, grey=_LIGHT_GREY)
 

@@ -23,6 +23,7 @@ from scantrial.serving.playback import read_ismrmrd_messages
 from scantrial.serving.privacy import log_unexpected_error, redact_parser_errors
 from scantrial.serving.result import log_result
 from scantrial.serving.store import ResultStore
+from scantrial.serving.thumbnail import draw_thumbnail
 
 _TEMPORARY_SUFFIXES = (".part", ".partial", ".filepart", ".tmp", ".crdownload", "~")
 _GRACE_FACTOR = 6  # A scan that seems cut short gets this many settling times to be finished.
@@ -124,7 +125,8 @@ class FolderWatcher:
         is_final = is_last_try or not received.problem
         if is_final:
             result, _ = self._assessor.assess(self._assessor.start_result("folder"), received)
-            log_result(self._store.save(result, [file.fingerprint for file in files]))
+            fingerprints = [file.fingerprint for file in files]
+            log_result(self._store.save(result, draw_thumbnail(received), fingerprints))
         for file in files:
             file.has_failed = bool(received.problem)
             file.is_assessed = is_final
@@ -137,6 +139,9 @@ class FolderWatcher:
             if sum(file.size_bytes for file in files) > limits.scan_bytes:
                 raise InputError(f"The scan is over the limit of {limits.scan_bytes:,} bytes.")
             if any(file.kind == "damaged" for file in files):
+                if files[0].kind == "dicom":  # The operator still needs to know which series it is.
+                    with redact_parser_errors("A DICOM file"), dicom.suppress_warnings():
+                        received.header = ScanHeader.from_dicom([dicom.open_dataset(paths[0])])
                 raise InputError("The scan is incomplete: a DICOM file is cut short or damaged.")
             with redact_parser_errors("A file in the watched folder"):
                 if files[0].kind == "dicom":
@@ -204,7 +209,7 @@ def _read_dicom(received: ReceivedScan, paths: Sequence[Path], limits: ServerLim
     image_count = pixel_count = 0
     with dicom.suppress_warnings():
         datasets = [dicom.open_dataset(path) for path in paths]
-        received.header = ScanHeader.from_dicom(datasets[0])
+        received.header = ScanHeader.from_dicom(datasets)
         for dataset in datasets:
             frame_count = int(dataset.get("NumberOfFrames") or 1)
             image_count += frame_count

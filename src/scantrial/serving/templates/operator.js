@@ -39,11 +39,14 @@ function thumbnail(scan) {
   return make("img", {className: "thumbnail", alt: "A middle slice", src: address(`/scans/${scan.id}/thumbnail.png`)});
 }
 
+const needsCaution = scan => !scan.rescan && scan.quality && scan.quality.verdict !== "pass";
+// With nothing called positive or negative, a quality that did not pass is all that there is to say.
+const kindOf = scan => scan.outcome === "assessed" && needsCaution(scan) ? "caution" : scan.outcome;
+
 function tags(scan) {
-  const verdict = scan.quality?.verdict, needsCaution = !scan.rescan && verdict && verdict !== "pass";
   return [
-    make("span", {className: `tag ${scan.outcome}`}, OUTCOMES[scan.outcome]), " ",
-    needsCaution && make("span", {className: "tag caution"}, `Quality ${verdict}`),
+    kindOf(scan) !== "caution" && make("span", {className: `tag ${scan.outcome}`}, OUTCOMES[scan.outcome]), " ",
+    needsCaution(scan) && make("span", {className: "tag caution"}, `Quality ${scan.quality.verdict}`),
   ];
 }
 
@@ -60,7 +63,7 @@ function dismissalButton(scan) {
 
 function card(scan) {
   const open = scan.is_open_call;
-  return make("article", {className: `card ${scan.outcome}${open ? " open" : ""}`, role: open ? "alert" : "status"},
+  return make("article", {className: `card ${kindOf(scan)}${open ? " open" : ""}`, role: open ? "alert" : "status"},
     thumbnail(scan),
     make("div", {className: "title"},
       make("h3", {}, scan.headline),

@@ -12,7 +12,7 @@ from scantrial.data.identity import was_seen
 from scantrial.data.orientation import Reorientation
 from scantrial.data.virtual import virtual_patient
 from scantrial.report.scanner_page import PAGE_MARK
-from scantrial.scanner_fit.pairs import list_pairs, read_pair
+from scantrial.scanner_fit.pairs import PairFiles, list_pairs, read_pair
 
 PIXEL_MM = 224 / 144
 
@@ -195,3 +195,18 @@ def test_a_low_field_scan_that_is_stored_turned_matches_its_pair(tmp_path, rng, 
     assert turned.low_field.shape[1] < turned.low_field.shape[2]
     assert turned.detail_match == pytest.approx(upright.detail_match, abs=0.03)
     assert turned.mirror_match == pytest.approx(upright.mirror_match, abs=0.06)
+
+
+def test_a_coarse_volume_and_a_padded_scan_are_registered(tmp_path, nifti, rng):
+    scan = virtual_patient(rng, matrix=64, slices=8)[0]
+    coarse = nifti("coarse.nii", scan.image()[:, 0, 0].T, np.diag([*scan.voxel_mm, 1]))
+    scantrial.simulate(coarse, "64mT", tmp_path / "coarse-low.nii")
+
+    head, affine = np.pad(brain(0, 1), ((30, 30), (30, 30), (0, 0))), np.diag([1.5, 1.5, 7, 1])
+    nifti("padded-low.nii", soften(head, rng), affine)
+    high = np.maximum(head, rng.rayleigh(0.05, head.shape))
+    high[:25] = high[-25:] = 0
+    nifti("padded.nii", high, affine)
+    for name in ("coarse", "padded"):
+        files = (tmp_path / f"{name}{ending}.nii" for ending in ("", "-low"))
+        assert read_pair(PairFiles(name, 2, name, *files, mask=None)).detail_match > 0.7

@@ -43,9 +43,9 @@ def test_overlapping_and_interrupted_scans_keep_their_own_results(
             expect(card(page, 3)).to_contain_text("Receiving")
             link.sendall(b"".join(affected[60:]) + wire.close)
             wire.answer(stream)
-        for words in ("lesion: positive", "is reached in slice", MARKUP, "acquired 09:30:05"):
+        for words in ("lesion: positive", "the threshold of", MARKUP, "acquired 09:30:05"):
             expect(card(page, 3)).to_contain_text(words)
-        expect(card(page, 4)).to_contain_text("is reached in no slice")
+        expect(card(page, 4)).to_contain_text("no slice reaches the threshold")
         assert page.locator("b, img[src=x]").count() == 0 and page.title() == "scantrial"
 
         # Series 5 breaks off, once series 6 has failed and while series 7 is found negative.

@@ -30,7 +30,11 @@ def row(score, **more):
         ([row(0.9)], "positive", "its score, 0.90, reaches the threshold of 0.50"),
         ([row(0.499), VOLUME], "negative", "its score, 0.499, is below the threshold of 0.500"),
         ([row(0.1), row(0.7, target="cyst")], "positive", "cyst: its score, 0.70"),
-        ([row(0.2, slice=0), row(0.8, slice=1)], "positive", "reached in slice 1."),
+        (
+            [row(0.2, slice=0), row(0.8, slice=1)],
+            "positive",
+            "slice 1 reaches the threshold of 0.50.",
+        ),
         # With no threshold for a patient, clear slices clear nobody.
         ([row(0.2, slice=0), row(0.3, slice=1)], "assessed", "score is 0.30, in slice 1"),
         (

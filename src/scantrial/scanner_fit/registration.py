@@ -23,7 +23,10 @@ if TYPE_CHECKING:
 MAX_SLAB_MM = 45  # A thinner stack says too little about tilt, so its slices are taken as matched.
 MIN_3D_SLICES = 4
 _MIN_BRAIN_PIXELS = 100
+_AIR_LEVEL, _DARK_LEVEL = 0.06, 0.15  # as fractions of the tissue level
+_MAX_DARK_FRACTION = 0.25  # of a head, whose bone and sinuses are dark too
 _CANDIDATE_BLURS_MM = (0, 1, 1.7, 2.5, 3.5)
+_MAX_CORRELATION_LOSS = 0.03
 _MAX_METRIC_SAMPLES = 40_000
 
 
@@ -58,7 +61,11 @@ class _HeadImage(NamedTuple):
 
     @classmethod
     def of_volume(cls, image: Images, voxel_mm: Voxel) -> _HeadImage:
-        return cls(image, depth_in_head(image, voxel_mm) > 1.5, (voxel_mm[2], *voxel_mm[:2]))
+        head = depth_in_head(image, voxel_mm) > 1.5
+        # Zero padding passes for air with no noise, and then the real air counts as head.
+        if np.sum(image[head] < _DARK_LEVEL) > _MAX_DARK_FRACTION * head.sum():
+            head = depth_in_head(np.maximum(image, _AIR_LEVEL), voxel_mm) > 1.5
+        return cls(image, head, (voxel_mm[2], *voxel_mm[:2]))
 
     def plane(self, index: int) -> _HeadImage:
         return _HeadImage(self.image[index], self.head[index], self.spacing_mm[1:])
@@ -141,7 +148,11 @@ class _AffineRegistration:
             best_detail = max(
                 self._moving_details, key=lambda detail: self._correlation(detail, self.transform)
             )
+            before = self.transform.GetParameters()
+            correlation = self._correlation(best_detail, self.transform)
             self._optimise(self._fixed_itk, best_detail, smoothing_mm, mask)
+            if self._correlation(best_detail, self.transform) < correlation - _MAX_CORRELATION_LOSS:
+                self.transform.SetParameters(before)  # On coarse voxels it can step downhill.
         if self._resample_brain()[self._metric_mask].mean() < 0.85:
             self.transform.SetParameters(start)  # It has wandered off, for want of contrast.
 

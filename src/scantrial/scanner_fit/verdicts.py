@@ -66,7 +66,7 @@ def check_fit(scanner: Scanner, pairs: Sequence[PairVerdict], left_out: bool) ->
 def _check_anatomy(match: float, mirror_match: float) -> FitCheck:
     verdict: FitVerdict
     figure = f"The two scans' fine detail correlates by {match:.2f}"
-    advice = "Check that they are of one patient, with the same slices and weighting"
+    advice = "Check that they are of one patient, have one weighting, and line up"
     needs_control = match < _CERTAIN_MATCH
     if match < _POOR_MATCH:
         verdict, reason = "poor", f"{figure}, which is under {_POOR_MATCH}. {advice}."
@@ -76,8 +76,8 @@ def _check_anatomy(match: float, mirror_match: float) -> FitCheck:
             verdict, limit = "poor", _POOR_MIRROR
         reason = (
             f"{figure}, and by {mirror_match:.2f} with one of them mirrored. That is over "
-            f"{limit:.0%} as much, as between strangers. {advice}, and that left and right are "
-            "not swapped."
+            f"{limit:.0%} as much, as between strangers. {advice}. Left and right may be "
+            "swapped."
         )
     elif match < _GOOD_MATCH:
         verdict, reason = "doubtful", f"{figure}, which is under {_GOOD_MATCH}. {advice}."
@@ -122,7 +122,7 @@ def _check_pairs(pairs: Sequence[PairVerdict]) -> FitCheck:
             f" A good fit has no poor pair, and at most {_MAX_FAULTY_FRACTION:.0%} doubtful ones."
         ),
     }
-    reason = f"The pairs' verdicts are {', '.join(counts)}.{rule.get(verdict, '')}"
+    reason = f"Of {len(pairs)} {'pair' if len(pairs) == 1 else 'pairs'}: {', '.join(counts)}.{rule.get(verdict, '')}"
     return FitCheck(name="Pairs", verdict=verdict, reason=reason)
 
 

@@ -65,9 +65,10 @@ def explain_calls(rows: Sequence[Row]) -> list[str]:
             )
             continue
         positive = sorted(row["slice"] for row in target_rows if row["call"] == "positive")
-        where = describe_slices(positive) if positive else "no slice"
+        subject = describe_slices(positive) if positive else "no slice"
+        verb = "reach" if len(positive) > 1 else "reaches"
         sentence = (
-            f"{target}: the threshold of {threshold} is reached in {where}. The highest score is "
+            f"{target}: {subject} {verb} the threshold of {threshold}. The highest score is "
             f"{score}, in slice {top['slice']}."
         )
         # A patient has a threshold of their own, so the two calls can differ.

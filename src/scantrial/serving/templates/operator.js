@@ -26,7 +26,8 @@ function address(path, parameters = {}) {
 
 function formatTime(text) {
   const time = new Date(text);
-  return time.toDateString() === new Date().toDateString() ? time.toLocaleTimeString() : time.toLocaleString();
+  const isToday = time.toDateString() === new Date().toDateString(), clock = {hourCycle: "h23"};  // as in DICOM
+  return isToday ? time.toLocaleTimeString([], clock) : time.toLocaleString([], clock);
 }
 
 function describeTimes(scan) {

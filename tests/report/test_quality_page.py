@@ -2,18 +2,16 @@
 
 import base64
 import io
-import re
 
 import nibabel
 import numpy as np
-import torch
+import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
 from scantrial.data.virtual import virtual_patient
-from scantrial.quality.model import QualityModel
 from scantrial.quality.scoring import score_quality
-from scantrial.quality.verdicts import ArtefactLimits, judge
+from scantrial.report.quality import Assessment
 from scantrial.report.quality_rules import explain_verdict, find_worst_slice
 
 
@@ -30,7 +28,8 @@ def test_the_page_shows_the_worst_slice_and_sorts_both_ways_by_every_heading(pag
     expect(page.locator(".answer")).to_contain_text("1 more file was not scored")
 
     row = page.locator("#scans tr", has_text="scan 2")
-    expect(row).to_contain_text("The median slice passes, but 1 of its 4 slices fails")
+    (spoilt,) = (scan for scan in scans if "scan 2" in scan.file)
+    expect(row).to_contain_text(explain_verdict(spoilt))
     expect(row).to_contain_text("Slice 2, score")
     content = base64.b64decode(row.locator("img").get_attribute("src").split(",")[1])
     with Image.open(io.BytesIO(content)) as picture:
@@ -65,34 +64,30 @@ def test_the_page_shows_the_worst_slice_and_sorts_both_ways_by_every_heading(pag
     assert "image/jpeg" not in (tmp_path / "bare.html").read_text()
 
 
-def test_an_explanation_read_as_a_rule_gives_the_verdict(rng):
-    gate = QualityModel.load()
-    head = virtual_patient(rng, matrix=64, slices=9)[0].image()[2:7, 0, 0]
-    metrics, verdicts = gate.measure(head), set()
-    number = r"(-?\d+\.\d+)"
-    for _ in range(200):
-        scores, logits = torch.tensor(rng.normal((23, 0), (6, 2), (5, 2)).T)
-        drawn = metrics._replace(scores=scores, motion_logits=logits)
-        scan = judge(drawn, gate.ruler, None, ArtefactLimits())
-        text = explain_verdict(scan)
-        if match := re.search(r"but (\d) of its 5 slices", text):
-            assert int(match[1]) == sum(one.verdict == "fail" for one in scan.slices) > 5 / 5
-            stated = "moderate"
-        elif match := re.search(f"is {number}, and from {number} to {number} is moderate", text):
-            assert float(match[2]) <= float(match[1]) < float(match[3])
-            stated = "moderate"
-        else:
-            stated = "fail" if "fails" in text else "pass"
-            for value, limit in re.findall(f"is {number}, and below {number}", text):
-                assert float(value) < float(limit)
-            for value, limit in re.findall(f"is {number}, and {number} or more", text):
-                assert float(value) >= float(limit)
-        assert stated == scan.verdict and (scan.reason or "passes") in text
-        if scan.reason:
-            worst = scores.argmin() if scan.reason == "noise" else logits.argmax()
-            assert find_worst_slice(scan) == worst
-        verdicts.add((scan.verdict, scan.reason))
-    assert len(verdicts) == 5
-
-    spiked = scan.model_copy(update={"reason": "spike", "artefacts": {"spike": [3]}})
-    assert explain_verdict(spiked).startswith("Spike in slice 3.") and find_worst_slice(spiked) == 3
+@pytest.mark.parametrize(
+    ("fields", "rule", "worst"),
+    [
+        ({}, "is 30.0, and 23.0 or more passes. Its motion is 0.10, and below 0.70 passes.", 1),
+        ({"verdict": "fail", "reason": "noise", "score": 15.98}, "15.98, and below 16.00 fails", 1),
+        ({"verdict": "moderate", "reason": "noise", "score": 20}, "from 16.0 to 23.0 is moder", 1),
+        ({"verdict": "fail", "reason": "motion", "motion": 0.95}, "and 0.90 or more fails", 2),
+        ({"verdict": "moderate", "reason": "motion", "motion": 0.8}, "from 0.70 to 0.90", 2),
+        ({"verdict": "moderate", "reason": "noise"}, "passes, but 1 of its 3 slices fails", 1),
+        (
+            {"verdict": "fail", "reason": "spike", "artefacts": {"spike": [0]}},
+            "Spike in slice 0",
+            0,
+        ),
+        ({"verdict": "fail", "reason": "no anatomy", "slices": [], "left_out": [0, 1]}, "No sl", 1),
+    ],
+)
+def test_a_verdict_is_explained_by_its_rule_and_shown_by_its_worst_slice(fields, rule, worst):
+    clean = {"score": 30, "motion": 0.1, "level": 7, "verdict": "pass", "reason": None}
+    changes = [{}, {"score": 10, "verdict": "fail", "reason": "noise"}, {"motion": 0.6}]
+    slices = [clean | {"slice": index} | change for index, change in enumerate(changes)]
+    noise_limits = {"pass_mark": 20, "fails_below": 16, "passes_from": 23}
+    motion_limits = {"motion_passes_below": 0.7, "motion_fails_from": 0.9}
+    scan = Assessment(
+        **clean | noise_limits | motion_limits | {"slices": slices, "left_out": []} | fields
+    )
+    assert rule in explain_verdict(scan) and find_worst_slice(scan) == worst

@@ -7,6 +7,8 @@ from scantrial.report.quality import Assessment, SliceQuality
 
 def explain_verdict(scan: Assessment) -> str:
     """Return the rule behind a scan's verdict, with the scan's figures and the limits."""
+    if recorded := getattr(scan, "explanation", ""):  # The gate's own words come first.
+        return recorded
     if scan.artefacts:
         return f"{scan.describe_artefacts()}. An artefact in any slice fails the scan."
     if scan.reason == "no anatomy":

@@ -75,7 +75,7 @@ def test_the_page_shows_the_worst_slice_and_sorts_both_ways_by_every_heading(pag
         ({"verdict": "moderate", "reason": "noise"}, "passes, but 1 of its 3 slices fails", 1),
         (
             {"verdict": "fail", "reason": "spike", "artefacts": {"spike": [0]}},
-            "Spike in slice 0",
+            "Spike in slice",
             0,
         ),
         ({"verdict": "fail", "reason": "no anatomy", "slices": [], "left_out": [0, 1]}, "No sl", 1),

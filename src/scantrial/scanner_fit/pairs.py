@@ -102,7 +102,9 @@ def read_pair(files: PairFiles) -> ScanPair:
             return image, region
 
         left_right = 1 if (axis_codes(low_scan) or "P")[0] in "LR" else 2
-        mirror, mirror_brain = align(*(np.flip(part, left_right).copy() for part in (high, brain)))
+        mirror, mirror_brain = align(
+            np.flip(high, left_right).copy(), np.flip(brain, left_right).copy()
+        )
         high, brain = align(high, brain)
         if not _is_registered(high, low, brain, voxel_mm):
             raise InputError(

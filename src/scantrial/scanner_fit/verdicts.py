@@ -122,7 +122,8 @@ def _check_pairs(pairs: Sequence[PairVerdict]) -> FitCheck:
             f" A good fit has no poor pair, and at most {_MAX_FAULTY_FRACTION:.0%} doubtful ones."
         ),
     }
-    reason = f"Of {len(pairs)} {'pair' if len(pairs) == 1 else 'pairs'}: {', '.join(counts)}.{rule.get(verdict, '')}"
+    noun = "pair" if len(pairs) == 1 else "pairs"
+    reason = f"Of {len(pairs)} {noun}: {', '.join(counts)}.{rule.get(verdict, '')}"
     return FitCheck(name="Pairs", verdict=verdict, reason=reason)
 
 

@@ -143,7 +143,7 @@ def browser():
 
 @pytest.fixture
 def page(browser):
-    with browser.new_page() as page:
+    with browser.new_page(viewport={"width": 1000, "height": 700}) as page:
         errors = []
         page.on("pageerror", lambda error: errors.append(error))
         yield page

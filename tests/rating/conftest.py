@@ -1,13 +1,16 @@
+import queue
 import shutil
 import signal
 import subprocess
 import sys
+import threading
 from contextlib import contextmanager
+from pathlib import Path
 
 import nibabel
 import numpy as np
 import pytest
-from playwright.sync_api import expect, sync_playwright
+import uvicorn
 
 from scantrial.rating.answers import AnswerStore
 from scantrial.rating.reader_study.key import UnblindingKey
@@ -48,13 +51,20 @@ def table(tmp_path):
 def prepared(tmp_path, head, table):
     """Makes a study's folder. Later arms are noisier."""
 
-    def make(patients=2, arms=("high-field", "low-field"), slices=2):
+    def make(patients=2, arms=("high-field", "low-field"), slices=2, context=1):
         files = [head(f"volume-{index}.nii", noise=0.05 * index) for index in range(len(arms))]
         pairs = list(zip(arms, files, strict=True))
         rows = [(f"case-{number}", *pair) for number in range(patients) for pair in pairs]
-        return prepare_rating(table(*rows), out=tmp_path / "study", slices=slices).folder
+        options = {"out": tmp_path / "study", "slices": slices, "context": context}
+        return prepare_rating(table(*rows), **options).folder
 
     return make
+
+
+@pytest.fixture
+def stored_study(tmp_path):
+    """A copy of a study that release 0.3.0 wrote, which Dr. Chen has nearly finished."""
+    return shutil.copytree(Path(__file__).parents[1] / "stored" / "reader-study", tmp_path / "old")
 
 
 @pytest.fixture
@@ -72,32 +82,42 @@ def rate():
     return record
 
 
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("needs chromium on the PATH (Debian's chromium package)")
-    expect.set_options(timeout=30_000)
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as b:
-        yield b
-
-
 @pytest.fixture
-def page(browser):
-    with browser.new_page() as page:
-        errors = []
-        page.on("pageerror", lambda error: errors.append(error))
-        yield page
-    assert not errors
+def serving(monkeypatch):
+    """A function that serves, in a thread on a free port, and its address."""
+    servers = []
+
+    class Server(uvicorn.Server):
+        def run(self, sockets):
+            servers.append(self)
+            super().run(sockets)
+
+    monkeypatch.setattr(uvicorn, "Server", Server)
+
+    @contextmanager
+    def serve(function, *arguments, **options):
+        urls = queue.Queue()
+        options |= {"port": 0, "ready": urls.put}
+        thread = threading.Thread(target=function, args=arguments, kwargs=options, daemon=True)
+        thread.start()
+        url = urls.get(timeout=60)
+        try:
+            yield url
+        finally:
+            servers.pop().should_exit = True
+            thread.join()
+
+    return serve
 
 
 @pytest.fixture
 def served():
-    """A command that serves, in a process of its own on a free port, and its address."""
+    """`rate serve`, in a process of its own on a free port, and its address."""
 
     @contextmanager
-    def serve(*arguments, command=("rate", "serve")):
+    def serve(*arguments):
         with subprocess.Popen(
-            [sys.executable, "-m", "scantrial", *command, *arguments, "--port", "0"],
+            [sys.executable, "-m", "scantrial", "rate", "serve", *arguments, "--port", "0"],
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,

@@ -11,7 +11,6 @@ import nibabel
 import numpy as np
 import pytest
 import uvicorn
-from playwright.sync_api import expect, sync_playwright
 
 from scantrial.rating.answers import AnswerStore
 from scantrial.rating.reader_study.key import UnblindingKey
@@ -81,24 +80,6 @@ def rate():
                 store.record(rater, item, question.name, int(value))
 
     return record
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("needs chromium on the PATH (Debian's chromium package)")
-    expect.set_options(timeout=30_000)
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as b:
-        yield b
-
-
-@pytest.fixture
-def page(browser):
-    with browser.new_page(viewport={"width": 1000, "height": 700}) as page:
-        errors = []
-        page.on("pageerror", lambda error: errors.append(error))
-        yield page
-    assert not errors
 
 
 @pytest.fixture

@@ -81,9 +81,17 @@ def load_volumes(plan, patients, model):
     return volumes
 
 
+def pad_centred(images, side):
+    rows, columns = ((side - length) // 2 for length in images.shape[2:])
+    return functional.pad(images, (columns, columns, rows, rows))
+
+
 def train_unet(volumes, seconds):
     """Train for so many CPU seconds, on turned, zoomed, mirrored and shifted slices."""
-    images, masks = (torch.cat([volume[part] for volume in volumes]) for part in (2, 3))
+    side = max(max(volume[2].shape[2:]) for volume in volumes)
+    images, masks = (
+        torch.cat([pad_centred(volume[part], side) for volume in volumes]) for part in (2, 3)
+    )
     network = UNet(2, 1, 1, (16, 32, 64, 128), (2, 2, 2), num_res_units=2, norm="batch")
     network.to(memory_format=torch.channels_last)
     optimiser, loss = torch.optim.AdamW(network.parameters()), DiceCELoss(sigmoid=True, batch=True)

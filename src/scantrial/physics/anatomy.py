@@ -28,7 +28,11 @@ def depth_in_head(images: Images, pixel_mm: _Spacing) -> Images:
         (slices, rows, columns) depths, which are 0 outside the head.
     """
     coarse, coarse_mm = _downsample(images, pixel_mm, target_mm=3)
-    tissue, air = tissue_level(coarse), float(np.percentile(coarse, 15))
+    tissue = tissue_level(coarse)
+    # Rows and columns of zeros that pad an image are darker than its air.
+    is_imaged = coarse.max(axis=0) > 0.01 * tissue
+    imaged = coarse[:, is_imaged.any(axis=1)][:, :, is_imaged.any(axis=0)]
+    air = float(np.percentile(imaged, 15)) if imaged.size else 0
     # The threshold is below a fat-suppressed scalp, and above the noise in air at low field.
     threshold = min(2.3 * air + 0.03 * tissue, 0.55 * tissue)
     head = _close(coarse > threshold, 4, coarse_mm)

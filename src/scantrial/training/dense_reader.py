@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +29,7 @@ from scantrial.training.loop import UNMONITORED, Monitor, Training, train
 from scantrial.training.readers import set_priors
 from scantrial.training.samplings import Acquire, Sampling
 
-MIN_REFERENCE_FRACTION = 0.25  # of a family's batches
+MIN_REFERENCE_FRACTION = 0.25  # of a family's runs
 _SLICES_TO_MEET, _MIN_EPOCHS, _MAX_EPOCHS = 10_000, 3, 30
 _BATCH_SIZE, _LEARNING_RATE = 12, 2e-3
 _DECODER_RATE_FACTOR = 3  # The decoder starts from scratch, and the backbone from ImageNet.
@@ -37,7 +38,7 @@ _PIXEL_WEIGHT, _SLICE_WEIGHT = 5.0, 0.2  # of the cross-entropies, beside Dice
 _LOG_GAMMA_SD = 0.15
 # A slice at the end of its run has only the middle one for a neighbour.
 _STACKS_IN_RUN = torch.tensor([[1, 0, 1], [0, 1, 2], [1, 2, 1]])
-# A batch has one protocol and few patients, so its statistics are not those of testing. From this
+# A batch has few protocols and patients, so its statistics are not those of testing. From this
 # fraction of the training on, batch norm uses its running statistics, and the weights adapt.
 _FREEZE_NORMS_AT, _NORM_MOMENTUM = 0.7, 0.03
 
@@ -71,10 +72,10 @@ def train_dense_reader(
     seed: int,
     monitor: Monitor = UNMONITORED,
 ) -> None:
-    """Train a model's dense reader by cross-entropy and Dice, with one acquisition for each batch.
+    """Train a model's dense reader by cross-entropy and Dice, with one acquisition for each run.
 
     Args:
-        family: the first is the reference's, which gets at least a quarter of the batches.
+        family: the first is the reference's, which gets at least a quarter of the runs.
     """
     reader = model.require_reader()
     assert isinstance(reader, DenseReader)
@@ -87,21 +88,24 @@ def train_dense_reader(
             acquisition.imaging.reconstruction.requires_grad_(False)
 
     def compute_loss(batch: _Batch, rng: np.random.Generator) -> Tensor:
-        imaging, sampling, _ = family[batch.acquisition]
         for norm in norms:
             norm.train(batch.progress < _FREEZE_NORMS_AT)
             norm.momentum = _NORM_MOMENTUM
-        source = batch.source.to(best_device())
-        measurement = sampling(Acquire(source, batch.protocol, rng), batch.progress, rng)
-        examples = distributed.shard(source.examples)
-        measurement = imaging.reader_input(measurement.of_slices(source.slices_of(examples)))
-        largest_mm = np.max([fov.encoded_mm for fov in batch.fovs], axis=0)
-        images = reader.magnitudes(measurement, tuple(largest_mm.tolist()))
+        examples, images = distributed.shard(len(batch.runs)), []
+        largest_mm = tuple(np.max([fov.encoded_mm for fov in batch.fovs], axis=0).tolist())
+        for acquisition, protocol, source, first_run in batch.parts:
+            (imaging, sampling, _), source = family[acquisition], source.to(best_device())
+            measurement = sampling(Acquire(source, protocol, rng), batch.progress, rng)
+            start, stop = np.clip([examples.start, examples.stop], first_run, None) - first_run
+            if start < min(stop, source.examples):  # Other processes read the other runs.
+                measurement = measurement.of_slices(source.slices_of(slice(start, stop)))
+                magnitudes = reader.magnitudes(imaging.reader_input(measurement), largest_mm)
+                images += magnitudes.split(RUN_LENGTH)
         patches = _cut_patches(model, batch, examples, images, bool(settings.flip), rng)
         output = reader.read_images(patches.stacks)
         output = output._replace(logits=output.logits + oversampling)
         loss = dense_loss(output, patches.masks, Labels(patches.labels), model.card.targets)
-        return loss + sampling.penalty(batch.progress)
+        return loss + sum(member.sampling.penalty(batch.progress) for member in family)
 
     learners = [member.sampling for member in family if member.sampling.parameter_groups()]
     decoder_rate = _DECODER_RATE_FACTOR * settings.learning_rate
@@ -120,21 +124,28 @@ def train_dense_reader(
         )
 
 
-def draw_acquisitions(count: int, steps: int, seed: int) -> Rows:
-    """Return (steps,) which of a family each step uses. Each has its turns throughout training."""
+def draw_acquisitions(count: int, runs: int, seed: int) -> Rows:
+    """Return (runs,) which of a family each run is under. Each has its turns throughout."""
     reference_turns = math.ceil((count - 1) * MIN_REFERENCE_FRACTION / (1 - MIN_REFERENCE_FRACTION))
     turns = np.concatenate([np.zeros(max(reference_turns, 1), np.int64), np.arange(1, count)])
     rng = np.random.default_rng([seed, 0, 3])
-    rounds = [rng.permutation(turns) for _ in range(math.ceil(steps / len(turns)))]
-    return np.concatenate(rounds)[:steps]
+    rounds = [rng.permutation(turns) for _ in range(math.ceil(runs / len(turns)))]
+    return np.concatenate(rounds)[:runs]
 
 
-class _Batch(NamedTuple):
-    """One step's runs, with their ground truth under the family's member `acquisition`."""
+class _Part(NamedTuple):
+    """The ground truth of a batch's runs from `first_run` on that are under one acquisition."""
 
     acquisition: int
     protocol: Protocol
     source: Source
+    first_run: int
+
+
+class _Batch(NamedTuple):
+    """One step's runs. They are under several protocols, so that batch norm treats all alike."""
+
+    parts: list[_Part]
     runs: list[Run]
     fovs: list[FieldOfView]
     progress: float
@@ -147,20 +158,27 @@ class _Batches(Sequence[_Batch]):
         self, family: Sequence[Acquisition], stacks: LesionStacks, rows: Rows, seed: int
     ) -> None:
         self._family, self._stacks, self._rows, self._seed = family, stacks, rows, seed
-        self._acquisitions = draw_acquisitions(len(family), len(rows), seed)
+        self._acquisitions = draw_acquisitions(len(family), rows.size, seed).reshape(rows.shape)
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitem__(self, step: int) -> _Batch:  # type: ignore[override]
-        acquisition = int(self._acquisitions[step])
-        _, sampling, scans = self._family[acquisition]
-        protocol = sampling.draw(np.random.default_rng([self._seed, step, 1]))
-        runs = [self._stacks.run(row) for row in self._rows[step]]
-        slices = [one for run in runs for one in scans[run.member].slices(run.indices)]
-        source = load_source(slices, protocol.matrix, lines_needed(protocol), RUN_LENGTH)
-        fovs = [FieldOfView.of(scans.cohort.scan(run.member), protocol) for run in runs]
-        return _Batch(acquisition, protocol, source, runs, fovs, step / len(self))
+        batch, rng = (
+            _Batch([], [], [], step / len(self)),
+            np.random.default_rng([self._seed, step, 1]),
+        )
+        acquisitions = np.sort(self._acquisitions[step]).tolist()
+        pairs = zip(acquisitions, self._rows[step], strict=True)
+        for acquisition, group in groupby(pairs, key=lambda pair: pair[0]):
+            _, sampling, scans = self._family[acquisition]
+            protocol, runs = sampling.draw(rng), [self._stacks.run(row) for _, row in group]
+            slices = [one for run in runs for one in scans[run.member].slices(run.indices)]
+            source = load_source(slices, protocol.matrix, lines_needed(protocol), RUN_LENGTH)
+            batch.parts.append(_Part(acquisition, protocol, source, len(batch.runs)))
+            batch.runs.extend(runs)
+            batch.fovs.extend(FieldOfView.of(scans.cohort.scan(r.member), protocol) for r in runs)
+        return batch
 
 
 class _Patches(NamedTuple):
@@ -181,11 +199,11 @@ def _cut_patches(
     model: Model,
     batch: _Batch,
     examples: slice,
-    images: Tensor,
+    images: Sequence[Tensor],
     flip: bool,
     rng: np.random.Generator,
 ) -> _Patches:
-    """Cut a patch from each slice of this process's `examples`, whose magnitudes are `images`."""
+    """Cut a patch from each slice of this process's `examples`, given each one's magnitudes."""
     reader, targets = model.require_reader(), model.card.targets
     assert isinstance(reader, DenseReader)
     columns = [target.column for target in targets if target.has_lesion_map]
@@ -202,7 +220,7 @@ def _cut_patches(
     gammas = rng.lognormal(0, _LOG_GAMMA_SD, len(batch.runs))
     draws = list(zip(batch.runs, batch.fovs, patches_mm, gammas, strict=True))[examples]
     parts = []
-    for (run, fov, where_mm, gamma), stack in zip(draws, images.split(RUN_LENGTH), strict=True):
+    for (run, fov, where_mm, gamma), stack in zip(draws, images, strict=True):
         # This is (slices, 3 x contrasts, rows, columns).
         stacks = (stack.clamp_min(1e-6) ** gamma)[_STACKS_IN_RUN].flatten(1, 2)
         whole = sample_at(stacks, fov.encoded_mm, reader.positions(reader.grid_shape(fov.image_mm)))
@@ -210,7 +228,7 @@ def _cut_patches(
         masks = sample_at(torch.from_numpy(run.masks), fov.image_mm, where_mm)
         parts.append((patches.unflatten(1, (3, -1)), *_label_patch(run, masks, columns, is_whole)))
     return _Patches(
-        *(to_device(torch.cat(part), images.device) for part in zip(*parts, strict=True))
+        *(to_device(torch.cat(part), images[0].device) for part in zip(*parts, strict=True))
     )
 
 

@@ -9,6 +9,7 @@ from scantrial.models.checks.abstention import survey_scan, zero_filled_images
 from scantrial.models.checks.appearance import Appearance
 from scantrial.models.checks.coverage import Coverage, Extent, measure_extent
 from scantrial.models.checks.low_field_detection import (
+    LOW_FIELD_T,
     measure_noise,
     middle_slices,
     noise_limits,
@@ -41,8 +42,12 @@ class TrainingScansSurvey:
             measure_extent(survey.areas, scan.voxel_mm[2] if scan.voxel_mm else None)
         )
         self._appearances.append(survey.appearance)
-        if self._protocol.scanner.simulates_low_field:
-            full = self._protocol.fully_sampled()
+        scanner = self._protocol.scanner
+        if scanner.simulates_low_field and (scanner.field_t or 0) < LOW_FIELD_T:
+            # Only the noise counts here, and the sequence might not fit every line before its TE.
+            sequence = self._protocol.sequence.model_copy(update={"kind": "spin-echo"})
+            plain = {"signal_model": None, "sequence": sequence}
+            full = self._protocol.fully_sampled().model_copy(update=plain)
             simulated = zero_filled_images(prepared, full, middle_slices(scan))[0]
             self._noise_before.append(source_noise(scan, full))
             self._noise_after.append(measure_noise(simulated, full.matrix))

@@ -40,7 +40,11 @@ def test_a_lesion_and_its_mask_stay_in_place_and_none_is_lost(files, tmp_path):
     assert set(np.unique(mask.get_fdata())) == {0, 1, 2}
     true_centre = centre_mm(files[0], 150)
     assert np.linalg.norm(centre_mm(tmp_path / "low.nii.gz", 130) - true_centre) < 0.7
-    assert np.linalg.norm(centre_mm(tmp_path / "low_mask.nii.gz", 0) - true_centre) < 2
+    ball = np.argwhere(mask.get_fdata() == 1)
+    ball_centre = nibabel.affines.apply_affine(mask.affine, ball.mean(axis=0))
+    assert np.linalg.norm(ball_centre - true_centre) < 0.7
+    true_mm3 = np.sum(nibabel.load(files[1]).get_fdata() == 1)
+    assert len(ball) * np.prod(mask.header.get_zooms()) == pytest.approx(true_mm3, rel=0.02)
 
 
 def test_the_noise_is_repeatable_and_differs_between_seeds(files):

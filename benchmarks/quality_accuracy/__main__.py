@@ -3,7 +3,15 @@
 import argparse
 from pathlib import Path
 
-from benchmarks.quality_accuracy import artefacts, calibration, motion, noise, regularisation
+from benchmarks.quality_accuracy import (
+    artefacts,
+    calibration,
+    masks,
+    motion,
+    noise,
+    regularisation,
+    short_scans,
+)
 from benchmarks.quality_accuracy.scans import PublicScans
 
 CHECKS = {
@@ -11,7 +19,8 @@ CHECKS = {
     "low-field": noise.low_field,
     "motion": motion.against_torchio,
     "artefacts": artefacts.against_simulated,
-    "short-scans": artefacts.on_short_scans,
+    "short-scans": short_scans.through_the_server,
+    "masks": masks.lesion_volumes,
     "calibration": calibration.sweep,
     "regularisation": regularisation.against_fixed_weights,
 }

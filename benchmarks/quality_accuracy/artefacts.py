@@ -6,7 +6,7 @@ import numpy as np
 
 from benchmarks.quality_accuracy import scans
 from benchmarks.quality_accuracy import simulated_artefacts as simulated
-from scantrial import QualityModel, read_scan
+from scantrial import QualityModel, Scan, read_scan
 
 # Each simulation, and the reasons that name it. Skipped lines are a ghost of full strength.
 SIMULATIONS = {
@@ -15,10 +15,16 @@ SIMULATIONS = {
     simulated.zipper: {"zipper"},
     simulated.nyquist_ghost: {"ghost"},
     simulated.periodic_ghost: {"ghost"},
-    simulated.skipped_lines: {"fold-over", "ghost"},
+    simulated.skipped_lines: {"fold-over", "ghost", "aliasing"},
+    simulated.random_lines: {"aliasing"},
+    simulated.few_lines: {"resolution"},
+    simulated.blur: {"resolution"},
     simulated.small_field_of_view: {"fold-over"},
     simulated.mostly_blank: {"blank slices"},
     simulated.one_blank_slice: {"blank slices"},
+    simulated.raw_central_spike: {"spike"},
+    simulated.raw_random_lines: {"aliasing"},
+    simulated.raw_clean: {None},
 }
 COHORTS = scans.PATTERNS | {"EMIDEC": "emidec_lge/images/*.nii.gz"}
 OTHER_TUNING = [
@@ -35,79 +41,51 @@ OTHER_TEST = [
     "dicom/enhanced_siemens_xa10/6_1.dcm",
     "acdc_ed_es/original_layout/*/*_4d.nii.gz",
 ]
-# Which samples a short scan measures, from their distances to the centre of k-space.
-SAMPLINGS = {
-    "central 9 lines": lambda down, across: np.abs(across) <= 4,
-    "every 4th line": lambda down, across: (across % 4 == 0) | (np.abs(across) <= 4),
-    "12 spokes": lambda down, across: np.any(
-        [np.abs(down * np.cos(a) + across * np.sin(a)) <= 0.5 for a in np.arange(12) * np.pi / 12],
-        0,
-    ),
-    "spiral": lambda down, across: (
-        (np.hypot(down, across) - 3 * np.arctan2(down, across) / np.pi) % 6 < 1.2
-    ),
-}
-_MAX_SLICES, _BASELINE_SCANS = 6, 12
+_MAX_SLICES = 6
 
 
 def against_simulated(data):
     """Judge each whole scan as it is, and then up to six of its slices with each artefact."""
     model, rng = QualityModel.load(), np.random.default_rng(0)
-    counts = defaultdict(Counter)
-    for kind, file, volume in _load_volumes(data):
-        clean = model.assess(volume)
-        counts["clean"].update(scans=1, flagged=bool(clean.artefacts))
-        if clean.artefacts:
-            print(f"{file.name} is flagged as it is: {clean.artefacts}")
+    clean_verdicts, counts = defaultdict(Counter), defaultdict(lambda: defaultdict(Counter))
+    for kind, file, source in _load_sources(data):
+        clean = model.assess(source)
+        for group in ("all", kind):
+            clean_verdicts[group][clean.verdict] += 1
+        if clean.verdict != "pass":
+            print(f"{file.name} as it is: {clean.verdict} ({clean.reason})")
+        volume = source.image()[:, 0, 0] if isinstance(source, Scan) else source
         volume = _some_slices(np.delete(volume, clean.left_out, axis=0))
         for simulate, reasons in SIMULATIONS.items():
             if reasons == {"blank slices"} and len(volume) < 3:
                 continue
             axes = (0, 1, 2) if rng.random() < 0.5 else (0, 2, 1)
-            corrupted = model.assess(simulate(volume.transpose(axes), rng).transpose(axes))
-            for group in ("all", kind, "across" if axes[1] == 1 else "down"):
-                counts[f"{simulate.__name__}, {group}"].update(
-                    scans=1, failed=corrupted.verdict == "fail", named=corrupted.reason in reasons
+            corrupted = simulate(volume.transpose(axes), rng)
+            is_raw = isinstance(corrupted, Scan)  # whose lines always run down the image
+            assessment = model.assess(corrupted if is_raw else corrupted.transpose(axes))
+            for group in ("all", "across" if axes[1] == 1 else "down", kind):
+                counts[simulate.__name__][group].update(
+                    scans=1, failed=assessment.verdict == "fail", named=assessment.reason in reasons
                 )
-    for name, count in sorted(counts.items()):
-        print(f"{name:32}", ", ".join(f"{int(number)} {key}" for key, number in count.items()))
-
-
-def on_short_scans(data):
-    """Count sound short scans that are flagged, against a record from 12 tuning patients."""
-    model = QualityModel.load()
-    for kind, pattern in COHORTS.items():
-        tuning_volumes, test_volumes = (
-            [_some_slices(scans.load_volume(file)[0]) for file in files]
-            for files in (
-                scans.PublicScans(data.folder, True).matching(pattern)[:_BASELINE_SCANS],
-                data.matching(pattern),
-            )
+    for group, verdicts in clean_verdicts.items():
+        print(f"As they are, {group}: {dict(verdicts)}")
+    print("Scans that fail, that are named rightly, and in all:")
+    for name, groups in counts.items():
+        cells = (
+            f"{group} {count['failed']:d} {count['named']:d} {count['scans']}"
+            for group, count in sorted(groups.items(), key=lambda item: item[0].lower())
         )
-        for name, sampling in SAMPLINGS.items():
-            expected = model.expect(_undersample(volume, sampling) for volume in tuning_volumes)
-            flagged = sum(
-                bool(model.assess(_undersample(volume, sampling), expected).artefacts)
-                for volume in test_volumes
-            )
-            print(f"{kind}, {name}: {flagged} of {len(test_volumes)} are flagged")
+        print(f"{name:20}", "; ".join(cells))
 
 
-def _load_volumes(data):
+def _load_sources(data):
     for kind, pattern in COHORTS.items():
         for file in data.matching(pattern):
             yield kind, file, scans.load_volume(file)[0]
     for pattern in OTHER_TUNING if data.tuning else OTHER_TEST:
         for file in sorted(data.folder.glob(pattern)):
-            yield "other", file, read_scan(file).image()[:, 0, 0]
+            yield "other", file, read_scan(file)
 
 
 def _some_slices(volume):
     return volume[:: -(-len(volume) // _MAX_SLICES)]
-
-
-def _undersample(volume, sampling):
-    offsets = (np.fft.fftfreq(size, 1 / size).round() for size in volume.shape[1:])
-    return np.abs(
-        np.fft.ifft2(np.fft.fft2(volume) * sampling(*np.meshgrid(*offsets, indexing="ij")))
-    )

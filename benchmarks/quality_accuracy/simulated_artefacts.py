@@ -1,12 +1,15 @@
 """Gross artefacts, simulated with no help from the quality gate.
 
 Each function takes magnitudes (slices, rows, columns) and a generator, and corrupts them along the
-last axis. Half of the time the object is first given a smooth phase, as a real one has.
+last axis. Half of the time the object is first given a smooth phase, as a real one has. Those whose
+names begin with `raw` return a `Scan` of k-space, and the rest magnitudes.
 """
 
 import numpy as np
+from scipy import ndimage
 
 from benchmarks.quality_accuracy.scans import signal_of
+from scantrial import Scan
 
 
 def spike(volume, rng):
@@ -59,6 +62,40 @@ def skipped_lines(volume, rng):
     return _weight_lines(_with_phase(volume, rng), (lines % rng.integers(2, 5) == 0) | centre)
 
 
+def random_lines(volume, rng):
+    """The central 4% to 8% of the lines are measured, and a fifth to a half of the rest."""
+    return _weight_lines(_with_phase(volume, rng), _draw_lines(volume.shape[2], rng))
+
+
+def few_lines(volume, rng):
+    """Only the central eighth to quarter of the lines are measured."""
+    is_measured = np.abs(np.fft.fftfreq(volume.shape[2])) < rng.uniform(1 / 16, 1 / 8)
+    return _weight_lines(_with_phase(volume, rng), is_measured)
+
+
+def blur(volume, rng):
+    """A Gaussian with an SD of 2 to 4 pixels, and half of the time noise after it."""
+    blurred = ndimage.gaussian_filter1d(volume, rng.uniform(2, 4), axis=2)
+    return _with_fresh_noise(blurred, rng) if rng.random() < 0.5 else blurred
+
+
+def raw_clean(volume, rng):
+    return _as_scan(np.fft.fft2(_with_phase(volume, rng)))
+
+
+def raw_central_spike(volume, rng):
+    """A sample of one slice, 3 to 8 cycles from the centre, with 0.5 to 2 of the tissue's level."""
+    kspace = np.fft.fft2(_with_phase(volume, rng))
+    position = rng.uniform(3, 8) * np.exp(2j * np.pi * rng.random())
+    amplitude = rng.uniform(0.5, 2) * signal_of(volume) * volume[0].size
+    kspace[len(volume) // 2, round(position.real), round(position.imag)] += amplitude
+    return _as_scan(kspace)
+
+
+def raw_random_lines(volume, rng):
+    return _as_scan(np.fft.fft2(_with_phase(volume, rng)) * _draw_lines(volume.shape[2], rng))
+
+
 def small_field_of_view(volume, rng):
     """The field of view is 55% to 75% of the anatomy's width, and the rest wraps around."""
     inside = np.flatnonzero((volume > 0.5 * signal_of(volume)).mean(axis=(0, 1)) > 0.02)
@@ -87,6 +124,18 @@ def _blank(volume, slices, rng):
     noise = rng.rayleigh(0.04 * signal_of(volume), corrupted[slices].shape)
     corrupted[slices] = noise if rng.random() < 0.5 else 0
     return corrupted
+
+
+def _draw_lines(count, rng):
+    is_central = np.abs(np.fft.fftfreq(count)) < rng.uniform(0.02, 0.04)
+    return is_central | (rng.random(count) < rng.uniform(0.2, 0.5))
+
+
+def _as_scan(kspace):
+    """Centre the k-space, and its image within the field of view."""
+    down, across = (np.fft.fftfreq(size) * (size // 2) for size in kspace.shape[1:])
+    centred = np.fft.fftshift(kspace * np.exp(2j * np.pi * (down[:, None] + across)), axes=(1, 2))
+    return Scan.from_kspace(centred[:, None, None, None])
 
 
 def _with_phase(volume, rng):

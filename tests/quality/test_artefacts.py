@@ -26,6 +26,7 @@ def keep_every_other_line(images, rng=None):
         (simulated.periodic_ghost, "ghost"),
         (keep_every_other_line, "fold-over"),
         (simulated.small_field_of_view, "fold-over"),
+        (simulated.random_lines, "aliasing"),
         (simulated.mostly_blank, "blank slices"),
     ],
 )
@@ -48,6 +49,13 @@ def test_one_spoilt_slice_fails_the_scan_and_is_listed(gate, clean, noisy, rng, 
 def test_a_spike_that_swamps_the_anatomy_is_still_a_spike(gate, clean, noisy):
     stripes = 100 * np.exp(2j * np.pi * 20 * np.arange(128) / 128)
     assert gate.assess(np.abs(noisy(clean, 30) + stripes)).reason == "spike"
+
+
+def test_a_spike_does_not_raise_the_score(gate, clean, noisy):
+    images = noisy(clean, 24)
+    for seed in range(4):
+        striped = simulated.spike(images, np.random.default_rng(seed))
+        assert gate.assess(striped).score < gate.assess(images).score
 
 
 def test_an_artefact_in_one_frame_or_contrast_fails_the_scan(gate, clean, noisy, rng):

@@ -57,7 +57,9 @@ def test_a_ventricle_and_its_wall_each_keep_their_volume_with_no_hole_between_th
     segmentation = np.select([radius < 18, radius < 25], [1, 3]).astype(np.int16)
     resampled = resample_segmentation(segmentation, THREE_INTO_ONE, (32, 32))
     for label in (1, 3):
-        assert 12 * np.sum(resampled == label) == pytest.approx(np.sum(segmentation == label), abs=6)
+        assert 12 * np.sum(resampled == label) == pytest.approx(
+            np.sum(segmentation == label), abs=6
+        )
     for plane in resampled[:, 0] > 0:
         assert np.array_equal(ndimage.binary_fill_holes(plane), plane)
 

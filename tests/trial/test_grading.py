@@ -22,6 +22,7 @@ def graded(tmp_path_factory):
     arms = {
         "clean": noisy | {"scanner": {"snr": 16}, "reconstruction": "rss"},
         "noisy": noisy | {"reconstruction": "rss"},
+        "blurred": noisy | {"sampling": {"kind": "centre", "rate": 0.25}, "reconstruction": "rss"},
         "plain": noisy | {"reconstruction": network},
         "rewarded": noisy | {"reconstruction": network | {"quality_weight": 0.5}},
     }
@@ -36,6 +37,12 @@ def test_a_quarter_of_the_snr_shows_in_the_arms_quality_and_in_its_model(graded)
     assert f"<td>{quality['noisy']:.0f}</td>" in graded.report.read_text()
 
 
+def test_an_arm_that_hides_its_noise_by_blur_does_not_score_better(graded):
+    blurred, noisy = (graded.model(arm).card.quality for arm in ("blurred", "noisy"))
+    assert blurred.noise_score > noisy.noise_score + 3
+    assert graded.results.protocols["blurred"].quality < graded.results.protocols["noisy"].quality
+
+
 def test_a_network_that_is_rewarded_for_the_score_scores_higher(graded):
-    protocols = graded.results.protocols
-    assert protocols["rewarded"].quality > protocols["plain"].quality + 1
+    rewarded, plain = (graded.model(arm).card.quality for arm in ("rewarded", "plain"))
+    assert rewarded.noise_score > plain.noise_score + 1

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from scantrial.report.quality import QualityReport
 
 app = typer.Typer(
-    no_args_is_help=True, help="Say whether scans are good enough: noise, motion and artefacts."
+    no_args_is_help=True,
+    help="Say whether scans are good enough: noise, motion, blur and artefacts.",
 )
 
 CohortFolder = Annotated[Path, Argument(help="A cohort's folder.")]
@@ -42,7 +43,7 @@ def score(
     json: Json = False,
     **options: Any,
 ) -> None:
-    """Judge each scan and slice as pass, moderate or fail, and give the reason."""
+    """Judge each scan as pass, moderate, fail or not assessed, and give the reason."""
     report = scantrial.score_quality(
         paths, model=model, ruler=ruler, out=out, force=force, progress=True, **options
     )
@@ -194,16 +195,26 @@ def agreement(
 
 
 def _print_verdicts(report: "QualityReport") -> None:
-    """Print a table of the scans with the worst first, their artefacts and the thresholds."""
-    rows = [["file", "verdict", "reason", "score", "motion", "slices that fail"]]
-    for scan in sorted(report.scans, key=lambda scan: scan.rank):
+    """Print a table of the scans with the worst first, and why each one did not pass."""
+    scans = sorted(report.scans, key=lambda scan: scan.rank)
+    rows = [["file", "verdict", "reason", "score", "motion", "detail, px", "slices that fail"]]
+    for scan in scans:
         failing = sum(quality.verdict == "fail" for quality in scan.slices)
-        figures = [f"{scan.score:.1f}", f"{scan.motion:.2f}", f"{failing} of {len(scan.slices)}"]
-        rows.append([scan.file, scan.verdict, scan.reason or "-", *figures])
+        widths = " x ".join("-" if width is None else f"{width:.1f}" for width in scan.resolution)
+        figures = [f"{scan.score:.1f}", f"{scan.motion:.2f}", widths]
+        rows.append(
+            [
+                scan.file,
+                scan.verdict,
+                scan.reason or "-",
+                *figures,
+                f"{failing} of {len(scan.slices)}",
+            ]
+        )
     print_table(rows)
-    for scan in report.scans:
-        if scan.artefacts:
-            print(f"{scan.file}: {scan.describe_artefacts()}.")
+    for scan in scans:
+        if scan.verdict != "pass":
+            print(f"{scan.file}: {scan.explanation}")
     first = report.scans[0]
     print(f"\nA score passes from {first.passes_from:.1f} and fails below {first.fails_below:.1f}.")
     print(report.basis)

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-# A ghost of this severity is about as bright as the anatomy, as when lines were skipped.
-ALIASING_SEVERITY = 4.4
+from scantrial.quality.resolution import MIN_SIDE
 
-_MIN_SIDE = 24  # pixels: a smaller image has too few to tell an artefact from chance
+# A ghost of this severity is about as bright as the anatomy, as when lines were skipped.
+FOLD_OVER_SEVERITY = 4.4
+
 _MIN_AFFECTED_FRACTION = 0.4  # of the slices, for an artefact to count as the whole stack's
 
 _MIN_SPIKE_CYCLES = 5  # across the image: coarser stripes cannot be told from anatomy
@@ -31,6 +32,10 @@ _MIN_GHOST_CORRELATION = 0.2
 _CHANCE_Z_SCORE, _CERTAIN_Z_SCORE = 4.0, 8.0
 _EDGE_SATURATION = 0.1
 
+_MIN_COMB_SD = 0.2  # of the logarithm of a line's power
+_COMB_LINES = 9  # over which the anatomy's own spectrum is smooth
+_COMB_STANDARD_ERRORS = 4.0
+
 _MIN_WRAP_COVERAGE = 0.25
 _MIN_WRAP_SMOOTHNESS = 0.7
 _MIN_WRAP_CORRELATION = 0.5
@@ -46,6 +51,7 @@ class Severities(NamedTuple):
     zipper: Tensor
     ghost: Tensor
     wrap_around: Tensor
+    aliasing: Tensor
     blank: Tensor
 
 
@@ -58,8 +64,8 @@ def detect_artefacts(volume: Tensor, intensity: Tensor, tissue_area: Tensor) -> 
         tissue_area: (slices,) each slice's area of tissue, or 0 where it has no anatomy.
     """
     has_anatomy = tissue_area > 0
-    severities = torch.zeros(4, len(volume))
-    if has_anatomy.any() and min(volume.shape[1:]) >= _MIN_SIDE:
+    severities = torch.zeros(5, len(volume))
+    if has_anatomy.any() and min(volume.shape[1:]) >= MIN_SIDE:
         images = volume[has_anatomy] / intensity[has_anatomy, None, None]
         severities[:, has_anatomy] = torch.stack(
             [
@@ -67,11 +73,12 @@ def detect_artefacts(volume: Tensor, intensity: Tensor, tissue_area: Tensor) -> 
                 torch.maximum(detect_zipper(images), detect_zipper(images.mT)),
                 detect_ghost(images),
                 torch.maximum(detect_wrap_around(images), detect_wrap_around(images.mT)),
+                torch.maximum(detect_aliasing(images), detect_aliasing(images.mT)),
             ]
         )
-    spike, zipper, ghost, wrap_around = severities
+    spike, zipper, ghost, wrap_around, aliasing = severities
     blank = detect_blank_slices(intensity, tissue_area).float()
-    return Severities(spike, zipper, ghost, wrap_around, blank)
+    return Severities(spike, zipper, ghost, wrap_around, aliasing, blank)
 
 
 def detect_spike(images: Tensor) -> Tensor:
@@ -199,6 +206,35 @@ def detect_wrap_around(images: Tensor) -> Tensor:
     severity = torch.stack(evidence).amin(dim=0)
     # One slice's edges may match by chance, but the field of view is the whole stack's.
     return _cap_at_stack(severity)
+
+
+def detect_aliasing(images: Tensor) -> Tensor:
+    """Return the severity (slices,) of aliasing along the rows, from lines skipped irregularly.
+
+    The gaps survive in the spectrum of the magnitude, as a comb that is the same all along the
+    readout. The anatomy's own ups and downs are not, so the comb is what two halves of the readout
+    have in common. A comb with one period is a ghost, and is taken out first.
+    """
+    columns = images.shape[2]
+    spectrum = torch.fft.rfft2(images.diff(dim=1) * _sine_window(images.shape[1] - 1)[:, None])
+    power = torch.view_as_real(spectrum[..., columns // 20 : columns * 3 // 8]).square().sum(dim=3)
+    if power.shape[2] < 2 * _COMB_LINES:
+        return torch.zeros(len(images))
+    # Alternate bands of the readout's frequencies make up the halves.
+    band = (torch.fft.fftfreq(power.shape[1]).abs() * 16).long()
+    power = power / power.mean(dim=2, keepdim=True).clamp_min(1e-12).sqrt()
+    halves = torch.stack([power[:, band % 2 == half].mean(dim=1) for half in (0, 1)], dim=1)
+    halves = (halves + 1e-12).log()
+    margin = _COMB_LINES // 2
+    combs = halves[..., margin:-margin] - functional.avg_pool1d(halves, _COMB_LINES, 1)
+    first, second = torch.fft.rfft(combs, norm="forward").unbind(dim=1)
+    by_period = 2 * (first * second.conj()).real
+    irregular = by_period.sort(dim=1).values[:, : -max(by_period.shape[1] // 8, 2)]
+    chance = (
+        _COMB_STANDARD_ERRORS * (first - second).abs().square().sum(dim=1) / combs.shape[2] ** 0.5
+    )
+    severity = irregular.sum(dim=1).relu() / chance.clamp_min(_MIN_COMB_SD**2)
+    return _cap_at_stack(severity.sqrt())
 
 
 def detect_blank_slices(intensity: Tensor, tissue_area: Tensor) -> Tensor:

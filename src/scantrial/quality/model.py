@@ -18,15 +18,20 @@ from torch import Tensor, nn
 
 from scantrial.base.errors import InputError
 from scantrial.base.files import Document, PathLike, write_bytes
+from scantrial.data.loader import evenly_spaced
 from scantrial.data.scan import Scan, check_finite
 from scantrial.models.quality_baseline import QualityBaseline
 from scantrial.networks.gdn import GdnNetwork, output_to_db
 from scantrial.quality.artefacts import Severities, detect_artefacts
 from scantrial.quality.baseline import fit_baseline
+from scantrial.quality.kspace import survey_scan
+from scantrial.quality.kspace_artefacts import find_kspace_artefacts
+from scantrial.quality.metrics import QualityMetrics
 from scantrial.quality.motion import MotionNetwork, extract_motion_features
+from scantrial.quality.resolution import MIN_SIDE, measure_resolution
 from scantrial.quality.ruler import Ruler
 from scantrial.quality.tissue import NormalisedImages, measure_tissue_area, normalise
-from scantrial.quality.verdicts import ArtefactLimits, QualityMetrics, judge
+from scantrial.quality.verdicts import judge
 from scantrial.report.quality import Assessment
 
 __all__ = ["Assessment", "QualityBaseline", "QualityModel"]
@@ -37,7 +42,8 @@ _WEIGHTS_FILE = "quality.safetensors"
 _MAX_FRAMES = 4
 _MAX_BASELINE_VOLUMES = 32
 _RULER_NOISE_DRAWS = 4
-_MIN_SIDE = 4  # pixels
+_MIN_SCORED_SIDE = 4  # pixels
+_RESOLUTION_SLICES = 8
 _PIXELS_PER_BATCH = 2**19  # what stays in the processor's cache
 
 Magnitudes = Tensor | NDArray[np.float32]
@@ -178,22 +184,26 @@ class QualityModel:
         return (self.score(reference.detach()) - self.score(images)).relu().mean()
 
     @torch.no_grad()
-    def measure(self, images: Magnitudes) -> QualityMetrics:
-        """Measure each slice's noise, motion and artefacts, without giving a verdict.
+    def measure(self, images: Magnitudes, *, is_2d: bool = False) -> QualityMetrics:
+        """Measure each slice's noise, motion and artefacts, and the resolution, with no verdict.
 
         Of a cine, up to four evenly spaced frames are measured. Their scores are averaged, and each
         artefact has the severity of its worst frame.
 
         Args:
             images: (slices, rows, columns) or (slices, frames, rows, columns) magnitudes.
+            is_2d: whether the scan is known to have no partitions for a patient to move between.
         """
         with torch.autocast("cpu", enabled=False):
-            frames = [self._measure_volume(volume) for volume in _select_frames(images)]
+            frames = [self._measure_volume(volume, is_2d) for volume in _select_frames(images)]
         severities = torch.stack([torch.stack(frame.artefacts) for frame in frames])
         return QualityMetrics(
             scores=torch.stack([frame.scores for frame in frames]).nanmean(dim=0),
             motion_logits=torch.stack([frame.motion_logits for frame in frames]).nanmean(dim=0),
             artefacts=Severities(*severities.amax(dim=0)),
+            resolution=torch.stack([frame.resolution for frame in frames]).nanmean(dim=0),
+            slices_overlap=any(frame.slices_overlap for frame in frames),
+            is_too_small=frames[0].is_too_small,
         )
 
     def assess(
@@ -202,44 +212,56 @@ class QualityModel:
         """Give a verdict on a scan and on its slices. Of several contrasts, the worst is returned.
 
         Args:
-            source: a scan, or magnitudes (slices, [[contrasts,] frames,] rows, columns).
+            source: a scan, or magnitudes (slices, [[contrasts,] frames,] rows, columns). A scan's
+                samples are examined too, if they were measured.
             expected: the baseline of a short acquisition, from `expect`. Without one, the scan is
                 judged by the ruler.
         """
-        images = source.image() if isinstance(source, Scan) else source
+        if isinstance(source, Scan):
+            return self.assess_images(source.image(), source, expected)
+        return self.assess_images(source, None, expected)
+
+    def assess_images(
+        self, images: Magnitudes, scan: Scan | None, expected: QualityBaseline | None = None
+    ) -> Assessment:
+        """Do as `assess` does, for a scan whose images have been made already."""
         contrasts = images.swapaxes(0, 1) if images.ndim == 5 else [images]
-        artefact_limits = ArtefactLimits.from_baseline(expected)
-        assessments = [
-            judge(self.measure(contrast), self.ruler, expected, artefact_limits)
-            for contrast in contrasts
-        ]
+        # A baseline from before the limits on artefacts may well be a short scan's.
+        is_short = expected is not None and expected.ghost_limit is None
+        assessments = []
+        for index, contrast in enumerate(contrasts):
+            metrics = self.measure(contrast)
+            if scan and not scan.simulated:
+                metrics = metrics._replace(kspace_artefacts=find_kspace_artefacts(scan, [index]))
+                # A baseline's samples are those of the first contrast.
+                if index == 0 and (expected or scan.trajectory is not None):
+                    metrics = metrics._replace(kspace=survey_scan(scan))
+            assessments.append(judge(metrics, self.ruler, expected, is_short))
         return min(assessments, key=lambda assessment: assessment.rank)
 
-    def expect(self, volumes: Iterable[Magnitudes]) -> QualityBaseline:
+    def expect(self, volumes: Iterable[Scan | Magnitudes]) -> QualityBaseline:
         """Fit the baseline of an acquisition, against which `assess` can judge its later scans.
 
         Args:
-            volumes: the acquisition's images of training patients, each shaped as for `measure`.
-                Only the first 32 are drawn from the iterable.
+            volumes: the acquisition's scans of training patients, or their images, each shaped as
+                for `measure`. Only the first 32 are drawn from the iterable. Give a short scan's
+                raw data if there are any, since its images hide much of its noise and motion.
 
         Example:
-            >>> gate = QualityModel.load()
-            >>> *training, new = (1 + 0.3 * torch.randn(4, 64, 64) for _ in range(6))
+            >>> gate, box = QualityModel.load(), torch.zeros(4, 64, 64)
+            >>> box[:, 16:48, 16:48] = 1
+            >>> *training, new = (box + 0.2 * torch.randn(4, 64, 64) for _ in range(6))
             >>> gate.assess(new).verdict, gate.assess(new, gate.expect(training)).verdict
             ('fail', 'pass')
         """
-        all_metrics = (self.measure(volume) for volume in islice(volumes, _MAX_BASELINE_VOLUMES))
-        with_anatomy = [metrics for metrics in all_metrics if metrics.scores.isfinite().any()]
-        if not with_anatomy:
-            raise InputError(
-                "No image holds anatomy, so no quality baseline can be fitted. Give images that "
-                "are not blank."
-            )
-        return fit_baseline(
-            [metrics.median_score for metrics in with_anatomy],
-            [metrics.median_motion_logit for metrics in with_anatomy],
-            [metrics.artefacts for metrics in with_anatomy],
-        )
+
+        def measure(source: Scan | Magnitudes) -> QualityMetrics:
+            if not isinstance(source, Scan):
+                return self.measure(source)
+            kspace = None if source.simulated else survey_scan(source)
+            return self.measure(source.image()[:, 0])._replace(kspace=kspace)
+
+        return fit_baseline([measure(source) for source in islice(volumes, _MAX_BASELINE_VOLUMES)])
 
     def _score_normalised(self, normalised: NormalisedImages) -> Tensor:
         images, network = normalised.images, self.noise_network
@@ -251,19 +273,28 @@ class QualityModel:
         )
         return output_to_db(torch.cat([network(*batch) for batch in batches]))
 
-    def _measure_volume(self, volume: Tensor) -> QualityMetrics:
+    def _measure_volume(self, volume: Tensor, is_2d: bool) -> QualityMetrics:
         normalised = normalise(volume)
         tissue_area = measure_tissue_area(normalised)
         artefacts = detect_artefacts(volume, normalised.intensity, tissue_area)
         scores, motion_logits = torch.full((2, len(volume)), torch.nan)
-        has_anatomy = tissue_area > 0
+        has_anatomy, slices_overlap = tissue_area > 0, False
+        chosen = has_anatomy.nonzero()[evenly_spaced(int(has_anatomy.sum()), _RESOLUTION_SLICES), 0]
+        resolution = measure_resolution(volume[chosen] / normalised.intensity[chosen, None, None])
         if has_anatomy.any():
             if not has_anatomy.all():
                 normalised = NormalisedImages(*(part[has_anatomy] for part in normalised))
             scores[has_anatomy] = self._score_normalised(normalised)
-            logits_by_axis = self.motion_network(*extract_motion_features(normalised.images))
+            features = extract_motion_features(normalised.images)
+            logits_by_axis, slices_overlap = self.motion_network(*features), features.slices_overlap
+            # Overlapping slices leave the very trace of motion between partitions.
+            if is_2d or slices_overlap:
+                logits_by_axis = logits_by_axis[:, :2]
             motion_logits[has_anatomy] = logits_by_axis.logsumexp(dim=1)
-        return QualityMetrics(scores, motion_logits, artefacts)
+        is_too_small = min(volume.shape[1:]) < MIN_SIDE
+        return QualityMetrics(
+            scores, motion_logits, artefacts, resolution, slices_overlap, is_too_small
+        )
 
 
 def write_weights(path: Path, network: nn.Module) -> str:
@@ -289,10 +320,11 @@ def read_weights(path: Path, network: nn.Module, sha256: str | None = None) -> N
 
 def _select_frames(images: Magnitudes) -> Tensor:
     """Check the images, and return (frames, slices, rows, columns) of up to four frames."""
-    if images.ndim not in (3, 4) or 0 in images.shape or min(images.shape[-2:]) < _MIN_SIDE:
+    if images.ndim not in (3, 4) or 0 in images.shape or min(images.shape[-2:]) < _MIN_SCORED_SIDE:
         raise InputError(
             f"The quality gate needs images shaped (slices, rows, columns), of at least "
-            f"{_MIN_SIDE} x {_MIN_SIDE} pixels. These are {' x '.join(map(str, images.shape))}."
+            f"{_MIN_SCORED_SIDE} x {_MIN_SCORED_SIDE} pixels. "
+            f"These are {' x '.join(map(str, images.shape))}."
         )
     frames = images[None] if images.ndim == 3 else images.swapaxes(0, 1)
     selected = abs(frames[:: math.ceil(len(frames) / _MAX_FRAMES)])

@@ -18,6 +18,7 @@ _NEIGHBOUR_SLICES = 3  # on either side, which were measured at the same moments
 _SPECTRAL_CHANNELS = 10
 _DETAIL_FILTERS = 6
 _SLICE_LAGS = 4
+_MIN_OVERLAP_CORRELATION = 0.4  # thin slices of 1 mm reach 0.3
 
 
 class MotionFeatures(NamedTuple):
@@ -31,6 +32,11 @@ class MotionFeatures(NamedTuple):
 
     spectra: Tensor
     slice_correlations: Tensor
+
+    @property
+    def slices_overlap(self) -> bool:
+        """Whether the finest detail, which is mostly noise, is shared by neighbouring slices."""
+        return bool(self.slice_correlations[0, 0] > _MIN_OVERLAP_CORRELATION)
 
 
 def extract_motion_features(images: Tensor) -> MotionFeatures:

@@ -1,6 +1,6 @@
-"""Turns a volume's noise scores, motion logits and artefacts into pass, moderate or fail."""
+"""Turns a volume's metrics into verdicts on its slices and on the whole scan."""
 
-import statistics
+import math
 from typing import NamedTuple, Self
 
 import torch
@@ -8,66 +8,44 @@ from scipy.special import expit
 from torch import Tensor
 
 from scantrial.models.quality_baseline import QualityBaseline
-from scantrial.quality.artefacts import ALIASING_SEVERITY, Severities
+from scantrial.quality import checks
+from scantrial.quality.artefacts import FOLD_OVER_SEVERITY
+from scantrial.quality.kspace_artefacts import KspaceArtefacts
+from scantrial.quality.metrics import QualityMetrics
 from scantrial.quality.ruler import Ruler
-from scantrial.report.quality import (
-    Artefact,
-    Assessment,
-    ImageQuality,
-    QualityThresholds,
-    SliceQuality,
-)
+from scantrial.report.quality import Artefact, Assessment, QualityThresholds, SliceQuality
 
 _MOTION_PASSES_BELOW = 1.0  # a logit
 _MODERATE_MOTION_RANGE = 1.0  # in logits
-_MAX_FAILING_FRACTION = 0.2  # of the slices of a scan that passes
-
-
-class QualityMetrics(NamedTuple):
-    """What is measured of each slice of a volume, before any verdict.
-
-    Attributes:
-        scores: (slices,) the noise score, or NaN where there is no anatomy.
-        motion_logits: (slices,) the logit that the patient moved, or NaN likewise.
-        artefacts: the severity of each artefact.
-    """
-
-    scores: Tensor
-    motion_logits: Tensor
-    artefacts: Severities
-
-    @property
-    def median_score(self) -> float:
-        return float(self.scores.nanquantile(0.5))
-
-    @property
-    def median_motion_logit(self) -> float:
-        return float(self.motion_logits.nanquantile(0.5))
+_NO_MOTION_LOGIT = -20.0
+# The network takes neighbouring slices for independent evidence, which overlapping ones are not.
+_OVERLAP_MOTION_ALLOWANCE = 2.0  # in logits
 
 
 class ArtefactLimits(NamedTuple):
-    """The severity from which each artefact is reported, or None if it is not judged.
+    """The severity from which each artefact is reported, or infinity if it is not looked for.
 
-    These are the three artefacts that a short scan's own aliasing and streaks can imitate.
+    These are the artefacts that a short scan has by design, or that its streaks can imitate.
     """
 
-    zipper: float | None = 1.0
-    ghost: float | None = 1.0
-    wrap_around: float | None = 1.0
+    zipper: float
+    ghost: float
+    wrap_around: float
+    aliasing: float
 
     @classmethod
-    def from_baseline(cls, expected: QualityBaseline | None) -> Self:
-        """Return an acquisition's limits, or those of a full scan if there is no baseline."""
-        if expected is None:
-            return cls()
-        return cls(expected.zipper_limit, expected.ghost_limit, expected.wrap_around_limit)
+    def none(cls) -> Self:
+        return cls(*[math.inf] * len(cls._fields))
+
+    @classmethod
+    def of(cls, expected: QualityBaseline | None, is_short: bool) -> Self:
+        """Return a baseline's limits. Only a full scan's can be assumed where it has none."""
+        limits = (expected and getattr(expected, f"{name}_limit") for name in cls._fields)
+        return cls(*(limit or (math.inf if is_short else 1) for limit in limits))
 
 
 def judge(
-    metrics: QualityMetrics,
-    ruler: Ruler,
-    expected: QualityBaseline | None,
-    artefact_limits: ArtefactLimits,
+    metrics: QualityMetrics, ruler: Ruler, expected: QualityBaseline | None, is_short: bool = False
 ) -> Assessment:
     """Give a verdict on a volume and on each of its slices.
 
@@ -75,82 +53,119 @@ def judge(
         metrics: the volume's metrics, from `QualityModel.measure`.
         ruler: gives each score its level, and sets the thresholds if there is no baseline.
         expected: the baseline of the volume's acquisition, which then sets the thresholds.
-        artefact_limits: the severities from which artefacts are reported.
+        is_short: whether the scan is undersampled by design.
     """
-    thresholds = _choose_thresholds(ruler, expected)
+    thresholds = _choose_thresholds(ruler, expected, metrics.slices_overlap)
     has_anatomy = metrics.scores.isfinite()
-    artefacts = name_artefacts(metrics.artefacts, artefact_limits) if has_anatomy.any() else {}
-    artefact_by_slice = {index: name for name, indices in artefacts.items() for index in indices}
-
-    slices = []
-    for index in has_anatomy.nonzero()[:, 0].tolist():
-        score, motion_logit = float(metrics.scores[index]), float(metrics.motion_logits[index])
-        quality = _judge_scores(score, motion_logit, ruler, thresholds)
-        if index in artefact_by_slice:
-            quality.verdict, quality.reason = "fail", artefact_by_slice[index]
-        slices.append(SliceQuality(slice=index, **dict(quality)))
-
-    overall = ImageQuality(score=0, motion=0, level=0, verdict="fail", reason="no anatomy")
-    if slices:
-        overall = _judge_scores(
-            metrics.median_score, metrics.median_motion_logit, ruler, thresholds
+    left_out = (~has_anatomy).nonzero()[:, 0].tolist()
+    if not has_anatomy.any():
+        return Assessment(
+            **dict(thresholds),
+            score=0,
+            motion=0,
+            level=0,
+            verdict="fail",
+            reason="no anatomy",
+            explanation="No slice shows anatomy, so there is nothing to score.",
+            slices=[],
+            left_out=left_out,
         )
-    failure_reasons = [quality.reason for quality in slices if quality.verdict == "fail"]
-    if artefacts:
-        commonest_artefact = max(artefacts, key=lambda name: len(artefacts[name]))
-        overall.verdict, overall.reason = "fail", commonest_artefact
-    elif overall.verdict == "pass" and len(failure_reasons) > _MAX_FAILING_FRACTION * len(slices):
-        overall.verdict, overall.reason = "moderate", statistics.mode(failure_reasons)
+
+    limits = ArtefactLimits.of(expected, is_short)
+    resolution_check = checks.check_resolution(metrics, expected, is_short)
+    # The ringing of a gross blur imitates ghosts and aliasing, and it fails the scan already.
+    named_from = limits if resolution_check.verdict != "fail" else ArtefactLimits.none()
+    artefacts = name_artefacts(metrics, named_from, allows_gaps=is_short or expected is not None)
+    # A spike's stripes brighten the tissue and are not white noise, so they can raise the score.
+    scores, striped = metrics.scores.clone(), artefacts.get("spike", [])
+    scores[striped] = scores[striped].clamp_max(thresholds.fails_below)
+    metrics = metrics._replace(scores=scores)
+    if is_short and expected is None:  # Its aliasing and ringing would be taken for motion.
+        metrics = metrics._replace(motion_logits=torch.full_like(scores, _NO_MOTION_LOGIT))
+
+    artefact_by_slice = {index: name for name, indices in artefacts.items() for index in indices}
+    slices = [
+        _judge_slice(metrics, index, artefact_by_slice.get(index), ruler, thresholds)
+        for index in has_anatomy.nonzero()[:, 0].tolist()
+    ]
+    motion = float(expit(metrics.median_motion_logit))
+    # Of equal verdicts the first gives the reason, as each fault can set off the later checks too.
+    all_checks = [
+        checks.check_artefacts(metrics, artefacts, has_limits=math.inf not in limits),
+        checks.check_noise(metrics, slices, thresholds, expected, is_short),
+        checks.check_motion(metrics, motion, slices, thresholds, expected, is_short),
+        resolution_check,
+    ]
+    decisive = checks.worst(all_checks)
+    explained = all_checks if decisive.verdict == "pass" else [decisive]
+    down, across = (None if math.isnan(width) else width for width in metrics.resolution.tolist())
     return Assessment(
-        **dict(overall),
         **dict(thresholds),
+        score=metrics.median_score,
+        motion=motion,
+        level=ruler.level(metrics.median_score),
+        verdict=decisive.verdict,
+        reason=decisive.reason,
+        explanation=" ".join(check.explanation for check in explained),
+        checks=all_checks,
+        resolution=(down, across),
         slices=slices,
-        left_out=(~has_anatomy).nonzero()[:, 0].tolist(),
+        left_out=left_out,
         artefacts=artefacts,
     )
 
 
-def name_artefacts(severities: Severities, limits: ArtefactLimits) -> dict[Artefact, list[int]]:
+def name_artefacts(
+    metrics: QualityMetrics, limits: ArtefactLimits, allows_gaps: bool
+) -> dict[Artefact, list[int]]:
     """Return the slices that show each artefact. A slice is listed under one artefact only.
 
     One artefact can set off a later detector too, as a spike's stripes run on across the image's
-    edges, so the most specific comes first.
+    edges, so the most specific comes first, and what the samples show before what the images do.
 
     Args:
-        severities: what the detectors measured in one volume.
+        metrics: what the detectors measured in one volume.
         limits: the severities from which artefacts are reported.
+        allows_gaps: whether the scan may skip parts of k-space by design.
     """
-
-    def reaches(severity: Tensor, limit: float | None) -> Tensor:
-        return severity >= (torch.inf if limit is None else limit)
-
-    has_copy = reaches(severities.ghost, limits.ghost)
-    is_aliased = has_copy & (severities.ghost.max() >= ALIASING_SEVERITY)
-    detections: dict[Artefact, Tensor] = {
-        "spike": severities.spike >= 1,
-        "zipper": reaches(severities.zipper, limits.zipper),
-        "blank slices": severities.blank >= 1,
-        "ghost": has_copy & ~is_aliased,
-        "fold-over": is_aliased | reaches(severities.wrap_around, limits.wrap_around),
-    }
-    artefacts, is_named = {}, torch.zeros_like(has_copy)
-    for artefact, is_detected in detections.items():
+    images = metrics.artefacts
+    samples = metrics.kspace_artefacts or KspaceArtefacts(*torch.zeros(3, len(images.spike)))
+    is_aliased = images.aliasing >= limits.aliasing
+    # Irregular gaps make many faint copies, of which one may stand out.
+    has_copy = (images.ghost >= limits.ghost) & ~(is_aliased & (images.aliasing > images.ghost))
+    is_folded = has_copy & (images.ghost.max() >= FOLD_OVER_SEVERITY)
+    detections: list[tuple[Artefact, Tensor]] = [
+        ("spike", samples.spike >= 1),
+        ("aliasing", (samples.gaps >= 1) & (not allows_gaps)),
+        ("spike", images.spike >= 1),
+        ("zipper", (samples.zipper >= 1) | (images.zipper >= limits.zipper)),
+        ("blank slices", images.blank >= 1),
+        ("ghost", has_copy & ~is_folded),
+        ("fold-over", is_folded),
+        ("aliasing", is_aliased),
+        ("fold-over", images.wrap_around >= limits.wrap_around),
+    ]
+    artefacts: dict[Artefact, list[int]] = {}
+    is_named = torch.zeros_like(has_copy)
+    for artefact, is_detected in detections:
         if slices := (is_detected & ~is_named).nonzero()[:, 0].tolist():
-            artefacts[artefact] = slices
+            artefacts[artefact] = sorted(artefacts.get(artefact, []) + slices)
         is_named |= is_detected
     return artefacts
 
 
-def _choose_thresholds(ruler: Ruler, expected: QualityBaseline | None) -> QualityThresholds:
+def _choose_thresholds(
+    ruler: Ruler, expected: QualityBaseline | None, slices_overlap: bool
+) -> QualityThresholds:
+    motion_limit = _MOTION_PASSES_BELOW + (_OVERLAP_MOTION_ALLOWANCE if slices_overlap else 0)
     if expected is None:
         # As in the paper, the level on either side of the pass mark is moderate.
         fails_below, pass_mark, passes_from = (
             ruler.min_score(ruler.pass_level + step) for step in (-1, 0, 1)
         )
-        motion_limit = _MOTION_PASSES_BELOW
     else:
         fails_below, pass_mark, passes_from = expected.score_limits()
-        motion_limit = expected.motion_limit()
+        motion_limit = max(expected.motion_limit(), motion_limit)
     return QualityThresholds(
         pass_mark=pass_mark,
         fails_below=fails_below,
@@ -160,15 +175,26 @@ def _choose_thresholds(ruler: Ruler, expected: QualityBaseline | None) -> Qualit
     )
 
 
-def _judge_scores(
-    score: float, motion_logit: float, ruler: Ruler, thresholds: QualityThresholds
-) -> ImageQuality:
+def _judge_slice(
+    metrics: QualityMetrics,
+    index: int,
+    artefact: Artefact | None,
+    ruler: Ruler,
+    thresholds: QualityThresholds,
+) -> SliceQuality:
     """Return the worse of the verdicts on noise and on motion. If they tie, noise is the reason."""
-    motion = float(expit(motion_logit))
-    quality = ImageQuality(
-        score=score, motion=motion, level=ruler.level(score), verdict="pass", reason=None
+    score, motion = float(metrics.scores[index]), float(expit(float(metrics.motion_logits[index])))
+    quality = SliceQuality(
+        slice=index,
+        score=score,
+        motion=motion,
+        level=ruler.level(score),
+        verdict="pass",
+        reason=None,
     )
-    if score < thresholds.fails_below:
+    if artefact:
+        quality.verdict, quality.reason = "fail", artefact
+    elif score < thresholds.fails_below:
         quality.verdict, quality.reason = "fail", "noise"
     elif motion >= thresholds.motion_fails_from:
         quality.verdict, quality.reason = "fail", "motion"

@@ -1,15 +1,51 @@
 """The results of the quality gate. This module imports nothing that draws, so it loads quickly."""
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Literal, get_args
 
 from pydantic import BaseModel
 
 from scantrial.base.errors import format_list
 
-QualityVerdict = Literal["pass", "moderate", "fail"]
-Artefact = Literal["spike", "zipper", "blank slices", "ghost", "fold-over"]
-Reason = Literal["noise", "motion", "no anatomy", Artefact]
-VERDICTS: tuple[QualityVerdict, ...] = ("fail", "moderate", "pass")  # from the worst to the best
+QualityVerdict = Literal["fail", "moderate", "not assessed", "pass"]  # from the worst to the best
+VERDICTS: tuple[QualityVerdict, ...] = ("fail", "moderate", "pass")  # those that a slice can have
+Artefact = Literal["spike", "zipper", "blank slices", "ghost", "fold-over", "aliasing"]
+Fault = Literal["noise", "motion", "resolution"]
+CheckName = Literal[Fault, "artefacts"]
+ReasonToFail = Literal[Fault, "no anatomy", Artefact]
+Obstacle = Literal["no baseline", "small matrix", "overlapping slices", "sparse centre", "no edges"]
+Reason = Literal[ReasonToFail, Obstacle]
+
+
+def describe_artefacts(artefacts: Mapping[Artefact, list[int]]) -> str:
+    """Return the artefacts and their slices in words, such as "Spike in slices 3, 4"."""
+    phrases = []
+    for artefact, slices in artefacts.items():
+        subject = "no image" if artefact == "blank slices" else artefact
+        noun = "slice" if len(slices) == 1 else "slices"
+        phrases.append(f"{subject} in {noun} {format_list([str(index) for index in slices])}")
+    return "; ".join(phrases).capitalize()
+
+
+class Check(BaseModel):
+    """The verdict on one aspect of a whole scan.
+
+    Attributes:
+        name: "artefacts", "noise", "resolution" or "motion".
+        verdict: "pass", "moderate", "fail" or "not assessed".
+        reason: the fault, or what kept the check from being made. It is None for a pass.
+        explanation: sentences that state the rule, with the scan's figure and the limits.
+    """
+
+    name: CheckName
+    verdict: QualityVerdict
+    reason: Reason | None
+    explanation: str
+
+    @property
+    def rank(self) -> int:
+        """A key that sorts the worst first."""
+        return get_args(QualityVerdict).index(self.verdict)
 
 
 class ImageQuality(BaseModel):
@@ -19,7 +55,7 @@ class ImageQuality(BaseModel):
         score: the noise score. Higher is better. An uncalibrated model's is about the SNR in dB.
         motion: how sure the model is that the patient moved, from 0 to 1.
         level: the nearest of the ruler's levels, from 0 (the noisiest) to 7.
-        verdict: "pass", "moderate" or "fail".
+        verdict: "pass", "moderate" or "fail". A whole scan may also be "not assessed".
         reason: why the verdict is not "pass".
     """
 
@@ -32,7 +68,7 @@ class ImageQuality(BaseModel):
     @property
     def rank(self) -> tuple[int, float]:
         """A key that sorts the worst first."""
-        return VERDICTS.index(self.verdict), self.score
+        return get_args(QualityVerdict).index(self.verdict), self.score
 
 
 class SliceQuality(ImageQuality):
@@ -60,26 +96,28 @@ class QualityThresholds(BaseModel):
 class Assessment(QualityThresholds, ImageQuality):
     """The quality of a scan, whose scores are the medians of its slices'.
 
-    The scan is at best moderate if over a fifth of its slices fail, and any artefact fails it.
+    Its verdict is that of its worst check, so it passes only if every check was made and passed.
 
     Attributes:
         slices: the quality of each slice that has anatomy.
         left_out: the indices of the slices that have none.
         artefacts: the indices of the slices that show each artefact.
+        resolution: the width of the finest detail down and across the images, in pixels, or None
+            where it could not be measured.
+        checks: the verdict on each aspect of the scan. Results of older releases have none.
+        explanation: sentences that state the rule which gave the verdict.
     """
 
     slices: list[SliceQuality]
     left_out: list[int]
     artefacts: dict[Artefact, list[int]] = {}
+    resolution: tuple[float | None, float | None] = (None, None)
+    checks: list[Check] = []
+    explanation: str = ""
 
     def describe_artefacts(self) -> str:
         """Return the artefacts and their slices in words, such as "Spike in slices 3, 4"."""
-        phrases = []
-        for artefact, slices in self.artefacts.items():
-            subject = "no image" if artefact == "blank slices" else artefact
-            noun = "slice" if len(slices) == 1 else "slices"
-            phrases.append(f"{subject} in {noun} {format_list([str(index) for index in slices])}")
-        return "; ".join(phrases).capitalize()
+        return describe_artefacts(self.artefacts)
 
 
 class ScoredFile(Assessment):

@@ -100,7 +100,9 @@ class Assessor:
                 raise InputError(received.problem or "The scan is empty.")
             if self._model is None:
                 completeness.check_lines(received.pictures.acquired, received.header)
-                quality = gate.assess_without_model(self._quality_model, received.pictures.images)
+                with redact_parser_errors("The scan's data"):
+                    scan = received.load_scan()
+                quality = self._quality_model.assess_images(received.pictures.images, scan)
                 _apply_quality(result, quality)
                 return result, None
             with redact_parser_errors("The scan's data"):
@@ -132,7 +134,9 @@ class Assessor:
         first_frame = torch.from_numpy(images[:, 0, 0])
         volume = to_protocol_pixels(first_frame, model.card.protocol, checked.scan).numpy()
         volume = checked.reorientation.restore_order(volume).copy()
-        quality, quality_notes = gate.assess_for_model(self._quality_model, model.card, volume)
+        quality, quality_notes = gate.assess_for_model(
+            self._quality_model, model.card, volume, scan, checked.scan
+        )
         result.notes += quality_notes
         _apply_quality(result, quality)
 

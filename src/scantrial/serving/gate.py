@@ -1,20 +1,22 @@
 """Chooses which images the server's quality gate sees, and what they are judged against."""
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from scantrial.data.formats.pictures import Images
 from scantrial.data.scan import Scan
 from scantrial.models.card import ModelCard
+from scantrial.quality.kspace import survey_protocol
+from scantrial.quality.kspace_artefacts import find_kspace_artefacts
 from scantrial.quality.model import QualityModel
-from scantrial.quality.verdicts import ArtefactLimits, judge
+from scantrial.quality.verdicts import judge
 from scantrial.report.quality import Assessment
+from scantrial.simulation.preparation import prepare
 
 # What the operator is told, for each reason that a scan can fail.
 RESCAN_ADVICE = {
     "noise": "The images are too noisy. Check the coil, and scan again.",
     "motion": "The patient seems to have moved. Scan again.",
+    "resolution": "The images are blurred. Check the matrix and any filter, and scan again.",
     "no anatomy": "The images show no anatomy. Check the coil and the planning, and scan again.",
     "spike": (
         "The images are striped by a spike in k-space. Look for loose metal or a loose "
@@ -33,30 +35,23 @@ RESCAN_ADVICE = {
         "The anatomy folds over on itself. Widen the field of view or send "
         "unfolded images, and scan again."
     ),
+    "aliasing": (
+        "The images are aliased by gaps in k-space. Send the scanner's own images, or measure "
+        "more lines or shots, and scan again."
+    ),
 }
 _NO_BASELINE_NOTE = (
-    "The model has no record of what its images should score with this quality model, so {}. "
-    "To get that record, run the study again and serve its final model."
+    "The model has no record of what its {} should score with this quality model, so {}. "
+    "To get that record, run the study in a new folder and serve its final model."
 )
-_NO_ARTEFACT_LIMITS_NOTE = (
-    "The model has no record of its own aliasing, so ghosts, fold-over and zippers were not "
-    "judged. To get that record, run the study in a new folder and serve its final model."
-)
-_NO_MOTION_LOGIT = -20.0
-
-
-def assess_without_model(quality_model: QualityModel, images: Images) -> Assessment:
-    """Judge a scan on a server that has no model, as `scantrial quality score` judges a file.
-
-    Args:
-        images: (slices, contrasts, frames, rows, columns) magnitudes.
-    """
-    is_one_volume = images.shape[1:3] == (1, 1)
-    return quality_model.assess(images[:, 0, 0] if is_one_volume else Scan.from_image(images))
 
 
 def assess_for_model(
-    quality_model: QualityModel, card: ModelCard, volume: NDArray[np.float32]
+    quality_model: QualityModel,
+    card: ModelCard,
+    volume: NDArray[np.float32],
+    scan: Scan,
+    oriented: Scan,
 ) -> tuple[Assessment, list[str]]:
     """Judge a scan that a model is about to read, against the model's baseline if it has one.
 
@@ -64,29 +59,24 @@ def assess_for_model(
         card: the served model's card, which holds its protocol and its baseline.
         volume: (slices, rows, columns) the model's own image of the scan's first frame. That is
             what its baseline was fitted to.
+        scan: as it arrived, with its slices in the volume's order.
+        oriented: the same scan in the model's orientation.
 
     Returns:
         The assessment, and notes for the operator on what could not be judged.
     """
+    protocol = card.protocol
     baseline = card.quality if card.quality_edition == quality_model.edition else None
-    is_full_scan = card.protocol == card.protocol.fully_sampled()
-    metrics = quality_model.measure(volume)
-    notes = []
-    if baseline is None and is_full_scan:
-        notes.append(_NO_BASELINE_NOTE.format("they were judged by the ruler"))
-    elif baseline is None:
-        # A short scan's aliasing and ringing would be taken for motion.
-        no_motion = torch.full_like(metrics.motion_logits, _NO_MOTION_LOGIT)
-        metrics = metrics._replace(motion_logits=no_motion)
-        notes.append(
-            _NO_BASELINE_NOTE.format("noise was judged by the ruler, and motion not at all")
+    is_short = protocol != protocol.fully_sampled()
+    metrics = quality_model.measure(volume, is_2d=not protocol.partitions)
+    if not scan.simulated:  # Otherwise it arrived as images.
+        metrics = metrics._replace(
+            kspace=survey_protocol(prepare(oriented, protocol, as_acquired=True), protocol),
+            kspace_artefacts=find_kspace_artefacts(scan, range(scan.kspace.shape[1])),
         )
-
-    if baseline and baseline.ghost_limit is not None:
-        artefact_limits = ArtefactLimits.from_baseline(baseline)
-    elif is_full_scan:
-        artefact_limits = ArtefactLimits()
-    else:
-        artefact_limits = ArtefactLimits(zipper=None, ghost=None, wrap_around=None)
-        notes.append(_NO_ARTEFACT_LIMITS_NOTE)
-    return judge(metrics, quality_model.ruler, baseline, artefact_limits), notes
+    notes = []
+    if baseline is None:
+        notes.append(_NO_BASELINE_NOTE.format("images", "they were judged by the ruler"))
+    elif is_short and baseline.kspace is None and not protocol.partitions:
+        notes.append(_NO_BASELINE_NOTE.format("samples", "only their images were judged"))
+    return judge(metrics, quality_model.ruler, baseline, is_short), notes

@@ -1,10 +1,7 @@
 """The step that makes a trained model deployable, from its training and validation patients."""
 
-from collections.abc import Sequence
-
 import torch
 
-from scantrial.base.errors import InputError
 from scantrial.data.identity import identities
 from scantrial.data.loader import PreparedScan, evenly_spaced
 from scantrial.data.orientation import common_orientations
@@ -13,12 +10,10 @@ from scantrial.models.checks.training_scans_survey import TrainingScansSurvey
 from scantrial.models.imaging import prefetching_images
 from scantrial.models.model import Model
 from scantrial.models.out_of_distribution import OutOfDistributionDetector
-from scantrial.models.quality_baseline import QualityBaseline
 from scantrial.models.readers.external import ExternalReader
 from scantrial.models.readers.whole_volume import VolumeReader
 from scantrial.models.targets.base import CalibrationData, DecisionRules, LabelledReading
-from scantrial.simulation.grids import to_protocol_pixels, to_scan_grid
-from scantrial.simulation.preparation import PreparedCohort
+from scantrial.quality.protocol_baseline import fit_protocol_baseline
 from scantrial.trial.step import StepContext
 from scantrial.trial.steps.cohort_reading import orient_member, prefetching_members
 from scantrial.trial.steps.train import quality_model
@@ -54,7 +49,8 @@ def calibrate(
         rated = (validation.members + train.members)[:_MAX_QUALITY_SCANS]
         still = [model.card.protocol.without_motion()]
         with prefetching_images(model.reconstruction, (scans[index] for index in rated), still):
-            update["quality"] = _quality_baseline(model, scans, rated)
+            pairs = ((scans.cohort.scan(index), scans[index]) for index in rated)
+            update["quality"] = fit_protocol_baseline(quality_model(), model, pairs)
         update["quality_edition"] = quality_model().edition
     model.card = model.card.model_copy(update=update)
     return model
@@ -109,20 +105,3 @@ def _embed(model: Model, prepared: PreparedScan) -> torch.Tensor:
         return torch.empty(0)
     outputs = model.read_slices(prepared, evenly_spaced(prepared.scan.slices, MAX_EMBEDDED_SLICES))
     return outputs.embeddings[outputs.has_signal]
-
-
-def _quality_baseline(
-    model: Model, scans: PreparedCohort, members: Sequence[int]
-) -> QualityBaseline | None:
-    """Return what the model's images ordinarily score, or None if they show no anatomy."""
-    protocol, volumes = model.card.protocol.without_motion(), []
-    for index in members:
-        images = model.reconstruct(scans[index], protocol=protocol)[:, 0]
-        if not protocol.scanner.simulates_low_field:  # Then the images may still be oversampled.
-            scan = scans.cohort.scan(index)
-            images = to_protocol_pixels(to_scan_grid(images, protocol, scan), protocol, scan)
-        volumes.append(images)
-    try:
-        return quality_model().expect(volumes)
-    except InputError:
-        return None

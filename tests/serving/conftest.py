@@ -1,3 +1,4 @@
+import json
 import socket
 import struct
 import subprocess
@@ -38,7 +39,9 @@ class Wire:
         return struct.pack("<HI", kind, len(content)) + content
 
     @classmethod
-    def header(cls, size, extent, slices, protocol="FLAIR", timing=(9000, 100, 2500), limits=""):
+    def header(
+        cls, size, extent, slices, protocol="FLAIR", timing=(9000, 100, 2500), limits="", series=""
+    ):
         def xyz(name, values):
             cells = "".join(f"<{a}>{v}</{a}>" for a, v in zip("xyz", values, strict=True))
             return f"<{name}>{cells}</{name}>"
@@ -48,7 +51,7 @@ class Wire:
         return cls.text(
             3,
             f'<ismrmrdHeader xmlns="http://www.ismrm.org/ISMRMRD">{SUBJECT}<measurementInformation>'
-            f"<protocolName><![CDATA[{protocol}]]></protocolName></measurementInformation>"
+            f"<protocolName><![CDATA[{protocol}]]></protocolName>{series}</measurementInformation>"
             f"<encoding><encodedSpace>{space}</encodedSpace><reconSpace>{space}</reconSpace>"
             f"<encodingLimits><kspace_encoding_step_1><maximum>{size[1] - 1}</maximum>"
             f"<center>{size[1] // 2}</center></kspace_encoding_step_1>"
@@ -182,14 +185,19 @@ def models(tmp_path_factory):
         test_share=0.2,
         reader={"backbone": "resnet-small"},
         training={"epochs": 8, "batch_size": 16, "learning_rate": 0.005},
-        sequence={"tr_ms": 9000, "te_ms": 100, "ti_ms": 2500},
         arms={
             "lines": {"sampling": {"kind": "centre", "rate": 0.5}},
             "spokes": {"sampling": {"kind": "radial", "shots": 24, "samples": 64}},
             "3T": {"sampling": {"kind": "centre", "rate": 0.5}, "scanner": "3T"},
         },
     )
-    return scantrial.run(study, cohort, folder / "run").folder / "models"
+    models = scantrial.run(study, cohort, folder / "run").folder / "models"
+    # With timing that was not simulated, a full scan's own lines can stand for a short scan.
+    for arm in ("lines", "spokes"):
+        card = json.loads((models / arm / "model.json").read_text())
+        card["acquisition"]["sequence"] |= {"tr_ms": 9000, "te_ms": 100, "ti_ms": 2500}
+        (models / arm / "model.json").write_text(json.dumps(card))
+    return models
 
 
 @pytest.fixture

@@ -9,14 +9,14 @@ import numpy as np
 from scantrial.base.errors import InputError
 from scantrial.protocol.blocks import TimedBlocks
 from scantrial.protocol.echo_planar import EchoPlanarTrains
-from scantrial.protocol.gradients import Floats
+from scantrial.protocol.gradients import Coordinates, Floats, Readout
 from scantrial.protocol.safety import forbidden_band, stimulation_percent
 from scantrial.protocol.slice_pulses import SlicePulses
 from scantrial.protocol.trains import Encodings, Shots, ShotTrains, Trains
 
 _SLEW_STEP, _MAX_SLEW_STEPS = 0.88, 24
 _PNS_MARGIN = 0.985  # The limit is checked on a few trains, which stand for all.
-_MAX_CHECKED_SHOTS, _CHECKED_ECHOES = 32, 2
+_MAX_CHECKED_SHOTS, _CHECKED_ECHOES = 32, 4
 _SETTLING_POINTS = 600  # After so long a wait, little stimulation is left.
 
 
@@ -26,7 +26,7 @@ def design_trains(pulses: SlicePulses, encodings: Encodings) -> Iterator[Trains]
         yield _slow_until_safe(pulses, encodings)
         return
     if encodings.is_cartesian:  # Any mask gets the timing of the outermost line.
-        pulses = _safe_pulses_for_lines(pulses)
+        pulses = replace(pulses, readout=_safe_readout_for_lines(_one_train(pulses)))
     else:
         pulses = _slow_until_safe(pulses, _hardest_shots(pulses, encodings)).pulses
     shots, max_echoes = Shots(pulses, encodings), pulses.sequence.echo_train
@@ -59,19 +59,41 @@ def _demand(pulses: SlicePulses, encodings: Encodings) -> Floats:
 
 
 def _hardest_shots(pulses: SlicePulses, encodings: Encodings) -> Encodings:
-    """Return the most demanding shots, in the outermost partition."""
+    """Return the most demanding shots, in the outermost partitions."""
     hardest = np.sort(pulses.readout.load(encodings.shots).argsort()[-_MAX_CHECKED_SHOTS:])
-    shot = np.arange(len(hardest))
-    return Encodings(encodings.shots[:, hardest], encodings.echo, shot, np.zeros_like(shot))
+    return _at_both_ends(pulses, encodings.shots[:, hardest], encodings.echo)
+
+
+def _at_both_ends(pulses: SlicePulses, shots: Coordinates, echo: int | None) -> Encodings:
+    """A partition's lobe adds to a crusher or takes from it, so the first and last are checked."""
+    needs_two = pulses.sequence.slab or echo is None  # Two lines alone would not fill a train.
+    ends = [0, pulses.sequence.partitions - 1] if needs_two else [0]
+    count = shots.shape[1]
+    return Encodings(shots, echo, np.arange(count).repeat(len(ends)), np.tile(ends, count))
+
+
+def _one_train(pulses: SlicePulses) -> SlicePulses:
+    """Leave out what changes no gradient, so that a search's candidates share their design."""
+    echoes = min(pulses.sequence.echo_train, _CHECKED_ECHOES)
+    keys: dict[str, object] = {
+        "tr_ms": None,
+        "ti_ms": None,
+        "te_ms": None,
+        "averages": 1,
+        "dummy_shots": 0,
+    }
+    keys |= {"echo_train": echoes, "kind": pulses.sequence.family}
+    return replace(pulses, sequence=pulses.sequence.model_copy(update=keys))
 
 
 @lru_cache(maxsize=1024)
-def _safe_pulses_for_lines(pulses: SlicePulses) -> SlicePulses:
+def _safe_readout_for_lines(pulses: SlicePulses) -> Readout:
     samples, lines = pulses.readout.matrix
-    line = np.stack([np.arange(samples) - samples // 2, np.full(samples, -(lines // 2))], axis=1)
-    repeated = np.zeros(_CHECKED_ECHOES, np.int64)
-    encodings = Encodings(line[:, None].astype(float), None, repeated, repeated)
-    return _slow_until_safe(pulses, encodings).pulses
+    grids = np.meshgrid(
+        np.arange(samples) - samples // 2, [-(lines // 2), lines // 2], indexing="ij"
+    )
+    encodings = _at_both_ends(pulses, np.stack(grids, axis=2).astype(float), None)
+    return _slow_until_safe(pulses, encodings).pulses.readout
 
 
 def _slow_until_safe(pulses: SlicePulses, encodings: Encodings) -> Trains:

@@ -25,8 +25,8 @@ _MIN_CYCLES = 2  # across the image: slower changes are the body's outline and t
 _MIN_POWER = 0.01  # of the peak: rounding and taking the magnitude fill in what lies below
 _MAX_NOISE_TO_ANATOMY = 30
 _SHARPNESS_PREFERENCE = 0.005  # per pixel of width, so that of equal fits the sharpest is chosen
-# The power law by which an anatomy's spectrum falls, and the frequency at which a bright layer, such
-# as the scalp, adds a peak to it.
+# The power law by which an anatomy's spectrum falls, and the frequency at which a bright layer,
+# such as the scalp, adds a peak to it.
 _ANATOMIES = [(0, math.inf), (0.5, math.inf), (1, math.inf), (0, 0.05), (0, 0.08), (0, 0.12)]
 _LAYER_POWER = 8
 _SINC_WIDTH = 0.6  # at half maximum, times the highest frequency

@@ -14,6 +14,7 @@ from scantrial.models.readers.external import ExternalReader
 from scantrial.models.readers.whole_volume import VolumeReader
 from scantrial.models.targets.base import CalibrationData, DecisionRules, LabelledReading
 from scantrial.quality.protocol_baseline import fit_protocol_baseline
+from scantrial.simulation.forward import with_measurement
 from scantrial.trial.step import StepContext
 from scantrial.trial.steps.cohort_reading import orient_member, prefetching_members
 from scantrial.trial.steps.train import quality_model
@@ -78,6 +79,7 @@ def _fit_checks_and_targets(
     with prefetching_members(model, scans, list(dict.fromkeys(surveyed + to_read)), orientations):
         for number, index in enumerate(surveyed):
             checked, prepared = orient_member(scans, index, orientations)
+            prepared = with_measurement(prepared, model.card.protocol)
             patient = train.cohort.members[index].patient
             survey.add(checked.scan, prepared, patient)
             if len(embedded := _embed(model, prepared)):

@@ -5,13 +5,15 @@ from functools import partial
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from benchmarks.quality_accuracy.short_scans import MOVED_READOUTS, add_noise, move
 from scantrial import Scan
 from scantrial.data.virtual import virtual_patient
 from scantrial.quality.kspace import survey_scan
 from scantrial.quality.kspace_artefacts import find_kspace_artefacts
-from scantrial.quality.model import QualityBaseline
+from scantrial.quality.model import Assessment, QualityBaseline
 
 SIZE, NOISE_SD = 64, 0.03
 OFFSETS = np.arange(SIZE) - SIZE // 2
@@ -122,6 +124,17 @@ def test_gaps_are_aliasing_but_partial_fourier_and_a_shutter_are_not(gate, patie
     assert gaps(replace(full, kspace=full.kspace * (rng.random((SIZE, SIZE)) < 0.7))).gaps.min() > 1
     for sampling in (OFFSETS[(rng.random(SIZE) < 0.5) | (abs(OFFSETS) < 4)], spiral(5)[:, ::2]):
         assert outcome(gate.assess(acquire(patients[0], sampling, rng))) == ("fail", "aliasing")
+
+
+@given(
+    shape=st.tuples(st.integers(1, 3), st.integers(1, 2), st.integers(4, 140), st.integers(4, 140))
+)
+def test_raw_data_of_any_shape_with_an_empty_slice_get_a_verdict_that_can_be_stored(gate, shape):
+    kspace = np.random.default_rng(0).standard_normal((*shape, 2)) @ [1, 1j]
+    kspace[1:2] = 0
+    scan = Scan.from_kspace(kspace[:, None, None])
+    assessment = gate.assess(scan, gate.expect([scan]))
+    assert Assessment.model_validate_json(assessment.model_dump_json()) == assessment
 
 
 def test_motion_between_shots_that_never_meet_is_not_assessed(gate, patients, rng):

@@ -35,7 +35,7 @@ _MOTION_TRACES: dict[MotionTrace, str] = {
     "ghosting": "The ghosting from its central lines",
     "phase_steps": "The step in phase between its central lines",
 }
-_NEEDS_SAMPLES = "That takes its raw data, and a baseline of its protocol's raw data."
+_NEEDS_SAMPLES = "Its raw data must be compared with a baseline of its protocol's."
 
 
 def check_noise(
@@ -199,6 +199,4 @@ def _abstain(name: CheckName, obstacle: Obstacle, explanation: str) -> Check:
 
 
 def _abstain_for_size(name: CheckName) -> Check:
-    return _abstain(
-        name, "small matrix", f"That takes images of at least {MIN_SIDE} pixels a side."
-    )
+    return _abstain(name, "small matrix", f"Images need at least {MIN_SIDE} pixels a side.")

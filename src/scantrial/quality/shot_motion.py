@@ -40,7 +40,9 @@ def measure_shot_shift(samples: Tensor, trajectory: Tensor) -> float:
     if len(present) < 2:
         return math.nan
     points = trajectory[times, shots].double()
-    values = (samples[:, :, times, shots] / _shot_gains(samples, radius)[..., shots]).cdouble()
+    values = (
+        samples[:, :, times, shots].to(torch.cdouble) / _shot_gains(samples, radius)[..., shots]
+    )
     values = values.flatten(0, 1) / values.abs().square().sum(dim=(0, 1)).max().sqrt()
 
     # The covariance of the samples of any object within the field of view, whose spectrum decays.

@@ -18,6 +18,9 @@ from scantrial.report.quality import Artefact, Assessment, QualityThresholds, Sl
 _MOTION_PASSES_BELOW = 1.0  # a logit
 _MODERATE_MOTION_RANGE = 1.0  # in logits
 _NO_MOTION_LOGIT = -20.0
+_ALL_PASS = (
+    "It has no gross artefact, and its noise, motion and resolution are within their limits."
+)
 # The network takes neighbouring slices for independent evidence, which overlapping ones are not.
 _OVERLAP_MOTION_ALLOWANCE = 2.0  # in logits
 
@@ -97,7 +100,6 @@ def judge(
         resolution_check,
     ]
     decisive = checks.worst(all_checks)
-    explained = all_checks if decisive.verdict == "pass" else [decisive]
     down, across = (None if math.isnan(width) else width for width in metrics.resolution.tolist())
     return Assessment(
         **dict(thresholds),
@@ -106,7 +108,7 @@ def judge(
         level=ruler.level(metrics.median_score),
         verdict=decisive.verdict,
         reason=decisive.reason,
-        explanation=" ".join(check.explanation for check in explained),
+        explanation=_ALL_PASS if decisive.verdict == "pass" else decisive.explanation,
         checks=all_checks,
         resolution=(down, across),
         slices=slices,

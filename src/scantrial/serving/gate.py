@@ -76,7 +76,10 @@ def assess_for_model(
         )
     notes = []
     if baseline is None:
-        notes.append(_NO_BASELINE_NOTE.format("images", "they were judged by the ruler"))
+        ruler_note = "noise was judged by the ruler" + (
+            ", and motion not at all" if is_short else ""
+        )
+        notes.append(_NO_BASELINE_NOTE.format("images", ruler_note))
     elif is_short and baseline.kspace is None and not protocol.partitions:
         notes.append(_NO_BASELINE_NOTE.format("samples", "only their images were judged"))
     return judge(metrics, quality_model.ruler, baseline, is_short), notes

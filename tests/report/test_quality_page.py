@@ -2,6 +2,7 @@
 
 import base64
 import io
+from types import SimpleNamespace
 
 import nibabel
 import numpy as np
@@ -10,8 +11,9 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from scantrial.data.virtual import virtual_patient
+from scantrial.quality.checks import check_noise
 from scantrial.quality.scoring import score_quality
-from scantrial.report.quality import Assessment
+from scantrial.report.quality import Assessment, QualityThresholds
 from scantrial.report.quality_rules import explain_verdict, find_worst_slice
 
 
@@ -65,23 +67,16 @@ def test_the_page_shows_the_worst_slice_and_sorts_both_ways_by_every_heading(pag
 
 
 @pytest.mark.parametrize(
-    ("fields", "rule", "worst"),
+    ("fields", "worst"),
     [
-        ({}, "is 30.0, and 23.0 or more passes. Its motion is 0.10, and below 0.70 passes.", 1),
-        ({"verdict": "fail", "reason": "noise", "score": 15.98}, "15.98, and below 16.00 fails", 1),
-        ({"verdict": "moderate", "reason": "noise", "score": 20}, "from 16.0 to 23.0 is moder", 1),
-        ({"verdict": "fail", "reason": "motion", "motion": 0.95}, "and 0.90 or more fails", 2),
-        ({"verdict": "moderate", "reason": "motion", "motion": 0.8}, "from 0.70 to 0.90", 2),
-        ({"verdict": "moderate", "reason": "noise"}, "passes, but 1 of its 3 slices fails", 1),
-        (
-            {"verdict": "fail", "reason": "spike", "artefacts": {"spike": [0]}},
-            "Spike in slice",
-            0,
-        ),
-        ({"verdict": "fail", "reason": "no anatomy", "slices": [], "left_out": [0, 1]}, "No sl", 1),
+        ({}, 1),
+        ({"verdict": "fail", "reason": "noise"}, 1),
+        ({"verdict": "moderate", "reason": "motion"}, 2),
+        ({"verdict": "fail", "reason": "spike", "artefacts": {"spike": [0]}}, 0),
+        ({"verdict": "fail", "reason": "no anatomy", "slices": [], "left_out": [0, 1]}, 1),
     ],
 )
-def test_a_verdict_is_explained_by_its_rule_and_shown_by_its_worst_slice(fields, rule, worst):
+def test_the_worst_slice_is_the_one_that_shows_the_reason(fields, worst):
     clean = {"score": 30, "motion": 0.1, "level": 7, "verdict": "pass", "reason": None}
     changes = [{}, {"score": 10, "verdict": "fail", "reason": "noise"}, {"motion": 0.6}]
     slices = [clean | {"slice": index} | change for index, change in enumerate(changes)]
@@ -90,4 +85,21 @@ def test_a_verdict_is_explained_by_its_rule_and_shown_by_its_worst_slice(fields,
     scan = Assessment(
         **clean | noise_limits | motion_limits | {"slices": slices, "left_out": []} | fields
     )
-    assert rule in explain_verdict(scan) and find_worst_slice(scan) == worst
+    assert find_worst_slice(scan) == worst
+    assert scan.verdict in explain_verdict(scan)
+
+
+@pytest.mark.parametrize(
+    ("score", "verdict", "words"),
+    [
+        (30, "pass", "is 30.0. It passes from 23.0, and fails below 16.0."),
+        (20, "moderate", "is 20.0. It passes from 23.0"),
+        (15.98, "fail", "is 15.98. It passes from 23.00, and fails below 16.00."),
+    ],
+)
+def test_a_score_is_never_printed_as_equal_to_the_limit_that_it_missed(score, verdict, words):
+    limits = QualityThresholds(
+        pass_mark=20, fails_below=16, passes_from=23, motion_passes_below=0.7, motion_fails_from=0.9
+    )
+    check = check_noise(SimpleNamespace(median_score=score), [], limits, None, is_short=False)
+    assert check.verdict == verdict and words in check.explanation

@@ -23,6 +23,7 @@ from scantrial.report.quality import (
     SliceQuality,
     describe_artefacts,
 )
+from scantrial.report.quality_rules import format_apart
 
 _MAX_FAILING_FRACTION = 0.2  # of the slices of a scan that passes
 _MODERATE_SNR_RANGE_DB = 1.0
@@ -47,13 +48,10 @@ def check_noise(
 ) -> Check:
     """Judge the noise in the images, and in the samples if there is a baseline of those."""
     score, low, high = metrics.median_score, thresholds.fails_below, thresholds.passes_from
+    rule = "The median slice's noise score is {}. It passes from {}, and fails below {}."
+    explanation = rule.format(*format_apart(1, score, high, low))
     checks = [
-        _conclude(
-            "noise",
-            grade(score < low, score < high),
-            f"The median slice's noise score is {score:.1f}. It passes from {high:.1f}, and fails "
-            f"below {low:.1f}.",
-        ),
+        _conclude("noise", grade(score < low, score < high), explanation),
         *_check_failing_slices("noise", slices),
     ]
     if expected and expected.kspace and metrics.kspace:
@@ -82,13 +80,10 @@ def check_motion(
 ) -> Check:
     """Judge the median slice's `motion`, and the samples if there is a baseline of those."""
     low, high = thresholds.motion_passes_below, thresholds.motion_fails_from
+    rule = "The median slice's motion is {}. It passes below {}, and fails from {}."
+    explanation = rule.format(*format_apart(2, motion, low, high))
     checks = [
-        _conclude(
-            "motion",
-            grade(motion >= high, motion >= low),
-            f"The median slice's motion is {motion:.2f}. It passes below {low:.2f}, and fails from "
-            f"{high:.2f}.",
-        ),
+        _conclude("motion", grade(motion >= high, motion >= low), explanation),
         *_check_failing_slices("motion", slices),
     ]
     limits = expected.kspace.motion_limits if expected and expected.kspace else None

@@ -35,7 +35,7 @@ def train_shared_reader(
 
     Args:
         family: the protocols, which need only read the same contrasts. The first is the
-            reference, and gets at least a quarter of the batches however many there are.
+            reference, and gets at least a quarter of the slices however many there are.
         searched: a sample of these candidates joins the family.
     """
     model = assemble_model(card, None, initial, train, seed)

@@ -15,6 +15,7 @@ from scipy import ndimage
 
 from scantrial.data import virtual
 from scantrial.data.measurement import Measurement
+from scantrial.physics.constants import GAMMA_HZ_T
 from scantrial.physics.resampling import sinc_matrix
 from scantrial.protocol.card import make_card
 from scantrial.protocol.file import ProtocolFile
@@ -64,6 +65,12 @@ def harmonic_hz(protocol):
         *((np.arange(n) - n // 2) * mm / n for n, mm in sizes), indexing="ij"
     )
     return protocol.scanner.inhomogeneity_hz * (down**2 - across**2 / 2) / 100**2
+
+
+def air_field_hz(protocol, air_ppm):
+    """Return (slices, rows, columns) the field of a head's air cavities, from a coarse map."""
+    zoom = (1, *np.divide(protocol.matrix, air_ppm.shape[1:]))
+    return ndimage.zoom(air_ppm, zoom, order=1) * 1e-6 * GAMMA_HZ_T * protocol.field_t
 
 
 def compare(protocol, folder, seed=0):

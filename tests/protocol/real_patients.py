@@ -11,15 +11,13 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from scipy import ndimage
 from sklearn.metrics import roc_auc_score
 
 import scantrial
-from scantrial.physics.constants import GAMMA_HZ_T
 from scantrial.physics.simulation import smooth_phase
 from scantrial.simulation.noise import noise_sds
 from scantrial.simulation.preparation import prepare
-from tests.protocol.agreement import harmonic_hz, played
+from tests.protocol.agreement import air_field_hz, harmonic_hz, played
 from tests.protocol.bloch import receive, write_mrd
 from tests.protocol.closed_loop import DIRECTIONS
 
@@ -35,23 +33,22 @@ def read_through_bloch(model, playback, scan, folder, rng):
 
     maps = as_stack(prepared.tissues).swapaxes(0, 1).astype(np.float32)
     maps = maps * np.exp(1j * smooth_phase(*protocol.matrix, rng).numpy())
-    air_ppm = as_stack(prepared.air_field_ppm)
-    air_ppm = ndimage.zoom(air_ppm, np.divide(maps.shape[1:], air_ppm.shape), order=1)
     samples = len(playback.readouts[-1].trajectory.k)
     total_sd = noise_sds(prepared.noise, protocol)[0][0, 0] * protocol.signal_model.white_signal
     raw = receive(
         playback,
         maps,
         coil_maps=protocol.coils.maps(protocol.matrix).numpy() if protocol.coils else None,
-        b0_hz=harmonic_hz(protocol) + air_ppm * 1e-6 * GAMMA_HZ_T * protocol.field_t,
+        b0_hz=harmonic_hz(protocol) + air_field_hz(protocol, as_stack(prepared.air_field_ppm)),
         noise_sd=total_sd * np.sqrt(2 * samples / protocol.matrix[0]),
         rng=rng,
     )
     write_mrd(folder / "scan.mrd", playback, raw, protocol.matrix, DIRECTIONS)
     rows = scantrial.predict(model, folder / "scan.mrd", out=folder / "calls.csv", force=True)
     covered = np.flatnonzero(prepared.scanner_slices < count)
-    scores = rows.set_index("slice")["score"][prepared.scanner_slices[covered]]
-    return pd.DataFrame({"slice": covered, "bloch": scores.to_numpy()})
+    rows = rows.set_index("slice").loc[prepared.scanner_slices[covered]]
+    declined = (rows["call"] == "cannot assess").to_numpy()
+    return pd.DataFrame({"slice": covered, "bloch": rows["score"].to_numpy(), "declined": declined})
 
 
 def main(run, cohort, arm, folder):
@@ -68,7 +65,7 @@ def main(run, cohort, arm, folder):
         both = pd.concat(tables)
         assessed = both.dropna(subset="bloch")
         aurocs = (roc_auc_score(assessed["truth"], assessed[key]) for key in ("score", "bloch"))
-        counts = fold + 1, len(both), len(both) - len(assessed)
+        counts = fold + 1, len(both), both["declined"].sum()
         print(*counts, *(f"{auroc:.4f}" for auroc in aurocs), sep=", ", flush=True)
 
 

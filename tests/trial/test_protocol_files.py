@@ -118,6 +118,8 @@ def test_a_model_reads_the_raw_data_of_its_exported_sequence(cohort, tmp_path):
     for name in names:
         rows = close_the_loop(run, cohort, name, tmp_path).dropna(subset="bloch")
         assert len(rows) > 60
+        # This head has no air cavities, where the trial's had generic ones.
+        assert (rows["bloch_call"] == "cannot assess").mean() < 0.25
         # The Bloch simulation's lesions are fainter than this cohort's.
         assert roc_auc_score(rows["truth"], rows["bloch"]) > 0.8
         assert np.corrcoef(rows["score"], rows["bloch"])[0, 1] > 0.7

@@ -1,5 +1,7 @@
 """Measuring a model's training scans, to make the record that new scans are checked against."""
 
+from dataclasses import replace
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -36,7 +38,13 @@ class TrainingScansSurvey:
 
     def add(self, scan: Scan, prepared: PreparedScan, patient: str) -> None:
         """Measure a scan that is in the model's orientation, before and after its preparation."""
-        survey = survey_scan(scan, prepared, self._protocol)
+        # The simulated air cavities are generic, and a real head's may distort a long readout far
+        # less. So every second scan is surveyed without them, and both ends count as ordinary.
+        protocol = self._protocol
+        has_long_readout = protocol.trajectory or protocol.sequence.family == "echo-planar"
+        if has_long_readout and prepared.air_field_ppm is not None and len(self._patients) % 2:
+            prepared = replace(prepared, air_field_ppm=0 * prepared.air_field_ppm, measured=None)
+        survey = survey_scan(scan, prepared, protocol)
         self._patients.append(patient)
         self._extents.append(
             measure_extent(survey.areas, scan.voxel_mm[2] if scan.voxel_mm else None)

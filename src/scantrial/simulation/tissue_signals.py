@@ -58,14 +58,14 @@ def split_by_signal(
     assert source.tissues is not None
     device, components = source.kspace.device, _components(protocol)
     amounts = (to_device(components.mixes, device) @ source.tissues.flatten(2))[:, :, None]
-    images = amounts.unflatten(3, source.matrix) * _coil_phases(source)[:, None]
+    amounts, phases = amounts.unflatten(3, source.matrix), _coil_phases(source)
     passes = [info.scanner_slice % len(components.weights) for info in source.slices]
     weights = to_device(components.weights, device)
     if protocol.trajectory:
-        return fourier_resample(images, shape), weights[passes]
-    spectra = [
-        (spectrum * weights[index, :, None]).sum(dim=0)
-        for spectrum, index in zip(torch.fft.fft2(images), passes, strict=True)
+        return fourier_resample(amounts * phases[:, None], shape), weights[passes]
+    spectra = [  # One slice's components stay in the processor's cache, where a batch's do not.
+        (torch.fft.fft2(amount * phase) * weights[index, :, None]).sum(dim=0)
+        for amount, phase, index in zip(amounts, phases, passes, strict=True)
     ]
     return fourier_resample(torch.fft.ifft2(torch.stack(spectra)), shape)[:, None], None
 

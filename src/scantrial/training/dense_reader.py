@@ -30,7 +30,7 @@ from scantrial.training.readers import set_priors
 from scantrial.training.samplings import Acquire, Sampling
 
 MIN_REFERENCE_FRACTION = 0.25  # of a family's runs
-_SLICES_TO_MEET, _MIN_EPOCHS, _MAX_EPOCHS = 10_000, 3, 30
+_SLICES_TO_MEET, _MIN_EPOCHS, _MAX_EPOCHS = 20_000, 3, 30
 _BATCH_SIZE, _LEARNING_RATE = 12, 2e-3
 _DECODER_RATE_FACTOR = 3  # The decoder starts from scratch, and the backbone from ImageNet.
 _PATCH_SIDE = 64

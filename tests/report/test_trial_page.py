@@ -4,7 +4,7 @@ import re
 import numpy as np
 import pytest
 
-from scantrial.report import wording
+from scantrial.report.answer import compose_answer
 from scantrial.report.limits import describe_limits
 from scantrial.report.methods import describe_methods
 from scantrial.report.plots.sampling import plot_masks
@@ -41,7 +41,7 @@ def test_the_answer_follows_the_verdict_unless_the_reference_failed(
     results = finished.results.model_copy(deep=True)
     results.arms["searched-25"]["lesion"].verdict = verdict
     results.arms["full"]["lesion"].reason = objection
-    assert wording.compose_answer(results).startswith(opening)
+    assert compose_answer(results).startswith(opening)
 
 
 def test_the_limits_come_from_the_cohort(finished):

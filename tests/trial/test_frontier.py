@@ -53,7 +53,7 @@ def test_budgets_are_tested_longest_first_and_the_report_leads_with_the_shortest
     assert frontier.prospective_patients >= 30
     assert f"is {frontier.shortest}: " in trial.results.answer
     page = trial.report.read_text()
-    assert page.index("scan time for each scanner") < page.index("Forest plot")
+    assert page.index("Accuracy against scan time") < page.index("Forest plot")
     options = "--reference", "full", "--margin", 0.15, "--in-order", "learned-3, learned-1"
     again = cli("compare", trial.predictions, *options, "--json").stdout
     assert f'"shortest": "{frontier.shortest}"' in again

@@ -10,6 +10,8 @@ from hypothesis import given, strategies
 import scantrial
 from scantrial import InputError, Study
 from scantrial.protocol.card import make_card
+from scantrial.report.answer import compose_answer
+from scantrial.report.limits import describe_limits
 from scantrial.trial.fit import plan_fit
 from scantrial.trial.plan import make_plan
 from scantrial.trial.search.listing import list_candidates, null_time_ms
@@ -110,6 +112,34 @@ def test_finalists_are_tested_in_one_order_and_handed_over(trial, tmp_path):
     assert exported.verified["duration_s"] == pytest.approx(
         results.cost[results.shortest].scan_time_s
     )
+
+
+def test_the_report_gives_both_answers_with_their_commands(trial):
+    page, results = trial.report.read_text(), trial.results
+    assert "The shortest stock scan" in results.answer and "on a 3 T scanner" in results.answer
+    assert "protocol RUN --stock" in page and "export RUN/models/custom-36s" in page
+    assert f"<td>{results.finalists['custom-36s'].ranked}</td>" in page
+    is_stock = results.protocols["custom-36s"].card.sampling == "regular"
+    assert ("turned out to be a stock protocol" in results.answer) == is_stock
+
+
+def test_the_limits_say_when_a_fold_chose_another_protocol(trial):
+    results = trial.results.model_copy(deep=True)
+    assert "chose another protocol" not in " ".join(results.limits)
+    results.finalists["stock-36s"].folds[0].tr_ms += 500
+    assert "For stock-36s, some folds chose another" in " ".join(describe_limits(results))
+
+
+def test_a_sweep_names_the_weakest_scanner_that_passed_by_its_real_field(trial):
+    results = trial.results.model_copy(deep=True)
+    results.frontiers = {"field_t": results.frontiers["search"]}
+    for finalist, field_t in zip(results.finalists.values(), (0.55, 0.05), strict=True):
+        finalist.order, finalist.value = "field_t", field_t
+    assert compose_answer(results).endswith("is 50 mT (the last that was tried).")
+    results.arms["stock-36s"]["lesion"].verdict = "inferior"
+    assert compose_answer(results).endswith("is 0.55 T.")
+    results.arms["custom-36s"]["lesion"].verdict = "inferior"
+    assert "no field strength that was tried" in compose_answer(results)
 
 
 def test_a_finished_search_resumes_and_a_changed_one_is_refused(trial, cohort, tmp_path):

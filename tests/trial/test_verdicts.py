@@ -9,7 +9,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import scantrial
-from scantrial.report.wording import compose_answer
+from scantrial.report.answer import compose_answer
 
 MARGIN = 0.2
 

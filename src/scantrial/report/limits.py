@@ -4,7 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from scantrial.base.errors import format_list
+from scantrial.protocol.safety import SafetyLimits
 from scantrial.report.results import ProtocolSummary, Results
+from scantrial.report.scanners import describe_scanner
+from scantrial.report.search import list_other_choices
 from scantrial.report.wording import format_percent
 from scantrial.stats.measures import SegmentationOutcome
 
@@ -16,6 +20,7 @@ def describe_limits(results: Results) -> list[str]:
     sentences = [
         *_describe_simulation(results),
         *_describe_scanners(results),
+        *_describe_search(results),
         *_describe_image_quality(results),
         *_describe_measures(results),
         *_describe_binary_targets(results),
@@ -69,9 +74,17 @@ def _describe_sequences(results: Results) -> Iterator[str]:
         is_cartesian = arm in results.masks
         if protocol.signal_model:
             yield (
-                "The sequences are simulated without flow, magnetisation transfer, eddy currents "
-                "or movement during the scan, and fat saturation is taken to work everywhere."
+                "The sequences are simulated without flow, magnetisation transfer, eddy currents, "
+                "B1 variation or movement during the scan, and fat saturation is taken to work "
+                "everywhere."
             )
+            if protocol.signal_model.air_cavities:
+                yield "The sinuses and ears that disturb the field are generic, not each patient's."
+            if protocol.scanner.safety.safe_axes == SafetyLimits().safe_axes:
+                yield (
+                    "Nerve stimulation is estimated for example hardware, and not for a real "
+                    "gradient coil. Give the scanner a site_file before you rely on it."
+                )
         elif not is_cartesian or protocol.sequence.echo_train > 1:
             yield (
                 "Some arms sample the scans as they are, with no fat shift or decay from echo to "
@@ -87,21 +100,47 @@ def _describe_sequences(results: Results) -> Iterator[str]:
 
 def _describe_scanners(results: Results) -> Iterator[str]:
     """Say what the simulated scanners could not do, and where their contrast comes from."""
-    for protocol in results.protocols.values():
-        scanner, name = protocol.scanner, protocol.scanner.name or "the simulated scanner"
+    for arm, protocol in results.protocols.items():
+        scanner = protocol.scanner
+        name = describe_scanner(scanner, with_gradients=False) or "the simulated scanner"
         if protocol.already_noisier:
             yield (
                 f"About {format_percent(protocol.already_noisier)} of the scans already seem "
                 f"noisier than an SNR of {protocol.snr:.3g}, so they got little or no noise."
             )
         pixel_mm = min(np.divide(protocol.sequence.fov_mm or (0, 0), protocol.matrix))
-        if scanner.voxel_mm and pixel_mm > 1.1 * min(scanner.voxel_mm[:2]):
+        # A search sets its candidates' voxels itself, so they say nothing of the scanner.
+        if (
+            arm not in results.finalists
+            and scanner.voxel_mm
+            and pixel_mm > 1.1 * min(scanner.voxel_mm[:2])
+        ):
             yield (
                 f"The scans are coarser than {name} can image, so it is simulated and timed with "
                 f"their {pixel_mm:.2g} mm pixels."
             )
         if scanner.simulates_low_field or protocol.signal_model:
             yield f"Contrast on {name} {_describe_contrast(protocol)}."
+
+
+def _describe_search(results: Results) -> Iterator[str]:
+    if not results.finalists:
+        return
+    yield (
+        "The search ranks protocols by what one trained network finds, on few validation patients. "
+        "A protocol that it passed over may be as good, and a radiologist may rank them otherwise."
+    )
+    if varied := [arm for arm in results.finalists if list_other_choices(results, arm)]:
+        yield (
+            f"For {format_list(varied)}, some folds chose another protocol than the saved one. "
+            "Each fold searched on its own patients, so the verdict is about that procedure, and "
+            "the saved protocol itself was not tested on every patient."
+        )
+    if results.swept_arms:
+        yield (
+            "A sweep changes one property of the scanner at a time. A scanner that is weaker in "
+            "several was not tested."
+        )
 
 
 def _describe_contrast(protocol: ProtocolSummary) -> str:
@@ -113,7 +152,7 @@ def _describe_contrast(protocol: ProtocolSummary) -> str:
     if protocol.contrast == "scaled":
         return (
             "is the source scans', scaled for each tissue by the change of sequence. Tissues are "
-            "told apart by brightness alone"
+            "told apart by brightness alone, since the scans have no tissue maps"
         )
     if protocol.signal_model:
         return "comes from tissue maps and relaxation times, of which the lesions' are assumed"

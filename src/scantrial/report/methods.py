@@ -2,16 +2,24 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 from scantrial.base.errors import format_list
 from scantrial.report.results import ProtocolSummary, Results
+from scantrial.report.scanners import describe_scanner
 from scantrial.report.wording import format_percent
 
 StudyTable = dict[str, Any]  # a part of the study, as `results.json` holds it
 
 _TIMES = "\N{MULTIPLICATION SIGN}"
 _STARTING_WEIGHTS = {"none": "from scratch", "imagenet": "ImageNet weights"}
+_PLAIN_RECONSTRUCTIONS = {
+    "interpolation": "each line interpolated in time",
+    "grappa": "GRAPPA, with homodyne detection of any partial Fourier",
+    "homodyne": "homodyne detection",
+    "gridding": "gridded, with its shots evened out",
+}
 _RECONSTRUCTION_SIZES = (
     "{layers} layers of width {width}, {cascades} cascades",
     "{unrolls} unrolls of {layers} layers and {channels} channels",
@@ -31,6 +39,8 @@ def describe_methods(results: Results) -> dict[str, list[str]]:
         protocol = results.protocols[name]
         is_cartesian = name in results.masks
         sampling = _describe_sampling(arm, protocol, is_cartesian)
+        if finalist := results.finalists.get(name):
+            sampling = chain([f"the best of {finalist.ranked:,} protocols"], sampling)
         acquisition = [*sampling, *_describe_scan(arm, protocol, results.cohort.matrix)]
         reconstruction = _describe_reconstruction(arm["reconstruction"], protocol, is_cartesian)
         methods[name] = ["; ".join(acquisition), reconstruction]
@@ -47,6 +57,9 @@ def _describe_sampling(
     route = ", through the reconstruction" if arm["reconstruction"] else ""
     if not is_cartesian:
         yield f"{sampling['kind']}, {protocol.samples} samples a shot"
+    elif sampling["kind"] == "cartesian":
+        yield _describe_console(sampling)
+        return
     elif sampling["kind"] == "searched":
         yield (
             f"searched: the best of {sampling['candidates']} masks on validation patients, for a "
@@ -69,6 +82,18 @@ def _describe_sampling(
         yield f"R = {sampling['acceleration']:g}"
 
 
+def _describe_console(sampling: StudyTable) -> str:
+    phrases = ["Cartesian lines"]
+    if (acceleration := sampling["acceleration"]) > 1:
+        kind = "compressed sensing" if sampling["compressed_sensing"] else "parallel imaging"
+        phrases.append(f"{kind} at R = {acceleration:g}")
+    if sampling["phase_resolution"] < 1:
+        phrases.append(f"phase resolution {format_percent(sampling['phase_resolution'])}")
+    if sampling["partial_fourier"] < 1:
+        phrases.append(f"partial Fourier {8 * sampling['partial_fourier']:.2g}/8")
+    return ", ".join(phrases)
+
+
 def _describe_scan(
     arm: StudyTable, protocol: ProtocolSummary, cohort_matrix: tuple[int, int]
 ) -> Iterator[str]:
@@ -79,8 +104,8 @@ def _describe_scan(
     if coils := arm["coils"]:
         is_single = coils["kind"].endswith("single")
         yield "emulated single coil" if is_single else f"{coils['count']} {coils['kind']} coils"
-    if protocol.scanner.name:
-        yield f"scanner {protocol.scanner.name}"
+    if scanner := describe_scanner(protocol.scanner):
+        yield f"on {scanner}"
     if protocol.matrix != cohort_matrix:
         yield f"matrix {protocol.matrix[0]} {_TIMES} {protocol.matrix[1]}"
     if protocol.snr:
@@ -96,8 +121,8 @@ def _describe_reconstruction(
         return "zero-filled" if is_cartesian else "gridded"
     if method["kind"] == "external":
         return f"external: {method['name']}, frozen"
-    if method["kind"] == "interpolation":
-        return "each line interpolated in time"
+    if method["kind"] in _PLAIN_RECONSTRUCTIONS:
+        return _PLAIN_RECONSTRUCTIONS[method["kind"]]
     if {"regularisation", "iterations"} <= method.keys() and protocol.regularisation is not None:
         iterations = f"{method['iterations']} iterations, " if method["iterations"] else ""
         tuned = " (tuned)" if method["regularisation"] is None else ""
@@ -149,7 +174,10 @@ def _describe_sharing(results: Results, protocol: ProtocolSummary) -> Iterator[s
         return
     epochs = results.study["fine_tune_epochs"]
     afterwards = f"fine-tuned on this arm for {epochs} epochs" if epochs else "frozen"
-    yield f"trained once over {format_list(protocol.reader_family)}, then {afterwards}"
+    family = [arm for arm in protocol.reader_family if arm not in results.finalists]
+    if len(family) < len(protocol.reader_family):
+        family.append("the search's candidates")
+    yield f"trained once in each fit, over {format_list(family)}, then {afterwards}"
 
 
 def _describe_network(reader: StudyTable, protocol: ProtocolSummary) -> str:

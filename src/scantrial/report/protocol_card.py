@@ -1,6 +1,7 @@
 """A protocol card in a radiographer's words, for the terminal and for the report."""
 
 from scantrial.protocol.card import ProtocolCard
+from scantrial.protocol.scanner import format_field
 
 _TISSUE_NAMES = {"grey": "Grey matter", "csf": "CSF", "lesion": "Lesion", "fat": "Fat"}
 
@@ -12,6 +13,27 @@ def name_sequence(card: ProtocolCard) -> str:
     is_single_shot = card.echo_train >= card.readouts > 1 and not card.slab
     words = ["3-D" if card.slab else "2-D", "single-shot" if is_single_shot else "", name]
     return " ".join(filter(None, words)) + (" with inversion" if card.ti_ms else "")
+
+
+def summarise_card(card: ProtocolCard) -> str:
+    """Return in one line the settings among which a search chooses."""
+    is_cartesian = card.sampling != "trajectory"
+    parts = [
+        name_sequence(card),
+        f"{card.fov_mm[0] / card.base_resolution:.2g} mm pixels",
+        f"{card.slice_mm:.3g} mm slices",
+        f"TR {card.tr_ms:g} ms",
+        card.ti_ms and f"TI {card.ti_ms:g} ms",
+        card.echo_train > 1 and f"{card.echo_train} echoes",
+        not is_cartesian and f"{card.readouts} shots of {1000 / card.bandwidth_hz:.2g} ms",
+        card.sampling == "mask" and f"{card.readouts} lines of its own",
+        card.sampling == "regular" and card.acceleration > 1 and f"GRAPPA {card.acceleration:g}",
+        card.phase_resolution < 1 and f"phase resolution {card.phase_resolution:.0%}",
+        card.partial_fourier < 1 and f"partial Fourier {8 * card.partial_fourier:.2g}/8",
+        card.averages > 1 and f"{card.averages} averages",
+        not card.dummy_shots and "no dummy shot",
+    ]
+    return ", ".join(part for part in parts if isinstance(part, str))
 
 
 def format_duration(seconds: float) -> str:
@@ -26,7 +48,7 @@ def card_sections(card: ProtocolCard) -> dict[str, dict[str, str]]:
     sections: dict[str, dict[str, object]] = {
         "Scan": {
             "Scan time": format_duration(card.scan_time_s),
-            "Field": f"{card.field_t:g} T",
+            "Field": format_field(card.field_t),
             "Sequence": name_sequence(card),
         },
         "Contrast": {

@@ -23,6 +23,7 @@ from scantrial.stats.operating_point import OperatingPoint
 from scantrial.stats.patient_calls import Chance
 
 ContrastSource = Literal["source", "curve", "relaxation", "scaled"]
+BY_TIME = "search"  # the key in `frontiers` of a search's order of testing
 
 
 class Masks(BaseModel):
@@ -147,6 +148,24 @@ class TargetFacts(BaseModel):
     small_only_patients: int
 
 
+class MistakeCounts(BaseModel):
+    """An arm's wrong calls on one target, with the first seed.
+
+    Attributes:
+        unit: what is counted. It is lesions if the study's endpoint is of lesions.
+        positives: how many of those there were to find.
+        missed_by_it_alone: the misses that the reference found.
+        false_alarms_by_it_alone: those in a slice or scan where the reference raised none.
+    """
+
+    unit: Literal["lesion", "slice", "scan"]
+    positives: int
+    missed: int
+    missed_by_it_alone: int
+    false_alarms: int
+    false_alarms_by_it_alone: int
+
+
 class CohortFacts(BaseModel):
     """The scans that took part."""
 
@@ -176,6 +195,7 @@ class Results(Comparison, Document):
         declined: by arm, the fraction of test scans whose patient could not be cleared.
         robustness: by arm, target and imperfection.
         finalists: of each arm whose protocol was searched for.
+        mistakes: by arm and binary target.
         detectability: of each arm that the Hotelling observer reads.
         nothing_fitted: whether external readers read every arm, so that no patient was trained on.
         study: with every arm spelled out, and the reference's epochs as they were used.
@@ -198,6 +218,7 @@ class Results(Comparison, Document):
     robustness: dict[str, dict[str, dict[ImperfectionKind, list[RobustnessPoint]]]] = {}  # noqa: RUF012
     detectability: dict[str, Detectability] = {}  # noqa: RUF012
     finalists: dict[str, FinalistSummary] = {}  # noqa: RUF012
+    mistakes: dict[str, dict[str, MistakeCounts]] = {}  # noqa: RUF012
     nothing_fitted: bool = False
     cohort: CohortFacts
     seed: int
@@ -207,13 +228,32 @@ class Results(Comparison, Document):
     precision: str
 
     @property
+    def swept_arms(self) -> list[str]:
+        """The arms of a sweep, each of which has another scanner."""
+        return [arm for arm, finalist in self.finalists.items() if finalist.order != BY_TIME]
+
+    @property
     def shortest_stock(self) -> str | None:
         """The quickest arm that passed, of those whose protocol a stock scanner can run."""
-        cards = {arm: one.card for arm, one in self.protocols.items() if one.card}
-        stock = [arm for arm, card in cards.items() if card.sampling == "regular"]
+        return self._find_shortest_of_kind(is_stock=True)
+
+    @property
+    def shortest_custom(self) -> str | None:
+        """The quickest arm that passed, of those that were free to use a Pulseq sequence."""
+        return self._find_shortest_of_kind(is_stock=False)
+
+    def is_stock(self, arm: str) -> bool:
+        """Whether a stock scanner can run every protocol that the arm's verdict rests on."""
+        card, finalist = self.protocols[arm].card, self.finalists.get(arm)
         # A custom finalist's verdict may rest on other folds' spirals, whatever the last fit chose.
-        stock = [arm for arm in stock if arm not in self.finalists or self.finalists[arm].is_stock]
-        return self.find_shortest({arm: card.scan_time_s for arm, card in cards.items()}, stock)
+        return bool(card and card.sampling == "regular" and (not finalist or finalist.is_stock))
+
+    def _find_shortest_of_kind(self, is_stock: bool) -> str | None:
+        """A search asks about one scanner, so a sweep's other scanners do not answer it."""
+        others = self.swept_arms if BY_TIME in self.frontiers else []
+        times_s = {arm: one.card.scan_time_s for arm, one in self.protocols.items() if one.card}
+        arms = [arm for arm in times_s if self.is_stock(arm) == is_stock and arm not in others]
+        return self.find_shortest(times_s, arms)
 
     @model_validator(mode="after")
     def _name_shortest(self) -> Self:

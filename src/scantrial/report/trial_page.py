@@ -1,5 +1,6 @@
 """A trial's report: the figures of each section, filled into the templates."""
 
+from functools import partial
 from itertools import cycle
 
 import pandas as pd
@@ -16,9 +17,18 @@ from scantrial.report.plots import (
     overlays,
     sampling,
 )
+from scantrial.report.plots.tiles import encode_slice
+from scantrial.report.protocol_card import card_notes, card_sections, summarise_card
 from scantrial.report.reconstruction_table import tabulate_reconstructions
-from scantrial.report.results import Figures, Results
-from scantrial.report.wording import format_percent, format_seconds
+from scantrial.report.results import BY_TIME, Figures, Results
+from scantrial.report.scanners import describe_scanner, name_order
+from scantrial.report.search import (
+    list_other_choices,
+    list_shortest_scans,
+    list_sweeps,
+    name_smallest_found,
+)
+from scantrial.report.wording import describe_misses, format_percent, format_seconds
 from scantrial.stats.measures import ClassOutcome, NumberOutcome
 from scantrial.stats.predictions import arrange
 
@@ -45,6 +55,16 @@ def render_trial_page(results: Results, predictions: pd.DataFrame, figures: Figu
         study=results.study,
         cohort=results.cohort,
         methods=describe_methods(results),
+        shortest_scans=list_shortest_scans(results) if BY_TIME in results.frontiers else [],
+        sweeps=list_sweeps(results),
+        card_sections=card_sections,
+        card_notes=card_notes,
+        summarise_card=summarise_card,
+        describe_scanner=describe_scanner,
+        describe_misses=partial(describe_misses, results),
+        name_order=partial(name_order, results),
+        other_choices=partial(list_other_choices, results),
+        smallest_found=partial(name_smallest_found, results),
         percent=format_percent,
         seconds=format_seconds,
         **context,
@@ -75,12 +95,14 @@ def _draw_binary_targets(results: Results, predictions: pd.DataFrame, figures: F
         {},
         {},
     )
+    sweeps, swept = list_sweeps(results), {}
     for target in results.cohort.targets:
         by_arm = {arm: readings[arm][target] for arm in results.arms}
         roc_curves[target] = embed_figure(accuracy.plot_cost_and_roc(results, target, by_arm))
         reliability[target] = embed_figure(accuracy.plot_reliability(results, target))
-        if results.frontiers:
-            frontiers[target] = embed_figure(frontier.plot_frontier(results, target))
+        if len(results.frontiers) > len(sweeps):
+            frontiers[target] = list(map(embed_figure, frontier.plot_frontier(results, target)))
+        swept[target] = list(map(embed_figure, frontier.plot_sweeps(results, target, sweeps)))
         if any(target in by_target for by_target in results.robustness.values()):
             robustness[target] = embed_figure(frontier.plot_robustness(results, target))
         if any(outcomes[target].detection for outcomes in results.findings.values()):
@@ -96,6 +118,7 @@ def _draw_binary_targets(results: Results, predictions: pd.DataFrame, figures: F
             target: embed_figure(lesions.plot_froc(results, target)) for target in results.lesions
         },
         "frontiers": frontiers,
+        "swept": swept,
         "roc_curves": roc_curves,
         "reliability": reliability,
         "robustness": robustness,
@@ -115,7 +138,11 @@ def _draw_cases(arms: list[str], figures: Figures) -> Context:
         embed_figure(cases.plot_activations(first_case, row, columns), photographic=True)
         for row in _split_into_rows(arms_with_maps, columns)
     ]
-    return {"cases": calls, "activations": activations}
+    tiles = [
+        {arm: encode_slice(image, case.aspect) for arm, image in case.images.items()}
+        for case in figures.cases[:3]
+    ]
+    return {"cases": calls, "activations": activations, "tiles": tiles}
 
 
 def _draw_measures(results: Results, predictions: pd.DataFrame, figures: Figures) -> Context:

@@ -21,6 +21,7 @@ from scantrial.models.targets.base import LabelArray
 from scantrial.models.targets.binary import BinaryTarget
 from scantrial.models.targets.segmentation import SegmentationTarget
 from scantrial.protocol.protocol import Protocol
+from scantrial.report.results import BY_TIME
 from scantrial.simulation.lesions import Fading
 from scantrial.trial import arm_checks, defaults, fairness
 from scantrial.trial.arm import Arm
@@ -30,7 +31,7 @@ from scantrial.trial.frontier import longest_first, with_reused_readers
 from scantrial.trial.labels import cohort_labels, labelled_members, resolve_targets
 from scantrial.trial.network_fingerprint import fingerprint_network
 from scantrial.trial.reader_sharing import find_sharers, list_family_arms, shares_reader
-from scantrial.trial.search.finalists import BY_TIME, Finalist, check_searchable, list_finalists
+from scantrial.trial.search.finalists import Finalist, check_searchable, list_finalists
 from scantrial.trial.setup import TypicalScan, feasible_start, with_protocol_file
 from scantrial.trial.splits import Split, split_patients
 from scantrial.trial.study import Study, open_study

@@ -21,6 +21,7 @@ from scantrial.trial.figures import gather_figures
 from scantrial.trial.finished_fit import FinishedFit, deployed_fits
 from scantrial.trial.fit import Fit, plan_fits
 from scantrial.trial.inserted_lesions import cohort_to_read
+from scantrial.trial.mistakes import list_calls
 from scantrial.trial.plan import Plan, make_plan
 from scantrial.trial.reader_sharing import list_family_arms
 from scantrial.trial.resources import Resources
@@ -182,7 +183,8 @@ def _write_results(plan: Plan, fits: list[Fit], failed: dict[str, str], folder: 
     predictions = tables.predictions_table(plan, finished)
     patients, slices = tables.patients_table(finished), tables.slices_table(finished)
     lesions = tables.lesions_table(finished)
-    results = summary.summarise(plan, finished, predictions, patients, lesions, failed)
+    calls = list_calls(plan.study, predictions, lesions)
+    results = summary.summarise(plan, finished, predictions, patients, lesions, calls, failed)
     if reference in failed:
         results.shortest = None
         results.answer = (

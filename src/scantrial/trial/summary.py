@@ -10,7 +10,7 @@ import pandas as pd
 from scantrial.base.files import digest
 from scantrial.base.version import VERSION
 from scantrial.models.targets.binary import BinaryTarget
-from scantrial.report import wording
+from scantrial.report.answer import compose_answer
 from scantrial.report.limits import describe_limits
 from scantrial.report.results import (
     CohortFacts,
@@ -32,6 +32,7 @@ from scantrial.trial.arm_summary import (
     summarise_protocol,
 )
 from scantrial.trial.finished_fit import FinishedFit, deployed_fits
+from scantrial.trial.mistakes import count_mistakes
 from scantrial.trial.plan import Plan
 
 _VALIDATION_WAS_TESTED = (
@@ -58,12 +59,14 @@ def summarise(
     predictions: pd.DataFrame,
     patients: pd.DataFrame | None,
     lesions: pd.DataFrame | None,
+    calls: pd.DataFrame,
     failed: Mapping[str, str],
 ) -> Results:
     """Return the results of a run.
 
     Args:
         predictions, patients, lesions: the tables of the CSV files with those names.
+        calls: the table of `list_calls`.
         failed: the reason for each arm that has no fits.
     """
     study, deployed = plan.study, deployed_fits(fits)
@@ -131,6 +134,7 @@ def summarise(
             name: summarise_finalist(finalist, deployed[name], tested[name])
             for name, finalist in finalists.items()
         },
+        mistakes=count_mistakes(calls),
         nothing_fitted=not plan.splits[0].seen,
         cohort=_describe_cohort(plan),
         seed=study.seed,
@@ -141,7 +145,7 @@ def summarise(
         precision=_hardware(fits, "precision"),
         failed=dict(failed),
     )
-    results.answer, results.limits = wording.compose_answer(results), describe_limits(results)
+    results.answer, results.limits = compose_answer(results), describe_limits(results)
     return results
 
 

@@ -1,7 +1,6 @@
-"""Figures of how accuracy falls as the scan shortens, and as the scanner's imperfections grow."""
+"""Figures of how accuracy falls with a shorter scan, a weaker scanner or its imperfections."""
 
-from collections.abc import Mapping
-from itertools import cycle
+from collections.abc import Mapping, Sequence
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -9,17 +8,21 @@ from matplotlib.figure import Figure
 from scantrial.protocol.imperfections import ImperfectionKind, Imperfections
 from scantrial.report.plots.style import (
     BLACK,
-    PALETTE,
+    GREY,
     WIDTH_IN,
+    add_legend,
     arm_colours,
+    draw_arm,
     draw_margin,
+    new_panel,
+    spread_apart,
     use_log_x_axis,
 )
 from scantrial.report.results import Results
+from scantrial.report.search import Sweep
 from scantrial.stats.accuracy import AUROC
 from scantrial.stats.lesion_accuracy import EndpointValue
 
-_NUDGE = 1.08  # Scans that take equally long stand side by side, this factor apart.
 _FACTOR_UNITS: dict[ImperfectionKind, str] = {
     "off-resonance": "Hz",
     "decay": "T2*, ms",
@@ -28,46 +31,62 @@ _FACTOR_UNITS: dict[ImperfectionKind, str] = {
 }
 
 
-def plot_frontier(results: Results, target: str) -> Figure:
-    """Plot the endpoint against scan time for each scanner. An AUROC has small lesions apart."""
-    outcomes = {arm: by_target[target] for arm, by_target in results.findings.items()}
+def plot_frontier(results: Results, target: str) -> list[Figure]:
+    """Plot the endpoint against scan time, and for an AUROC that of small lesions on that scale."""
+    arms = [arm for arm in arm_colours(results) if arm not in results.swept_arms]
+    outcomes = {arm: results.findings[arm][target] for arm in arms}
     small = {arm: o.small_lesions.auroc for arm, o in outcomes.items() if o.small_lesions}
-    shows_small = len(small) == len(outcomes) and outcomes[results.reference].endpoint.name == AUROC
-    figure = Figure(figsize=(WIDTH_IN, 3.9))
-    panels = figure.subplots(1, 2 if shows_small else 1, squeeze=False)[0]
-    _draw_by_time(panels[0], results, {arm: o.endpoint for arm, o in outcomes.items()})
-    draw_margin(panels[0], results, target)
-    # The legend comes before the second panel, which would repeat its entries.
-    figure.legend(loc="outside lower center", ncols=6, fontsize=9)
-    if shows_small:
-        _draw_by_time(panels[1], results, small)
-        panels[0].set_title("All lesions")
-        panels[1].set_title(f"Lesions under {results.small_lesion_mm2:g} mm²")
-    return figure
+    figure, axes = _plot_by_time(results, {arm: o.endpoint for arm, o in outcomes.items()}, True)
+    draw_margin(axes, results, target)
+    add_legend(figure)
+    if len(small) < len(outcomes) or outcomes[results.reference].endpoint.name != AUROC:
+        return [figure]
+    small_figure, small_axes = _plot_by_time(results, small, False)
+    add_legend(small_figure)
+    limits = [*axes.get_ylim(), *small_axes.get_ylim()]
+    axes.set(title="All lesions", ylim=(min(limits), max(limits)))
+    title = f"Lesions under {results.small_lesion_mm2:g} mm² (no verdict)"
+    small_axes.set(title=title, ylim=axes.get_ylim(), ylabel=axes.get_ylabel())
+    return [figure, small_figure]
 
 
-def _draw_by_time(axes: Axes, results: Results, endpoints: Mapping[str, EndpointValue]) -> None:
-    curves = [(scanner, frontier.order) for scanner, frontier in results.frontiers.items()]
-    if results.shortest and not any(results.shortest in arms for _, arms in curves):
-        curves.append((results.shortest, [results.shortest]))
-    coloured = [((results.reference, [results.reference]), BLACK), *zip(curves, cycle(PALETTE))]
-    times_s: list[float] = []
-    for (label, arms), colour in coloured:
-        points = []
-        for arm in reversed(arms):
-            time_s = results.cost[arm].scan_time_s or 0
-            x, value = time_s * _NUDGE ** times_s.count(time_s), endpoints[arm].value
-            times_s.append(time_s)
-            points.append((x, value))
-            fill = colour if arm == results.reference or arm in results.passed else "white"
-            axes.plot([x, x], endpoints[arm].ci, color=colour, linewidth=1)
-            axes.plot(x, value, "o", color=colour, markerfacecolor=fill, zorder=3)
-            averages = results.protocols[arm].sequence.averages
-            readouts = f"{results.cost[arm].lines}" + (f"x{averages}" if averages > 1 else "")
-            axes.annotate(readouts, (x, value), (5, 5), textcoords="offset points", size=8)
-        axes.plot(*zip(*points, strict=True), color=colour, label=label)
+def _plot_by_time(
+    results: Results, endpoints: Mapping[str, EndpointValue], is_tested: bool
+) -> tuple[Figure, Axes]:
+    figure, axes = new_panel(len(endpoints) + 1)
+    times_s = spread_apart({arm: results.cost[arm].scan_time_s or 0 for arm in endpoints})
+    for arm, endpoint in endpoints.items():
+        draw_arm(axes, results, arm, times_s[arm], endpoint, is_tested)
+    for frontier in results.frontiers.values():
+        if frontier.order[0] not in results.finalists:  # A search's arms are of two kinds.
+            points = [(times_s[arm], endpoints[arm].value) for arm in frontier.order]
+            axes.plot(*zip(*points, strict=True), color=GREY, linewidth=0.6, zorder=1)
     use_log_x_axis(axes)
-    axes.set(xlabel="Scan time, s", xlim=(min(times_s) / 1.4, max(times_s) * 1.6))
+    limits_s = min(times_s.values()) / 1.4, max(times_s.values()) * 1.4
+    axes.set(xlabel="Scan time, s", xlim=limits_s)
+    return figure, axes
+
+
+def plot_sweeps(results: Results, target: str, sweeps: Sequence[Sweep]) -> list[Figure]:
+    """Plot the endpoint against each swept property, weakest scanner first, on one scale."""
+    panels = []
+    for sweep in sweeps:
+        figure, axes = new_panel(2)
+        arms = list(reversed(sweep.values))
+        for place, arm in enumerate(arms):
+            draw_arm(axes, results, arm, place, results.findings[arm][target].endpoint, label=False)
+        level = results.findings[results.reference][target].endpoint.value
+        axes.axhline(level, color=BLACK, linewidth=1, label=results.reference)
+        draw_margin(axes, results, target)
+        labels = [sweep.axis.format(sweep.values[arm]) for arm in arms]
+        axes.set_xticks(range(len(arms)), labels, size=9, rotation=45 if len(arms) > 5 else 0)
+        axes.set(xlabel=sweep.axis.title, xlim=(-0.5, len(arms) - 0.5))
+        add_legend(figure)
+        panels.append((figure, axes))
+    limits = [limit for _, axes in panels for limit in axes.get_ylim()]
+    for _, axes in panels:
+        axes.set_ylim(min(limits), max(limits))
+    return [figure for figure, _ in panels]
 
 
 def plot_robustness(results: Results, target: str) -> Figure:

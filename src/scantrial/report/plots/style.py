@@ -1,18 +1,24 @@
 """The colours and axes that a trial's figures have in common."""
 
+import math
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import cycle
 
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from scantrial.report.results import Results
+from scantrial.stats.lesion_accuracy import EndpointValue
 
 WIDTH_IN = 9
+PANEL_IN = (4.5, 3.4)  # A page sets two side by side, and a phone shows one at nearly full size.
 _MAX_LABEL_LENGTH = 42
-# Okabe and Ito's palette, which colour-blind readers can tell apart.
-PALETTE = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9")
+_NUDGE = 1.05  # Arms that cost about the same stand side by side, this factor apart.
+# Okabe and Ito's palette and then Tol's muted one, which colour-blind readers can tell apart.
+PALETTE: tuple[str, ...] = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9")
+PALETTE += ("#332288", "#999933", "#882255", "#44AA99", "#AA4499", "#117733")
 BLUE, ORANGE, SKY_BLUE = PALETTE[0], PALETTE[1], PALETTE[5]
 BLACK, GREY, RED = "#111111", "#667085", "#b42318"
 VERDICT_COLOURS = {"non-inferior": "#1a7f4b", "inconclusive": "#946200", "inferior": RED}
@@ -24,6 +30,42 @@ def arm_colours(results: Results) -> dict[str, str]:
     return {results.reference: BLACK} | dict(zip(others, cycle(PALETTE)))
 
 
+def new_panel(legend_entries: int = 0) -> tuple[Figure, Axes]:
+    """Return a figure of one panel, with room below it for a legend of two columns."""
+    width_in, height_in = PANEL_IN
+    figure = Figure(figsize=(width_in, height_in + 0.2 * math.ceil(legend_entries / 2)))
+    return figure, figure.subplots()
+
+
+def add_legend(figure: Figure) -> None:
+    figure.legend(loc="outside lower center", ncols=2, fontsize=9, columnspacing=1)
+
+
+def spread_apart(costs: Mapping[str, float]) -> dict[str, float]:
+    """Return places on a logarithmic axis, each moved right if it would hide the one before."""
+    places, last = {}, 0.0
+    for arm in sorted(costs, key=costs.__getitem__):
+        places[arm] = last = max(costs[arm], _NUDGE * last)
+    return places
+
+
+def draw_arm(
+    axes: Axes,
+    results: Results,
+    arm: str,
+    x: float,
+    endpoint: EndpointValue,
+    is_tested: bool = True,
+    label: bool = True,
+) -> None:
+    """Draw a figure with its interval. Only an arm that passed on that figure has a filled dot."""
+    colour = arm_colours(results)[arm]
+    marker = "s" if arm == results.reference else "o" if is_tested else "x"
+    fill = colour if arm in (results.reference, *results.passed) else "white"
+    axes.plot([x, x], endpoint.ci, color=colour, linewidth=1.2)
+    axes.plot(x, endpoint.value, marker, color=colour, mfc=fill, label=arm if label else None)
+
+
 def draw_margin(axes: Axes, results: Results, target: str) -> None:
     """Draw the line that an arm's endpoint on a binary target must stay clear of."""
     endpoint, margin = (
@@ -31,7 +73,7 @@ def draw_margin(axes: Axes, results: Results, target: str) -> None:
         results.margin_of(target),
     )
     level = endpoint.value + (margin if endpoint.lower_is_better else -margin)
-    label = f"reference {'plus' if endpoint.lower_is_better else 'minus'} margin"
+    label = f"reference {'plus' if endpoint.lower_is_better else 'minus'} the margin"
     axes.axhline(level, color=GREY, linestyle="--", linewidth=1, label=label)
     axes.set_ylabel(textwrap.fill(f"{endpoint.title}, with 95% interval", _MAX_LABEL_LENGTH))
 

@@ -13,6 +13,7 @@ from scantrial.models.readers.dense import DenseSettings
 from scantrial.protocol.coils import CoilArray
 from scantrial.protocol.sampling import Full
 from scantrial.protocol.scanner import Scanner, format_field
+from scantrial.report.results import BY_TIME
 from scantrial.trial.arm import Arm
 from scantrial.trial.search.settings import (
     STOCK_FAMILIES,
@@ -26,7 +27,6 @@ from scantrial.trial.search.settings import (
 from scantrial.trial.setup import PARALLEL_IMAGING_COILS
 from scantrial.trial.study import Study
 
-BY_TIME = "search"  # the label of the order in which the budgets are tested
 _DEFAULT_SPEED_UPS = (2, 5, 9)
 _NAMES = {
     "gradient_mt_m": "gradient-{:g}mT",

@@ -38,6 +38,7 @@ from .trial.demo import demo as demo
 from .trial.dry_run import dry_run as dry_run
 from .trial.export import export as export
 from .trial.external_programs import enable_external as enable_external
+from .trial.external_validation import evaluate as evaluate
 from .trial.protocols import protocol_card as protocol_card
 from .trial.run import ArmsFailed as ArmsFailed
 from .trial.run import Run as Run

@@ -37,7 +37,7 @@ def _add_commands(panel: str, *commands: Callable[..., None]) -> None:
         app.command(command.__name__.rstrip("_"), rich_help_panel=panel)(command)
 
 
-_add_commands("Trials", runs.demo, runs.run, runs.status, comparison.compare)
+_add_commands("Trials", runs.demo, runs.run, runs.evaluate, runs.status, comparison.compare)
 _add_commands("Scans and cohorts", cohorts.import_, cohorts.series, scans.inspect, scans.recon)
 _add_commands("Scans and cohorts", scans.virtual, scans.hearts, scans.insert)
 _add_commands("Protocols and scanners", protocols.protocol, scanners.simulate)

@@ -1,4 +1,4 @@
-"""`scantrial demo`, `run` and `status`, which run a trial and follow its progress."""
+"""`scantrial demo`, `run`, `evaluate` and `status`, which run a trial and follow its progress."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 import scantrial
 from scantrial.cli.comparison import print_comparison
-from scantrial.cli.options import Force, Json
+from scantrial.cli.options import EnablingStudy, Force, Json
 from scantrial.cli.terminal import print_json, print_table
 
 if TYPE_CHECKING:
@@ -91,6 +91,29 @@ def run(
         raise
 
 
+def evaluate(
+    run: Annotated[Path, Argument(help="A finished run's folder.")],
+    cohort: Annotated[Path, Argument(help="A cohort of other patients, with the same labels.")],
+    out: RunOutput,
+    subgroup: Annotated[
+        list[str] | None, Option(help="A column to give results by, such as site. May be repeated.")
+    ] = None,
+    study: EnablingStudy = None,
+    force: Force = False,
+    json: Json = False,
+    jobs: Annotated[int | None, _resource_option(help_text="How many arms run at once.")] = None,
+) -> None:
+    """Test a run's models on another cohort, with no training, and write a full report."""
+    options: dict[str, Any] = {"subgroups": subgroup or (), "study": study, "jobs": jobs}
+    try:
+        _print_run(
+            scantrial.evaluate(run, cohort, out, force=force, progress=True, **options), json
+        )
+    except scantrial.ArmsFailed as error:
+        _print_run(error.run, json)
+        raise
+
+
 def status(run: Annotated[Path, Argument(help="The run's folder.")], json: Json = False) -> None:
     """Show how far a run has come."""
     run_status = scantrial.status(run)
@@ -105,7 +128,10 @@ def _print_run(finished_run: Run, json: bool) -> None:
         print_json(finished_run.results)
         return
     print_comparison(finished_run.results)
-    print(f"\n{finished_run.results.answer}\n\nReport: {finished_run.report}")
+    results = finished_run.results
+    for paragraph in filter(None, (results.headline, results.answer)):
+        print(f"\n{paragraph}")
+    print(f"\nReport: {finished_run.report}")
 
 
 def _print_status(run_status: Status, folder: Path) -> None:

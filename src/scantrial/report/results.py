@@ -1,6 +1,6 @@
 """`results.json`, and the pictures that go with it. Neither identifies a patient."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -21,8 +21,10 @@ from scantrial.stats.estimate import Interval
 from scantrial.stats.observer import Detectability
 from scantrial.stats.operating_point import OperatingPoint
 from scantrial.stats.patient_calls import Chance
+from scantrial.stats.subgroups import Subgroup
 
 ContrastSource = Literal["source", "curve", "relaxation", "scaled"]
+REPORT, REPORT_WITHOUT_PICTURES, METHODS = "report.html", "report-no-pictures.html", "methods.txt"
 BY_TIME = "search"  # the key in `frontiers` of a search's order of testing
 
 
@@ -167,7 +169,13 @@ class MistakeCounts(BaseModel):
 
 
 class CohortFacts(BaseModel):
-    """The scans that took part."""
+    """The scans that took part.
+
+    Attributes:
+        imported_patients: in the cohort, including those who took no part.
+        sets: a paper's table of patients. It has named counts for all who took part, and for the
+            training, validation and test patients or for each fold.
+    """
 
     fingerprint: str
     patients: int
@@ -183,12 +191,22 @@ class CohortFacts(BaseModel):
     notes: list[str]
     formats: list[str]
     targets: dict[str, TargetFacts]
+    imported_patients: int | None = None
+    sets: dict[str, dict[str, int]] = {}
+
+
+class Provenance(BaseModel):
+    """The command that repeats a run, and by name the SHA-256 of what went in and came out."""
+
+    command: str
+    hashes: dict[str, str]
 
 
 class Results(Comparison, Document):
     """The statistics as `compare` gives them, with each arm's cost and how the run was made.
 
     Attributes:
+        headline, answer: the finding in plain words, and the verdicts with their evidence.
         failed: the reason for each arm that is missing from the other fields.
         masks: of the Cartesian arms.
         patient_calls, patient_ranking: by arm and slice-level target, if patients were called.
@@ -198,6 +216,9 @@ class Results(Comparison, Document):
         mistakes: by arm and binary target.
         detectability: of each arm that the Hotelling observer reads.
         nothing_fitted: whether external readers read every arm, so that no patient was trained on.
+        is_evaluation: whether the models are another run's, and were only tested here.
+        subgroups: by column of the cohort and by value.
+        files: the report's and the tables', within the run's folder.
         study: with every arm spelled out, and the reference's epochs as they were used.
     """
 
@@ -205,6 +226,7 @@ class Results(Comparison, Document):
     FILE: ClassVar[str] = "results.json"
     VERSION: ClassVar[int] = 4  # earlier versions lack only keys with defaults
 
+    headline: str = ""
     answer: str = ""
     failed: dict[str, str] = {}  # noqa: RUF012
     limits: list[str] = []  # noqa: RUF012 (pydantic copies it)
@@ -220,6 +242,10 @@ class Results(Comparison, Document):
     finalists: dict[str, FinalistSummary] = {}  # noqa: RUF012
     mistakes: dict[str, dict[str, MistakeCounts]] = {}  # noqa: RUF012
     nothing_fitted: bool = False
+    is_evaluation: bool = False
+    subgroups: dict[str, dict[str, Subgroup]] = {}  # noqa: RUF012
+    provenance: Provenance | None = None
+    files: list[str] = []  # noqa: RUF012
     cohort: CohortFacts
     seed: int
     study: dict[str, Any]
@@ -241,6 +267,22 @@ class Results(Comparison, Document):
     def shortest_custom(self) -> str | None:
         """The quickest arm that passed, of those that were free to use a Pulseq sequence."""
         return self._find_shortest_of_kind(is_stock=False)
+
+    @property
+    def leading_arms(self) -> list[str]:
+        """The arms but the reference, with those first that the answer names or nearly passed."""
+
+        def rank(arm: str) -> tuple[bool, float]:
+            outcomes = self.arms[arm].values()
+            p_value = max(outcome.non_inferiority_p_adjusted or 0 for outcome in outcomes)
+            return arm in self.swept_arms, p_value
+
+        answers = [self.shortest_stock, self.shortest_custom] if self.finalists else [self.shortest]
+        named = [arm for arm in answers if arm]
+        # Of two scans that take the same whole seconds, a stock one is the better answer.
+        named.sort(key=lambda arm: round(self.cost[arm].scan_time_s or 0))
+        arms = dict.fromkeys([*named, *sorted(self.arms, key=rank)])
+        return [arm for arm in arms if arm != self.reference]
 
     def is_stock(self, arm: str) -> bool:
         """Whether a stock scanner can run every protocol that the arm's verdict rests on."""
@@ -264,26 +306,32 @@ class Results(Comparison, Document):
         return self
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ClassificationCase:
-    """One test slice of a binary target. The dictionaries are by arm.
+    """A test slice, scan or lesion of a binary target. The dictionaries are by arm.
 
     Attributes:
-        outline: (rows, columns) the lesion's mask.
+        patient_number: as in `folds.csv`.
+        slice: counting from 0, or None for a patient-level target.
+        scores, calls: under a lesion-level endpoint, an arm that made no false mark has neither.
+        outline: (rows, columns) the lesion's mask, or a disc around a false mark.
         aspect: a pixel's height over its width.
-        images: (rows, columns) magnitudes.
-        activations: (first and last stage, rows, columns) Grad-CAM, of the first case alone.
+        images: (rows, columns) magnitudes, upright. It is empty if the case is only listed.
+        activations: (first and last stage, rows, columns) Grad-CAM, of the first example alone.
     """
 
     target: str
+    patient_number: int
+    scan: int
+    slice: int | None
     truth: bool
-    area_mm2: float | None
-    outline: NDArray[np.bool_]
-    aspect: float
-    images: dict[str, NDArray[np.float32]]
+    diameter_mm: float | None
     scores: dict[str, float]
     calls: dict[str, bool]
-    activations: dict[str, NDArray[np.float32]]
+    outline: NDArray[np.bool_] | None = None
+    aspect: float = 1
+    images: dict[str, NDArray[np.float32]] = field(default_factory=dict)
+    activations: dict[str, NDArray[np.float32]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -360,11 +408,14 @@ class Figures:
     """What the report's figures show, beyond the results and the predictions.
 
     Attributes:
+        cases: examples, picked without looking at any score.
+        mistakes: by arm, its worst. Arms that make the same mistake share its object.
         structures: the names of the label maps' classes, from 1 on.
         slice_scores: the rows of `slices.csv`, for patient-level targets.
     """
 
     cases: list[ClassificationCase]
+    mistakes: dict[str, list[ClassificationCase]]
     images: list[ImageCase]
     trajectories: list[TrajectoryFigure]
     outlines: list[SegmentationCase]

@@ -91,6 +91,12 @@ def plan_fit(plan: Plan, name: str, split_index: int = 0, repeat: int = 0) -> Fi
     return Fit(name, builder.split, repeat, builder.card, model, evaluation, builder.rankings)
 
 
+def plan_test(plan: Plan, name: str, model: Step) -> Fit:
+    """Return a fit that only tests a finished model."""
+    builder = _StepBuilder(plan, name, plan.study.arms[name], 0, 0)
+    return Fit(name, builder.split, 0, builder.card, model, builder.evaluation(model), [])
+
+
 class _StepBuilder:
     """Has a method for each step of a fit, which gives that step just the arguments it rests on."""
 

@@ -66,3 +66,33 @@ def count_mistakes(calls: pd.DataFrame) -> dict[str, dict[str, MistakeCounts]]:
             false_alarms_by_it_alone=(is_false & ~rows["reference_call"]).sum(),
         )
     return counts
+
+
+def rank_mistakes(calls: pd.DataFrame) -> pd.DataFrame:
+    """Return the wrong calls, the worst first.
+
+    Misses come before false alarms. Of each, those that the reference got right come first, and
+    then the largest lesions or the surest mistakes.
+    """
+    wrong = calls[calls["call"] != calls["truth"]]
+    keys = {
+        "is_false_alarm": ~wrong["truth"],
+        "is_shared": wrong["reference_call"] != wrong["truth"],
+        "smallness": -wrong[DIAMETER].where(wrong["truth"]),
+        "doubt": wrong["score"].where(wrong["truth"], -wrong["score"]),
+    }
+    return wrong.assign(**keys).sort_values(list(keys), kind="stable")[list(calls)]
+
+
+def tabulate_mistakes(calls: pd.DataFrame) -> pd.DataFrame:
+    """Return `tables/mistakes.csv`, which knows a patient only by the `number` of `folds.csv`."""
+    wrong = rank_mistakes(calls).sort_values(["target", "arm"], kind="stable")
+    table = wrong[["target", "arm"]].assign(
+        mistake=np.where(wrong["truth"], "missed", "false alarm"),
+        reference_was_right=(wrong["reference_call"] == wrong["truth"]).astype(int),
+        patient_number=wrong["number"],
+        scan=wrong["scan"].astype(int),
+        slice=wrong["slice"].where(wrong["slice"] >= 0).astype("Int64"),
+    )
+    places = wrong[["row", "column"]].astype("Int64").dropna(axis=1, how="all")
+    return pd.concat([table, places, wrong[[DIAMETER, "score"]]], axis=1)

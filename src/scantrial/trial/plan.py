@@ -107,8 +107,7 @@ def make_plan(study: Study | PathLike, cohort: Cohort | PathLike) -> Plan:
     """Check a study against a cohort, and raise any mistake that can be found before training."""
     study, folder, source = open_study(study)
     cohort = cohort if isinstance(cohort, Cohort) else Cohort(cohort)
-    remedy = "Two patients cannot share one. Correct that, and import again with --force."
-    raise_problems(cohort.folder, [f"{conflict} {remedy}" for conflict in cohort.conflicts])
+    refuse_conflicts(cohort)
     study = _with_protocol_files(study, folder, source)
     with prefix_errors(source):
         study = enable_programs(study, folder)
@@ -163,6 +162,11 @@ def make_plan(study: Study | PathLike, cohort: Cohort | PathLike) -> Plan:
         stated_reference=stated_reference,
         states_reader_family=study.reader_family is not None,
     )
+
+
+def refuse_conflicts(cohort: Cohort) -> None:
+    remedy = "Two patients cannot share one. Correct that, and import again with --force."
+    raise_problems(cohort.folder, [f"{conflict} {remedy}" for conflict in cohort.conflicts])
 
 
 def _with_protocol_files(study: Study, folder: Path, source: str) -> Study:

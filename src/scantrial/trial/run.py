@@ -2,32 +2,26 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import takewhile
 from pathlib import Path
 
-from scantrial.base.errors import InputError, format_list
-from scantrial.base.files import PathLike, lock_output_folder, write_text
+from scantrial.base.errors import InputError
+from scantrial.base.files import PathLike, lock_output_folder
 from scantrial.base.settings import validate_settings
-from scantrial.base.tables import write_table
 from scantrial.base.version import VERSION
 from scantrial.data.cohort import Cohort
 from scantrial.models.model import Model
 from scantrial.report.results import Results
-from scantrial.report.trial_page import render_trial_page
-from scantrial.trial import summary, tables
 from scantrial.trial.arm_summary import fit_fingerprint
+from scantrial.trial.cohort_summary import cohort_fingerprint
 from scantrial.trial.executor import Executor
-from scantrial.trial.figures import gather_figures
-from scantrial.trial.finished_fit import FinishedFit, deployed_fits
 from scantrial.trial.fit import Fit, plan_fits
 from scantrial.trial.inserted_lesions import cohort_to_read
-from scantrial.trial.mistakes import list_calls
+from scantrial.trial.outputs import describe_failures, write_outputs
 from scantrial.trial.plan import Plan, make_plan
+from scantrial.trial.provenance import trace_run
 from scantrial.trial.reader_sharing import list_family_arms
 from scantrial.trial.resources import Resources
-from scantrial.trial.run_folder import check_free, publishing
-from scantrial.trial.splits import folds_table
-from scantrial.trial.status import STAGES
+from scantrial.trial.run_folder import check_free
 from scantrial.trial.study import Study
 
 
@@ -53,7 +47,7 @@ class ArmsFailed(InputError):
 
     def __init__(self, run: Run) -> None:
         super().__init__(
-            f"{_failures(run.results.failed)}\n{run.report} has the other arms. Put the cause "
+            f"{describe_failures(run.results.failed)}\n{run.report} has the other arms. Put the cause "
             "right, and the same command resumes."
         )
         self.run = run
@@ -96,36 +90,14 @@ def run(
         fits = plan_fits(plan)
         if not force:
             refuse_change(plan, fits, folder)
+        provenance = trace_run(study, plan.cohort, resources)  # before the study can be edited
         executor = Executor(plan, fits, folder, resources)
         failed = executor.run(progress)
-        _write_results(plan, fits, failed, folder)
+        write_outputs(plan, fits, failed, folder, provenance)
         executor.clean_up()
     if failed:
         raise ArmsFailed(Run(folder))
     return Run(folder)
-
-
-def _failures(failed: Mapping[str, str]) -> str:
-    reasons = format_list(list(dict.fromkeys(failed.values())), separator="\n  ")
-    return f"{format_list(list(failed))} failed:\n  {reasons}"
-
-
-def _without_failed_arms(plan: Plan, failed: Mapping[str, str]) -> Plan:
-    """The plan of the other arms. One of them stands in for a failed reference, and a frontier
-    ends before its first failure, as its order of testing demands."""
-    study = plan.study
-    arms = {name: arm for name, arm in study.arms.items() if name not in failed}
-    able = [name for name, arm in arms.items() if arm.outlines or not study.segmentation_targets]
-    if not able:
-        raise InputError(_failures(failed))
-    reference = study.reference if study.reference in arms else able[0]
-    orders = {
-        scanner: tested
-        for scanner, order in plan.orders.items()
-        if (tested := [name for name in takewhile(arms.__contains__, order) if name != reference])
-    }
-    study = study.model_copy(update={"arms": arms, "reference": reference})
-    return replace(plan, study=study, orders=orders)
 
 
 def keep_reader_family(plan: Plan, folder: Path) -> Plan:
@@ -153,12 +125,13 @@ def refuse_change(plan: Plan, fits: list[Fit], folder: Path) -> None:
     new = plan.study.model_dump(mode="json")
     if plan.study.reference in old.failed:  # another arm stood in for it
         was["reference"] = plan.study.reference
-    ignored = ("arms", "title") if plan.states_reader_family else ("arms", "title", "reader_family")
+    ignored = ["arms", "title", "subgroups"]  # The last two only describe the same results.
+    ignored += [] if plan.states_reader_family else ["reader_family"]
     changed = [key for key in new if key not in ignored and new[key] != was[key]]
     changed += [f"arms.{name}" for name, arm in was["arms"].items() if new["arms"].get(name) != arm]
     if old.versions.get("scantrial") != VERSION:  # Releases name the same cohort differently.
         changed.append("the version of scantrial")
-    elif old.cohort.fingerprint != summary.cohort_fingerprint(plan):
+    elif old.cohort.fingerprint != cohort_fingerprint(plan):
         changed.append("the cohort")
     deployed = {fit.name: fit for fit in fits if fit.repeat == 0}
     changed = (
@@ -175,41 +148,3 @@ def refuse_change(plan: Plan, fits: list[Fit], folder: Path) -> None:
             f"{folder} holds the results of a study that differs in: {', '.join(changed)}. Choose "
             "another folder, or pass --force to replace them (fits that still apply are reused)."
         )
-
-
-def _write_results(plan: Plan, fits: list[Fit], failed: dict[str, str], folder: Path) -> None:
-    reference, plan = plan.study.reference, _without_failed_arms(plan, failed)
-    finished = [FinishedFit(fit, plan, folder / STAGES) for fit in fits if fit.name not in failed]
-    predictions = tables.predictions_table(plan, finished)
-    patients, slices = tables.patients_table(finished), tables.slices_table(finished)
-    lesions = tables.lesions_table(finished)
-    calls = list_calls(plan.study, predictions, lesions)
-    results = summary.summarise(plan, finished, predictions, patients, lesions, calls, failed)
-    if reference in failed:
-        results.shortest = None
-        results.answer = (
-            f"No answer: the reference, {reference}, failed. The other arms are set beside "
-            f"{plan.study.reference} in its place, which is not the comparison that was planned."
-        )
-    page = render_trial_page(
-        results, predictions, gather_figures(plan, finished, predictions, slices)
-    )
-    deployed = deployed_fits(finished)
-    with publishing(folder) as staging:
-        for fit in finished:
-            model_folder = staging / "models" / fit.name
-            if fit is not deployed[fit.name]:
-                repeat = f"-repeat-{fit.repeat}" if fit.repeat else ""
-                model_folder = model_folder / "folds" / f"{fit.split.fold}{repeat}"
-            fit.load_model().save(model_folder)
-        for name, table in {
-            "folds.csv": folds_table(plan.splits),
-            "predictions.csv": predictions,
-            "patients.csv": patients,
-            "slices.csv": slices,
-            "lesions.csv": lesions,
-        }.items():
-            if table is not None:
-                write_table(staging / name, table)
-        write_text(staging / "report.html", page)
-        results.write(staging)

@@ -11,16 +11,18 @@ from scantrial.base.errors import InputError, format_list
 from scantrial.base.files import write_text
 from scantrial.models.card import ModelCard
 from scantrial.models.model import WEIGHTS
-from scantrial.report.results import Results
+from scantrial.report.results import METHODS, REPORT, REPORT_WITHOUT_PICTURES, Results
 from scantrial.trial.status import PRIVATE
 
 TABLES = ("folds.csv", "predictions.csv", "patients.csv", "slices.csv", "lesions.csv")
+_REPORT_FILES = (REPORT, REPORT_WITHOUT_PICTURES, METHODS)
 _RECORD = "written.json"  # in the private folder: the files that scantrial may replace or delete
 
 
 def check_free(folder: Path, arms: Iterable[str]) -> None:
     """Refuse, before any training, if the results would replace a file of the user's."""
-    paths = [folder / name for name in (Results.FILE, "report.html", *TABLES)]
+    paths = [folder / name for name in (Results.FILE, *_REPORT_FILES, *TABLES)]
+    paths += [folder / name for name in ("figures", "tables") if (folder / name).is_file()]
     for arm in arms:
         for name in (ModelCard.FILE, WEIGHTS):
             paths += (folder / "models" / arm).glob(name)
@@ -66,8 +68,7 @@ def _written_files(folder: Path) -> set[Path]:
     """Return the results that scantrial has written to this folder, relative to it."""
     record = folder / PRIVATE / _RECORD
     if record.is_file():
-        names = map(Path, json.loads(record.read_text(encoding="utf-8")))
-        return {name for name in names if not name.is_absolute() and ".." not in name.parts}
+        return _within_folder(json.loads(record.read_text(encoding="utf-8")))
     try:  # A run that was copied without its hidden folder still says what it is made of.
         results = Results.read(folder)
     except InputError:
@@ -79,11 +80,16 @@ def _written_files(folder: Path) -> set[Path]:
         tables.append("slices.csv")
     if results.lesions:
         tables.append("lesions.csv")
-    paths = [folder / name for name in (Results.FILE, "report.html", *tables)]
+    paths = [folder / name for name in (Results.FILE, REPORT, *tables)]
+    paths += [folder / name for name in _within_folder(results.files)]
     for model in (path for path in folder.glob("models/*") if path.name in results.arms):
         for name in (ModelCard.FILE, WEIGHTS):
             paths += [model / name, *_fold_files(model, name)]
     return {path.relative_to(folder) for path in paths}
+
+
+def _within_folder(names: Iterable[str]) -> set[Path]:
+    return {path for path in map(Path, names) if not path.is_absolute() and ".." not in path.parts}
 
 
 def _fold_files(model: Path, name: str) -> list[Path]:

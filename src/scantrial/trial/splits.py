@@ -12,6 +12,7 @@ from scantrial.base.errors import InputError, prefix_errors, suggest
 from scantrial.base.tables import column_name
 from scantrial.data.cohort import Cohort
 from scantrial.models.targets.base import LabelArray, Target
+from scantrial.trial.patient_groups import group_by_site, group_patients
 from scantrial.trial.study import Study
 
 Counts = Mapping[str, NDArray[np.int64]]  # by patient: (targets, 2) negative and positive slices
@@ -44,14 +45,26 @@ class Split:
 
 
 def split_patients(
-    study: Study, cohort: Cohort, targets: Sequence[Target], labels: Sequence[LabelArray]
+    study: Study,
+    cohort: Cohort,
+    targets: Sequence[Target],
+    labels: Sequence[LabelArray],
+    only_tests: bool = False,
 ) -> list[Split]:
-    """Divide the patients as the study says, and check that every fit can learn every target."""
+    """Divide the patients as the study says, and check that every fit can learn every target.
+
+    Args:
+        only_tests: whether the models are trained already.
+    """
     counts = count_classes(cohort, _strata(labels, targets))
     fraction, seed = study.validation_share, study.seed
-    with prefix_errors("split" if study.split else "test_share" if study.test_share else "folds"):
-        if study.fits_nothing:
+    key = next((key for key in ("split", "test_share", "folds_by") if getattr(study, key)), "folds")
+    with prefix_errors("testing" if only_tests else key):
+        if study.fits_nothing or only_tests:
             splits = [split_without_training(cohort, study.split, counts)]
+        elif study.folds_by:
+            sites = group_by_site(cohort, study.folds_by, counts)
+            splits = leave_one_out(list(sites.values()), counts, fraction, seed)
         elif study.split:
             splits = [split_by_column(cohort, study.split, counts, fraction, seed)]
         elif study.test_share:
@@ -63,6 +76,9 @@ def split_patients(
             is_known = [np.isfinite(values[:, target.column]).any() for values in labels]
             patients = {member.patient for member in compress(cohort.members, is_known)}
             check_known(splits, patients, target.settings.name)
+    for column in study.subgroups:  # A mistake here must not wait until all is trained.
+        with prefix_errors("subgroups"):
+            group_patients(cohort, column, counts)
     return splits
 
 
@@ -91,7 +107,26 @@ def cross_validation(counts: Counts, folds: int, validation_share: float, seed: 
     ordered = _stratified(list(counts), counts, rng)
     dealt = np.concatenate([rng.permutation(folds) for _ in range(0, len(ordered), folds)])
     fold_of = dict(zip(ordered, dealt.tolist(), strict=False))
-    splits = []
+    return _split_by_fold(fold_of, counts, validation_share, seed)
+
+
+def leave_one_out(
+    sites: Sequence[Sequence[str]], counts: Counts, validation_share: float, seed: int
+) -> list[Split]:
+    """A fold for each site's patients, then a last fit that tests none."""
+    if len(sites) < 2 or len(counts) - max(map(len, sites)) < 3:
+        raise InputError(
+            "every fold needs at least three patients of other sites to learn from. Name a column "
+            "with more sites, or leave folds_by out."
+        )
+    fold_of = {patient: fold for fold, patients in enumerate(sites) for patient in patients}
+    return _split_by_fold(fold_of, counts, validation_share, seed)
+
+
+def _split_by_fold(
+    fold_of: Mapping[str, int], counts: Counts, validation_share: float, seed: int
+) -> list[Split]:
+    splits, folds = [], max(fold_of.values()) + 1
     for fold in [*range(folds), None]:
         test = tuple(patient for patient in counts if fold_of[patient] == fold)
         others = [patient for patient in counts if fold_of[patient] != fold]
@@ -188,7 +223,10 @@ def check_known(splits: Sequence[Split], having: Collection[str], name: str) -> 
 
 
 def folds_table(splits: Sequence[Split]) -> pd.DataFrame:
-    """A row for each patient: the fold that tests them, and the fits that validate on them."""
+    """A row for each patient: the fold that tests them, and the fits that validate on them.
+
+    Reports know a patient only by the `number` here.
+    """
     fold = {patient: split.fold for split in splits for patient in split.test}
     validates: dict[str, list[str]] = {}
     for split in splits:
@@ -201,6 +239,7 @@ def folds_table(splits: Sequence[Split]) -> pd.DataFrame:
             "patient": patients,
             "fold": pd.array([fold.get(patient) for patient in patients], dtype="Int64"),
             "validates": [" ".join(validates.get(patient, [])) for patient in patients],
+            "number": range(1, len(patients) + 1),
         }
     )
 

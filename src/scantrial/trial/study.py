@@ -100,6 +100,7 @@ class Study(Settings):
     endpoint: LesionEndpoint | None = None
     margin_db: float = Field(MARGIN_DB, gt=0, le=100)
     folds: int = Field(5, ge=2, le=100)
+    folds_by: str | None = None
     split: str | None = None
     test_share: Annotated[Fraction, Field(gt=0, le=0.9)] | None = None
     validation_share: Fraction = Field(0.15, gt=0, le=0.5)
@@ -108,6 +109,7 @@ class Study(Settings):
     sensitivity: Fraction = Field(0.85, gt=0)
     threshold: Annotated[Fraction, Field(gt=0, lt=1)] | None = None
     prevalence: Annotated[Fraction, Field(gt=0, lt=1)] | None = None
+    subgroups: tuple[str, ...] = Field((), max_length=12)
     small_lesion_mm2: float = Field(SMALL_LESION_MM2, gt=0)
     matrix: tuple[MatrixSize, MatrixSize] | None = None
     frames: Frames | None = None
@@ -180,7 +182,7 @@ class Study(Settings):
             blend_slices=bool(self.blend_slices),
         )
 
-    @field_validator("targets", mode="before")
+    @field_validator("targets", "subgroups", mode="before")
     @classmethod
     def _one_or_many(cls, targets: Any) -> Any:
         return [targets] if isinstance(targets, str | dict) else targets
@@ -218,6 +220,8 @@ class Study(Settings):
             raise ValueError("targets: one is listed twice. Remove or rename it.")
         if self.split and self.test_share:
             raise ValueError("give either split or test_share, not both.")
+        if self.folds_by and (self.split or self.test_share):
+            raise ValueError("folds_by makes its own folds. Leave out split and test_share.")
         needy = [f"arms.{name}" for name, arm in self.arms.items() if arm.needs_target]
         needy += [key for key in ("frontier", "search", "sweep") if getattr(self, key)]
         if not self.reader_targets and needy:

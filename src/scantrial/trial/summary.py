@@ -7,17 +7,14 @@ from importlib.metadata import version
 import numpy as np
 import pandas as pd
 
-from scantrial.base.files import digest
 from scantrial.base.version import VERSION
-from scantrial.models.targets.binary import BinaryTarget
 from scantrial.report.answer import compose_answer
+from scantrial.report.headline import compose_headline
 from scantrial.report.limits import describe_limits
 from scantrial.report.results import (
-    CohortFacts,
     PatientRanking,
     Results,
     RobustnessPoint,
-    TargetFacts,
 )
 from scantrial.stats.comparison import compare
 from scantrial.stats.observer import Detectability, measure_detectability
@@ -25,32 +22,17 @@ from scantrial.stats.operating_point import measure_operating_point, threshold_f
 from scantrial.stats.patient_calls import simulate_chance
 from scantrial.stats.predictions import Readings, arrange
 from scantrial.stats.roc import is_estimable, roc_area
+from scantrial.stats.subgroups import describe_subgroup
 from scantrial.trial.arm_summary import (
     as_it_turned_out,
     summarise_finalist,
     summarise_masks,
     summarise_protocol,
 )
+from scantrial.trial.cohort_summary import describe_cohort, list_subgroups
 from scantrial.trial.finished_fit import FinishedFit, deployed_fits
 from scantrial.trial.mistakes import count_mistakes
 from scantrial.trial.plan import Plan
-
-_VALIDATION_WAS_TESTED = (
-    "The split names no labelled test patients, so its validation patients were tested, and masks "
-    "and thresholds were chosen on some of its training patients."
-)
-_NO_GEOMETRY = (
-    "The scans give no voxel size, so gradients and times are for 1 mm pixels and 5 mm slices. "
-    "State sequence.fov_mm and slice_mm before you export."
-)
-
-
-def cohort_fingerprint(plan: Plan) -> str:
-    """Return a name that changes with the scans, their labels, or their division into folds."""
-    groups = [
-        group for split in plan.splits for group in (split.train, split.validation, split.test)
-    ]
-    return digest([plan.subset(patients).content_fingerprint for patients in groups])
 
 
 def summarise(
@@ -61,6 +43,7 @@ def summarise(
     lesions: pd.DataFrame | None,
     calls: pd.DataFrame,
     failed: Mapping[str, str],
+    trained: Results | None,
 ) -> Results:
     """Return the results of a run.
 
@@ -68,6 +51,7 @@ def summarise(
         predictions, patients, lesions: the tables of the CSV files with those names.
         calls: the table of `list_calls`.
         failed: the reason for each arm that has no fits.
+        trained: the results of the run whose models these fits only test, if they are another's.
     """
     study, deployed = plan.study, deployed_fits(fits)
     tested = {
@@ -135,8 +119,16 @@ def summarise(
             for name, finalist in finalists.items()
         },
         mistakes=count_mistakes(calls),
-        nothing_fitted=not plan.splits[0].seen,
-        cohort=_describe_cohort(plan),
+        subgroups={
+            column: {
+                name: describe_subgroup(group, predictions, lesions, comparison)
+                for name, group in groups.items()
+            }
+            for column, groups in list_subgroups(plan).items()
+        },
+        nothing_fitted=trained.nothing_fitted if trained else not plan.splits[0].seen,
+        is_evaluation=trained is not None,
+        cohort=describe_cohort(plan),
         seed=study.seed,
         study=study.model_copy(update={"arms": arms}).model_dump(mode="json"),
         versions={"scantrial": VERSION, "python": platform.python_version()}
@@ -145,6 +137,10 @@ def summarise(
         precision=_hardware(fits, "precision"),
         failed=dict(failed),
     )
+    for name, finalist in trained.finalists.items() if trained else ():
+        if name in deployed:  # Here the saved protocol itself is tested, and no fold's.
+            results.finalists[name] = finalist.model_copy(update={"folds": []})
+    results.headline = compose_headline(results)
     results.answer, results.limits = compose_answer(results), describe_limits(results)
     return results
 
@@ -198,49 +194,3 @@ def _detectability(folds: list[FinishedFit]) -> Detectability | None:
         return None
     sites = pd.concat(tables)
     return measure_detectability(sites["truth"], sites["score"], np.array(sites["patient"], str))
-
-
-def _describe_cohort(plan: Plan) -> CohortFacts:
-    cohort, split = plan.cohort, plan.splits[0]
-    members = [cohort.members[index] for index in plan.members(split.patients)]
-    tested = plan.members([patient for fold in plan.splits for patient in fold.test])
-    notes = list(cohort.notes)
-    if split.tests_on_validation:
-        notes.append(_VALIDATION_WAS_TESTED)
-    if all(member.scan.affine is None for member in members) and not plan.study.sequence.fov_mm:
-        notes.append(_NO_GEOMETRY)
-    return CohortFacts(
-        fingerprint=cohort_fingerprint(plan),
-        patients=len({member.patient for member in members}),
-        test_patients=len({cohort.members[index].patient for index in tested}),
-        scans=len(members),
-        slices=sum(member.scan.shape[0] for member in members),
-        matrix=plan.matrix,
-        simulated_scans=sum(member.scan.simulated for member in members),
-        virtual_scans=sum(member.scan.source_format == "virtual" for member in members),
-        resampled_scans=sum(member.scan.shape[-2:] != plan.matrix for member in members),
-        unused_scans=len(cohort) - len(members),
-        skipped_on_import=len(cohort.skipped),
-        notes=notes,
-        formats=sorted({member.scan.source_format for member in members}),
-        targets={
-            target.settings.name: _describe_target(plan, target, tested)
-            for target in plan.binary_targets
-        },
-    )
-
-
-def _describe_target(plan: Plan, target: BinaryTarget, tested: list[int]) -> TargetFacts:
-    members = [plan.cohort.members[index] for index in tested]
-    areas_mm2 = [member.largest_lesions_mm2(target.settings.source).values() for member in members]
-    scans = {
-        "label": [np.fmax.reduce(plan.labels[index][:, target.column]) for index in tested],
-        "area_mm2": [max(areas, default=np.nan) for areas in areas_mm2],
-    }
-    patients = pd.DataFrame(scans).groupby(np.array([member.patient for member in members])).max()
-    return TargetFacts(
-        level=target.level,
-        affected_patients=int((patients["label"] == 1).sum()),
-        clear_patients=int((patients["label"] == 0).sum()),
-        small_only_patients=int((patients["area_mm2"] < plan.study.small_lesion_mm2).sum()),
-    )

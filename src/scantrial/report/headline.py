@@ -1,0 +1,74 @@
+"""A run's finding in plain words: what kind of scan, how much faster, and read by what."""
+
+from scantrial.report.protocol_card import name_sequence
+from scantrial.report.results import Results
+from scantrial.report.scanners import describe_scanner
+from scantrial.report.wording import describe_misses, find_weakest, format_percent, format_seconds
+from scantrial.stats.image_quality import IMAGE
+
+_READERS = {
+    "external": "the program {name}, as it is",
+    "hotelling": "a model observer (a linear filter)",
+}
+
+
+def compose_headline(results: Results) -> str:
+    """Return a few sentences on the leading arm, or "" if no arm could be compared."""
+    targets = results.deciding_targets
+    arms = [arm for arm in results.leading_arms if results.arms[arm].keys() >= set(targets)]
+    if not arms:
+        return ""
+    if any(results.arms[results.reference][target].reason for target in targets):
+        return "This trial cannot tell whether any scan is as good as the reference scan."
+    arm = arms[0] if results.shortest else next((a for a in arms if a in results.passed), arms[0])
+    task = "in how closely its images match the full scan"
+    if targets != [IMAGE]:
+        finds = "finding" if targets == list(results.cohort.targets) else "measuring"
+        names = ", ".join("lesions" if name == "lesion" else name for name in targets)
+        task = f"at {finds} {names}, when both were read by {name_reader(results, arm)}"
+    subject = f"{_describe_scan(results, arm)}, {_compare_times(results, arm)},"
+    if arm in results.passed:
+        claim = f"{subject} was as good as the reference {task}."
+    else:
+        is_worse = find_weakest(results, arm)[1].verdict == "inferior"
+        verdict = "worse than it" if is_worse else "neither shown to be as good nor to be worse"
+        claim = (
+            f"no scan was shown to be as good as the reference {task}. The closest, {subject} "
+            f"was {verdict}."
+        )
+    return f"{claim[0].upper()}{claim[1:]} {describe_misses(results, arm)}".rstrip()
+
+
+def name_reader(results: Results, arm: str) -> str:
+    """Return what reads an arm and the reference, as in "a neural network"."""
+    readers = (results.study["arms"][name]["reader"] for name in (arm, results.reference))
+    names = [
+        _READERS.get(reader["kind"], "a neural network").format(**reader) for reader in readers
+    ]
+    return names[0] if names[0] == names[1] else f"software ({names[0]}, against {names[1]})"
+
+
+def _describe_scan(results: Results, arm: str) -> str:
+    protocol, cost = results.protocols[arm], results.cost[arm]
+    card, sampling = protocol.card, results.study["arms"][arm]["sampling"]["kind"]
+    if arm not in results.masks:
+        shape = sampling if sampling in ("spiral", "radial") else "non-Cartesian"
+        kind = f"a {shape} scan"
+    elif card and protocol.signal_model and card.sampling == "regular":
+        kind = f"a {name_sequence(card)}"
+    elif cost.fraction < 1:
+        kind = f"a scan that measures {format_percent(cost.fraction)} of the k-space lines"
+    else:
+        kind = "a fully sampled scan"
+    scanner = describe_scanner(protocol.scanner, with_gradients=False)
+    return f"{kind} on {scanner}" if scanner else kind
+
+
+def _compare_times(results: Results, arm: str) -> str:
+    time_s, reference_s = (results.cost[name].scan_time_s for name in (arm, results.reference))
+    if not (time_s and reference_s):
+        return f"named {arm}"
+    times = f"{format_seconds(time_s)} against {format_seconds(reference_s)}"
+    if round(reference_s / time_s, 1) > 1:
+        return f"{reference_s / time_s:.1f} times faster ({times})"
+    return f"{'barely' if time_s < reference_s else 'no'} faster ({times})"

@@ -2,12 +2,16 @@ import html
 import re
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from scantrial.report.answer import compose_answer
+from scantrial.report.headline import compose_headline
 from scantrial.report.limits import describe_limits
 from scantrial.report.methods import describe_methods
+from scantrial.report.plots.forest import plot_endpoint_differences
 from scantrial.report.plots.sampling import plot_masks
+from scantrial.report.plots.style import arm_colours
 from scantrial.report.results import Masks
 
 
@@ -97,3 +101,43 @@ def test_the_report_gives_the_reason_for_a_verdict(finished):
     outcome = finished.results.arms["searched-25"]["lesion"]
     sentence = f"<strong>searched-25</strong> is {outcome.verdict}. {outcome.reason}"
     assert (sentence in html.unescape(finished.report.read_text())) == bool(outcome.reason)
+
+
+def test_the_headline_says_how_much_faster_read_by_what_and_what_is_missed(finished):
+    results = finished.results.model_copy(deep=True)
+    results.arms["searched-25"]["lesion"].verdict = "non-inferior"
+    results.arms["full"]["lesion"].reason = None
+    rows = pd.read_csv(finished.predictions).query("arm == 'searched-25' and truth == 1")
+    missed = (rows["score"] < rows["threshold"]).sum()
+    headline = compose_headline(results)
+    assert headline.startswith("A scan that measures 25% of the k-space lines, 4.0 times faster")
+    assert "read by a neural network" in headline and f"missed {missed} of {len(rows)}" in headline
+    results.arms["searched-25"]["lesion"].verdict = "inferior"
+    assert compose_headline(results).startswith("No scan was shown to be as good")
+
+
+def test_every_mistake_is_listed_and_those_that_the_reference_avoided_come_first(finished):
+    listed = pd.read_csv(finished.folder / "tables/mistakes.csv").query("arm == 'searched-25'")
+    patients = pd.read_csv(finished.folder / "folds.csv", index_col="number")["patient"]
+    rows = pd.read_csv(finished.predictions).set_index(["arm", "patient", "slice"])
+    is_right = (rows["score"] >= rows["threshold"]) == rows["truth"]
+    places = list(zip(patients[listed["patient_number"]], listed["slice"], strict=True))
+    assert sorted(places) == sorted(is_right["searched-25"].loc[lambda right: ~right].index)
+    assert listed["reference_was_right"].tolist() == is_right["full"][places].tolist()
+    order = list(zip(listed["mistake"] != "missed", -listed["reference_was_right"], strict=True))
+    assert order == sorted(order)
+
+
+def test_no_file_of_the_report_names_a_patient(finished):
+    paths = [*finished.folder.glob("*.html"), *finished.folder.glob("tables/*")]
+    paths += [finished.folder / "methods.txt", finished.folder / "results.json"]
+    assert [path.name for path in paths if "virtual-00" in path.read_text()] == []
+
+
+def test_an_arm_keeps_its_colour_whatever_its_verdict(finished):
+    results = finished.results.model_copy(deep=True)
+    colour = arm_colours(results)["searched-25"]
+    for verdict, fill in {"non-inferior": colour, "inferior": "white"}.items():
+        results.arms["searched-25"]["lesion"].verdict = verdict
+        dot = plot_endpoint_differences(results)[0].axes[0].lines[1]
+        assert (dot.get_color(), dot.get_markerfacecolor()) == (colour, fill)

@@ -25,7 +25,7 @@ def compose_headline(results: Results) -> str:
     if targets != [IMAGE]:
         finds = "finding" if targets == list(results.cohort.targets) else "measuring"
         names = ", ".join("lesions" if name == "lesion" else name for name in targets)
-        task = f"at {finds} {names}, when both were read by {name_reader(results, arm)}"
+        task = f"at {finds} {names}, when both were read by {_name_reader(results, arm)}"
     subject = f"{_describe_scan(results, arm)}, {_compare_times(results, arm)},"
     if arm in results.passed:
         claim = f"{subject} was as good as the reference {task}."
@@ -39,7 +39,7 @@ def compose_headline(results: Results) -> str:
     return f"{claim[0].upper()}{claim[1:]} {describe_misses(results, arm)}".rstrip()
 
 
-def name_reader(results: Results, arm: str) -> str:
+def _name_reader(results: Results, arm: str) -> str:
     """Return what reads an arm and the reference, as in "a neural network"."""
     readers = (results.study["arms"][name]["reader"] for name in (arm, results.reference))
     names = [

@@ -214,6 +214,11 @@ def _describe_binary_targets(results: Results) -> Iterator[str]:
 
 
 def _describe_training(results: Results) -> Iterator[str]:
+    if results.is_evaluation:
+        yield (
+            "A scan that the models were trained on is refused, but another scan of the same "
+            "patient may not be recognised. Check that nobody is in both cohorts."
+        )
     readers = {(arm["reader"] or {}).get("kind") for arm in results.study["arms"].values()}
     if "external" in readers:
         yield (

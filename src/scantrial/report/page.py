@@ -4,11 +4,14 @@ import base64
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
+from typing import Literal
 
 import jinja2
 import matplotlib
 from matplotlib.figure import Figure
 
+_IMAGE_DPI = 150  # of the images within a figure
 _STYLE = {
     "font.size": 10,
     "axes.spines.top": False,
@@ -16,6 +19,7 @@ _STYLE = {
     "axes.titlesize": 10,
     "figure.constrained_layout.use": True,
     "legend.frameon": False,
+    "pdf.fonttype": 42,  # TrueType, since many journals refuse Type 3 fonts
     "svg.hashsalt": "scantrial",  # the same results give the same file
     "text.parse_math": False,  # a name with dollar signs stays text
 }
@@ -28,19 +32,22 @@ def plot_style() -> Iterator[None]:
         yield
 
 
-def embed_figure(figure: Figure, photographic: bool = False) -> str:
-    """Return a figure as a data URL: a PNG if it is `photographic`, and otherwise an SVG."""
-    content = io.BytesIO()
+def encode_figure(figure: Figure, file_format: Literal["svg", "pdf"]) -> bytes:
+    """Return a figure's file. It has no date, so the same results give the same bytes."""
     # Saving a figure that still has its layout engine would draw it twice.
     if engine := figure.get_layout_engine():
         engine.execute(figure)
-        with matplotlib.rc_context({"figure.constrained_layout.use": False}):
-            figure.set_layout_engine(None)
-    if photographic:
-        figure.savefig(content, format="png", dpi=120)
-    else:
-        figure.savefig(content, format="svg", metadata={"Date": None, "Creator": None})
-    return data_url(content.getvalue(), "png" if photographic else "svg+xml")
+    with matplotlib.rc_context({"figure.constrained_layout.use": False}):
+        figure.set_layout_engine(None)
+    content = io.BytesIO()
+    metadata = {"Date" if file_format == "svg" else "CreationDate": None, "Creator": None}
+    figure.savefig(content, format=file_format, dpi=_IMAGE_DPI, metadata=metadata)
+    return content.getvalue()
+
+
+def embed_figure(figure: Figure) -> str:
+    """Return a figure as the data URL of an SVG."""
+    return data_url(encode_figure(figure, "svg"), "svg+xml")
 
 
 def data_url(image: bytes, subtype: str) -> str:
@@ -49,11 +56,15 @@ def data_url(image: bytes, subtype: str) -> str:
 
 def render(template: str, **context: object) -> str:
     """Fill a template. Everything put into it is escaped."""
-    environment = jinja2.Environment(
+    return _load_templates().get_template(template).render(**context)
+
+
+@cache
+def _load_templates() -> jinja2.Environment:
+    return jinja2.Environment(
         loader=jinja2.PackageLoader("scantrial.report"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    return environment.get_template(template).render(**context)

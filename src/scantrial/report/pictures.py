@@ -15,13 +15,14 @@ from scantrial.report.page import plot_style
 _MAX_MONTAGE_SLICES, _DPI = 36, 100
 
 
-def show_image(axes: Axes, image: NDArray[np.float32], aspect: float) -> None:
-    """Show (rows, columns) magnitudes, windowed so that a few bright pixels darken no others.
+def find_white(image: NDArray[np.float32]) -> float:
+    """Return the magnitude to show as white, so that a few bright pixels darken no others."""
+    return float(np.percentile(image, 99.8) or image.max() or 1)
 
-    `aspect` is a pixel's height over its width.
-    """
-    white = float(np.percentile(image, 99.8) or image.max() or 1)
-    axes.imshow(image, cmap="gray", vmin=0, vmax=white, aspect=aspect)
+
+def show_image(axes: Axes, image: NDArray[np.float32], aspect: float) -> None:
+    """Show (rows, columns) magnitudes. `aspect` is a pixel's height over its width."""
+    axes.imshow(image, cmap="gray", vmin=0, vmax=find_white(image), aspect=aspect)
     axes.set_axis_off()
 
 

@@ -47,8 +47,8 @@ class ArmsFailed(InputError):
 
     def __init__(self, run: Run) -> None:
         super().__init__(
-            f"{describe_failures(run.results.failed)}\n{run.report} has the other arms. Put the cause "
-            "right, and the same command resumes."
+            f"{describe_failures(run.results.failed)}\n{run.report} has the other arms. Put "
+            "the cause right, and the same command resumes."
         )
         self.run = run
 

@@ -7,14 +7,17 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter
 
 from scantrial.report.plots.style import (
     GREY,
-    SKY_BLUE,
+    PANEL_IN,
     WIDTH_IN,
+    add_legend,
     arm_colours,
+    draw_arm,
     draw_margin,
+    new_panel,
+    spread_apart,
     use_log_x_axis,
 )
 from scantrial.report.results import Results
@@ -27,29 +30,28 @@ from scantrial.stats.roc import roc_curve
 _MAX_ROC_POINTS = 1500
 _MAX_LESION_GROUPS, _MIN_SLICES_PER_GROUP = 7, 12
 _MAX_SCORE_MAPS, _MAX_SCORE_MAP_SCANS, _SCORE_MAP_COLUMNS = 4, 120, 200
-_NUDGE = 1.06  # Arms that cost the same stand side by side, this factor apart.
 
 
-def plot_cost_and_roc(results: Results, target: str, readings: Mapping[str, Readings]) -> Figure:
-    """Plot the endpoint against cost, beside the ROC curves. `readings` are by arm."""
-    figure = Figure(figsize=(WIDTH_IN, 3.9))
-    by_cost, curves = figure.subplots(1, 2, width_ratios=(1.25, 1))
-    _draw_endpoint_by_cost(by_cost, results, target)
+def plot_roc(results: Results, target: str, readings: Mapping[str, Readings]) -> Figure:
+    """Plot the ROC curves, with each arm's operating point. `readings` are by arm."""
+    figure, axes = new_panel(len(readings))
     for arm, colour in arm_colours(results).items():
         truth, scores = readings[arm].truth, readings[arm].score
         curve = np.array(roc_curve(np.tile(truth, len(scores)), scores.ravel()))
         points = np.unique(np.linspace(0, curve.shape[1] - 1, _MAX_ROC_POINTS).astype(int))
         outcome = results.findings[arm][target]
-        curves.plot(*curve[:, points], color=colour, label=f"{arm} ({outcome.auc:.3f})")
+        axes.plot(*curve[:, points], color=colour, label=f"{arm} ({outcome.auc:.3f})")
         if (point := outcome.operating_point) and point.sensitivity and point.specificity:
-            curves.plot(1 - point.specificity.value, point.sensitivity.value, "o", color=colour)
-    curves.plot([0, 1], [0, 1], color=GREY, linewidth=0.6, linestyle=":")
-    curves.set(xlabel="1 - specificity", ylabel="Sensitivity", aspect="equal")
-    curves.legend(loc="lower right", fontsize=9)
+            axes.plot(1 - point.specificity.value, point.sensitivity.value, "D", color=colour, ms=5)
+    axes.plot([0, 1], [0, 1], color=GREY, linewidth=0.6, linestyle=":")
+    axes.set(xlabel="1 - specificity", ylabel="Sensitivity")
+    add_legend(figure)
     return figure
 
 
-def _draw_endpoint_by_cost(axes: Axes, results: Results, target: str) -> None:
+def plot_cost(results: Results, target: str) -> Figure:
+    """Plot the endpoint against the fraction of k-space that is measured, or the scan time."""
+    figure, axes = new_panel(len(results.arms) + 2)
     # A fraction of the readouts means nothing between sequences, so then the cost is the time.
     if len({protocol.sequence for protocol in results.protocols.values()}) > 1:
         costs = {arm: cost.scan_time_s or 0 for arm, cost in results.cost.items()}
@@ -59,39 +61,37 @@ def _draw_endpoint_by_cost(axes: Axes, results: Results, target: str) -> None:
         costs = {arm: cost.fraction for arm, cost in results.cost.items()}
         use_log_x_axis(axes, format_percent)
         axes.set_xlabel("Readouts, as a fraction of the full scan's")
-    drawn_costs: list[float] = []
-    positions = []
-    for arm, colour in arm_colours(results).items():
-        endpoint, x = results.findings[arm][target].endpoint, costs[arm]
-        x *= _NUDGE ** drawn_costs.count(x)
-        axes.plot([x, x], endpoint.ci, color=colour)
-        axes.plot(x, endpoint.value, "o", color=colour)
-        drawn_costs.append(costs[arm])
-        positions.append(x)
+    places = spread_apart(costs)
+    for arm in arm_colours(results):
+        endpoint = results.findings[arm][target].endpoint
+        draw_arm(axes, results, arm, places[arm], endpoint)
     draw_margin(axes, results, target)
     if endpoint.name == AUROC and (floor := results.floor.get(target)):
         axes.axhline(floor.auc, c=GREY, linestyle=":", linewidth=1, label="slice position alone")
-    axes.set(xlim=(min(positions) / 1.5, max(positions) * 1.3))
-    axes.legend(loc="best", fontsize=9)
+    axes.set(xlim=(min(places.values()) / 1.5, max(places.values()) * 1.3))
+    add_legend(figure)
+    return figure
 
 
-def plot_sensitivity(results: Results, readings: Mapping[str, Readings]) -> Figure:
-    """Plot sensitivity against lesion size and brightness. `readings` are by arm."""
-    figure = Figure(figsize=(WIDTH_IN, 3.2))
-    by_size, by_brightness = figure.subplots(1, 2, sharey=True)
+def plot_sensitivity(results: Results, readings: Mapping[str, Readings]) -> list[Figure]:
+    """Plot sensitivity against lesion size, and against any brightness. `readings` are by arm."""
+    panels = [new_panel(len(readings)) for _ in range(2)]
+    (_, by_size), (_, by_brightness) = panels
     for arm, colour in arm_colours(results).items():
         slices = readings[arm]
         assert slices.area_mm2 is not None
         _draw_sensitivity(by_size, slices, diameter_mm(slices.area_mm2), arm, colour)
         if slices.intensity is not None:
             _draw_sensitivity(by_brightness, slices, slices.intensity, arm, colour)
-    by_size.axhline(100 * RELIABLE_SENSITIVITY, color=GREY, linestyle=":", linewidth=1)
     use_log_x_axis(by_size, ticks_per_decade=(1, 2, 3, 5, 7))
-    by_size.set(xlabel="Diameter of the largest lesion, mm", ylabel="Sensitivity, %", ylim=(0, 103))
-    by_size.legend(loc="lower right", fontsize=9)
+    by_size.set(xlabel="Diameter of the slice's largest lesion, mm")
     by_brightness.set(xlabel="Brightness relative to tissue, in the source scan")
-    by_brightness.set_visible(by_brightness.has_data())
-    return figure
+    panels = [(figure, axes) for figure, axes in panels if axes.has_data()]
+    for figure, axes in panels:
+        axes.axhline(100 * RELIABLE_SENSITIVITY, color=GREY, linestyle=":", linewidth=1)
+        axes.set(ylabel="Sensitivity, %", ylim=(0, 103))
+        add_legend(figure)
+    return [figure for figure, _ in panels]
 
 
 def _draw_sensitivity(
@@ -111,8 +111,8 @@ def _draw_sensitivity(
 
 def plot_reliability(results: Results, target: str) -> Figure:
     """Plot the fraction of positives against the predicted risk, and the cases at each risk."""
-    figure = Figure(figsize=(WIDTH_IN, 3.6))
-    curves, histogram = figure.subplots(1, 2, sharex=True)
+    figure = Figure(figsize=(PANEL_IN[0], 4.2 + 0.1 * len(results.arms)))
+    curves, histogram = figure.subplots(2, sharex=True, height_ratios=(3, 1))
     for arm, colour in arm_colours(results).items():
         calibration = results.findings[arm][target].calibration
         if calibration is None:
@@ -124,14 +124,11 @@ def plot_reliability(results: Results, target: str) -> Figure:
         if arm == results.reference:
             low, high = zip(*(rate.ci for rate in observed), strict=True)
             curves.fill_between(risks, low, high, color=colour, alpha=0.1, linewidth=0)
-        label = f"{arm} (error {calibration.error:.3f})"
-        histogram.plot(risks, counts, "o-", color=colour, markersize=4, label=label)
+        histogram.plot(risks, counts, "o-", color=colour, markersize=4, label=arm)
     curves.plot([0, 1], [0, 1], color=GREY, linewidth=0.8, linestyle=":")
-    curves.set(xlabel="Predicted risk", ylabel="Fraction that was positive")
-    histogram.set(xlabel="Predicted risk", ylabel="Test cases", yscale="log")
-    histogram.yaxis.set_major_formatter("{x:g}")
-    histogram.yaxis.set_minor_formatter(NullFormatter())
-    histogram.legend(loc="upper center", fontsize=9)
+    curves.set(ylabel="Fraction that was positive")
+    histogram.set(xlabel="Predicted risk", ylabel="Test cases", ylim=(0, None))
+    add_legend(figure)
     return figure
 
 
@@ -163,7 +160,7 @@ def plot_slice_scores(results: Results, slices: pd.DataFrame, predictions: pd.Da
             extent=(0, 1, len(scans), 0),
             interpolation="nearest",
         )
-        axes.axhline(affected, color=SKY_BLUE, linewidth=1.5)
+        axes.axhline(affected, color="white", linewidth=1.5)
         axes.set(title=arm, xlabel="Position in the stack", xticks=[0, 0.5, 1])
     panels[0].set_yticks([affected / 2, (affected + len(scans)) / 2], ["positive", "negative"])
     figure.colorbar(score_map, ax=panels, label="Slice score")

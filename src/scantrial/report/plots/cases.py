@@ -9,23 +9,10 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from scantrial.report.pictures import show_image
-from scantrial.report.plots.style import BLACK, GREY, RED, SKY_BLUE, WIDTH_IN
+from scantrial.report.plots.style import GREY, SKY_BLUE, WIDTH_IN
 from scantrial.report.results import ClassificationCase, ImageCase
 
 _ERROR_GAIN = 3
-
-
-def plot_calls(case: ClassificationCase, arms: Sequence[str], columns: int) -> Figure:
-    """Plot each arm's image with its score and call. The first shows the lesion's contour."""
-    figure, panels = _blank_grid(1, columns, WIDTH_IN / columns + 0.45)
-    for axes, arm in zip(panels[0], arms, strict=False):
-        show_image(axes, case.images[arm], case.aspect)
-        call = "positive" if case.calls[arm] else "negative"
-        colour = BLACK if case.calls[arm] == case.truth else RED
-        axes.set_title(f"{arm}\n{case.scores[arm]:.2f}, {call}", color=colour)
-    if case.outline.any():
-        panels[0, 0].contour(case.outline, [0.5], colors="#ffd23f", linewidths=0.7)
-    return figure
 
 
 def plot_activations(case: ClassificationCase, arms: Sequence[str], columns: int) -> Figure:

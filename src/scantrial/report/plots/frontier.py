@@ -9,7 +9,6 @@ from scantrial.protocol.imperfections import ImperfectionKind, Imperfections
 from scantrial.report.plots.style import (
     BLACK,
     GREY,
-    WIDTH_IN,
     add_legend,
     arm_colours,
     draw_arm,
@@ -89,13 +88,12 @@ def plot_sweeps(results: Results, target: str, sweeps: Sequence[Sweep]) -> list[
     return [figure for figure, _ in panels]
 
 
-def plot_robustness(results: Results, target: str) -> Figure:
+def plot_robustness(results: Results, target: str) -> list[Figure]:
     """Plot each arm's AUROC as one imperfection at a time grows."""
     curves = {arm: by_target.get(target, {}) for arm, by_target in results.robustness.items()}
     factors = list(dict.fromkeys(factor for by_factor in curves.values() for factor in by_factor))
-    figure, colours = Figure(figsize=(WIDTH_IN, 3.4)), arm_colours(results)
-    panels = figure.subplots(1, len(factors), sharey=True, squeeze=False)[0]
-    for axes, factor in zip(panels, factors, strict=True):
+    panels, colours = [new_panel(len(curves)) for _ in factors], arm_colours(results)
+    for (_, axes), factor in zip(panels, factors, strict=True):
         arms = [arm for arm in curves if factor in curves[arm]]
         for arm in arms:
             multiples = [point.times for point in curves[arm][factor]]
@@ -105,14 +103,15 @@ def plot_robustness(results: Results, target: str) -> Figure:
         stated = {results.protocols[arm].imperfections for arm in arms}
         if len(stated) == 1 and (common := stated.pop()):  # Then the axis can have units.
             sizes = [_format_size(common.scaled(factor, times), factor) for times in multiples]
-            axes.set_xticks(multiples, sizes, size=8)
+            axes.set_xticks(multiples, sizes)
             axes.set_xlabel(_FACTOR_UNITS[factor])
-    bottom, top = panels[0].get_ylim()
+    limits = [limit for _, axes in panels for limit in axes.get_ylim()]
     # The axis spans at least twice the margin, so that a flat curve looks flat.
-    panels[0].set(ylabel="AUROC", ylim=(min(bottom, top - 2 * results.margin), top))
-    lines = {str(line.get_label()): line for axes in panels for line in axes.lines}
-    figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=6, fontsize=9)
-    return figure
+    bottom, top = min(*limits, max(limits) - 2 * results.margin), max(limits)
+    for figure, axes in panels:
+        axes.set(ylabel="AUROC", ylim=(bottom, top))
+        add_legend(figure)
+    return [figure for figure, _ in panels]
 
 
 def _format_size(imperfections: Imperfections, factor: ImperfectionKind) -> str:

@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from scantrial.report.plots.style import WIDTH_IN, arm_colours, use_log_x_axis
+from scantrial.report.plots.style import add_legend, arm_colours, new_panel, use_log_x_axis
 from scantrial.report.results import Results
 from scantrial.stats.froc import FROC_RATES
 from scantrial.stats.lesion_accuracy import LesionOutcome
@@ -12,10 +12,10 @@ from scantrial.stats.lesion_accuracy import LesionOutcome
 _GROUP_WIDTH = 0.5  # over which the arms stand side by side, in steps between two sizes
 
 
-def plot_froc(results: Results, target: str) -> Figure:
-    """Plot each arm's FROC curve, beside its sensitivity for each size of lesion."""
-    figure = Figure(figsize=(WIDTH_IN, 3.9))
-    curves, by_size = figure.subplots(1, 2, sharey=True)
+def plot_froc(results: Results, target: str) -> list[Figure]:
+    """Plot each arm's FROC curve, and its sensitivity for each size of lesion."""
+    panels = [new_panel(len(results.lesions[target])) for _ in range(2)]
+    (_, curves), (_, by_size) = panels
     outcomes = results.lesions[target]
     colours = {arm: colour for arm, colour in arm_colours(results).items() if arm in outcomes}
     for number, (arm, colour) in enumerate(colours.items()):
@@ -27,11 +27,14 @@ def plot_froc(results: Results, target: str) -> Figure:
             curves.fill_between(FROC_RATES, low, high, color=colour, alpha=0.1, linewidth=0)
         offset = _GROUP_WIDTH * ((number + 0.5) / len(colours) - 0.5)
         _draw_sizes(by_size, outcomes[arm], offset, colour)
+        by_size.plot([], [], "o", color=colour, markersize=4, label=arm)
     use_log_x_axis(curves)
     curves.set_xticks(FROC_RATES)
-    curves.set(xlabel="False positives per scan", ylabel="Lesions found, %", ylim=(-3, 103))
-    figure.legend(loc="outside lower center", ncols=6, fontsize=9)
-    return figure
+    curves.set(xlabel="False positives per scan")
+    for figure, axes in panels:
+        axes.set(ylabel="Lesions found, %", ylim=(-3, 103))
+        add_legend(figure)
+    return [figure for figure, _ in panels]
 
 
 def _draw_sizes(axes: Axes, outcome: LesionOutcome, offset: float, colour: str) -> None:

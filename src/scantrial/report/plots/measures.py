@@ -7,30 +7,28 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from scantrial.report.plots.style import BLACK, GREY, RED, VERDICT_COLOURS, WIDTH_IN, arm_colours
+from scantrial.report.plots.style import GREY, PANEL_IN, WIDTH_IN, arm_colours, draw_row
 from scantrial.report.results import Results
 from scantrial.stats.measures import ClassOutcome, NumberOutcome
 
 _MAX_POINTS, _MAX_CLASSES_WITH_COUNTS, _MAX_NAME_LENGTH = 2000, 10, 14
 
 
-def plot_overview(results: Results) -> Figure:
-    """Plot for each target every arm's error, accuracy or Dice, against the margin."""
-    arms = list(arm_colours(results))
-    figure, panels = _lay_out(len(results.measures), 3, 1 + 0.24 * len(arms), sharey=True)
-    for axes, (target, outcomes) in zip(panels, results.measures.items(), strict=True):
-        for arm, outcome in outcomes.items():
-            _, value, interval = outcome.figure
-            colour = VERDICT_COLOURS[outcome.verdict] if outcome.verdict else BLACK
-            axes.plot(interval, [arms.index(arm)] * 2, color=colour, linewidth=2)
-            axes.plot(value, arms.index(arm), "o", color=colour)
-        reference = outcomes[results.reference]
-        metric, value, _ = reference.figure
-        worsening = reference.margin if isinstance(reference, NumberOutcome) else -reference.margin
-        axes.axvline(value + worsening, color=RED, linestyle="--", linewidth=1)
-        axes.set_yticks(range(len(arms)), arms)
-        axes.set(title=target, xlabel=metric.capitalize(), ylim=(len(arms) - 0.4, -0.6))
-        axes.locator_params(axis="x", nbins=5)
+def plot_means(results: Results, target: str) -> Figure:
+    """Plot every arm's error, accuracy or Dice, against the margin."""
+    outcomes, colours = results.measures[target], arm_colours(results)
+    figure = Figure(figsize=(PANEL_IN[0], 0.8 + 0.3 * len(outcomes)))
+    axes = figure.subplots()
+    for row, (arm, outcome) in enumerate(outcomes.items()):
+        _, value, interval = outcome.figure
+        draw_row(axes, row, value, interval, colours[arm], outcome.non_inferior is not False)
+    reference = outcomes[results.reference]
+    metric, value, _ = reference.figure
+    worsening = reference.margin if isinstance(reference, NumberOutcome) else -reference.margin
+    axes.axvline(value + worsening, color=GREY, linestyle="--", linewidth=1)
+    axes.set_yticks(range(len(outcomes)), list(outcomes))
+    axes.set(xlabel=metric.capitalize(), ylim=(len(outcomes) - 0.4, -0.6))
+    axes.locator_params(axis="x", nbins=5)
     return figure
 
 
@@ -59,7 +57,7 @@ def plot_confusion_matrices(results: Results, target: str) -> Figure:
     for axes, (arm, outcome) in zip(panels, outcomes.items(), strict=True):
         assert isinstance(outcome, ClassOutcome)
         counts = np.array(outcome.confusion)
-        axes.imshow(counts, cmap="Blues", vmin=0)
+        axes.imshow(counts, cmap="Greys", vmin=0)
         if len(counts) <= _MAX_CLASSES_WITH_COUNTS:
             for (row, column), count in np.ndenumerate(counts):
                 colour = "white" if count > 0.6 * counts.max() else "black"

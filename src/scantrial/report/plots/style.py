@@ -10,22 +10,25 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from scantrial.report.results import Results
+from scantrial.stats.estimate import Interval
 from scantrial.stats.lesion_accuracy import EndpointValue
 
 WIDTH_IN = 9
 PANEL_IN = (4.5, 3.4)  # A page sets two side by side, and a phone shows one at nearly full size.
-_MAX_LABEL_LENGTH = 42
+MAX_LABEL_LENGTH = 42
 _NUDGE = 1.05  # Arms that cost about the same stand side by side, this factor apart.
 # Okabe and Ito's palette and then Tol's muted one, which colour-blind readers can tell apart.
 PALETTE: tuple[str, ...] = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9")
 PALETTE += ("#332288", "#999933", "#882255", "#44AA99", "#AA4499", "#117733")
-BLUE, ORANGE, SKY_BLUE = PALETTE[0], PALETTE[1], PALETTE[5]
-BLACK, GREY, RED = "#111111", "#667085", "#b42318"
-VERDICT_COLOURS = {"non-inferior": "#1a7f4b", "inconclusive": "#946200", "inferior": RED}
+SKY_BLUE = PALETTE[5]
+BLACK, GREY = "#111111", "#667085"
 
 
 def arm_colours(results: Results) -> dict[str, str]:
-    """Return each arm's colour. The reference comes first, and is black."""
+    """Return each arm's colour. The reference comes first, and is black.
+
+    In every figure of a trial a colour stands for an arm, and never for its verdict.
+    """
     others = [arm for arm in results.arms if arm != results.reference]
     return {results.reference: BLACK} | dict(zip(others, cycle(PALETTE)))
 
@@ -66,6 +69,14 @@ def draw_arm(
     axes.plot(x, endpoint.value, marker, color=colour, mfc=fill, label=arm if label else None)
 
 
+def draw_row(
+    axes: Axes, row: int, value: float, ci: Interval, colour: str, is_filled: bool
+) -> None:
+    """Draw one row of a forest plot."""
+    axes.plot(ci, [row, row], color=colour, linewidth=2)
+    axes.plot(value, row, "o", color=colour, mfc=colour if is_filled else "white")
+
+
 def draw_margin(axes: Axes, results: Results, target: str) -> None:
     """Draw the line that an arm's endpoint on a binary target must stay clear of."""
     endpoint, margin = (
@@ -75,7 +86,7 @@ def draw_margin(axes: Axes, results: Results, target: str) -> None:
     level = endpoint.value + (margin if endpoint.lower_is_better else -margin)
     label = f"reference {'plus' if endpoint.lower_is_better else 'minus'} the margin"
     axes.axhline(level, color=GREY, linestyle="--", linewidth=1, label=label)
-    axes.set_ylabel(textwrap.fill(f"{endpoint.title}, with 95% interval", _MAX_LABEL_LENGTH))
+    axes.set_ylabel(textwrap.fill(f"{endpoint.title}, with 95% interval", MAX_LABEL_LENGTH))
 
 
 def use_log_x_axis(

@@ -1,21 +1,49 @@
-"""Slices as small pictures that a page lays out itself. They cost far less than a figure."""
+"""Cases as small pictures that a page lays out itself. They cost far less than a figure."""
 
-import io
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from scantrial.report.page import data_url
+from scantrial.report.pictures import find_white
+from scantrial.report.results import ClassificationCase
+from scantrial.report.slice_pictures import encode_slice
 
-_WIDTH_PX = 288
+_MAX_SIDE_PX = 320
 
 
-def encode_slice(image: NDArray[np.float32], aspect: float) -> str:
-    """Return (rows, columns) magnitudes as a data URL. `aspect` is a pixel's height over width."""
-    white = np.percentile(image, 99.8) or image.max() or 1
-    grey = Image.fromarray((255 * (image / white).clip(0, 1)).astype(np.uint8))
-    content = io.BytesIO()
-    size_px = _WIDTH_PX, max(round(_WIDTH_PX * aspect * len(image) / image.shape[1]), 1)
-    grey.resize(size_px, Image.Resampling.BICUBIC).save(content, "jpeg", quality=90)
-    return data_url(content.getvalue(), "jpeg")
+class Tiles(NamedTuple):
+    """One case as each arm saw it.
+
+    Attributes:
+        images: data URLs, by arm.
+        shape: the rows and columns of the grid on which the outline lies.
+        outline: an SVG path along the edges of the lesion's pixels.
+        centre: of the outline, in percent of the width and of the height.
+    """
+
+    images: dict[str, str]
+    shape: tuple[int, ...]
+    outline: str
+    centre: tuple[float, float]
+
+
+def draw_tiles(case: ClassificationCase) -> Tiles:
+    assert case.outline is not None
+    affine, images = np.diag([case.aspect, 1.0, 1.0, 1.0]), {}
+    for arm, image in case.images.items():
+        white = find_white(image)
+        picture = encode_slice(image, affine, oriented=False, max_side=_MAX_SIDE_PX, white=white)
+        images[arm] = data_url(picture, "jpeg")
+    shape, pixels = case.outline.shape, np.argwhere(case.outline)
+    down, across = 100 * (pixels.mean(axis=0) + 0.5) / shape if len(pixels) else (50, 50)
+    return Tiles(images, shape, _trace_edges(case.outline), (round(across), round(down)))
+
+
+def _trace_edges(mask: NDArray[np.bool_]) -> str:
+    padded = np.pad(mask, 1)
+    tops = np.argwhere(np.diff(padded[:, 1:-1], axis=0))
+    sides = np.argwhere(np.diff(padded[1:-1], axis=1))
+    edges = [f"M{column} {row}h1" for row, column in tops]
+    return "".join(edges + [f"M{column} {row}v1" for row, column in sides])

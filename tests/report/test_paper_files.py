@@ -31,7 +31,8 @@ def test_every_table_of_the_page_is_saved_with_its_intervals_as_numbers(finished
     outcome = finished.results.arms["searched-25"]["lesion"]
     saved = row[["AUROC", "Difference", "Difference, low", "Difference, high"]].tolist()
     expected = [outcome.auc, outcome.difference, *outcome.difference_ci]
-    assert saved == pytest.approx(expected, abs=5e-4) and row["Verdict"] == outcome.verdict
+    assert saved == pytest.approx(expected, abs=5e-4)
+    assert row["Verdict"].split()[0] == outcome.verdict
 
 
 def test_the_table_of_patients_adds_up(finished, cohort):

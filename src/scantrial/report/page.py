@@ -34,14 +34,14 @@ def plot_style() -> Iterator[None]:
 
 def encode_figure(figure: Figure, file_format: Literal["svg", "pdf"]) -> bytes:
     """Return a figure's file. It has no date, so the same results give the same bytes."""
-    # Saving a figure that still has its layout engine would draw it twice.
-    if engine := figure.get_layout_engine():
-        engine.execute(figure)
-    with matplotlib.rc_context({"figure.constrained_layout.use": False}):
-        figure.set_layout_engine(None)
     content = io.BytesIO()
     metadata = {"Date" if file_format == "svg" else "CreationDate": None, "Creator": None}
-    figure.savefig(content, format=file_format, dpi=_IMAGE_DPI, metadata=metadata)
+    if engine := figure.get_layout_engine():
+        engine.execute(figure)
+    # Saving a figure that still has its layout engine would draw it twice.
+    with matplotlib.rc_context({"figure.constrained_layout.use": False}):
+        figure.set_layout_engine(None)
+        figure.savefig(content, format=file_format, dpi=_IMAGE_DPI, metadata=metadata)
     return content.getvalue()
 
 

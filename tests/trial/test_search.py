@@ -136,8 +136,10 @@ def test_a_sweep_names_the_weakest_scanner_that_passed_by_its_real_field(trial):
     for finalist, field_t in zip(results.finalists.values(), (0.55, 0.05), strict=True):
         finalist.order, finalist.value = "field_t", field_t
     assert compose_answer(results).endswith("is 50 mT (the last that was tried).")
+    assert results.leading_arms[0] == "stock-36s"
     results.arms["stock-36s"]["lesion"].verdict = "inferior"
     assert compose_answer(results).endswith("is 0.55 T.")
+    assert results.leading_arms[0] == "custom-36s"
     results.arms["custom-36s"]["lesion"].verdict = "inferior"
     assert "no field strength that was tried" in compose_answer(results)
 

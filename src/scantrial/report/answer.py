@@ -14,7 +14,6 @@ from scantrial.report.wording import (
     format_seconds,
     rank_outcome,
 )
-from scantrial.stats.image_quality import IMAGE
 
 
 def _describe_conditions(results: Results, arm: str) -> str:
@@ -76,11 +75,8 @@ def _answer_for_arms(results: Results, arms: list[str]) -> str:
 
 def _answer_for_images(results: Results) -> str | None:
     """Name the arm with the best images, if any beat the reference and no other target decides."""
-    images = results.images
-    better = [arm for arm in images if images[arm].superior]
-    if not better or results.deciding_targets != [IMAGE]:
+    if not (arm := results.best_images):
         return None
-    arm = max(better, key=lambda arm: images[arm].psnr)
     shortest = ""
     if results.shortest not in (None, arm):
         shortest = (

@@ -6,6 +6,12 @@ from scantrial.report.scanners import describe_scanner
 from scantrial.report.wording import describe_misses, find_weakest, format_percent, format_seconds
 from scantrial.stats.image_quality import IMAGE
 
+_SHAPES = {
+    "spiral": "spiral",
+    "dense-spiral": "spiral",
+    "radial": "radial",
+    "golden-angle": "radial",
+}
 _READERS = {
     "external": "the program {name}, as it is",
     "hotelling": "a model observer (a linear filter)",
@@ -20,7 +26,7 @@ def compose_headline(results: Results) -> str:
         return ""
     if any(results.arms[results.reference][target].reason for target in targets):
         return "This trial cannot tell whether any scan is as good as the reference scan."
-    arm = arms[0] if results.shortest else next((a for a in arms if a in results.passed), arms[0])
+    arm = results.best_images or next((arm for arm in arms if arm in results.passed), arms[0])
     task = "in how closely its images match the full scan"
     if targets != [IMAGE]:
         finds = "finding" if targets == list(results.cohort.targets) else "measuring"
@@ -28,7 +34,8 @@ def compose_headline(results: Results) -> str:
         task = f"at {finds} {names}, when both were read by {_name_reader(results, arm)}"
     subject = f"{_describe_scan(results, arm)}, {_compare_times(results, arm)},"
     if arm in results.passed:
-        claim = f"{subject} was as good as the reference {task}."
+        verdict = "better than" if results.best_images else "as good as"
+        claim = f"{subject} was {verdict} the reference {task}."
     else:
         is_worse = find_weakest(results, arm)[1].verdict == "inferior"
         verdict = "worse than it" if is_worse else "neither shown to be as good nor to be worse"
@@ -52,8 +59,8 @@ def _describe_scan(results: Results, arm: str) -> str:
     protocol, cost = results.protocols[arm], results.cost[arm]
     card, sampling = protocol.card, results.study["arms"][arm]["sampling"]["kind"]
     if arm not in results.masks:
-        shape = sampling if sampling in ("spiral", "radial") else "non-Cartesian"
-        kind = f"a {shape} scan"
+        learned = "learned " if results.study["arms"][arm]["learn"] else ""
+        kind = f"a {learned}{_SHAPES.get(sampling, 'non-Cartesian')} scan"
     elif card and protocol.signal_model and card.sampling == "regular":
         kind = f"a {name_sequence(card)}"
     elif cost.fraction < 1:

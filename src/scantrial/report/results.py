@@ -18,6 +18,7 @@ from scantrial.protocol.sequence import PulseSequence, ScanTiming
 from scantrial.protocol.signal_model import SignalModel
 from scantrial.stats.comparison import Comparison
 from scantrial.stats.estimate import Interval
+from scantrial.stats.image_quality import IMAGE
 from scantrial.stats.observer import Detectability
 from scantrial.stats.operating_point import OperatingPoint
 from scantrial.stats.patient_calls import Chance
@@ -269,6 +270,13 @@ class Results(Comparison, Document):
         return self._find_shortest_of_kind(is_stock=False)
 
     @property
+    def best_images(self) -> str | None:
+        """The arm with the best images, if they beat the reference's and nothing else decides."""
+        images = self.images if self.deciding_targets == [IMAGE] else {}
+        better = [arm for arm in images if images[arm].superior]
+        return max(better, key=lambda arm: images[arm].psnr, default=None)
+
+    @property
     def leading_arms(self) -> list[str]:
         """The arms but the reference, with those first that the answer names or nearly passed."""
 
@@ -281,6 +289,13 @@ class Results(Comparison, Document):
         named = [arm for arm in answers if arm]
         # Of two scans that take the same whole seconds, a stock one is the better answer.
         named.sort(key=lambda arm: round(self.cost[arm].scan_time_s or 0))
+        weakest = {  # A sweep's order ends with its weakest scanner.
+            axis: arm
+            for axis, frontier in self.frontiers.items()
+            for arm in frontier.order
+            if arm in self.swept_arms and arm in self.passed
+        }.values()
+        named = [*named, *weakest] if BY_TIME in self.frontiers else [*weakest, *named]
         arms = dict.fromkeys([*named, *sorted(self.arms, key=rank)])
         return [arm for arm in arms if arm != self.reference]
 

@@ -86,7 +86,7 @@ def describe_misses(results: Results, arm: str) -> str:
         reference = results.mistakes[results.reference][target]
         things = f"{counts.unit}s with {target}" if counts.unit != "lesion" else "lesions"
         things = things.replace("with lesion", "with a lesion")
-        alone = f", {counts.missed_by_it_alone:,} of which the reference found"
+        alone = f", of which the reference found {counts.missed_by_it_alone or 'none'}"
         alarms = f"{counts.false_alarms:,} false alarm{'' if counts.false_alarms == 1 else 's'}"
         sentences.append(
             f"It missed {counts.missed:,} of {counts.positives:,} {things}"

@@ -44,4 +44,6 @@ def _trace(command: str, cohort: Cohort, hashes: dict[str, str]) -> Provenance:
         for index, member in enumerate(cohort.members)
     )
     hashes = hashes | {"scans and outlines": hashlib.sha256("\n".join(scans).encode()).hexdigest()}
-    return Provenance(command=command, hashes=hashes | {"scantrial's code": code_fingerprint()})
+    return Provenance(
+        command=command, hashes=hashes | {"scantrial's code (first 24 digits)": code_fingerprint()}
+    )

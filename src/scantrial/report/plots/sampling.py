@@ -37,7 +37,8 @@ def plot_masks(results: Results) -> Figure:
     labels = [arm if contrast is None else f"{arm}, contrast {contrast}" for arm, contrast in rows]
     axes.set_yticks(range(len(rows)), labels)
     axes.set(ylim=(len(rows) - 0.5, -0.5), xlabel="Phase-encoding line, from the centre")
-    axes.margins(x=0.01)
+    edges = [line for frames in rows.values() for line in frames[0].available]
+    axes.set_xlim(min(edges) - 1, max(edges) + 1)
     return figure
 
 

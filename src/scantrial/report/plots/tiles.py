@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import ndimage
 
 from scantrial.report.page import data_url
 from scantrial.report.pictures import find_white
@@ -20,13 +21,13 @@ class Tiles(NamedTuple):
         images: data URLs, by arm.
         shape: the rows and columns of the grid on which the outline lies.
         outline: an SVG path along the edges of the lesion's pixels.
-        centre: of the outline, in percent of the width and of the height.
+        centre: of the thickest lesion, in percent of the width and of the height.
     """
 
     images: dict[str, str]
     shape: tuple[int, ...]
     outline: str
-    centre: tuple[float, float]
+    centre: tuple[int, int]
 
 
 def draw_tiles(case: ClassificationCase) -> Tiles:
@@ -36,9 +37,15 @@ def draw_tiles(case: ClassificationCase) -> Tiles:
         white = find_white(image)
         picture = encode_slice(image, affine, oriented=False, max_side=_MAX_SIDE_PX, white=white)
         images[arm] = data_url(picture, "jpeg")
-    shape, pixels = case.outline.shape, np.argwhere(case.outline)
-    down, across = 100 * (pixels.mean(axis=0) + 0.5) / shape if len(pixels) else (50, 50)
-    return Tiles(images, shape, _trace_edges(case.outline), (round(across), round(down)))
+    return Tiles(images, case.outline.shape, _trace_edges(case.outline), _find_centre(case.outline))
+
+
+def _find_centre(mask: NDArray[np.bool_]) -> tuple[int, int]:
+    if not mask.any():
+        return 50, 50
+    deepest = np.unravel_index(ndimage.distance_transform_edt(mask).argmax(), mask.shape)
+    down, across = 100 * np.add(deepest, 0.5) / mask.shape
+    return round(across), round(down)
 
 
 def _trace_edges(mask: NDArray[np.bool_]) -> str:

@@ -11,6 +11,7 @@ import scantrial
 from scantrial import InputError, Study
 from scantrial.protocol.card import make_card
 from scantrial.report.answer import compose_answer
+from scantrial.report.headline import compose_headline
 from scantrial.report.limits import describe_limits
 from scantrial.trial.fit import plan_fit
 from scantrial.trial.plan import make_plan
@@ -128,6 +129,7 @@ def test_the_limits_say_when_a_fold_chose_another_protocol(trial):
     assert "chose another protocol" not in " ".join(results.limits)
     results.finalists["stock-36s"].folds[0].tr_ms += 500
     assert "For stock-36s, some folds chose another" in " ".join(describe_limits(results))
+    assert "tested with others that the same search chose" in compose_headline(results)
 
 
 def test_a_sweep_names_the_weakest_scanner_that_passed_by_its_real_field(trial):

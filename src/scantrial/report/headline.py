@@ -3,6 +3,7 @@
 from scantrial.report.protocol_card import name_sequence
 from scantrial.report.results import Results
 from scantrial.report.scanners import describe_scanner
+from scantrial.report.search import list_other_choices
 from scantrial.report.wording import describe_misses, find_weakest, format_percent, format_seconds
 from scantrial.stats.image_quality import IMAGE
 
@@ -42,6 +43,11 @@ def compose_headline(results: Results) -> str:
         claim = (
             f"no scan was shown to be as good as the reference {task}. The closest, {subject} "
             f"was {verdict}."
+        )
+    if list_other_choices(results, arm):
+        claim += (
+            " That is the saved protocol, and some or all patients were tested with others that "
+            "the same search chose."
         )
     return f"{claim[0].upper()}{claim[1:]} {describe_misses(results, arm)}".rstrip()
 

@@ -23,7 +23,7 @@ def plot_activations(case: ClassificationCase, arms: Sequence[str], columns: int
         for axes, title, heat in zip(column, titles, case.activations[arm], strict=True):
             show_image(axes, case.images[arm], case.aspect)
             axes.imshow(heat, cmap="inferno", vmin=0, vmax=1, alpha=0.75 * heat, aspect=case.aspect)
-            if case.outline.any():
+            if case.outline is not None and case.outline.any():
                 axes.contour(case.outline, [0.5], colors=SKY_BLUE, linewidths=0.7)
             axes.set_title(title)
     return figure

@@ -11,8 +11,8 @@ _HALF_BOX = 0.085  # the height of a box of two lines is twice this, as a fracti
 
 def plot_patient_flow(results: Results) -> Figure:
     cohort = results.cohort
-    figure = Figure(figsize=(PANEL_IN[0], 2.7), layout="none")
-    axes = figure.add_axes((0, 0, 1, 1))
+    figure = Figure(figsize=(PANEL_IN[0], 2.8))
+    axes = figure.subplots()
     axes.set_axis_off()
     imported = cohort.imported_patients or cohort.patients
     _draw_box(axes, 0.5, 0.88, f"In the cohort\n{imported:,} patients")

@@ -1,6 +1,6 @@
 """`results.json`, and the pictures that go with it. Neither identifies a patient."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -18,11 +18,15 @@ from scantrial.protocol.sequence import PulseSequence, ScanTiming
 from scantrial.protocol.signal_model import SignalModel
 from scantrial.stats.comparison import Comparison
 from scantrial.stats.estimate import Interval
+from scantrial.stats.image_quality import IMAGE
 from scantrial.stats.observer import Detectability
 from scantrial.stats.operating_point import OperatingPoint
 from scantrial.stats.patient_calls import Chance
+from scantrial.stats.subgroups import Subgroup
 
 ContrastSource = Literal["source", "curve", "relaxation", "scaled"]
+REPORT, REPORT_WITHOUT_PICTURES, METHODS = "report.html", "report-no-pictures.html", "methods.txt"
+BY_TIME = "search"  # the key in `frontiers` of a search's order of testing
 
 
 class Masks(BaseModel):
@@ -147,8 +151,32 @@ class TargetFacts(BaseModel):
     small_only_patients: int
 
 
+class MistakeCounts(BaseModel):
+    """An arm's wrong calls on one target, with the first seed.
+
+    Attributes:
+        unit: what is counted. It is lesions if the study's endpoint is of lesions.
+        positives: how many of those there were to find.
+        missed_by_it_alone: the misses that the reference found.
+        false_alarms_by_it_alone: those in a slice or scan where the reference raised none.
+    """
+
+    unit: Literal["lesion", "slice", "scan"]
+    positives: int
+    missed: int
+    missed_by_it_alone: int
+    false_alarms: int
+    false_alarms_by_it_alone: int
+
+
 class CohortFacts(BaseModel):
-    """The scans that took part."""
+    """The scans that took part.
+
+    Attributes:
+        imported_patients: in the cohort, including those who took no part.
+        sets: a paper's table of patients. It has named counts for all who took part, and for the
+            training, validation and test patients or for each fold.
+    """
 
     fingerprint: str
     patients: int
@@ -164,20 +192,34 @@ class CohortFacts(BaseModel):
     notes: list[str]
     formats: list[str]
     targets: dict[str, TargetFacts]
+    imported_patients: int | None = None
+    sets: dict[str, dict[str, int]] = {}
+
+
+class Provenance(BaseModel):
+    """The command that repeats a run, and by name the SHA-256 of what went in and came out."""
+
+    command: str
+    hashes: dict[str, str]
 
 
 class Results(Comparison, Document):
     """The statistics as `compare` gives them, with each arm's cost and how the run was made.
 
     Attributes:
+        headline, answer: the finding in plain words, and the verdicts with their evidence.
         failed: the reason for each arm that is missing from the other fields.
         masks: of the Cartesian arms.
         patient_calls, patient_ranking: by arm and slice-level target, if patients were called.
         declined: by arm, the fraction of test scans whose patient could not be cleared.
         robustness: by arm, target and imperfection.
         finalists: of each arm whose protocol was searched for.
+        mistakes: by arm and binary target.
         detectability: of each arm that the Hotelling observer reads.
         nothing_fitted: whether external readers read every arm, so that no patient was trained on.
+        is_evaluation: whether the models are another run's, and were only tested here.
+        subgroups: by column of the cohort and by value.
+        files: the report's and the tables', within the run's folder.
         study: with every arm spelled out, and the reference's epochs as they were used.
     """
 
@@ -185,6 +227,7 @@ class Results(Comparison, Document):
     FILE: ClassVar[str] = "results.json"
     VERSION: ClassVar[int] = 4  # earlier versions lack only keys with defaults
 
+    headline: str = ""
     answer: str = ""
     failed: dict[str, str] = {}  # noqa: RUF012
     limits: list[str] = []  # noqa: RUF012 (pydantic copies it)
@@ -198,7 +241,12 @@ class Results(Comparison, Document):
     robustness: dict[str, dict[str, dict[ImperfectionKind, list[RobustnessPoint]]]] = {}  # noqa: RUF012
     detectability: dict[str, Detectability] = {}  # noqa: RUF012
     finalists: dict[str, FinalistSummary] = {}  # noqa: RUF012
+    mistakes: dict[str, dict[str, MistakeCounts]] = {}  # noqa: RUF012
     nothing_fitted: bool = False
+    is_evaluation: bool = False
+    subgroups: dict[str, dict[str, Subgroup]] = {}  # noqa: RUF012
+    provenance: Provenance | None = None
+    files: list[str] = []  # noqa: RUF012
     cohort: CohortFacts
     seed: int
     study: dict[str, Any]
@@ -207,13 +255,62 @@ class Results(Comparison, Document):
     precision: str
 
     @property
+    def swept_arms(self) -> list[str]:
+        """The arms of a sweep, each of which has another scanner."""
+        return [arm for arm, finalist in self.finalists.items() if finalist.order != BY_TIME]
+
+    @property
     def shortest_stock(self) -> str | None:
         """The quickest arm that passed, of those whose protocol a stock scanner can run."""
-        cards = {arm: one.card for arm, one in self.protocols.items() if one.card}
-        stock = [arm for arm, card in cards.items() if card.sampling == "regular"]
+        return self._find_shortest_of_kind(is_stock=True)
+
+    @property
+    def shortest_custom(self) -> str | None:
+        """The quickest arm that passed, of those that were free to use a Pulseq sequence."""
+        return self._find_shortest_of_kind(is_stock=False)
+
+    @property
+    def best_images(self) -> str | None:
+        """The arm with the best images, if they beat the reference's and nothing else decides."""
+        images = self.images if self.deciding_targets == [IMAGE] else {}
+        better = [arm for arm in images if images[arm].superior]
+        return max(better, key=lambda arm: images[arm].psnr, default=None)
+
+    @property
+    def leading_arms(self) -> list[str]:
+        """The arms but the reference, with those first that the answer names or nearly passed."""
+
+        def rank(arm: str) -> tuple[bool, float]:
+            outcomes = self.arms[arm].values()
+            p_value = max(outcome.non_inferiority_p_adjusted or 0 for outcome in outcomes)
+            return arm in self.swept_arms, p_value
+
+        answers = [self.shortest_stock, self.shortest_custom] if self.finalists else [self.shortest]
+        named = [arm for arm in answers if arm]
+        # Of two scans that take the same whole seconds, a stock one is the better answer.
+        named.sort(key=lambda arm: round(self.cost[arm].scan_time_s or 0))
+        weakest = {  # A sweep's order ends with its weakest scanner.
+            axis: arm
+            for axis, frontier in self.frontiers.items()
+            for arm in frontier.order
+            if arm in self.swept_arms and arm in self.passed
+        }.values()
+        named = [*named, *weakest] if BY_TIME in self.frontiers else [*weakest, *named]
+        arms = dict.fromkeys([*named, *sorted(self.arms, key=rank)])
+        return [arm for arm in arms if arm != self.reference]
+
+    def is_stock(self, arm: str) -> bool:
+        """Whether a stock scanner can run every protocol that the arm's verdict rests on."""
+        card, finalist = self.protocols[arm].card, self.finalists.get(arm)
         # A custom finalist's verdict may rest on other folds' spirals, whatever the last fit chose.
-        stock = [arm for arm in stock if arm not in self.finalists or self.finalists[arm].is_stock]
-        return self.find_shortest({arm: card.scan_time_s for arm, card in cards.items()}, stock)
+        return bool(card and card.sampling == "regular" and (not finalist or finalist.is_stock))
+
+    def _find_shortest_of_kind(self, is_stock: bool) -> str | None:
+        """A search asks about one scanner, so a sweep's other scanners do not answer it."""
+        others = self.swept_arms if BY_TIME in self.frontiers else []
+        times_s = {arm: one.card.scan_time_s for arm, one in self.protocols.items() if one.card}
+        arms = [arm for arm in times_s if self.is_stock(arm) == is_stock and arm not in others]
+        return self.find_shortest(times_s, arms)
 
     @model_validator(mode="after")
     def _name_shortest(self) -> Self:
@@ -224,26 +321,32 @@ class Results(Comparison, Document):
         return self
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ClassificationCase:
-    """One test slice of a binary target. The dictionaries are by arm.
+    """A test slice, scan or lesion of a binary target. The dictionaries are by arm.
 
     Attributes:
-        outline: (rows, columns) the lesion's mask.
+        patient_number: as in `folds.csv`.
+        slice: counting from 0, or None for a patient-level target.
+        scores, calls: under a lesion-level endpoint, an arm that made no false mark has neither.
+        outline: (rows, columns) the lesion's mask, or a disc around a false mark.
         aspect: a pixel's height over its width.
-        images: (rows, columns) magnitudes.
-        activations: (first and last stage, rows, columns) Grad-CAM, of the first case alone.
+        images: (rows, columns) magnitudes, upright. It is empty if the case is only listed.
+        activations: (first and last stage, rows, columns) Grad-CAM, of the first example alone.
     """
 
     target: str
+    patient_number: int
+    scan: int
+    slice: int | None
     truth: bool
-    area_mm2: float | None
-    outline: NDArray[np.bool_]
-    aspect: float
-    images: dict[str, NDArray[np.float32]]
+    diameter_mm: float | None
     scores: dict[str, float]
     calls: dict[str, bool]
-    activations: dict[str, NDArray[np.float32]]
+    outline: NDArray[np.bool_] | None = None
+    aspect: float = 1
+    images: dict[str, NDArray[np.float32]] = field(default_factory=dict)
+    activations: dict[str, NDArray[np.float32]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -320,11 +423,14 @@ class Figures:
     """What the report's figures show, beyond the results and the predictions.
 
     Attributes:
+        cases: examples, picked without looking at any score.
+        mistakes: by arm, its worst. Arms that make the same mistake share its object.
         structures: the names of the label maps' classes, from 1 on.
         slice_scores: the rows of `slices.csv`, for patient-level targets.
     """
 
     cases: list[ClassificationCase]
+    mistakes: dict[str, list[ClassificationCase]]
     images: list[ImageCase]
     trajectories: list[TrajectoryFigure]
     outlines: list[SegmentationCase]

@@ -1,6 +1,7 @@
 """The search for the best protocol within a budget: its list, its ranking and its finalists."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from scantrial.protocol.card import make_card
 from scantrial.report.answer import compose_answer
 from scantrial.report.headline import compose_headline
 from scantrial.report.limits import describe_limits
+from scantrial.simulation.preparation import PreparedCohort
 from scantrial.trial.fit import plan_fit
 from scantrial.trial.plan import make_plan
 from scantrial.trial.search.listing import list_candidates, null_time_ms
@@ -208,3 +210,15 @@ def test_a_budget_that_nothing_fits_fails_alone_and_says_so(cohort, tmp_path):
     with pytest.raises(scantrial.ArmsFailed, match="Give a longer budget") as failure:
         scantrial.run(Study(**TABLES | tables), cohort, tmp_path, jobs=1)
     assert list(failure.value.run.results.arms) == ["clinical"]
+
+
+def test_jobs_may_prepare_the_same_scans_at_once(cohort, tmp_path):
+    protocol = plan_of(cohort).arms["clinical"].cards[0].protocol
+
+    def prepare_all(_):
+        scans = PreparedCohort(cohort, protocol, tmp_path)
+        return [np.array(scans[member].tissues) for member in range(8)]
+
+    with ThreadPoolExecutor(4) as pool:
+        first, *others = pool.map(prepare_all, range(4))
+    assert all(np.array_equal(first, other) for other in others)

@@ -4,7 +4,6 @@ import os
 import signal
 import threading
 import time
-import warnings
 from collections.abc import Mapping
 
 import loky
@@ -16,10 +15,10 @@ def start_worker(variables: Mapping[str, str]) -> loky.ProcessPoolExecutor:
     Unlike `multiprocessing`, loky does not run the user's script again in that process. Each worker
     has a pool to itself, so that one that is killed takes no other's work with it.
     """
-    # loky replaces a worker whose memory has grown. That loses nothing, and needs no word.
-    warnings.filterwarnings("ignore", "A worker stopped while some jobs", UserWarning)
+    # loky takes a worker's growth for a leak, and would replace it at the cost of a new start.
+    variables = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e15", **variables}
     return loky.ProcessPoolExecutor(
-        1, initializer=_follow_parent, initargs=(os.getpid(),), env=dict(variables)
+        1, initializer=_follow_parent, initargs=(os.getpid(),), env=variables
     )
 
 

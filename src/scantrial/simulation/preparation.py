@@ -88,7 +88,7 @@ class PreparedCohort:
             return prepared
         path = self._folder / f"{key}-tissues.npy"
         if not path.exists():
-            with write_atomically(path) as scratch, scratch.open("wb") as file:
+            with write_atomically(path, shared=True) as scratch, scratch.open("wb") as file:
                 np.save(file, _tissue_amounts(prepared, self._source(member), self.protocol))
         return replace(prepared, tissues=np.load(path, mmap_mode="r"))
 

@@ -54,7 +54,13 @@ def test_the_demo_runs_offline_in_miniature(tmp_path, monkeypatch):
     small = partial(scantrial.virtual_cohort, matrix=32, slices=4, diameter_mm=(20, 30))
     monkeypatch.setattr(import_module("scantrial.trial.demo"), "virtual_cohort", small)
     run = scantrial.demo(tmp_path, patients=12)
-    assert len(run.results.arms) == 4
+    assert list(run.results.arms) == [
+        "clinical",
+        "custom-36s",
+        "stock-36s",
+        "custom-20s",
+        "stock-20s",
+    ]
     assert "The patients are virtual" in run.report.read_text()
 
 

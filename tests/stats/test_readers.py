@@ -71,6 +71,8 @@ def test_van_dykes_published_analysis_of_variance_gives_the_published_test():
 
 def test_van_dykes_ratings_give_mrmcaovs_results_and_rjafrocs_power(shared):
     path = shared / "stats" / "vandyke.csv"
+    if not path.exists():
+        pytest.skip("needs MRMCaov's VanDyke data, with the columns of a table of readings")
     arms = compare(path, reference="2").arms
     first, second = arms["1"]["target"], arms["2"]["target"]
     assert (first.auc, *first.auc_ci) == pytest.approx((0.8970370, 0.8253461, 0.9687280), abs=1e-7)

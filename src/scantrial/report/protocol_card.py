@@ -12,7 +12,11 @@ def name_sequence(card: ProtocolCard) -> str:
     name = name or ("turbo spin echo" if card.echo_train > 1 else "spin echo")
     is_single_shot = card.echo_train >= card.readouts > 1 and not card.slab
     words = ["3-D" if card.slab else "2-D", "single-shot" if is_single_shot else "", name]
-    return " ".join(filter(None, words)) + (" with inversion" if card.ti_ms else "")
+    extras = [
+        *(["inversion"] if card.ti_ms else []),
+        *(["non-Cartesian readouts"] if card.sampling == "trajectory" else []),
+    ]
+    return " ".join(filter(None, words)) + (f" with {' and '.join(extras)}" if extras else "")
 
 
 def summarise_card(card: ProtocolCard) -> str:

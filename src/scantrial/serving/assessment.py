@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -142,7 +142,11 @@ class Assessor:
             self._quality_model, model.card, volume, scan, checked.scan
         )
         result.notes += quality_notes
-        _apply_quality(result, quality)
+        other_cause = None
+        if quality.verdict == "fail" and quality.reason == "motion" and model.card.reader:
+            # Motion is judged against the training scans, so a head that lies otherwise mimics it.
+            other_cause = _read_rows(model, scan)[0][0].get("note")
+        _apply_quality(result, quality, other_cause)
 
         if model.card.reader is None:
             return ModelImages(pictures)
@@ -152,17 +156,23 @@ class Assessor:
         return ModelImages(pictures, segmentation, legend)
 
 
-def _apply_quality(result: Result, quality: Assessment) -> None:
+def _apply_quality(result: Result, quality: Assessment, other_cause: str | None = None) -> None:
     """Record the quality verdict in the result, and raise if it is "fail"."""
     result.quality = quality
     if quality.verdict == "fail":
-        raise InputError(gate.RESCAN_ADVICE[quality.reason or "noise"])
+        advice = gate.RESCAN_ADVICE[quality.reason or "noise"]
+        raise InputError(f"{advice} {other_cause}" if other_cause else advice)
+
+
+def _read_rows(model: Model, scan: Scan) -> tuple[list[dict[str, Any]], Segmentation | None]:
+    """Return the rows that `predict` gives for the scan, and its segmentation."""
+    table, segmentation = model.answer(scan, as_acquired=True)
+    return json.loads(table.to_json(orient="records", double_precision=15)), segmentation
 
 
 def _apply_reader(result: Result, model: Model, scan: Scan) -> Segmentation | None:
     """Record the findings in the result and return the segmentation, or raise to abstain."""
-    table, segmentation = model.answer(scan, as_acquired=True)
-    rows = json.loads(table.to_json(orient="records", double_precision=15))
+    rows, segmentation = _read_rows(model, scan)
     if abstention_note := rows[0].get("note"):
         # As in `predict`, a scan that cannot clear the patient may still show a positive finding.
         if not any("positive" in (row["call"], row.get("patient_call")) for row in rows):

@@ -7,14 +7,22 @@ from importlib import import_module
 import numpy as np
 import pytest
 from matplotlib.image import imread
+from typer.testing import CliRunner
 
 import scantrial
 from benchmarks.fastmri_files import fft2, rss
+from scantrial.cli import app
 
 
 def test_help_loads_no_heavy_library():
     code = "import sys, scantrial.cli; print({'torch', 'numpy', 'pydantic'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize("command", [[], ["run"], ["quality"], ["quality", "score"]])
+def test_help_shows_no_type_beside_a_flag(command):
+    shown = CliRunner().invoke(app, [*command, "--help"]).output
+    assert "--help" in shown and "bool" not in shown
 
 
 def test_every_public_name_exists():

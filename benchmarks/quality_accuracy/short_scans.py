@@ -14,9 +14,9 @@ from benchmarks.quality_accuracy.scans import PublicScans
 from scantrial.serving.assembly import ReceivedScan
 from scantrial.serving.assessment import Assessor
 from scantrial.serving.limits import ServerLimits
-from scantrial.serving.short_scan import simulate_short_scan
 from scantrial.simulation.noise import noise_sds
 from scantrial.simulation.preparation import prepare
+from scantrial.simulation.short_scan import simulate_short_scan
 
 SAMPLINGS = {
     "32-lines": {"kind": "centre", "readouts": 32},

@@ -25,7 +25,9 @@ from .rating.reader_study.preparation import prepare_rating as prepare_rating
 from .rating.server import serve_rating as serve_rating
 from .scanner_fit.fit import PoorFit as PoorFit
 from .scanner_fit.fit import fit_scanner as fit_scanner
+from .scans.acquire import acquire as acquire
 from .scans.inspect import inspect as inspect
+from .scans.plot import plot as plot
 from .scans.recon import reconstruct as reconstruct
 from .scans.simulate import simulate as simulate
 from .serving.sending import send as send
@@ -39,6 +41,7 @@ from .trial.dry_run import dry_run as dry_run
 from .trial.export import export as export
 from .trial.external_programs import enable_external as enable_external
 from .trial.external_validation import evaluate as evaluate
+from .trial.first_study import init_study as init_study
 from .trial.protocols import protocol_card as protocol_card
 from .trial.run import ArmsFailed as ArmsFailed
 from .trial.run import Run as Run

@@ -16,7 +16,7 @@ from scantrial.quality.scoring import score_quality
 from scantrial.report.quality import ReasonToFail
 from scantrial.serving.gate import RESCAN_ADVICE, assess_for_model
 from scantrial.serving.sending import send
-from scantrial.serving.short_scan import simulate_short_scan
+from scantrial.simulation.short_scan import simulate_short_scan
 
 LINES = range(12, 36)
 

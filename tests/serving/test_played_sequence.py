@@ -7,7 +7,7 @@ import scantrial
 from benchmarks.fastmri_files import header_xml
 from benchmarks.raw_files import make_readout, write_hdf5
 from scantrial.data.formats.pulseq import read_played_readouts
-from scantrial.serving.short_scan import simulate_short_scan
+from scantrial.simulation.short_scan import simulate_short_scan
 
 
 @pytest.mark.parametrize(("arm", "is_labelled"), [("lines", False), ("spokes", True)])

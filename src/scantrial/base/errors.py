@@ -42,8 +42,12 @@ def prefix_errors(subject: object) -> Iterator[None]:
 
 def raise_problems(source: object, problems: Sequence[str]) -> None:
     """Report all of a file's problems at once, so that one edit can fix them."""
-    if len(problems) == 1:
-        raise InputError(f"{source}: {problems[0]}")
     if problems:
-        lines = format_list(problems, separator="\n  ")
-        raise InputError(f"{source} has {len(problems)} problems:\n  {lines}")
+        raise join_problems(source, problems)
+
+
+def join_problems(source: object, problems: Sequence[str]) -> InputError:
+    if len(problems) == 1:
+        return InputError(f"{source}: {problems[0]}")
+    lines = format_list(problems, separator="\n  ")
+    return InputError(f"{source} has {len(problems)} problems:\n  {lines}")

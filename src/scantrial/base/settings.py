@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
-from scantrial.base.errors import raise_problems, suggest
+from scantrial.base.errors import InputError, join_problems, suggest
 
 _PATH_KEYS = ("preset", "weights", "file", "site_file", "protocol", "shapes")
 
@@ -66,9 +66,12 @@ def validate_settings(
     try:
         return settings_type.model_validate(table)
     except ValidationError as error:
-        problems = [_explain(detail, table) for detail in error.errors()]
-    raise_problems(source, problems)
-    raise AssertionError("a ValidationError holds at least one error")
+        raise explain_mistakes(error, table, source) from None
+
+
+def explain_mistakes(error: ValidationError, table: dict[str, Any], source: object) -> InputError:
+    """Return all of a table's mistakes as one error, in the words of whoever typed it."""
+    return join_problems(source, [_explain(detail, table) for detail in error.errors()])
 
 
 def without_absolute_paths(settings: SettingsT) -> SettingsT:

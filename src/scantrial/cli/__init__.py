@@ -26,10 +26,11 @@ from scantrial.cli import (
     scans,
     serving,
 )
+from scantrial.cli.help import App
 
 _CTRL_C_EXIT_CODE = 130
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = App(add_completion=False, pretty_exceptions_enable=False)
 
 
 def _add_commands(panel: str, *commands: Callable[..., None]) -> None:
@@ -37,7 +38,8 @@ def _add_commands(panel: str, *commands: Callable[..., None]) -> None:
         app.command(command.__name__.rstrip("_"), rich_help_panel=panel)(command)
 
 
-_add_commands("Trials", runs.demo, runs.run, runs.evaluate, runs.status, comparison.compare)
+_add_commands("Trials", runs.demo, runs.init, runs.run, runs.status)
+_add_commands("Trials", runs.evaluate, comparison.compare)
 _add_commands("Scans and cohorts", cohorts.import_, cohorts.series, scans.inspect, scans.recon)
 _add_commands("Scans and cohorts", scans.virtual, scans.hearts, scans.insert)
 _add_commands("Protocols and scanners", protocols.protocol, scanners.simulate)

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 import scantrial
 from scantrial.cli.options import Force, Json
-from scantrial.cli.terminal import print_json, print_table
+from scantrial.cli.terminal import print_json
 
 
 def protocol(
@@ -31,11 +31,5 @@ def protocol(
     card = scantrial.protocol_card(source, series=series, stock=stock, out=out, force=force)
     if json:
         print_json(card)
-        return
-    from scantrial.report.protocol_card import card_notes, card_sections
-
-    print(card.name)
-    for title, rows in card_sections(card).items():
-        print(f"\n{title}")
-        print_table([(f"  {name}", value) for name, value in rows.items()])
-    print("", *card_notes(card), sep="\n")
+    else:
+        print(card)

@@ -9,14 +9,14 @@ import typer
 from typer import Argument, Option
 
 import scantrial
+from scantrial.cli.help import App
 from scantrial.cli.options import Force, Json, PageHost, PagePort, add_read_options
 from scantrial.cli.terminal import print_json, print_page_address, print_table, stop_on_ctrl_c
 
 if TYPE_CHECKING:
     from scantrial.report.quality import QualityReport
 
-app = typer.Typer(
-    no_args_is_help=True,
+app = App(
     help="Say whether scans are good enough: noise, motion, blur and artefacts.",
 )
 

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
 from typer import Argument, Option
 
 import scantrial
 from scantrial.cli.comparison import print_comparison
+from scantrial.cli.help import App
 from scantrial.cli.options import Json, PageHost, PagePort, add_read_options
 from scantrial.cli.terminal import (
     print_json,
@@ -22,9 +22,7 @@ if TYPE_CHECKING:
     from scantrial.rating.reader_study.detection_analysis import DetectionResults
     from scantrial.rating.reader_study.folder import ReaderStudyContents
 
-app = typer.Typer(
-    no_args_is_help=True, help="Run a reader study, in which people read scans blind to the arm."
-)
+app = App(help="Run a reader study, in which people read scans blind to the arm.")
 
 StudyFolder = Annotated[Path, Argument(help="A reader study's folder, from `rate prepare`.")]
 Out = Annotated[Path, Option(help="The folder to write the reader study to.")]

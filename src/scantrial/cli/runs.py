@@ -1,7 +1,8 @@
-"""`scantrial demo`, `run`, `evaluate` and `status`, which run a trial and follow its progress."""
+"""`scantrial demo`, `init`, `run`, `evaluate` and `status`, which set up and run a trial."""
 
 from __future__ import annotations
 
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -36,6 +37,23 @@ def demo(
 ) -> None:
     """Run a whole trial on built-in virtual patients, offline."""
     _print_run(scantrial.demo(out, heart=heart, force=force, progress=True), json)
+
+
+def init(
+    cohort: Annotated[Path, Argument(help="A cohort's folder, from `scantrial import`.")],
+    out: Annotated[Path, Option(help="The study file to write.")] = Path("study.toml"),
+    target: Annotated[
+        str | None, Option(help="The label to answer. By default it is lesion, or else the first.")
+    ] = None,
+    protocol: Annotated[
+        Path | None, Option(help="The file or DICOM series of the protocol to shorten.")
+    ] = None,
+    force: Force = False,
+) -> None:
+    """Write a commented study that suits a cohort."""
+    path = scantrial.init_study(cohort, out, target=target, protocol=protocol, force=force)
+    command = ["scantrial", "run", str(path), "--cohort", str(cohort), "--out", "runs/first"]
+    print(f"Wrote {path}. Read it, and then run:\n  {shlex.join(command)}")
 
 
 def run(

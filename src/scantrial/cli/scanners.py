@@ -3,19 +3,17 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
 from typer import Argument, Option
 
 import scantrial
+from scantrial.cli.help import App
 from scantrial.cli.options import Force, Json, add_read_options
 from scantrial.cli.terminal import print_json, print_table
 
 if TYPE_CHECKING:
     from scantrial.report.scanner_fit import ScannerFit
 
-app = typer.Typer(
-    no_args_is_help=True, help="Describe a real scanner, so that it can be simulated."
-)
+app = App(help="Describe a real scanner, so that it can be simulated.")
 
 
 @add_read_options

@@ -53,7 +53,7 @@ def find_acquired_lines(sampled: NDArray[np.bool_]) -> NDArray[np.bool_]:
     return np.asarray(is_acquired.all(axis=0)) & (len(planes) > 0)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Scan:
     """Complex k-space and what is known of it. Nothing here identifies the patient.
 
@@ -106,6 +106,18 @@ class Scan:
     def __post_init__(self) -> None:
         if self.kspace.ndim != len(AXES) or self.acquired.shape != self.kspace.shape[-1:]:
             raise ValueError(f"kspace needs the axes {AXES}, and `acquired` one flag for each line")
+
+    def __repr__(self) -> str:
+        _, contrasts, frames, coils, *_ = self.kspace.shape
+        counts = {"slice": self.slices, "contrast": contrasts, "frame": frames, "coil": coils}
+        parts = [f"{n} {name}s" for name, n in counts.items() if n > 1]
+        parts.append("{} x {} pixels".format(*self.image_shape))
+        if self.voxel_mm:
+            parts.append("voxels of {:.2g} x {:.2g} x {:.2g} mm".format(*self.voxel_mm))
+        is_cartesian = self.trajectory is None
+        lines = f"{len(self.lines)} of {len(self.acquired)} lines"
+        parts.append(lines if is_cartesian else f"{self.kspace.shape[-1]} shots")
+        return f"Scan({', '.join(parts)})"
 
     @classmethod
     def from_kspace(cls, kspace: ArrayLike) -> Self:

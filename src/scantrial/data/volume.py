@@ -44,7 +44,7 @@ class Provenance:
     numbering_doubt: str = ""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class ImageScan(Scan):
     """A scan that was just simulated from image files, with what an import needs of them."""
 

@@ -5,6 +5,7 @@ from pydantic import BaseModel
 
 from scantrial.physics.constants import RASTER_S
 from scantrial.protocol import masks
+from scantrial.protocol.card_wording import format_card
 from scantrial.protocol.protocol import Protocol
 from scantrial.protocol.safety import head_sar_w_kg
 from scantrial.protocol.sampling import MAX_GRAPPA
@@ -79,6 +80,11 @@ class ProtocolCard(ConsoleSampling):
     sar_w_kg: float
     simulates_contrast: bool
     tissues: dict[str, TissueSignal]
+
+    def __repr__(self) -> str:
+        return format_card(self)
+
+    __str__ = __repr__
 
 
 def make_card(protocol: Protocol, name: str, simulates_contrast: bool = True) -> ProtocolCard:

@@ -1,6 +1,6 @@
 """A run's finding in plain words: what kind of scan, how much faster, and read by what."""
 
-from scantrial.report.protocol_card import name_sequence
+from scantrial.protocol.card_wording import name_sequence
 from scantrial.report.results import Results
 from scantrial.report.scanners import describe_scanner
 from scantrial.report.search import list_other_choices

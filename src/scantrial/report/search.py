@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from scantrial.protocol.card_wording import name_sequence, summarise_card
 from scantrial.protocol.scanner import format_field
-from scantrial.report.protocol_card import name_sequence, summarise_card
 from scantrial.report.results import BY_TIME, Results
 from scantrial.report.scanners import describe_scanner
 from scantrial.report.wording import cite_evidence, describe_standard, find_weakest, format_seconds

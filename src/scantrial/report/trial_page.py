@@ -7,13 +7,13 @@ from pathlib import Path
 import pandas as pd
 
 from scantrial.base.files import write_text
+from scantrial.protocol.card_wording import card_notes, card_sections, summarise_card
 from scantrial.report.methods import describe_methods
 from scantrial.report.page import render
 from scantrial.report.page_contents import list_headings, read_paragraphs, read_tables
 from scantrial.report.paper_files import PaperFiles
 from scantrial.report.plots import overlays
 from scantrial.report.plots.tiles import draw_tiles
-from scantrial.report.protocol_card import card_notes, card_sections, summarise_card
 from scantrial.report.reconstruction_table import tabulate_reconstructions
 from scantrial.report.references import Bibliography
 from scantrial.report.results import (

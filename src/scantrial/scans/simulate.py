@@ -124,7 +124,7 @@ def _mask_path(out: PathLike | None) -> Path:
     return Path(out).with_name(f"{stem}_mask.nii.gz")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class _MagnitudeScan(Scan):
     """A scan with blank k-space, for scanners that start from images. It saves two FFTs."""
 

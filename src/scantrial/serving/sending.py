@@ -24,8 +24,8 @@ from scantrial.serving.limits import LOOPBACK, MRD_PORT
 from scantrial.serving.playback import read_ismrmrd_messages, stream_images, stream_readouts
 from scantrial.serving.replies import RESULT_ATTRIBUTE, ReplySeries
 from scantrial.serving.result import Result
-from scantrial.serving.short_scan import simulate_short_scan
 from scantrial.serving.summary_image import WHITE
+from scantrial.simulation.short_scan import simulate_short_scan
 
 _TIMEOUT_S = 600
 

@@ -13,7 +13,7 @@ from scantrial.protocol.gradients import Floats
 from scantrial.protocol.protocol import Protocol
 from scantrial.protocol.scanner import Scanner
 from scantrial.protocol.signal_model import DEFAULT_FIELD_T, SignalModel
-from scantrial.protocol.tissues import CSF, GREY, LESION, TISSUES, WHITE, tissue_properties
+from scantrial.protocol.tissues import CSF, FAT, GREY, LESION, TISSUES, WHITE, tissue_properties
 from scantrial.simulation.tissue_maps import has_tissue_maps
 from scantrial.trial.setup import Setup
 from scantrial.trial.source_sequence import SourceSequence
@@ -136,7 +136,7 @@ def _signal_model(
     elif baselines.source:
         source_signals = _ideal_signals(baselines.source, baselines.source_field_t)
     else:
-        source_signals = _signals(baselines.assumed_source or arm)
+        source_signals = _signals_with_fat(baselines.assumed_source or arm)
     if not has_tissue_maps([*baselines.tissues], arm.protocol):
         check_contrast_is_near(_signals(arm), source_signals)
     has_other_field = scanner.field_t != noise_owner.setup.scanner.field_t
@@ -155,6 +155,15 @@ def _signals(planned: Planned) -> Floats:
     signals = planned.protocol.centre_signals()
     if signals[WHITE] < 1e-4:
         raise InputError("its sequence leaves white matter no signal. Check its te_ms and ti_ms.")
+    return signals
+
+
+def _signals_with_fat(planned: Planned) -> Floats:
+    """Return `_signals`, with fat's as if unsaturated. Fat that is bright in a scan was not."""
+    signals, protocol = _signals(planned).copy(), planned.protocol
+    if protocol.sequence.fat_saturation:
+        sequence = protocol.sequence.model_copy(update={"fat_saturation": False})
+        signals[FAT] = protocol.model_copy(update={"sequence": sequence}).centre_signals()[FAT]
     return signals
 
 

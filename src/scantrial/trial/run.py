@@ -4,12 +4,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from scantrial.base.errors import InputError
+import pandas as pd
+
+from scantrial.base.errors import InputError, suggest
 from scantrial.base.files import PathLike, lock_output_folder
 from scantrial.base.settings import validate_settings
 from scantrial.base.version import VERSION
 from scantrial.data.cohort import Cohort
 from scantrial.models.model import Model
+from scantrial.report.page import render
 from scantrial.report.results import Results
 from scantrial.trial.arm_summary import fit_fingerprint
 from scantrial.trial.cohort_summary import cohort_fingerprint
@@ -21,7 +24,7 @@ from scantrial.trial.plan import Plan, make_plan
 from scantrial.trial.provenance import trace_run
 from scantrial.trial.reader_sharing import list_family_arms
 from scantrial.trial.resources import Resources
-from scantrial.trial.run_folder import check_free
+from scantrial.trial.run_folder import TABLES, check_free
 from scantrial.trial.study import Study
 
 
@@ -36,6 +39,19 @@ class Run:
 
     def __repr__(self) -> str:
         return f"Run({str(self.folder)!r}: {self.results.answer})"
+
+    def _repr_html_(self) -> str:
+        return render("run-summary.html", results=self.results, report=self.report)
+
+    def table(self, name: str = "predictions") -> pd.DataFrame:
+        """Return the run's `predictions`, `patients`, `slices`, `lesions` or `folds`."""
+        names = [Path(file).stem for file in TABLES if (self.folder / file).is_file()]
+        if name not in names:
+            raise InputError(f"{self.folder} has no table '{name}'. {suggest(name, names)}")
+        # An ID such as 007 or NA is text.
+        as_text = dict.fromkeys(("patient", "arm", "target"), str)
+        path = self.folder / f"{name}.csv"
+        return pd.read_csv(path, dtype=as_text, keep_default_na=False, na_values=[""])
 
     def model(self, arm: str) -> Model:
         """An arm's deployable model."""

@@ -6,7 +6,15 @@ from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Discriminator,
+    Field,
+    Tag,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from scantrial.base.errors import suggest
 from scantrial.base.files import PathLike, read_toml
@@ -14,6 +22,7 @@ from scantrial.base.settings import (
     Fraction,
     Settings,
     expand_kind,
+    explain_mistakes,
     normalise_keys,
     validate_settings,
 )
@@ -135,6 +144,15 @@ class Study(Settings):
     frontier: FrontierSettings | None = None
     search: SearchSettings | None = None
     sweep: SweepSettings | None = None
+
+    def __init__(self, /, **tables: Any) -> None:
+        try:
+            super().__init__(**tables)
+        except ValidationError as error:
+            raise explain_mistakes(error, tables, "The study") from None
+
+    # Without this mark pydantic would call `__init__` for a file too, whose errors name the file.
+    __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
 
     @classmethod
     def read(cls, path: PathLike) -> Self:

@@ -1,7 +1,13 @@
 """A protocol card in a radiographer's words, for the terminal and for the report."""
 
-from scantrial.protocol.card import ProtocolCard
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from scantrial.protocol.scanner import format_field
+
+if TYPE_CHECKING:
+    from scantrial.protocol.card import ProtocolCard
 
 _TISSUE_NAMES = {"grey": "Grey matter", "csf": "CSF", "lesion": "Lesion", "fat": "Fat"}
 
@@ -123,3 +129,12 @@ def card_notes(card: ProtocolCard) -> list[str]:
     if not card.simulates_contrast:
         notes.append("Its study stated no sequence, so the trial did not simulate this contrast.")
     return notes
+
+
+def format_card(card: ProtocolCard) -> str:
+    """Return the whole card as aligned plain text."""
+    lines = [card.name]
+    for title, rows in card_sections(card).items():
+        width = max(map(len, rows))
+        lines += ["", title, *(f"  {name:<{width}}  {value}" for name, value in rows.items())]
+    return "\n".join([*lines, "", *card_notes(card)])

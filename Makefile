@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: setup demo test lint bench-setup
+.PHONY: setup demo test lint docs bench-setup
 
 setup: .venv/installed
 
@@ -22,6 +22,10 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# This builds the manual in site/, and fails on any broken link.
+docs: setup
+	$(BIN)/zensical build --strict
 
 # These peers' own dependencies would replace torch, and what is timed needs none of them.
 bench-setup: setup

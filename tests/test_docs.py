@@ -1,3 +1,4 @@
+import json
 import re
 import shlex
 import tomllib
@@ -5,7 +6,6 @@ from pathlib import Path
 
 import pytest
 import typer
-from typer.testing import CliRunner
 
 from docs import reference
 from scantrial import Study
@@ -14,6 +14,7 @@ from scantrial.protocol.file import ProtocolFile
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+GUIDES = sorted(ROOT.glob("docs/guides/*.md"))  # test_guides.py follows these
 
 
 def blocks(language, pages=PAGES):
@@ -47,31 +48,25 @@ def test_the_reference_is_the_schemas():
     assert (ROOT / "docs" / "study-reference.md").read_text() == reference.page()
 
 
-def test_the_tutorial_runs_as_it_is_written(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    page = [ROOT / "docs" / "tutorial.md"]
-    Path("study.toml").write_text(*blocks("toml", page))
-    for line in "".join(blocks("sh", page)).splitlines():
-        done = CliRunner().invoke(app, shlex.split(line)[1:], catch_exceptions=False)
-        assert done.exit_code == 0, done.output
-    assert Path("runs/first/report.html").exists() and "[ADC]" in Path("spiral.seq").read_text()
-
-
-def test_every_key_of_a_study_is_documented():
-    schema = Study.model_json_schema()
-    page = "".join(own.read_text() for own in PAGES if own.name != "study-reference.md")
-    keys = {key for table in [schema, *schema["$defs"].values()] for key in table["properties"]}
-    assert [key for key in keys if not re.search(rf"\b{key}\b", page)] == []
-
-
 @pytest.mark.parametrize("block", blocks("python"), ids=lambda _: "snippet")
 def test_the_python_in_the_docs_runs(block, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    Path("examples").symlink_to(ROOT / "examples")
     exec(block, {})
     assert capsys.readouterr().out
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_notebook_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("protocols").symlink_to(ROOT / "examples/protocols")
+    cells, names = json.loads((ROOT / "examples/first-steps.ipynb").read_text())["cells"], {}
+    for cell in cells:
+        if cell["cell_type"] == "code":
+            exec("".join(cell["source"]), names)
+    assert set(names["predictions"]["arm"]) == set(names["run"].results.arms) > {"current"}
+
+
+@pytest.mark.parametrize("page", PAGES + GUIDES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     links = re.findall(r'(?:\]\(|src=")([^)#"]+)', page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []

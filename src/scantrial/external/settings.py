@@ -19,6 +19,18 @@ class ExternalOptions(Settings):
     Runs and models store this table without those four keys. In their place are a `name` to show
     and a `fingerprint`, so nothing that is stored can be executed. A model also has its
     `behaviour`, which is a hash of what it made of one scan.
+
+    Attributes:
+        kind: a frozen program of your own. Give one of `command`, `function`, `onnx` and `bundle`.
+        command: the words of a command, in which `{input}` and `{output}` are folders of NIfTI
+            files.
+        function: a Python function or module, as "FILE.py:NAME", "MODULE:NAME" or a registered
+            name.
+        onnx: an ONNX file.
+        bundle: a MONAI bundle's folder.
+        normalise: how each contrast is scaled first, for a function or an ONNX file that expects
+            it.
+        pad_to: each axis is padded to a multiple of this, as a U-Net may need.
     """
 
     kind: Literal["external"]

@@ -19,8 +19,11 @@ from scantrial.physics.coils import (
 class CoilArray(Settings):
     """A virtual scanner's coils, made from the full scan before any line is chosen.
 
-    `single` and `compressed` are linear mixes of the scan's coils. `simulated` multiplies the image
-    by `count` coil maps, and `simulated-single` by the one map that emulates such an array.
+    Attributes:
+        kind: `single` and `compressed` mix the scan's own coils. `simulated` gives a one-coil scan
+            an array, and `simulated-single` the single coil that emulates that array.
+        count: how many coils are kept or simulated.
+        layout: where simulated coils lie: around a head, or on a ring in the slice's plane.
     """
 
     kind: Literal["single", "compressed", "simulated", "simulated-single"]

@@ -22,8 +22,10 @@ class Geometry(Settings):
     """The slices of a protocol. Pixels are square.
 
     Attributes:
-        fov_mm: the field of view along the readout, and then along the phase encoding.
+        fov_mm: the field of view: one number, or along the readout and then along the phase
+            encoding.
         base_resolution: the samples along the readout.
+        slices, slice_mm, gap_mm: the number of slices, their thickness and the gap between them.
         phase_direction: the patient's axis that is phase-encoded. By default it is the scans' own.
     """
 
@@ -47,7 +49,16 @@ class Geometry(Settings):
 
 
 class ProtocolFile(Settings):
-    """A scanner, a sequence, its geometry and its sampling. docs/protocols.md explains each key."""
+    """A scanner, a sequence, its geometry and its sampling.
+
+    Attributes:
+        name: the heading of its card. By default it is the file's name.
+        scanner: a preset, a scanner's file or a table, which must state a field.
+        sequence: its timing and contrast.
+        geometry: its field of view and slices. In a trial only its voxel counts.
+        sampling: what is measured. Its `kind` is `cartesian` unless it says otherwise.
+        coils: by default they are the scans' own, or eight simulated ones for parallel imaging.
+    """
 
     name: str | None = None
     scanner: NamedScanner

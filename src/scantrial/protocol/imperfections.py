@@ -14,10 +14,13 @@ class Imperfections(Settings):
     """The size of each imperfection. Testing uses these, and training draws others around them.
 
     Attributes:
-        off_resonance_hz: the peak of a smooth field across the head.
-        shift_mm, turn_deg: the head's displacement and rotation within the slice. They apply only
-            in training, unless `move_in_testing` is set.
+        off_resonance_hz: the peak within the head of a smooth random field, which each scan has.
+        t2_star_ms: one T2* for all tissues, in place of those that the field implies.
+        gradient_delay_us: one gradient axis is this late and the other as early.
+        shift_mm, turn_deg: the head's displacement and rotation within the slice, in training.
+        move_in_testing: whether the head is displaced and rotated in testing too.
         air_cavities: whether the sinuses and ears disturb the field, on a scanner that states one.
+            Set it false for any organ but the brain.
     """
 
     off_resonance_hz: float = Field(0, ge=0, le=2000)

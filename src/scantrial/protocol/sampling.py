@@ -44,7 +44,11 @@ class Cartesian(Settings):
 
 
 class Full(Cartesian):
-    """Every line that holds signal."""
+    """Every line that holds signal.
+
+    Attributes:
+        kind: every line that holds signal.
+    """
 
     kind: Literal["full"]
 
@@ -56,10 +60,13 @@ class Console(Cartesian):
     """The lines that a stock scanner measures, as its console states them.
 
     Attributes:
-        acceleration: every so-manyth line is measured, or that fraction with compressed sensing.
+        kind: the lines of a stock scanner, as its console states them.
+        acceleration: the step between lines, up to 4, or with compressed sensing any mean step.
         reference_lines: the fully sampled centre of an accelerated scan.
         phase_resolution: the fraction of k-space's width that is covered.
-        partial_fourier: the fraction of that width that is measured. The early lines are left out.
+        partial_fourier: the fraction of that width that is measured, such as "6/8". The early lines
+            are left out.
+        compressed_sensing: whether the lines are random, or in a slab a Poisson disc in ky and kz.
         elliptical: whether a slab leaves out the corners of ky-kz space.
     """
 
@@ -119,7 +126,13 @@ class Console(Cartesian):
 
 
 class Undersampled(Cartesian):
-    """A mask whose size is stated as a `rate`, an `acceleration` or a count of `readouts`."""
+    """A mask whose size is stated as a `rate`, an `acceleration` or a count of `readouts`.
+
+    Attributes:
+        rate: the fraction of the lines with signal that are measured, rounded to whole lines.
+        readouts: in place of that, their number.
+        acceleration: in place of that, the rate's inverse.
+    """
 
     rate: Annotated[Fraction, Field(gt=0)] | None = None
     readouts: int | None = Field(None, ge=1)
@@ -143,7 +156,11 @@ class Undersampled(Cartesian):
 
 
 class Centre(Undersampled):
-    """The lines nearest to the centre of k-space."""
+    """The lines nearest to the centre of k-space.
+
+    Attributes:
+        kind: the lines nearest to the centre.
+    """
 
     kind: Literal["centre"]
 
@@ -152,7 +169,11 @@ class Centre(Undersampled):
 
 
 class Equispaced(Undersampled):
-    """Equally spaced lines."""
+    """Equally spaced lines.
+
+    Attributes:
+        kind: equally spaced lines.
+    """
 
     kind: Literal["equispaced"]
 
@@ -161,7 +182,11 @@ class Equispaced(Undersampled):
 
 
 class Gaussian(Undersampled):
-    """Random lines, densest at the centre. Each frame of a cine gets a new draw."""
+    """Random lines, densest at the centre. Each frame of a cine gets a new draw.
+
+    Attributes:
+        kind: random lines, densest at the centre, and others for each frame.
+    """
 
     kind: Literal["gaussian"]
 
@@ -173,7 +198,11 @@ class Gaussian(Undersampled):
 
 
 class Vista(Undersampled):
-    """Lines that are spread evenly over k and time, a little denser at the centre."""
+    """Lines that are spread evenly over k and time, a little denser at the centre.
+
+    Attributes:
+        kind: lines that are spread evenly over k and time.
+    """
 
     kind: Literal["vista"]
 
@@ -185,7 +214,11 @@ class Vista(Undersampled):
 
 
 class RandomPrior(Undersampled):
-    """A mask that is, or starts as, a random one with `centre_share` of its lines in a block."""
+    """A mask that is, or starts as, a random one with `centre_share` of its lines in a block.
+
+    Attributes:
+        centre_share: the fraction of a random mask's lines that lie in a central block.
+    """
 
     centre_share: Fraction = masks.CENTRE_FRACTION
 
@@ -195,13 +228,23 @@ class RandomPrior(Undersampled):
 
 
 class Random(RandomPrior):
-    """One random mask, drawn from the study's seed."""
+    """One random mask, drawn from the study's seed.
+
+    Attributes:
+        kind: one random mask.
+    """
 
     kind: Literal["random"]
 
 
 class Searched(RandomPrior):
-    """The best of many random masks, for a reader that was trained under such masks."""
+    """The best of many random masks, for a reader that was trained under such masks.
+
+    Attributes:
+        kind: the best of many random masks.
+        candidates: how many are tried.
+        retrain: whether the reader is then trained afresh on the chosen one.
+    """
 
     kind: Literal["searched"]
     candidates: int = Field(256, ge=1, le=100_000)
@@ -209,14 +252,24 @@ class Searched(RandomPrior):
 
 
 class Learned(RandomPrior):
-    """A mask that starts as a random one, and is learned by gradient together with the reader."""
+    """A mask that starts as a random one, and is learned by gradient together with the reader.
+
+    Attributes:
+        kind: a mask that is learned together with the reader.
+        learning_rate: that of the lines' scores.
+    """
 
     kind: Literal["learned"]
     learning_rate: float = Field(0.3, gt=0, le=100)
 
 
 class Loupe(RandomPrior):
-    """A mask learned for the image, together with a VarNet (Bahadir et al. 2020)."""
+    """A mask learned for the image, together with a VarNet (Bahadir et al. 2020).
+
+    Attributes:
+        kind: a mask that is learned for the image, together with a VarNet.
+        learning_rate: that of the lines' scores.
+    """
 
     kind: Literal["loupe"]
     centre_share: Fraction = 0
@@ -227,7 +280,13 @@ _Offsets = Annotated[tuple[int, ...], Field(min_length=1)]
 
 
 class Lines(Cartesian):
-    """The user's own mask, or a list of masks that a cine's frames take in turn."""
+    """The user's own mask, or a list of masks that a cine's frames take in turn.
+
+    Attributes:
+        kind: a mask of your own.
+        lines: offsets from the centre, or a flag for each line of the matrix. A list of such lists
+            gives a cine's frames in turn.
+    """
 
     kind: Literal["lines"]
     lines: _Offsets | Annotated[tuple[_Offsets, ...], Field(min_length=1)]
@@ -273,7 +332,14 @@ class NonCartesian(Settings):
 
 
 class _RotatedShots(NonCartesian):
-    """Copies of one shot, which reach the fraction `extent` of k-space's radius."""
+    """Copies of one shot, which reach the fraction `extent` of k-space's radius.
+
+    Attributes:
+        shots: the spokes or arms of one slice.
+        samples: those of one shot. By default they are four times the matrix, or for a dense spiral
+            enough to leave no gaps.
+        extent: the fraction of k-space's radius that is reached.
+    """
 
     shots: int = Field(16, ge=1, le=2048)
     samples: int | None = Field(None, ge=16, le=16_384)
@@ -286,7 +352,11 @@ class _RotatedShots(NonCartesian):
 
 
 class Radial(_RotatedShots):
-    """Spokes through the centre, at equal angles or each a golden angle on from the last."""
+    """Spokes through the centre, at equal angles or each a golden angle on from the last.
+
+    Attributes:
+        kind: spokes through the centre.
+    """
 
     kind: Literal["radial", "golden-angle"]
 
@@ -297,7 +367,12 @@ class Radial(_RotatedShots):
 
 
 class Spiral(_RotatedShots):
-    """Arms from the centre outwards, with as many turns as are of use and feasible."""
+    """Arms from the centre outwards, with as many turns as are of use and feasible.
+
+    Attributes:
+        kind: arms from the centre outwards.
+        density: values above 1 crowd the turns at the centre.
+    """
 
     kind: Literal["spiral", "dense-spiral"]
     density: float = Field(1.0, ge=1, le=4)
@@ -326,7 +401,13 @@ def _design_spiral(spiral: Spiral, readout: Readout, samples: int) -> Coordinate
 
 
 class FromFile(NonCartesian):
-    """The user's own coordinates."""
+    """The user's own coordinates.
+
+    Attributes:
+        kind: a trajectory of your own.
+        file: a `.npy` of (shots, samples, 2), or a table of `shot`, `kx`, `ky` and perhaps
+            `sample`, in cycles per field of view.
+    """
 
     kind: Literal["coordinates"]
     file: str

@@ -39,8 +39,14 @@ def _lower_case(value: Any) -> Any:
 class Empirical(Settings):
     """Noise that is added to images, before the blur and after it.
 
-    Each amount is an SD before that noise's own smoothing, relative to the tissue level or to the
-    SD within the brain. Then the image is cut off at `resolution_mm`, and `grain` is added.
+    Attributes:
+        first_noise, first_mm: the SD of noise that is added before the blur, and the widths that it
+            is smoothed by within and across slices.
+        second_noise, second_mm: the same, for noise that is added after the blur.
+        relative_to: the unit of those SDs: the tissue's level, or the SD within the brain.
+        resolution_mm: the acquired pixel, at which an interpolated image is cut off.
+        grain: the SD of white noise that is added after that cut-off.
+        brain_only: whether only the brain is kept, as morphology finds it.
     """
 
     first_noise: _NonNegative = 0
@@ -54,7 +60,13 @@ class Empirical(Settings):
 
 
 class Tissue(Settings):
-    """A tissue's proton density and relaxation times, in place of those that the field implies."""
+    """A tissue's proton density and relaxation times, in place of those that the field implies.
+
+    Attributes:
+        name: the tissue: white, grey, csf, lesion, or fat, which may be called scalp.
+        density: its proton density, where water's is 1.
+        t1_ms, t2_ms: its relaxation times.
+    """
 
     name: str
     density: float = Field(ge=0, le=10)
@@ -65,16 +77,39 @@ class Tissue(Settings):
 class Scanner(Settings):
     """A scanner to simulate: its gradients, noise, field, resolution and contrast.
 
-    What it leaves out stays as in the source scans. docs/scanners.md explains every key.
+    What it leaves out stays as in the source scans.
 
-    Args:
+    Attributes:
         preset: the name of a preset or of a scanner's file. The other keys override its values.
-        gradient_mt_m, slew_t_m_s: the gradient limits.
+        name, sources: what the report calls the scanner, and where its values come from.
+        version: the format of a scanner's file.
+        gradient_mt_m, slew_t_m_s: the gradients' greatest amplitude and slew rate.
         vendor: whose Pulseq interpreter is to play the exported file.
+        safety: the limits on nerve stimulation, acoustic resonances and RF power.
         site_file: a Siemens `.asc` file, from which the nerve model and resonances are read.
-        snr: the signal-to-noise ratio of tissue in a full Cartesian scan with one average.
-        field_t: the field strength, which sets the default noise and the relaxation times.
-        voxel_mm: the spacing of rows, columns and slices.
+        snr: the signal-to-noise ratio of tissue in the reference protocol, if fully sampled with
+            one average. Other protocols scale from it with voxel volume and sampling time.
+        field_t: the field strength, which sets the default noise, the relaxation times and the
+            concomitant fields.
+        sensitivity: the SNR in 1 mm³ after 1 s of sampling, in place of that which the field
+            implies.
+        inhomogeneity_hz: the largest off-resonance 100 mm from the centre, as a second-order
+            harmonic.
+        vertical_field: whether the field runs down the image's rows, as in open magnets, and not
+            along the slice's normal.
+        voxel_mm: the spacing of rows, columns and slices. The scans' own is the finest possible.
+        slice_edge: the SD of the slice profile's edges, as a fraction of its thickness.
+        blur_mm: the SD of a Gaussian blur, within the slice and across slices.
+        contrast: the new intensity at 0, 0.25, 0.5, 0.75, 1, 1.25, 1.5, 2 and 3 times the tissue's
+            level. Outside the brain it only darkens.
+        contrast_from: the origin of that curve, for the report.
+        shading: the brightness that is added for each unit of down, down² and across², where a unit
+            is 80 mm from the brain's centre.
+        tissues: properties of tissues, in place of those that the field implies.
+        empirical: noise that is added to the images, in place of a field or an SNR.
+        sequence: the scanner's own timing, which an arm that names the scanner takes. The study's
+            `[sequence]` overrides that of the study's scanner.
+        seen: the fingerprints of the scans that it was fitted to, which no study may test.
 
     Example:
         >>> Scanner(preset="64mT", snr=12).resolved().field_t

@@ -23,8 +23,33 @@ _ALIASES = {
 class PulseSequence(Settings):
     """A multi-slice sequence, or with `slab` a 3-D one whose slices are phase-encoded.
 
-    A time that is left out is as short as it can be, and geometry that is left out is the cohort's.
-    docs/protocols.md explains each key.
+    Attributes:
+        kind: `echo-planar` is a spin-echo EPI. GRE, SE, TSE, IR, FLAIR and EPI are understood too.
+            By default it is `inversion-recovery` with a `ti_ms`, `spin-echo` with an echo train,
+            and otherwise `gradient-echo`.
+        tr_ms: the repetition time. By default it is the shortest.
+        te_ms: the time of the echo that holds the centre of k-space. By default it is the shortest.
+        ti_ms: the inversion time. An inversion needs this and `tr_ms`.
+        flip_deg: the excitation's flip angle. By default it is 20 in a gradient echo, and otherwise
+            90.
+        refocusing_deg: lower angles save RF power, and make a long train decay more slowly.
+        echo_train: the most lines or shots after one excitation. A shorter train is played if that
+            is quicker. In EPI the default is every line.
+        fat_saturation: whether fat is saturated before each excitation. EPI and spirals need it.
+        averages: how often every line or shot is measured.
+        dummy_shots: TRs without sampling, which reach the steady state. A FLAIR needs one to null
+            fluid.
+        readout_ms: the duration of one line or shot.
+        bandwidth_hz: the bandwidth of a pixel, in place of `readout_ms`. In EPI the default is
+            1500.
+        passes: the concatenations. By default they are the fewest that fit. An inversion is twice
+            as wide as its slice, so slices with no gap take two.
+        slab: whether the scan is 3-D, so that the slices are the partitions of one slab.
+        fov_mm, slices, slice_mm: the field of view and the stack that are timed. By default they
+            are the cohort's, and every arm must have the same.
+        gap_mm: the gap between slices.
+        phase_direction: the patient's axis that is phase-encoded. By default it is the scans' own.
+            To change it, the scans must be images that state their orientation.
     """
 
     kind: SequenceKind | None = None

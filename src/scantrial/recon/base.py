@@ -67,7 +67,14 @@ class MethodSettings(Settings):
 
 
 class NetworkMethod(MethodSettings):
-    """A reconstruction with weights, and how they are trained."""
+    """A reconstruction with weights, and how they are trained.
+
+    Attributes:
+        steps, batch_size: the length of the training, and the slices of each step.
+        learning_rate: Adam's peak learning rate.
+        quality_weight: what the loss gains for each dB by which its images' quality score falls
+            below the full scan's.
+    """
 
     steps: int = Field(300, ge=1, le=10_000_000)
     batch_size: int = Field(1, ge=1, le=256)

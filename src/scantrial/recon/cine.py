@@ -88,6 +88,12 @@ def images_to_hybrid(images: Tensor) -> Tensor:
 
 
 class InterpolationSettings(MethodSettings):
+    """The table of interpolation in time.
+
+    Attributes:
+        kind: linear interpolation of each line of a cine in time.
+    """
+
     needs_coil_maps, fills_in_lines = False, True
 
     kind: Literal["interpolation"]

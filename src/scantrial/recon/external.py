@@ -20,7 +20,11 @@ from scantrial.recon.base import MethodSettings, Reconstruction
 
 
 class ExternalReconstructionSettings(ExternalOptions, MethodSettings):
-    """It gets zero-filled magnitude volumes, or with `input = "measurement"` the samples."""
+    """The table of a frozen reconstruction of the user's.
+
+    Attributes:
+        input: whether it gets zero-filled magnitude volumes, or the samples.
+    """
 
     needs_coil_maps = False
 

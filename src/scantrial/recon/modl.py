@@ -17,7 +17,14 @@ from scantrial.recon.solvers import image_level
 
 
 class ModlSettings(NetworkMethod):
-    """`iterations` are those of each CG solve. `channels` and `layers` are the denoiser's."""
+    """MoDL's table.
+
+    Attributes:
+        kind: a denoiser that alternates with conjugate gradients.
+        unrolls, iterations: how often they alternate, and the steps of each conjugate-gradient
+            solve.
+        channels, layers: the denoiser's width and depth.
+    """
 
     kind: Literal["modl"]
     unrolls: int = Field(4, ge=1, le=30)

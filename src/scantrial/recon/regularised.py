@@ -18,7 +18,15 @@ SOLVERS: dict[str, Callable[..., Tensor]] = {
 
 
 class SolverSettings(MethodSettings):
-    """Where `regularisation` is None, a study tunes it, and `recon` takes the solver's default."""
+    """An iterative solver's table.
+
+    Attributes:
+        kind: an iterative solver, with a penalty on the image, on its differences or on its
+            wavelets.
+        regularisation: the penalty's weight. By default each fit tunes it on 12 validation slices,
+            to a factor of 2.
+        iterations: the solver's steps. By default they are 20, or 50 for `l1-wavelet` on the grid.
+    """
 
     kind: Literal["cg-sense", "qpls", "l1-wavelet"]
     regularisation: float | None = Field(None, ge=0, le=1e6)

@@ -20,7 +20,11 @@ _MIN_ASYMMETRY_LINES = 4  # A matrix of even size has one more line on one side 
 
 
 class StockSettings(MethodSettings):
-    """All three kinds do whatever the samples need. The names say what a protocol needs most."""
+    """All three kinds do whatever the samples need. The names say what a protocol needs most.
+
+    Attributes:
+        kind: what a scanner does with parallel imaging, partial Fourier or a trajectory.
+    """
 
     needs_coil_maps = False
 

@@ -36,6 +36,13 @@ _POSITIONS_PER_HEARTBEAT = 32  # for the positional encoding, however many frame
 
 
 class TransformerSize(Settings):
+    """A transformer's width and depth.
+
+    Attributes:
+        width, heads: the features of a token, and the attention heads that share them.
+        layers, decoder_layers: the depth of the encoder, and that of the decoder.
+    """
+
     width: int = Field(64, ge=8, le=2048)
     layers: int = Field(1, ge=1, le=48)
     heads: int = Field(2, ge=1, le=64)
@@ -49,7 +56,13 @@ class TransformerSize(Settings):
 
 
 class TransformerForm(TransformerSize):
-    """A token holds `strip` samples of a line. Where that is None, a study makes it all of them."""
+    """The k-space transformer's architecture.
+
+    Attributes:
+        kind: a transformer that fills in a cine's k-space.
+        strip: the samples of a line that one token holds. In the paper's forms it is all of them.
+        cascades, channels: how many U-Nets then refine the frames, and their width.
+    """
 
     kind: Literal["kspace-transformer", "kmae", "kmae-paper"]
     strip: int | None = Field(16, ge=1, le=4096)

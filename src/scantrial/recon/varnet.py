@@ -40,7 +40,16 @@ _EPSILON = 1e-12  # beside squares of about 1
 
 
 class VarNetSettings(NetworkMethod):
-    """The defaults are the published network's. `map_` keys are for the coil maps' U-Net."""
+    """VarNet's table. The defaults are the published network's.
+
+    Attributes:
+        kind: the end-to-end variational network, at its published size or a small one.
+        form: whether a cascade works in k-space, as published, or on the image.
+        cascades: how many there are, each with its own U-Net and step size.
+        channels, levels: the width of a cascade's U-Net at its finest level, and its poolings.
+        patch: the side of the squares of pixels that it stacks as channels.
+        map_channels, map_levels: the width and the poolings of the coil maps' U-Net.
+    """
 
     kind: Literal["varnet", "varnet-small"]
     form: Literal["kspace", "image"] = "kspace"

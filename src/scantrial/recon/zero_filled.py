@@ -11,6 +11,12 @@ from scantrial.recon.base import MethodSettings, Reconstruction
 
 
 class RssSettings(MethodSettings):
+    """The zero-filled reconstruction's table.
+
+    Attributes:
+        kind: the root sum of squares of the zero-filled coil images.
+    """
+
     needs_coil_maps = False
 
     kind: Literal["rss"]

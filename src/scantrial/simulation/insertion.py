@@ -32,17 +32,21 @@ _Contrast = Annotated[float, Field(ge=-1, le=10)]
 
 
 class Insertion(Settings):
-    """The lesions to insert. A range is drawn from evenly, and one number stands for itself.
+    """The lesions to insert.
 
     Attributes:
-        diameter_mm: of a sphere with the lesion's volume.
+        diameter_mm: that of a sphere with the lesion's volume. A range is drawn from evenly, and
+            one number stands for itself.
         contrast: the fraction by which it is brighter than the tissue that it lies in, before
             partial volume dilutes it. A dark lesion's is negative.
         contrast_scales: for scans of several contrasts, what `contrast` is multiplied by in each.
-        lesions_per_cm: how many lesions a centimetre of the stack of slices gets.
-        healthy_share: the fraction of scans that get only sham insertions.
-        copies: how often each scan is used, with other lesions each time.
-        shapes: a folder of binary NIfTI masks, whose lesions give the shapes.
+        lesions_per_cm: how many lesions a centimetre of the stack gets. A scan gets at least one.
+        healthy_share: the fraction of scans that get only shams. Of a scan's copies, at most one
+            does.
+        copies: how often each scan is used, with other lesions. All stay one patient.
+        shapes: a folder of binary NIfTI masks. Each lesion takes the shape of one of about its
+            size, scaled and turned. Without it, shapes are rough ellipsoids, about as elongated as
+            small multiple-sclerosis lesions.
         within: the values of the cohort's masks that outline the tissue to insert into. The masks
             then mark no lesions.
     """

@@ -38,9 +38,12 @@ class LesionEndpoint(Settings):
     """The lesion-level figure that decides the verdicts, in place of the slices' AUROC.
 
     Attributes:
-        false_positives: for each scan, at which a sensitivity is read off the FROC curve.
+        kind: the share of lesions found, the false positives in each scan, or the FROC score.
+        false_positives: the number in each scan at which the sensitivity is read off the FROC
+            curve. Without it, the threshold is a probability of 0.5.
         diameter_mm: only lesions from the first size up to the second count.
-        margin: in the figure's own units. By default it is the study's.
+        margin: the loss that would not matter, in the figure's own units. By default it is the
+            study's.
     """
 
     kind: Literal["lesion-sensitivity", "false-positives", "froc"]

@@ -23,8 +23,18 @@ _PENALTY_WEIGHT = 100.0  # Beside a loss in nepers, 3% over a limit throughout w
 class TrajectoryLearning(Settings):
     """What of a trajectory is learned, and to what end.
 
-    For the image, it is learned with a reconstruction, which by default is the arm's. For the
-    diagnosis, it is learned with the reader, in the reader's steps.
+    Attributes:
+        kind: with `shape`, each shot is a sum of quadratic B-splines. With `angles`, it is only
+            rotated.
+        goal: what it is learned for. `diagnosis` takes no `reconstruction`, `steps` or
+            `batch_size`.
+        kernels: the B-splines in a shot. By default they are the fewest of 40, 80, 160 and so on
+            that fit the start.
+        reconstruction: the one that it is learned for. By default it is the arm's, or else
+            `cg-sense`. A network trains together with it.
+        steps, batch_size: the length of the learning. A network's own take their place.
+        learning_rate: Adam's step as a fraction of k-space's radius. The default is 0.025, or
+            0.00005 for the diagnosis. Kernels near the centre move up to 20 times more slowly.
     """
 
     kind: Literal["shape", "angles"]

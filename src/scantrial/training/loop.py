@@ -31,7 +31,19 @@ _WARM_UP_FRACTION = 0.2
 
 
 class Training(Settings):
-    """How long and how hard to train. Where `flip` is None, the study works it out."""
+    """How long and how hard to train.
+
+    Attributes:
+        epochs: the passes over the training slices. The default suits ImageNet weights, so give
+            more without them. It is 20 for outlines, and the dense reader's follows the data.
+        batch_size: the slices of a step. The default is 8 for outlines, and 12 for the dense
+            reader.
+        learning_rate: the peak, between a warm-up and a cosine decay.
+        weight_decay: that of AdamW.
+        flip: whether images are mirrored at random. By default they are, unless a target is a
+            patient's. Set it false if left and right matter.
+        optimiser: with `muon`, the hidden layers' steps are made orthogonal.
+    """
 
     epochs: int = Field(6, ge=1, le=10_000)
     batch_size: int = Field(32, ge=2, le=4096)

@@ -40,7 +40,31 @@ AnyPooling = Annotated[Pooling, BeforeValidator(lambda v: v.lower() if isinstanc
 
 
 class Arm(Settings):
-    """One way to scan and read. What it leaves out comes from the study's own tables."""
+    """One way to scan and read. What it leaves out comes from the study's own tables.
+
+    Attributes:
+        protocol: a protocol's file or DICOM series, which fills in the scanner, sequence, sampling
+            and coils that the arm leaves out.
+        sampling: which lines, or which trajectory, is measured. By default all lines are.
+        learn: what of the arm's trajectory is learned.
+        scanner: the arm's own scanner. A table without `preset` adds to the study's.
+        imperfections: these take the place of the study's.
+        lesion_contrast: the fraction of their contrast that the lesions keep.
+        sequence: keys that override the study's sequence.
+        reconstruction: how images are made. By default they are made as a scanner would.
+        reader: what reads the images. By default it is the study's reader.
+        pooling: this takes the place of the study's.
+        training: keys that override the study's training.
+        train_rates: the least and the greatest rate. The reader trains under random masks at any
+            rate between, and is then used with the arm's lines. Arms that differ only in those
+            share it.
+        start_from: an earlier arm, whose reader of the same fold is the start.
+        coils: these take the place of the study's.
+        contrast: which contrast is read, by name or by index from 0. A list goes to one reader.
+        frame: which single frame of a cine is read, from 0. By default all are.
+        frames: this takes the place of the study's.
+        outlines: with false, the arm skips the outlining targets, and learns the others alone.
+    """
 
     protocol: str | ProtocolFile | None = None
     sampling: SamplingSettings = Full(kind="full")

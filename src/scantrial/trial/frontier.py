@@ -51,7 +51,21 @@ def _for_diagnosis(value: Any) -> Any:
 
 
 class FrontierSettings(Settings):
-    """By default, a spiral that is learned for the diagnosis."""
+    """One design, tested at several budgets of readouts.
+
+    Attributes:
+        readouts: the budgets, in lines or shots of a slice.
+        averages: each budget is tried with each of these. By default it has the sequence's.
+        scanners: each budget is tried on each of these presets, files or tables. The study's own
+            preset keeps the study's changes. Tell two tables of one preset apart by `name`.
+        name: the arms are named as in `learned-5`, or as in `learned-5x4+64mT` with four averages
+            and several scanners.
+        sampling, learn: the design, without its budget. By default it is a dense spiral whose shape
+            is learned for the diagnosis. With `sampling` alone, no trajectory is learned.
+        reader, training: those of every budget, as in an arm.
+        reuse: whether a budget that trains its own reader starts from that of the next longer one,
+            for half the epochs.
+    """
 
     readouts: Counts = Field(min_length=1, max_length=16)
     averages: Counts = Field((), max_length=8)

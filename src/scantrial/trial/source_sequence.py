@@ -10,7 +10,13 @@ from scantrial.base.settings import Settings
 
 
 class SourceSequence(Settings):
-    """A study's `[source]`. Without it, the scans' headers or else the reference stand in."""
+    """A study's `[source]`. Without it, the scans' headers or else the reference stand in.
+
+    Attributes:
+        tr_ms, te_ms, ti_ms: the scans' repetition, echo and inversion times.
+        flip_deg: their flip angle.
+        field_t: their field strength.
+    """
 
     tr_ms: float = Field(gt=0, le=1e6)
     te_ms: float = Field(gt=0, le=1e4)

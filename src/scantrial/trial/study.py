@@ -54,7 +54,13 @@ MatrixSize = Annotated[int, Field(ge=8, le=4096)]
 
 
 class StudyReader(ClassifierSettings):
-    """The keys for every arm's reader. A classifier's key asks for a classifier, unless `kind`."""
+    """The keys for every arm's reader. A classifier's key asks for a classifier, unless `kind`.
+
+    Attributes:
+        kind: `dense` maps each lesion, and `image` classifies slices. By default it is `dense`
+            where a target has masks or boxes, unless a classifier's key is given.
+        pixel_mm: the dense reader's pixel size. By default it follows the training lesions.
+    """
 
     kind: Literal["dense", "image"] | None = Field(None, exclude_if=operator.not_)
     pixel_mm: PixelSize | None = Field(None, exclude_if=operator.not_)
@@ -100,7 +106,64 @@ AnyStudyReader = Annotated[
 
 
 class Study(Settings):
-    """A virtual trial. `Study.read(path)` reads one; `Study(**tables)` builds one in Python."""
+    """A virtual trial. `Study.read(path)` reads one; `Study(**tables)` builds one in Python.
+
+    Attributes:
+        title: the report's heading.
+        targets: what the reader must answer: labels of the cohort, or "image" for image quality.
+        reference: the name of the arm that the others must match.
+        margin: the loss of AUROC that would not matter, under 0.5. Choose it before you run.
+        endpoint: a lesion-level figure that decides the verdicts in place of AUROC.
+        margin_db: the loss of PSNR that would not matter.
+        folds: the folds of a cross-validation by patient, which is stratified by the labels.
+        folds_by: in place of folds, a column such as `site`, whose values are left out in turn.
+        split: in place of folds, a column that says train, validation or test. If no labelled
+            patient is test, the validation patients are tested.
+        test_share: in place of folds, the fraction of patients that one stratified split tests.
+        validation_share: the fraction of each fit's patients that is held out to choose protocols,
+            masks, regularisation and thresholds.
+        repeats: how many seeds each fit is trained with. Their variance joins the intervals.
+        seed: the number that decides the folds, the masks and the training.
+        sensitivity: the sensitivity that each threshold is to give on validation patients.
+        threshold: in place of that, one risk from which every finding is called positive.
+        prevalence: the prevalence at which PPV and NPV are given. By default it is the cohort's.
+        subgroups: columns such as `sex` or `age`, by which results are also given.
+        small_lesion_mm2: slices whose largest lesion or box is smaller are also reported apart.
+        matrix: the samples along the readout, and the lines. By default it is the median scan's.
+            Other scans are cropped or padded in k-space, which keeps their field of view.
+        frames: the frames of a cine. By default it is the median scan's number.
+        patient_window_mm: the height over which the `window` pooling averages slices.
+        blend_slices: whether each slice's score draws on its neighbours'. By default it does if the
+            reference has the dense reader.
+        sham_edits: whether clear slices get the traces that fading a lesion leaves, a rim and
+            scaled texture, so that these cannot reveal the label. A control gets those of an
+            ellipse.
+        homogeneous_share: of the scans with lesions, the fraction to keep whose lesions have the
+            highest mean over SD.
+        image_slices: image quality is measured on at most so many evenly spread slices of each
+            scan. By default it is measured on all.
+        robustness_slices: the slices of each test scan that are read again under larger
+            imperfections. 0 turns that off.
+        coils: the coils of every arm that names none. By default they are the scans' own.
+        scanner: the scanner of every arm that names none. By default it is the scans' own.
+        imperfections: what goes wrong in every arm's scan, the reference's included.
+        sequence: the pulse sequence of every arm that names none.
+        source: the sequence that the cohort's scans were acquired with.
+        insertion: lesions to insert into the scans, so that the trial needs no labels.
+        reader: the reader's keys, which every arm inherits.
+        share_reader: whether arms with the dense reader share one. Otherwise each trains its own.
+        reader_family: the arms over which the shared reader is trained, beside the reference. The
+            others are only read. By default it is every arm that shares.
+        fine_tune_epochs: the epochs for which each sharing arm, the reference included, then trains
+            on its own protocol, at a quarter of the learning rate.
+        pooling: how a scan's slices give the patient's score. By default it is `window` for
+            yes-or-no targets, `volumes` for a cine with outlines, and otherwise `mean`.
+        training: the training's keys, which every arm inherits.
+        arms: the ways of scanning to compare, each under a name of your choice.
+        frontier: one sampling, tested at several counts of readouts.
+        search: a search for the shortest protocol that is as good as the reference.
+        sweep: a search for the weakest scanner that is as good as the reference.
+    """
 
     title: str = "Virtual trial"
     targets: tuple[TargetSettings, ...] = Field(min_length=1)

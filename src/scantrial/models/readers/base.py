@@ -94,7 +94,13 @@ class Reader(nn.Module):
 
 
 class ReaderOptions(Settings):
-    """A reader's table in a study. Where `weights` is None, the study works it out."""
+    """A reader's table in a study.
+
+    Attributes:
+        weights: the starting weights: `imagenet`, `none`, or a folder. For a backbone that folder
+            holds its `model.safetensors`, and for a transformer it is an earlier model, which must
+            have seen no test patient. By default they are ImageNet's if the backbone has them.
+    """
 
     # Whether its training warps the images. That reads every line from disk, so the readers that
     # are meant for large cohorts are only mirrored and shifted.

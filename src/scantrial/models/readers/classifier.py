@@ -29,7 +29,11 @@ Width = Annotated[int, Field(ge=1, le=4096)]
 
 
 class BackboneSettings(ReaderOptions):
-    """A reader that is built on one of the backbones."""
+    """A reader that is built on one of the backbones.
+
+    Attributes:
+        backbone: the network that finds features. `resnet14` is ResNet-18's first three stages.
+    """
 
     trains_with_warps = False
 
@@ -44,7 +48,17 @@ class BackboneSettings(ReaderOptions):
 
 
 class ClassifierSettings(BackboneSettings):
-    """Where `downsample` is None, the study works it out."""
+    """The keys that every classifier has.
+
+    Attributes:
+        downsample: pixels are made so many times as wide before the backbone. By default it is 2
+            for a coarse sampling on a matrix of 192 or more with no reconstruction, and otherwise
+            1.
+        hidden: the width of a hidden layer in each head, or a list of widths. Dropout of 0.5
+            follows each.
+        context: the neighbouring slices on each side that are read with a slice. The two at each
+            distance are averaged, so a stack may run either way.
+    """
 
     downsample: int | None = Field(None, ge=1, le=8)
     hidden: Literal[0] | Width | Annotated[tuple[Width, ...], Field(max_length=8)] = 0

@@ -51,7 +51,13 @@ def registered_networks() -> dict[str, Builder]:
 
 
 class CustomSettings(ReaderOptions):
-    """A network from `register_network`, or from a package's `scantrial.networks` entry points."""
+    """A network from `register_network`, or from a package's `scantrial.networks` entry points.
+
+    Attributes:
+        kind: a network of your own, which scantrial trains.
+        network: the name under which it is registered.
+        input: whether it gets zero-filled magnitude images, or the samples.
+    """
 
     kind: Literal["custom"]
     network: str

@@ -46,7 +46,12 @@ PixelSize = Annotated[float, Field(ge=MIN_PIXEL_MM, le=20)]
 
 
 class DenseSettings(BackboneSettings):
-    """Where `pixel_mm` is None, each fit takes it from its training patients' lesions."""
+    """The dense reader's table.
+
+    Attributes:
+        kind: a network that maps each lesion.
+        pixel_mm: the dense reader's pixel size. By default it follows the training lesions.
+    """
 
     maps_lesions = True
 

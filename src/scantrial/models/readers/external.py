@@ -30,7 +30,14 @@ _Labels = Annotated[
 
 
 class ExternalReaderSettings(ExternalOptions, VolumeReaderOptions):
-    """`label` says which of its labels or channels are lesions. By default, all are."""
+    """The table of a frozen reader of the user's.
+
+    Attributes:
+        activation: what turns an output of logits into probabilities. A network whose output can
+            only be logits gets a sigmoid for one channel, and a softmax for several.
+        label: the values of a label map, or the channels from 0, that are lesions. By default all
+            above 0 are.
+    """
 
     activation: Activation | None = None
     label: _Labels = ()

@@ -29,7 +29,14 @@ _MAX_LOG_ODDS = 30
 
 
 class HotellingSettings(VolumeReaderOptions):
-    """Where `diameter_mm` is None, each fit takes the median of its training patients' lesions."""
+    """The Hotelling observer's table.
+
+    Attributes:
+        kind: the channelised Hotelling observer, which needs no training.
+        channels: the number of Laguerre-Gauss channels.
+        diameter_mm: the size of lesion that they suit. By default it is the training lesions'
+            median.
+    """
 
     kind: Literal["hotelling"]
     channels: int = Field(6, ge=1, le=20)

@@ -12,6 +12,12 @@ from scantrial.physics.coils import matched_combination, root_sum_of_squares
 
 
 class ImageSettings(ClassifierSettings):
+    """The table of an image classifier.
+
+    Attributes:
+        kind: a classifier of magnitude images.
+    """
+
     kind: Literal["image", "densenet-paper", "multi-coil"]
 
     def build(self, shape: ReaderShape) -> Reader:

@@ -18,7 +18,12 @@ from scantrial.recon.zero_filled import ZeroFilled
 
 
 class ImageMaeSettings(TransformerSize, PretrainableSettings):
-    """Pre-training shows it one patch in every `pretraining.acceleration`."""
+    """Pre-training shows it one patch in every `pretraining.acceleration`.
+
+    Attributes:
+        kind: a masked autoencoder on patches of the image.
+        patch: the side of a patch, in pixels.
+    """
 
     kind: Literal["image-mae"]
     patch: int = Field(8, ge=1, le=64)

@@ -19,7 +19,14 @@ from scantrial.physics.coils import matched_combination
 
 
 class KSpaceNetSettings(ClassifierSettings):
-    """By default the backbone gets each filtered image's magnitude, so that phase is no burden."""
+    """KSpace-Net's table.
+
+    Attributes:
+        kind: complex kernels in k-space, followed by a classifier.
+        kernels, kernel_size: the number of those kernels, and their side.
+        magnitude: whether the backbone gets each filtered image's magnitude. Otherwise it gets real
+            and imaginary parts, of the matched combination if there are several coils.
+    """
 
     kind: Literal["kspace-net", "kspace-net-paper"]
     kernels: int = Field(1, ge=1, le=64)

@@ -16,6 +16,12 @@ PAPER = {"backbone": "resnet50", "weights": "none", "downsample": 1}
 
 
 class KSpaceResNetSettings(ClassifierSettings):
+    """The table of the ResNet on k-space.
+
+    Attributes:
+        kind: a ResNet on the real and imaginary parts of k-space.
+    """
+
     trains_with_warps = True
 
     kind: Literal["kspace-resnet"]

@@ -16,7 +16,13 @@ from scantrial.recon.base import SelfSupervised
 
 
 class Pretraining(Settings):
-    """It uses the fit's training scans. Each step draws Gaussian masks at this `acceleration`."""
+    """Self-supervised training, on the fit's training scans.
+
+    Attributes:
+        steps, batch_size, learning_rate: the length of the pre-training, and its optimiser's
+            settings.
+        acceleration: that of the Gaussian masks whose hidden lines it learns to fill in.
+    """
 
     steps: int = Field(0, ge=0, le=10_000_000)
     batch_size: int = Field(2, ge=1, le=256)
@@ -25,6 +31,13 @@ class Pretraining(Settings):
 
 
 class PretrainableSettings(ReaderOptions):
+    """The table of a reader whose encoder can be pre-trained.
+
+    Attributes:
+        pretraining: self-supervised training on the fit's training scans, which arms share.
+        frozen: whether the encoder stays as it was pre-trained.
+    """
+
     pretraining: Pretraining = Pretraining()
     frozen: bool = False
 

@@ -20,6 +20,13 @@ from scantrial.networks.light_unet import LightUNet
 
 
 class UNetSettings(ReaderOptions):
+    """The U-Net reader's table.
+
+    Attributes:
+        kind: a U-Net on zero-filled magnitudes.
+        channels: its width at the finest level.
+    """
+
     kind: Literal["unet"]
     channels: int = Field(32, ge=2, le=256)
 

@@ -33,6 +33,10 @@ class VolumeReader(Reader):
 
 
 class VolumeReaderOptions(ReaderOptions):
-    """The table of a `VolumeReader`."""
+    """The table of a `VolumeReader`.
+
+    Attributes:
+        weights: these readers take no starting weights.
+    """
 
     maps_lesions = True

@@ -26,6 +26,19 @@ class TargetSettings(Settings):
     """A column of the cohort, a rule that makes a binary target of one, or some mask values.
 
     Once `resolve` has looked at the cohort, a `kind` of None means that it is binary.
+
+    Attributes:
+        name: the target's name, which by default is its column's too.
+        column: the cohort's label that the target is made from.
+        any_of: the target is positive where the column has one of these values.
+        none_of: the target is positive where the column has none of these values.
+        at_least: the target is positive where the column is at least this.
+        below: the target is positive where the column is below this.
+        kind: what the reader answers. By default it follows from the column's values.
+        label: the values of the cohort's masks that the reader is to outline.
+        classes: the classes that take part. By default all do.
+        margin: for a number, a class or an outline, the loss that would not matter, in its own
+            units. The defaults are a tenth of the number's SD, 0.05 of accuracy and 0.02 of Dice.
     """
 
     name: str = Field(min_length=1)

@@ -12,7 +12,7 @@ Band = tuple[PositiveFloat, PositiveFloat]  # its centre and its full width, in 
 class SafeAxis(Settings):
     """The SAFE model of nerve stimulation by one gradient coil (Hebrank and Gebhardt, 2000).
 
-    Args:
+    Attributes:
         tau_ms: the time constants of the model's three low-pass filters.
         weights: the weights of the filters, which add up to 1.
         limit_t_m_s: the scaled and filtered slew rate that counts as 100%.
@@ -42,10 +42,11 @@ _EXAMPLE_AXES = (
 class SafetyLimits(Settings):
     """The limits on nerve stimulation, gradient frequencies and RF power.
 
-    Args:
-        max_pns_percent: the most peripheral nerve stimulation. 80 is the normal operating mode,
-            and 100 the first controlled mode.
-        safe_axes: the SAFE model of the physical x, y and z gradient coils.
+    Attributes:
+        max_pns_percent: the most peripheral nerve stimulation, for the worst orientation of the
+            slice. 80 is the normal operating mode, and 100 the first controlled mode.
+        safe_axes: the SAFE model of the physical x, y and z gradient coils. The default is the
+            model's published example, which is no real scanner.
         forbidden_bands_hz: the centre and the full width of each acoustic resonance.
         max_b1_ut: the peak RF amplitude.
         max_sar_w_kg: the specific absorption rate, averaged over the head.

@@ -27,7 +27,11 @@ class SearchOptions(Settings):
     """What a search may choose from.
 
     Attributes:
-        scanner: another than the reference's, or the keys in which it differs.
+        families: the kinds of protocol to try. `lines`, `epi` and `3d` run on a stock scanner, and
+            `spiral` needs a Pulseq sequence. `lines` covers gradient and spin echoes, up to a
+            single shot.
+        scanner: another preset than the reference's, which brings its own sequence, or the keys in
+            which the scanner differs.
     """
 
     families: Annotated[tuple[Family, ...], _LISTED] = Field(get_args(Family), min_length=1)
@@ -35,10 +39,14 @@ class SearchOptions(Settings):
 
 
 class SearchSettings(SearchOptions):
-    """How short? Where `seconds` is empty, the budgets are fractions of the reference's time.
+    """The search for the shortest scan.
 
     Attributes:
-        learn: whether each custom finalist's mask or trajectory is learned during fine-tuning.
+        seconds: the budgets. By default they are a half, a fifth and a ninth of the reference's
+            time.
+        learn: whether each custom finalist's spiral or lines are learned for the diagnosis, while
+            every arm is fine-tuned for `fine_tune_epochs`, or else for 2. GRAPPA, partial Fourier
+            and EPI keep their pattern.
     """
 
     seconds: Annotated[tuple[_Seconds, ...], _LISTED] = Field((), max_length=8)
@@ -46,7 +54,13 @@ class SearchSettings(SearchOptions):
 
 
 class SweepSettings(SearchOptions):
-    """How cheap? Each value of each axis gets its own best protocol, in the same `seconds`."""
+    """The search for the weakest scanner. Each gets its own best protocol, in the same time.
+
+    Attributes:
+        seconds: the time that every scanner gets. By default it is the reference's.
+        field_t, gradient_mt_m, slew_t_m_s, pixel_mm: the values to try. Each axis is varied alone.
+        coils: the numbers of simulated coils to try. The reference's must be stated.
+    """
 
     seconds: _Seconds | None = None
     field_t: _Values = ()

@@ -44,6 +44,14 @@ def test_it_restores_most_of_what_zero_filling_loses(settings, head, apart):
     assert apart(StockReconstruction()(short), full) < 0.5 * apart(ZeroFilled()(short), full)
 
 
+@pytest.mark.parametrize("kept", [0, 2, 4])
+def test_a_blank_slice_with_noise_in_a_few_lines_is_left_zero_filled(kept, head):
+    short = measured(head[7:8], Console(kind="cartesian", acceleration=3).draw(LINES, None))
+    short.samples[..., short.lines < 12 - kept] = 0
+    expected = ZeroFilled()(short).abs()
+    torch.testing.assert_close(StockReconstruction()(short), expected, rtol=1e-3, atol=1e-3)
+
+
 def test_grappa_needs_reference_lines(head):
     with pytest.raises(InputError, match="adjacent lines"):
         StockReconstruction()(measured(head[:1], LINES[::2]))

@@ -134,6 +134,14 @@ def test_the_limits_say_when_a_fold_chose_another_protocol(trial):
     assert "tested with others that the same search chose" in compose_headline(results)
 
 
+@pytest.mark.parametrize("low", [-0.01, 0.01])
+def test_the_limits_doubt_a_reader_that_prefers_the_short_scan(trial, low):
+    results = trial.results.model_copy(deep=True)
+    for arm in results.finalists:
+        results.arms[arm]["lesion"].difference_ci = (low, 0.05)
+    assert ("too weak" in " ".join(describe_limits(results))) == (low > 0)
+
+
 def test_a_sweep_names_the_weakest_scanner_that_passed_by_its_real_field(trial):
     results = trial.results.model_copy(deep=True)
     results.frontiers = {"field_t": results.frontiers["search"]}

@@ -81,7 +81,8 @@ def _fill_by_grappa(kspace: Tensor, lines: list[int]) -> Tensor:
     for index, one_slice in enumerate(kspace):
         calibration = one_slice[..., centre + reference.start : centre + reference.stop].detach()
         calibration = resize_centred(calibration, min(kspace.shape[2], _CALIBRATION_SAMPLES), -2)
-        if calibration.any():
+        # A blank slice holds only simulated noise, and perhaps not even that in every line.
+        if calibration.flatten(0, 1).any(dim=0).all():
             filled[index, ..., span] = grappa(one_slice[None, ..., span], calibration)[0]
     return filled
 

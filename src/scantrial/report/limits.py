@@ -136,11 +136,22 @@ def _describe_search(results: Results) -> Iterator[str]:
             "Each fold searched on its own patients, so the verdict is about that procedure, and "
             "the saved protocol itself was not tested on every patient."
         )
+    if better := [arm for arm in results.finalists if _beats_reference(results, arm)]:
+        yield (
+            f"The reader did better on {format_list(better)} than on the reference. It may be "
+            "too weak to use the reference's detail, and the search chose what suits it. Train "
+            "longer or on more patients before you rely on this."
+        )
     if results.swept_arms:
         yield (
             "A sweep changes one property of the scanner at a time. A scanner that is weaker in "
             "several was not tested."
         )
+
+
+def _beats_reference(results: Results, arm: str) -> bool:
+    intervals = (outcome.difference_ci for outcome in results.findings.get(arm, {}).values())
+    return any(interval and interval[0] > 0 for interval in intervals)
 
 
 def _describe_contrast(protocol: ProtocolSummary) -> str:

@@ -16,6 +16,7 @@ from scantrial.report.headline import compose_headline
 from scantrial.report.limits import describe_limits
 from scantrial.simulation.preparation import PreparedCohort
 from scantrial.trial.fit import plan_fit
+from scantrial.trial.job import Job
 from scantrial.trial.plan import make_plan
 from scantrial.trial.search.listing import list_candidates, null_time_ms
 from scantrial.trial.search.ranking import Score, halve, list_rounds
@@ -161,6 +162,18 @@ def test_a_finished_search_resumes_and_a_changed_one_is_refused(trial, cohort, t
     assert scantrial.dry_run(Study(**TABLES), cohort, folder).stages_left == 0
     with pytest.raises(InputError, match="search"):
         scantrial.run(Study(**TABLES | {"search": {"seconds": 30}}), cohort, folder)
+
+
+def test_arms_that_choose_the_same_protocol_are_tested_once(cohort, tmp_path, monkeypatch):
+    monkeypatch.setattr("scantrial.trial.steps.search._CUSTOM_HANDICAP", 1e9)  # No spiral wins.
+    activities, run_job = [], Job.run
+    monkeypatch.setattr(
+        Job, "run", lambda job, *rest: (activities.append(job.step.activity), run_job(job, *rest))
+    )
+    run = scantrial.run(Study(**TABLES | {"training": {"epochs": 1}}), cohort, tmp_path, jobs=1)
+    assert activities.count("calibrating") == activities.count("testing") == 2
+    scores = {arm: rows["score"].tolist() for arm, rows in run.table().groupby("arm")}
+    assert scores["custom-36s"] == scores["stock-36s"] != scores["clinical"]
 
 
 def test_only_the_last_step_of_a_search_gets_test_patients(cohort):

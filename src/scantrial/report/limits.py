@@ -100,14 +100,19 @@ def _describe_sequences(results: Results) -> Iterator[str]:
 
 def _describe_scanners(results: Results) -> Iterator[str]:
     """Say what the simulated scanners could not do, and where their contrast comes from."""
+    noisier = [
+        f"{format_percent(protocol.already_noisier)} under {arm}"
+        for arm, protocol in results.protocols.items()
+        if protocol.already_noisier
+    ]
+    if noisier:
+        yield (
+            "Some source scans already seem noisier than an arm would make them, so they got "
+            f"little or no noise: {', '.join(noisier)}."
+        )
     for arm, protocol in results.protocols.items():
         scanner = protocol.scanner
         name = describe_scanner(scanner, with_gradients=False) or "the simulated scanner"
-        if protocol.already_noisier:
-            yield (
-                f"About {format_percent(protocol.already_noisier)} of the scans already seem "
-                f"noisier than an SNR of {protocol.snr:.3g}, so they got little or no noise."
-            )
         pixel_mm = min(np.divide(protocol.sequence.fov_mm or (0, 0), protocol.matrix))
         # A search sets its candidates' voxels itself, so they say nothing of the scanner.
         if (

@@ -49,12 +49,17 @@ class Sweep(NamedTuple):
 
 
 class ShortestScan(NamedTuple):
-    """One of a search's two answers. With no `arm`, the `note` says why there is none."""
+    """One of a search's two answers. With no `arm`, the `note` says why there is none.
+
+    Attributes:
+        repeats_stock: whether it is the custom answer, and has the stock answer's protocol.
+    """
 
     is_stock: bool
     arm: str | None
     note: str
     prospective_patients: int | None
+    repeats_stock: bool
 
 
 def list_shortest_scans(results: Results) -> list[ShortestScan]:
@@ -65,7 +70,8 @@ def list_shortest_scans(results: Results) -> list[ShortestScan]:
     for is_stock, arm in ((True, results.shortest_stock), (False, results.shortest_custom)):
         if of_kind := [name for name in tried if results.is_stock(name) == is_stock]:
             note = _note_custom_is_stock(results, arm) if arm else _explain_none(results, of_kind)
-            answers.append(ShortestScan(is_stock, arm, note, sizes.get(arm or "")))
+            repeats_stock = bool(arm and _repeats_stock_answer(results, arm))
+            answers.append(ShortestScan(is_stock, arm, note, sizes.get(arm or ""), repeats_stock))
     return answers
 
 
@@ -97,7 +103,7 @@ def describe_search(results: Results) -> Iterator[str]:
         kind = "stock scan" if answer.is_stock else "scan with a custom Pulseq sequence"
         if answer.arm is None:
             yield f"No quicker {kind} was shown to be {standard}. {answer.note}"
-        elif _repeats_stock_answer(results, answer.arm):
+        elif answer.repeats_stock:
             yield f"The shortest {kind} allowed, {answer.arm}, is the same scan. {answer.note}"
         else:
             protocol = results.protocols[answer.arm]

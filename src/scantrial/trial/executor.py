@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
+from functools import cache
 from pathlib import Path
 
 from scantrial.base.files import remove_scratch
@@ -69,6 +70,8 @@ class Executor:
         ]
         self._unfinished = {job.name for job in self._waiting}
         self._running: dict[Job, int] = {}  # with the time of each one's checkpoint at its start
+        self._finished: dict[str, Step] = {}  # by content key
+        self._content_key = cache(lambda job: job.step.content_key(job.cache))
         self._tries: Counter[Job] = Counter()
         self._work_shown: dict[Job, float] = {}
         self._failures: dict[str, str] = {}  # by arm
@@ -119,23 +122,35 @@ class Executor:
 
     def _start_ready_jobs(self, runner: Runner) -> bool:
         """Fill the free slots, and return whether any job is running."""
-        ready = [
-            job
-            for job in self._waiting
-            if self._unfinished.isdisjoint(step.key for step in job.step.inputs)
-        ]
-        for job in ready[: self._slots - len(self._running)]:
+        while len(self._running) < self._slots and (job := self._find_ready_job()):
             self._waiting.remove(job)
-            self._running[job] = _checkpoint_time(job)
-            Note().write(self._folder, job.name)
-            runner.start(job)
+            if twin := self._finished.get(self._content_key(job)):
+                job.step.copy_result(twin, job.cache)
+                self._finish(job)
+            else:
+                self._running[job] = _checkpoint_time(job)
+                Note().write(self._folder, job.name)
+                runner.start(job)
         return bool(self._running)
+
+    def _find_ready_job(self) -> Job | None:
+        """Return the first job whose inputs are stored, and whose result no running job gives."""
+        under_way = set(map(self._content_key, self._running))
+        for job in self._waiting:
+            has_inputs = self._unfinished.isdisjoint(step.key for step in job.step.inputs)
+            if has_inputs and self._content_key(job) not in under_way:
+                return job
+        return None
+
+    def _finish(self, job: Job) -> None:
+        self._unfinished.remove(job.name)
+        self._finished[self._content_key(job)] = job.step
+        self._count_work(job, job.step.work)
 
     def _handle_end(self, job: Job) -> None:
         started_from, note = self._running.pop(job), Note.read(self._folder, job.name)
         if job.step.is_stored(job.cache):
-            self._unfinished.remove(job.name)
-            self._count_work(job, job.step.work)
+            self._finish(job)
             return
         if note.cause == "disk":
             raise OSError(errno.ENOSPC, note.error)

@@ -1,8 +1,10 @@
 """A step: a function and its arguments. Its result is stored under their hash."""
 
+import hashlib
 import json
 import shutil
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -67,8 +69,22 @@ class Step:
 
     @cached_property
     def key(self) -> str:
-        call = _describe(partial(self.function, **self.arguments))
+        return self._hash_call(self.arguments)
+
+    def content_key(self, cache: Path) -> str:
+        """Return a key that rests on the inputs' stored results, and not on how they came about.
+
+        Steps that share it give the same result, as when two searches choose the same protocol.
+        """
+        return self._hash_call(self.resolve_arguments(lambda step: step._hash_result(cache)))
+
+    def _hash_call(self, arguments: Mapping[str, Any]) -> str:
+        call = _describe(partial(self.function, **arguments))
         return digest(code_fingerprint(), call, self.network_fingerprint)
+
+    def _hash_result(self, cache: Path) -> str:
+        files = (cache / self.key / name for name in sorted(self.record(cache)["sizes"]))
+        return digest([hashlib.sha256(file.read_bytes()).hexdigest() for file in files])
 
     @property
     def inputs(self) -> list["Step"]:
@@ -99,12 +115,22 @@ class Step:
 
     def store(self, result: Any, cache: Path) -> None:
         """Store the result, whole or not at all."""
-        folder, scratch = cache / self.key, unique_scratch_path(cache / self.key)
-        try:
+        with self._replace_result(cache) as scratch:
             result.save(scratch)
             sizes = {file.name: file.stat().st_size for file in scratch.iterdir()}
             hardware = {"device": best_device().type, "precision": training_precision()}
             write_text(scratch / _RECORD, json.dumps(hardware | {"sizes": sizes}))
+
+    def copy_result(self, twin: "Step", cache: Path) -> None:
+        """Store the result of a step that has the same `content_key`."""
+        with self._replace_result(cache) as scratch:
+            shutil.copytree(cache / twin.key, scratch)
+
+    @contextmanager
+    def _replace_result(self, cache: Path) -> Iterator[Path]:
+        folder, scratch = cache / self.key, unique_scratch_path(cache / self.key)
+        try:
+            yield scratch
             # A job that was thought lost may have finished after all.
             if not self.is_stored(cache):
                 shutil.rmtree(folder, ignore_errors=True)

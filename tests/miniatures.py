@@ -42,7 +42,7 @@ def small_reader(reader):
 def small_method(method):
     if isinstance(method, list):
         return list(map(small_method, method[:2]))
-    if method in ("modl", "varnet-small"):
+    if method in ("modl", "varnet-small", "kmae"):
         return {"kind": method, "steps": 1}
     if method in ("cg-sense", "qpls", "l1-wavelet"):
         return {"kind": method, "iterations": 2, "regularisation": 0.01}

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from functools import partial
 from importlib import import_module
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -53,7 +54,7 @@ def in_miniature(tmp_path, monkeypatch):
 
 def follow(guide):
     """Do all that a guide says, and return what its commands printed."""
-    printed, port = "", []
+    printed = ""
     with ExitStack() as servers:
         for name, language, text in BLOCK.findall((ROOT / "docs/guides" / guide).read_text()):
             if name:
@@ -63,9 +64,10 @@ def follow(guide):
             for _, *words in map(shlex.split, text.splitlines() if language == "sh" else []):
                 if words[0] == "serve":  # It stays up, on a free port.
                     server = servers.enter_context(scantrial.Server(*words[1:], port=0))
-                    port = ["--port", str(server.port)]
+                    send = partial(scantrial.send, port=server.port)
+                    servers.enter_context(mock.patch.object(scantrial, "send", send))
                 else:
-                    printed += run_command(words + (port if words[0] == "send" else []))
+                    printed += run_command(words)
     return printed
 
 
@@ -98,7 +100,8 @@ def test_a_hospital_shortens_its_protocol(rng):
 
 
 def test_a_researcher_tests_their_own_model():
-    follow("own-model.md")
+    header = r"lesion sensitivity at 1 false positive per scan \(95% interval\) .* margin 0\.1\n"
+    assert re.search(header, follow("own-model.md"))
     results = scantrial.Run("runs/own").results
     assert results.nothing_fitted and results.arms["full"]["lesion"].auc > 0.8
     assert len(list(Path("images/images").glob("*/*.nii.gz"))) == 3 * FEW_PATIENTS["patients"]

@@ -59,6 +59,14 @@ def test_a_version_3_run_of_hearts_opens_and_its_model_gives_its_numbers_and_out
     np.testing.assert_allclose(both["score_x"], both["score_y"], rtol=0.02)
 
 
+def test_a_version_3_kmae_keeps_its_plain_form_and_its_image():
+    model = scantrial.Model.load(STORED / "kmae-3")
+    assert model.card.reconstruction.kind == "kmae-paper"
+    image = model.image(scantrial.Cohort(STORED / "hearts").scan(0))
+    expected = np.load(STORED / "kmae-3" / "image.npy")
+    np.testing.assert_allclose(image, expected, atol=2e-3 * expected.max())
+
+
 def test_a_version_1_scanner_gives_the_image_that_it_did():
     scan = scantrial.Cohort(STORED / "cohort").scan(0)
     made = scantrial.simulate(scan, STORED / "scanner" / "fitted.toml", noise=False).image()

@@ -121,6 +121,15 @@ def test_a_frozen_encoder_keeps_the_pretraining_that_arms_share(hearts, tmp_path
     assert run.results.protocols["frozen"].pretraining_psnr > 10
 
 
+def test_kmae_learns_to_fill_in_unseen_cines(tmp_path):
+    cines = scantrial.virtual_hearts(tmp_path / "c", patients=20, matrix=32, slices=1, frames=8)
+    sampling = {"kind": "gaussian", "acceleration": 4}
+    methods = {"zero-filled": "rss", "kmae": {"kind": "kmae", "steps": 150}}
+    arms = {name: {"sampling": sampling, "reconstruction": one} for name, one in methods.items()}
+    images = scantrial.run(study(["image"], **arms), cines, tmp_path / "run").results.images
+    assert images["kmae"].psnr > images["zero-filled"].psnr + 3
+
+
 def test_a_reconstruction_starts_a_reader_in_another_study_but_not_on_its_own_patients(
     hearts, tmp_path
 ):

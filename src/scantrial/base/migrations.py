@@ -16,6 +16,7 @@ def migrate(kind: str, content: Json) -> Json:
         return content | {
             "acquisition": _protocol(content["acquisition"]),
             "targets": _targets(content),
+            **{part: _network(content.get(part)) for part in ("reader", "reconstruction")},
         }
     return content
 
@@ -42,6 +43,13 @@ def _protocol(acquisition: Json) -> Json:
         return acquisition | {"lines": lines, "contrasts": contrasts, "frame": None}
     lines = [[image["lines"]] for image in images]
     return acquisition | {"lines": lines, "contrasts": [image.get("contrast") for image in images]}
+
+
+def _network(settings: Json | None) -> Json | None:
+    """Before version 4, `kmae` was the paper's plain form at a smaller size, which is stored."""
+    if settings and settings.get("kind") == "kmae":
+        return settings | {"kind": "kmae-paper"}
+    return settings
 
 
 def _targets(card: Json) -> list[Json]:

@@ -70,7 +70,7 @@ def compare(
 def print_comparison(comparison: Comparison) -> None:
     """Print a table for each kind of target that the trial has, and then its conclusions."""
     tables = [
-        _tabulate_binary_targets(comparison),
+        *_tabulate_binary_targets(comparison),
         _tabulate_other_targets(comparison),
         _tabulate_images(comparison),
         _tabulate_readers(comparison),
@@ -104,17 +104,20 @@ def _parse_margins(assignments: list[str]) -> dict[str, float]:
         ) from None
 
 
-def _tabulate_binary_targets(comparison: Comparison) -> list[list[str]]:
-    margin = f"margin {comparison.margin:g}"
-    rows = [["arm", "target", "AUROC (95% interval)", "difference", margin]]
+def _tabulate_binary_targets(comparison: Comparison) -> list[list[list[str]]]:
+    """Return a table for each endpoint, so that a verdict stands beside the figure behind it."""
+    tables: dict[str, list[list[str]]] = {}
     for arm, outcomes in comparison.findings.items():
         for target, outcome in outcomes.items():
-            auroc = _format_estimate(outcome.auc, outcome.auc_ci, ".3f")
-            difference = _format_estimate(outcome.difference, outcome.difference_ci, "+.3f")
+            endpoint, margin = outcome.endpoint, f"margin {comparison.margin_of(target):g}"
+            header = ["arm", "target", f"{endpoint.name} (95% interval)", "difference", margin]
+            estimate = _format_estimate(endpoint.value, endpoint.ci, ".3f")
+            difference = _format_estimate(endpoint.difference, endpoint.difference_ci, "+.3f")
             if outcome.paired is False:
                 difference += ", unpaired"
-            rows.append([arm, target, auroc, difference, outcome.verdict or "reference"])
-    return rows
+            row = [arm, target, estimate, difference, outcome.verdict or "reference"]
+            tables.setdefault(endpoint.name, [header]).append(row)
+    return list(tables.values())
 
 
 def _tabulate_other_targets(comparison: Comparison) -> list[list[str]]:

@@ -16,7 +16,7 @@ from scantrial.recon.zero_filled import RssSettings
 
 PRESETS: dict[str, Any] = {
     "varnet-small": SMALL,
-    "kmae": KMAE_PRESET | {"learning_rate": 2e-3},
+    "kmae": KMAE_PRESET | {"steps": 3000, "batch_size": 2},
     "kmae-paper": KMAE_PAPER_PRESET | {"learning_rate": 1e-4},
 }
 

@@ -1,10 +1,12 @@
 """The k-space transformer: it sees the measured lines as tokens, and fills in the others.
 
-`kmae` is the form of Pan et al.'s K-GIN, on which KMAE builds. The default form needs far less
-data. Its tokens are strips of lines in hybrid space, it corrects the interpolation in time, and
-small U-Nets refine its images.
+`kmae-paper` is the form of Pan et al.'s K-GIN, on which KMAE builds. `kmae` also whitens k-space,
+and biases attention by distance, without which it learns nothing in a few thousand steps. The
+default form needs the least data. Its tokens are strips of lines in hybrid space, it corrects the
+interpolation in time, and small U-Nets refine its images.
 """
 
+import math
 from typing import Literal, NamedTuple, Self
 
 import torch
@@ -15,7 +17,7 @@ from torch.nn import functional
 from scantrial.base.settings import Settings
 from scantrial.data.measurement import Measurement
 from scantrial.networks.light_unet import LightUNet
-from scantrial.networks.transformer import Decoder, Encoder
+from scantrial.networks.transformer import Decoder, DistanceBias, Encoder
 from scantrial.physics.coils import root_sum_of_squares
 from scantrial.physics.fourier import to_image, to_kspace
 from scantrial.recon.base import NetworkMethod, SelfSupervised
@@ -23,7 +25,7 @@ from scantrial.recon.cine import CineLines, hybrid_to_images, images_to_hybrid
 
 KMAE_PRESET = {
     "width": 128,
-    "layers": 4,
+    "layers": 2,
     "heads": 4,
     "decoder_layers": 2,
     "cascades": 0,
@@ -33,6 +35,9 @@ KMAE_PAPER_PRESET = KMAE_PRESET | {"width": 512, "layers": 8, "heads": 8, "decod
 UNET_CHANNELS = 10  # the channels in which a U-Net gets a frame
 _MAP_WINDOW_SD = 4.0  # in cycles/FOV
 _POSITIONS_PER_HEARTBEAT = 32  # for the positional encoding, however many frames there are
+# What a head's attention loses for each line and each position in time. Three heads look along one
+# line, from near to far in time, and one takes in the neighbouring lines.
+_ATTENTION_SLOPES = ((6, 0.5), (6, 0.25), (6, 0.08), (1, 0.2))
 
 
 class TransformerSize(Settings):
@@ -60,7 +65,8 @@ class TransformerForm(TransformerSize):
 
     Attributes:
         kind: a transformer that fills in a cine's k-space.
-        strip: the samples of a line that one token holds. In the paper's forms it is all of them.
+        strip: the samples of a line that one token holds. In the paper's form it is all of them,
+            and in `kmae` as many as its width can carry.
         cascades, channels: how many U-Nets then refine the frames, and their width.
     """
 
@@ -73,6 +79,11 @@ class TransformerForm(TransformerSize):
     def hybrid(self) -> bool:
         """Whether the tokens lie in hybrid space. Those of the published form lie in k-space."""
         return self.kind == "kspace-transformer"
+
+    def default_strip(self, readout_samples: int) -> int:
+        """Return the `strip` for a line of this length. A complex sample takes two features."""
+        strips = math.ceil(2 * readout_samples / self.width) if self.kind == "kmae" else 1
+        return math.ceil(readout_samples / strips)
 
 
 class TransformerSettings(TransformerForm, NetworkMethod):
@@ -108,9 +119,13 @@ class KSpaceTransformer(SelfSupervised):
         self.hybrid, self.strip, features = form.hybrid, form.strip, 2 * form.strip
         self.optimiser = "adamw" if form.kind == "kmae-paper" else "muon"
         in_features = 2 * features if self.hybrid else features
-        self.encoder = Encoder(in_features, form.width, form.layers, form.heads)
+        self.whitens = form.kind == "kmae"
+        biases = [_make_distance_bias(form.heads) if self.whitens else None for _ in range(2)]
+        self.encoder = Encoder(in_features, form.width, form.layers, form.heads, biases[0])
         hints = in_features if self.hybrid else 0
-        self.decoder = Decoder(features, form.width, form.decoder_layers, form.heads, hints)
+        self.decoder = Decoder(
+            features, form.width, form.decoder_layers, form.heads, hints, biases[1]
+        )
         self.cascades = nn.ModuleList(
             LightUNet(UNET_CHANNELS, 2, channels=form.channels, levels=2)
             for _ in range(form.cascades)
@@ -160,7 +175,10 @@ class KSpaceTransformer(SelfSupervised):
             residual = (filled.images - hybrid_to_images(reference)).where(
                 filled.lines.scale > 0, 0
             )
-            parts = torch.view_as_real(residual if self.hybrid else to_kspace(residual))
+            residual = residual if self.hybrid else to_kspace(residual)
+            if self.whitens:  # Half whitened, the faint outer samples count without taking over.
+                residual = residual / _typical_spectrum(residual).sqrt()
+            parts = torch.view_as_real(residual)
             errors.append(parts.abs().mean() * reference.shape[2] ** 0.5)
         return torch.stack(errors).mean()
 
@@ -197,14 +215,29 @@ class KSpaceTransformer(SelfSupervised):
         return real.reshape(len(real), -1, self.strip * real.shape[4]).transpose(0, 1)
 
     def _expected_scale(self, lines: CineLines) -> Tensor:
-        """Return each coil's RMS. In hybrid space it has DC's phase, and falls as 1 / (1 + |k|)."""
+        """Return each coil's RMS. But for `kmae-paper`, it has DC's phase and falls with |k|."""
         mean, width = lines.mean, lines.taken.shape[1]
         size = mean.abs().square().mean(dim=(3, 4), keepdim=True).sqrt()
+        if self.whitens:
+            centre = mean[..., width // 2, None].sum(dim=3, keepdim=True)
+            return size * torch.exp(1j * centre.angle()) * _typical_spectrum(mean)
         if not self.hybrid:
             return size
         offsets = torch.arange(width, device=mean.device) - width // 2
         phase = torch.exp(1j * mean[..., width // 2, None].angle())
         return size * phase * (0.7 * width**0.5 / (1 + offsets.abs()))
+
+
+def _typical_spectrum(kspace: Tensor) -> Tensor:
+    """Return (rows, lines) about the size of each sample of an anatomical image of unit power."""
+    rows, lines = (torch.arange(n, device=kspace.device) - n // 2 for n in kspace.shape[-2:])
+    spectrum = (0.5 + rows[:, None] ** 2 + lines**2) ** -0.7
+    return spectrum / spectrum.square().mean().sqrt()
+
+
+def _make_distance_bias(heads: int) -> DistanceBias:
+    slopes = torch.tensor(_ATTENTION_SLOPES).repeat(heads, 1)[:heads]
+    return DistanceBias(slopes, periods=torch.tensor([torch.inf, _POSITIONS_PER_HEARTBEAT]))
 
 
 def _positions(is_selected: Tensor) -> Tensor:

@@ -54,7 +54,8 @@ def spell_out(
     if isinstance(reconstruction, RssSettings):  # That is what having none means.
         reconstruction = None
     if isinstance(reconstruction, TransformerForm) and reconstruction.strip is None:
-        reconstruction = reconstruction.model_copy(update={"strip": protocols[0].matrix[0]})
+        strip = reconstruction.default_strip(protocols[0].matrix[0])
+        reconstruction = reconstruction.model_copy(update={"strip": strip})
     keys: dict[str, object] = {"coils": protocols[0].coils, "reconstruction": reconstruction}
     if arm.learn and arm.learns_for_image:
         learned_for = arm.learn.reconstruction or arm.reconstruction or _DEFAULT_SOLVER
@@ -166,7 +167,7 @@ def _spell_out_reader(
     if not isinstance(reader, ClassifierSettings):
         keys: dict[str, object] = {"weights": reader.weights or "none"}
         if isinstance(reader, TransformerForm) and reader.strip is None:
-            keys["strip"] = protocol.matrix[0]
+            keys["strip"] = reader.default_strip(protocol.matrix[0])
         return reader.model_copy(update=keys)
     reader = _READER.validate_python(_study_keys(study, ClassifierSettings) | _stated_keys(reader))
     assert isinstance(reader, ClassifierSettings)

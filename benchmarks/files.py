@@ -11,9 +11,9 @@ import torch
 from torch.utils.data import DataLoader
 
 import scantrial
+from benchmarks.coil_arrays import with_simulated_coils
 from benchmarks.fastmri_files import fft2, header_xml, ifft2, middle, rss, write_fastmri
 from benchmarks.timing import Result, median_seconds
-from scantrial.data.coil_arrays import with_simulated_coils
 from scantrial.data.virtual import virtual_patient
 from scantrial.physics.espirit import espirit
 from scantrial.protocol.protocol import full_protocol

@@ -125,7 +125,7 @@ def _send_session(port, content):
 
 def _simulate_patient(size, slices):
     """Return a virtual brain's k-space, its field of view and its slice spacing."""
-    from scantrial.data.coil_arrays import with_simulated_coils
+    from benchmarks.coil_arrays import with_simulated_coils
     from scantrial.data.virtual import virtual_patient
 
     scan = virtual_patient(np.random.default_rng(1), matrix=size, slices=slices)[0]

@@ -3,7 +3,9 @@ import subprocess
 import sys
 from functools import partial
 from importlib import import_module
+from pathlib import Path
 
+import nibabel
 import numpy as np
 import pytest
 from matplotlib.image import imread
@@ -17,6 +19,20 @@ from scantrial.cli import app
 def test_help_loads_no_heavy_library():
     code = "import sys, scantrial.cli; print({'torch', 'numpy', 'pydantic'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_describing_a_scan_or_a_protocol_loads_no_torch(tmp_path):
+    image = tmp_path / "image.nii.gz"
+    voxels = np.random.default_rng(0).random((16, 16, 4))
+    nibabel.save(nibabel.Nifti1Image(voxels, np.diag([1, 1, 5, 1])), image)
+    protocol = Path(__file__).parents[1] / "examples/protocols/flair-grappa.toml"
+    code = (
+        "import sys, scantrial; scantrial.status, scantrial.compare; "
+        "print(scantrial.inspect(sys.argv[1]).slices, "
+        "scantrial.protocol_card(sys.argv[2]).scan_time_s, 'torch' in sys.modules)"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", code, image, protocol], text=True)
+    assert printed.split() == ["4", "180.0", "False"]
 
 
 @pytest.mark.parametrize("command", [[], ["run"], ["quality"], ["quality", "score"]])

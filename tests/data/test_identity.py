@@ -6,9 +6,9 @@ import nibabel
 import numpy as np
 import pytest
 
+from benchmarks.coil_arrays import with_simulated_coils
 from scantrial import Cohort, Scan, Scanner, import_cohort, read_scan, simulate
 from scantrial.data import signature
-from scantrial.data.coil_arrays import with_simulated_coils
 from scantrial.data.identity import identities, was_seen
 from scantrial.data.signature import Signature
 from scantrial.data.virtual import virtual_patient

@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.coil_arrays import with_simulated_coils
 from benchmarks.fastmri_files import fft2, rss
 from scantrial import InputError, Scan, reconstruct
-from scantrial.data.coil_arrays import compress, emulate_single_coil, with_simulated_coils
+from scantrial.data.coil_arrays import compress, emulate_single_coil
 from scantrial.physics.espirit import calibration_region, espirit
 from scantrial.physics.fourier import to_image
 from scantrial.physics.grappa import grappa

@@ -23,6 +23,7 @@ from scantrial.protocol.pulseq import write_pulseq
 from scantrial.protocol.signal_model import SignalModel
 from scantrial.recon.stock import StockReconstruction
 from scantrial.recon.zero_filled import ZeroFilled
+from scantrial.simulation.coils import coil_sensitivities
 from scantrial.simulation.forward import measure_slices
 from scantrial.simulation.preparation import prepare
 from tests.protocol.bloch import Tissue, play, receive
@@ -96,7 +97,9 @@ def compare(protocol, folder, seed=0):
     trial = trial.select(0, 0)
     # Both get the patient's phase, the magnet's field and the coils. All else is independent.
     phase = prepared.scan.coil_images(middle)[0, 0, 0].sgn().numpy()
-    coil_maps = protocol.coils.maps(protocol.matrix).numpy() if protocol.coils else None
+    coil_maps = (
+        coil_sensitivities(protocol.coils, protocol.matrix).numpy() if protocol.coils else None
+    )
     maps = tissue_maps(scan, protocol.matrix)
     raw = receive(playback, maps * phase, coil_maps=coil_maps, b0_hz=harmonic_hz(protocol))
     samples = torch.zeros_like(trial.samples)

@@ -13,6 +13,7 @@ from sklearn.metrics import roc_auc_score
 
 import scantrial
 from scantrial.physics.simulation import smooth_phase
+from scantrial.simulation.coils import coil_sensitivities
 from scantrial.simulation.preparation import prepare
 from tests.protocol.agreement import EXAMPLES, air_field_hz, harmonic_hz, played, tissue_maps
 from tests.protocol.bloch import receive, write_mrd
@@ -28,7 +29,9 @@ def scan_on_bloch_scanner(protocol, scans, folder, air_cavities, seed=0):
     # The trial's SNR is that of the tissue level, between white and grey matter, in each part.
     level = protocol.signal_model.white_signal * 1.14
     noise_sd = level / protocol.snr * np.sqrt(2 * samples / protocol.matrix[0])
-    coil_maps = protocol.coils.maps(protocol.matrix).numpy() if protocol.coils else None
+    coil_maps = (
+        coil_sensitivities(protocol.coils, protocol.matrix).numpy() if protocol.coils else None
+    )
     for name, scan in scans.items():
         phase = np.exp(1j * smooth_phase(*protocol.matrix, rng).numpy())
         maps = tissue_maps(scan, protocol.matrix) * phase

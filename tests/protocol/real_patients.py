@@ -15,6 +15,7 @@ from sklearn.metrics import roc_auc_score
 
 import scantrial
 from scantrial.physics.simulation import smooth_phase
+from scantrial.simulation.coils import coil_sensitivities
 from scantrial.simulation.noise import noise_sds
 from scantrial.simulation.preparation import prepare
 from tests.protocol.agreement import air_field_hz, harmonic_hz, played
@@ -38,7 +39,9 @@ def read_through_bloch(model, playback, scan, folder, rng):
     raw = receive(
         playback,
         maps,
-        coil_maps=protocol.coils.maps(protocol.matrix).numpy() if protocol.coils else None,
+        coil_maps=coil_sensitivities(protocol.coils, protocol.matrix).numpy()
+        if protocol.coils
+        else None,
         b0_hz=harmonic_hz(protocol) + air_field_hz(protocol, as_stack(prepared.air_field_ppm)),
         noise_sd=total_sd * np.sqrt(2 * samples / protocol.matrix[0]),
         rng=rng,

@@ -10,9 +10,10 @@ import torch
 import scantrial
 from scantrial import InputError, Scan, Scanner
 from scantrial.data.virtual import virtual_patient
-from scantrial.physics.off_resonance import Magnet, fit_time_segments, phase_factors
+from scantrial.physics.magnet import Magnet
+from scantrial.physics.off_resonance import fit_time_segments, phase_factors
 from scantrial.physics.relaxation import relaxation_at
-from scantrial.physics.resampling import slice_centres, slice_profile
+from scantrial.physics.thick_slices import slice_centres, slice_profile
 from scantrial.protocol.gradients import GradientLimits, Readout
 from scantrial.protocol.sampling import Spiral
 from scantrial.protocol.scanner import preset_names

@@ -9,8 +9,8 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 import scantrial
+from benchmarks.coil_arrays import with_simulated_coils
 from scantrial import Scan, Study
-from scantrial.data.coil_arrays import with_simulated_coils
 from scantrial.models.targets.base import (
     CalibrationData,
     DecisionRules,

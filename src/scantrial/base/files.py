@@ -21,6 +21,7 @@ from scantrial.base.migrations import migrate
 
 PathLike = str | os.PathLike[str]
 SCRATCH = ".partial-"  # the prefix of files and folders that are still being written
+MODEL_FILE, RESULTS_FILE = "model.json", "results.json"  # which mark a model's and a run's folder
 
 
 def expand_home(typed: str) -> Path:

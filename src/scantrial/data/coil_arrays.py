@@ -1,4 +1,4 @@
-"""Changing a scan's receive array: whitening, compression, and emulated or simulated coils."""
+"""Changing a scan's receive array: whitening, compression, and an emulated single coil."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,10 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scantrial.base.errors import InputError
 from scantrial.data.scan import Scan
 from scantrial.physics import coils
-from scantrial.physics.fourier import to_image, to_kspace
 
 _MAX_PIXELS = 100_000  # enough to fit a few dozen weights
 
@@ -34,20 +32,6 @@ def emulate_single_coil(scan: Scan) -> Scan:
     if scan.coils == 1:
         return scan
     return _mix_coils(scan, coils.single_coil_weights(_sample_pixels(scan)))
-
-
-def with_simulated_coils(scan: Scan, num_coils: int) -> Scan:
-    """Return a one-coil scan as an array of loop coils would see it. Its RSS image is unchanged."""
-    check_can_simulate(scan)
-    maps = coils.simulated_sensitivities(num_coils, *scan.matrix)
-    multi_coil = _map_slices(scan, num_coils, lambda planes: to_kspace(maps * to_image(planes)))
-    return replace(multi_coil, simulated=True)
-
-
-def check_can_simulate(scan: Scan) -> None:
-    """Refuse a scan that `with_simulated_coils` cannot take."""
-    if scan.coils > 1 or scan.trajectory is not None:
-        raise InputError("coils can be simulated only for a Cartesian scan with one coil.")
 
 
 def _mix_coils(scan: Scan, matrix: Tensor) -> Scan:

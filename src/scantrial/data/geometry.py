@@ -10,9 +10,9 @@ from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy  # which loads each of its parts on first use
 from nibabel import orientations
 from numpy.typing import NDArray
-from scipy import ndimage
 
 from scantrial.base.errors import InputError
 
@@ -95,9 +95,9 @@ def resample(volume: NDArray[Any], affine: Affine, grid: Grid, order: int = 0) -
     if order:
         # The variance of a box as wide as a new voxel, less that of the old voxel's.
         widths = np.linalg.norm(to_volume[:3, :3], axis=1)
-        volume = ndimage.gaussian_filter(volume, np.sqrt((widths**2 - 1).clip(0) / 12))
+        volume = scipy.ndimage.gaussian_filter(volume, np.sqrt((widths**2 - 1).clip(0) / 12))
     mode = "nearest" if order else "grid-constant"
-    return ndimage.affine_transform(
+    return scipy.ndimage.affine_transform(
         volume, to_volume, output_shape=grid.shape, order=order, mode=mode
     )
 

@@ -1,9 +1,9 @@
 """Bringing a mask onto its scan's grid, or refusing it if its place is in doubt."""
 
 import numpy as np
+import scipy  # which loads each of its parts on first use
 from nibabel.affines import apply_affine
 from numpy.typing import NDArray
-from scipy import ndimage
 
 from scantrial.base.errors import InputError
 from scantrial.data.geometry import (
@@ -91,7 +91,7 @@ def _resample_labels(labels: NDArray[np.int16], affine: Affine, grid: Grid) -> N
     if is_inside.sum() < _MIN_INSIDE * len(is_inside):
         raise InputError("most of what it marks lies outside its image. Is it another scan's mask?")
     resampled = resample(labels, affine, grid)
-    lesions, _ = ndimage.label(is_foreground, np.ones((3, 3, 3)))
+    lesions, _ = scipy.ndimage.label(is_foreground, np.ones((3, 3, 3)))
     surviving = np.unique(resample(lesions, affine, grid))
     is_lost = is_inside & ~np.isin(lesions[is_foreground], surviving)
     resampled[*nearest[is_lost].T] = labels[is_foreground][is_lost]

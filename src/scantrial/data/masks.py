@@ -3,8 +3,8 @@
 from typing import Any
 
 import numpy as np
+import scipy  # which loads each of its parts on first use
 from numpy.typing import NDArray
-from scipy import ndimage
 
 from scantrial.base.errors import InputError
 
@@ -43,7 +43,7 @@ def to_labels(volume: NDArray[Any]) -> NDArray[np.int16]:
     are_scaled_labels = len(values) <= _MAX_LABELS
     is_doubtful = volume > (_ROUNDING_ERROR if are_scaled_labels else _FAINT_PROBABILITY)
     width = 2 * _EDGE_PIXELS + 1
-    is_near_foreground = ndimage.maximum_filter(labels > 0, (width, width, 1, 1))
+    is_near_foreground = scipy.ndimage.maximum_filter(labels > 0, (width, width, 1, 1))
     if not labels.any() or (is_doubtful & ~is_near_foreground).any():
         raise InputError(
             "it has regions with values of 0.5 or less, which could be lesions or background "

@@ -1,20 +1,24 @@
-"""One examination's k-space, in the axis order that the whole package uses."""
+"""One examination's k-space, in the axis order that the whole package uses.
+
+Only the methods that transform k-space import torch, so that describing a scan starts quickly.
+"""
+
+from __future__ import annotations
 
 import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike, NDArray
 
 from scantrial.base.errors import InputError
-from scantrial.physics.coils import root_sum_of_squares
-from scantrial.physics.fourier import crop_image, to_image, to_kspace
-from scantrial.physics.gridding import adjoint_nufft, density_weights
-from scantrial.physics.simulation import content_seed, signal_extent, smooth_phase
+from scantrial.physics.zero_padding import signal_extent
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 AXES = ("slices", "contrasts", "frames", "coils", "readout", "lines")
 MAX_SAMPLES = 2**30
@@ -100,7 +104,7 @@ class Scan:
     calibration: NDArray[np.complex64] | None = None
     file_affine: NDArray[np.float64] | None = None
     origins: tuple[str, ...] = ()
-    across_readout: "Scan | None" = None
+    across_readout: Scan | None = None
     played_settings: Mapping[str, Sequence[float]] | None = None
 
     def __post_init__(self) -> None:
@@ -142,22 +146,11 @@ class Scan:
             image: (slices, rows, columns) or (slices, contrasts, frames, rows, columns).
             affine: (4, 4) from (row, column, slice) to RAS in mm.
         """
-        array = np.asarray(image)
-        array = array[:, None, None] if array.ndim == 3 else array
-        if array.ndim != 5:
-            raise ValueError("images need the axes (slices, [contrasts, frames,] rows, columns)")
-        dtype = np.complex64 if np.iscomplexobj(array) else np.float32
-        images = torch.from_numpy(np.array(array, dtype=dtype, order="C"))
+        from scantrial.physics.simulation import simulate_kspace
+
+        images = as_planes(image)
         acquired = lines_with_signal(images)
-        rows, columns = images.shape[-2:]
-        kspace = torch.empty(images.shape, dtype=torch.complex64)
-        for index, planes in enumerate(images):
-            if not planes.is_complex():
-                rng = np.random.default_rng(content_seed(planes[0, 0]))
-                phase = smooth_phase(rows, columns, rng)
-                planes = torch.complex(planes * phase.cos(), planes * phase.sin())
-            kspace[index] = to_kspace(planes)
-        return cls(kspace[:, :, :, None].numpy(), acquired, affine, simulated=True)
+        return cls(simulate_kspace(images)[:, :, :, None], acquired, affine, simulated=True)
 
     @property
     def slices(self) -> int:
@@ -221,13 +214,20 @@ class Scan:
         is_reversed = self.affine is not None and max(self.affine[:3, 2], key=abs) < 0
         return positions[::-1] if is_reversed else positions
 
-    def cropped(self, images: torch.Tensor) -> torch.Tensor:
+    def cropped(self, images: Tensor) -> Tensor:
         """Crop images (..., *matrix) to `image_shape`, removing any oversampling."""
+        from scantrial.physics.fourier import crop_image
+
         rows, columns = self.image_shape
         return crop_image(crop_image(images, rows, -2), columns, -1)
 
-    def coil_images(self, index: int) -> torch.Tensor:
+    def coil_images(self, index: int) -> Tensor:
         """Return a slice's zero-filled images (contrasts, frames, coils, rows, columns)."""
+        import torch
+
+        from scantrial.physics.fourier import to_image
+        from scantrial.physics.gridding import adjoint_nufft, density_weights
+
         kspace = torch.from_numpy(self.kspace[index].copy())
         if self.trajectory is None:
             return self.cropped(to_image(kspace))
@@ -244,6 +244,10 @@ class Scan:
         Args:
             slices: the indices of the slices to reconstruct. By default all are.
         """
+        import torch
+
+        from scantrial.physics.coils import root_sum_of_squares
+
         images = []
         for index in range(self.slices) if slices is None else slices:
             coils = self.coil_images(index)
@@ -261,19 +265,29 @@ class Scan:
         return content.hexdigest()[:24]
 
 
-def lines_with_signal(images: torch.Tensor) -> NDArray[np.bool_]:
+def as_planes(image: ArrayLike) -> NDArray[np.float32 | np.complex64]:
+    """Copy images to (slices, contrasts, frames, rows, columns), in single precision."""
+    array = np.asarray(image)
+    array = array[:, None, None] if array.ndim == 3 else array
+    if array.ndim != 5:
+        raise ValueError("images need the axes (slices, [contrasts, frames,] rows, columns)")
+    return np.array(array, np.complex64 if np.iscomplexobj(array) else np.float32, order="C")
+
+
+def lines_with_signal(images: NDArray[np.float32 | np.complex64]) -> NDArray[np.bool_]:
     """Return (columns,) which lines of the images' k-space hold signal, and not zero padding.
 
     Args:
         images: (..., rows, columns). They are refused if they cannot be MR images.
     """
-    magnitudes, columns = images.abs(), images.shape[-1]
+    magnitudes, columns = np.abs(images), images.shape[-1]
     peak = float(magnitudes.max())
     check_finite(np.array(peak))
-    if not images.is_complex() and images.sum() < 0.6 * magnitudes.sum():
+    if np.isrealobj(images) and images.sum(dtype=float) < 0.6 * magnitudes.sum(dtype=float):
         raise InputError(
             "much of it is negative, so it is not a magnitude image (z-scored, or a phase map?). "
             "Give the image as the scanner made it."
         )
-    max_offset = signal_extent(magnitudes.div_(peak or 1))
+    magnitudes /= peak or 1
+    max_offset = signal_extent(magnitudes)
     return np.abs(np.arange(columns) - columns // 2) <= max_offset

@@ -17,13 +17,10 @@ from functools import cache
 from typing import Any, Self
 
 import numpy as np
-import torch
+import scipy  # which loads each of its parts on first use
 from numpy.typing import NDArray
-from scipy import fft, ndimage
 
 from scantrial.data.scan import Scan
-from scantrial.physics.coils import root_sum_of_squares
-from scantrial.physics.fourier import to_image, to_kspace
 
 Codes = NDArray[np.uint32]  # (..., 8)
 
@@ -137,11 +134,16 @@ def _shrinking_matrix(length: int) -> NDArray[np.float32]:
     """Return (32, length) weights that keep the 32 slowest cosines, alike from either end."""
     frequencies, positions = np.arange(min(length, _PIXELS)), np.arange(length) + 0.5
     spectra = np.cos(np.pi * np.outer(frequencies, positions) / length) / length
-    return fft.idct(spectra, n=_PIXELS, axis=0).astype(np.float32)
+    return scipy.fft.idct(spectra, n=_PIXELS, axis=0).astype(np.float32)
 
 
 def _low_resolution_image(scan: Scan, index: int) -> NDArray[np.float32]:
     """Return (contrasts, rows, columns). Coils are combined at low resolution, which is quick."""
+    import torch  # Opening a cohort reads signatures, and should not wait for it.
+
+    from scantrial.physics.coils import root_sum_of_squares
+    from scantrial.physics.fourier import to_image, to_kspace
+
     kspace = scan.kspace[index, :, 0]
     rows, columns = map(_central_samples, scan.matrix, scan.image_shape)
     coils = to_image(torch.tensor(kspace[..., rows, columns]).to(torch.complex128))
@@ -157,7 +159,7 @@ def _central_samples(samples: int, pixels: int) -> slice:
 
 
 def _blur(images: NDArray[np.float64], sigma_pixels: float) -> NDArray[np.float64]:
-    return ndimage.gaussian_filter(images, sigma_pixels, axes=(-2, -1))
+    return scipy.ndimage.gaussian_filter(images, sigma_pixels, axes=(-2, -1))
 
 
 def _encode(details: NDArray[np.float64]) -> Codes:

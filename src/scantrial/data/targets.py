@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 import numpy as np
+import scipy  # which loads each of its parts on first use
 from numpy.typing import NDArray
 from pydantic import BaseModel
-from scipy import ndimage
 
 Value = float | str | None  # None is unknown, which is never the same as negative
 ScanLabels = dict[str, Value | list[Value]]  # by target: the patient's value, or each slice's
@@ -65,7 +65,7 @@ def lesion_areas_mm2(segmentation: Segmentation, pixel_mm2: float) -> list[list[
     areas: list[list[float]] = []
     for frames in segmentation:
         mask = (frames > 0).any(axis=0)
-        components, _ = ndimage.label(mask, np.ones((3, 3)))
+        components, _ = scipy.ndimage.label(mask, np.ones((3, 3)))
         pixels = sorted(np.bincount(components[mask])[1:].tolist(), reverse=True)
         areas.append([round(count * pixel_mm2, 3) for count in pixels])
     return areas

@@ -18,7 +18,7 @@ from scantrial.data.geometry import (
     resample,
     to_radiological_view,
 )
-from scantrial.data.scan import Scan, check_size
+from scantrial.data.scan import Scan, as_planes, check_size, lines_with_signal
 
 # One contrast's `tr_ms`, `te_ms`, `ti_ms`, `flip_deg` and `field_t`, as far as its header says.
 ContrastSettings = Mapping[str, float]
@@ -112,17 +112,28 @@ class Volume:
             self, voxels=voxels, affine=affine, slice_axis=2, phase_axis=1, resliced=resliced
         )
 
-    def to_scan(self) -> ImageScan:
-        """Simulate one coil's k-space from the image."""
+    def to_scan(self, with_kspace: bool = True) -> ImageScan:
+        """Simulate one coil's k-space from the image.
+
+        Args:
+            with_kspace: if false, k-space has its shape but only zeros, which is far quicker.
+        """
         volume = self.in_slices()
-        scan = ImageScan.from_image(volume.voxels.transpose(2, 3, 4, 0, 1), volume.affine)
-        acquired, width = scan.acquired, scan.matrix[1]
+        images = as_planes(volume.voxels.transpose(2, 3, 4, 0, 1))
+        acquired, width = lines_with_signal(images), images.shape[-1]
         if (count := self.acquired_lines) and count < width:
             offsets = np.arange(width) - width // 2
             acquired = (offsets >= -(count // 2)) & (offsets < count - count // 2)
-        return replace(
-            scan,
-            acquired=acquired,
+        kspace = np.broadcast_to(np.complex64(0), images.shape)
+        if with_kspace:
+            from scantrial.physics.simulation import simulate_kspace  # torch is slow to load
+
+            kspace = simulate_kspace(images)
+        return ImageScan(
+            kspace[:, :, :, None],
+            acquired,
+            volume.affine,
+            simulated=True,
             oriented=self.oriented,
             resliced=volume.resliced,
             format=self.format,

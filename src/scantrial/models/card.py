@@ -5,7 +5,7 @@ from typing import ClassVar
 from pydantic import ConfigDict, Field
 
 from scantrial.base import version
-from scantrial.base.files import Document
+from scantrial.base.files import MODEL_FILE, Document
 from scantrial.models.checks.training_scans import TrainingScans
 from scantrial.models.quality_baseline import QualityBaseline
 from scantrial.models.readers import ReaderSettings
@@ -28,7 +28,7 @@ class ModelCard(Document):
     """
 
     KIND: ClassVar[str] = "model"
-    FILE: ClassVar[str] = "model.json"
+    FILE: ClassVar[str] = MODEL_FILE
     VERSION: ClassVar[int] = 4
     model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 

@@ -1,14 +1,32 @@
-"""What magnitude images need to become realistic k-space: a phase, and their true resolution."""
+"""Making realistic k-space from magnitude images, which lack a phase."""
 
 import hashlib
 import math
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-_MIN_CLIFF_DB = 6  # a smaller drop in the spectrum may come from the anatomy
+from scantrial.physics.fourier import to_kspace
+
+
+def simulate_kspace(images: NDArray[np.float32 | np.complex64]) -> NDArray[np.complex64]:
+    """Return k-space of the images' shape. Magnitudes get a smooth phase, seeded by each slice.
+
+    Args:
+        images: (slices, contrasts, frames, rows, columns).
+    """
+    rows, columns = images.shape[-2:]
+    kspace = torch.empty(images.shape, dtype=torch.complex64)
+    for index, planes in enumerate(torch.from_numpy(images)):
+        if not planes.is_complex():
+            rng = np.random.default_rng(content_seed(planes[0, 0]))
+            phase = smooth_phase(rows, columns, rng)
+            planes = torch.complex(planes * phase.cos(), planes * phase.sin())
+        kspace[index] = to_kspace(planes)
+    return kspace.numpy()
 
 
 def content_seed(image: Tensor) -> int:
@@ -56,33 +74,3 @@ def smooth_fields(weights: Tensor, rows: int, columns: int) -> Tensor:
     )
     with torch.autocast("cpu", enabled=False):
         return down.to(weights) @ weights @ across.to(weights).T
-
-
-def signal_extent(images: Tensor) -> int:
-    """Return the outermost line of k-space that holds signal, as an offset from DC.
-
-    Scanners interpolate by zero-padding, and a sampling rate that counts the padding flatters a
-    short scan. Taking the magnitude smears the edge of the padding, but leaves a cliff in the
-    spectrum that is far steeper than the anatomy's decay. If there is no cliff, every line counts.
-
-    Args:
-        images: (..., slices, rows, columns) magnitudes.
-    """
-    columns = images.shape[-1]
-    window = columns // 32
-    if window < 2:
-        return columns // 2
-    planes = images.flatten(0, -3)
-    planes = planes[:: max(len(planes) // 16, 1)]
-    power = torch.fft.rfft(planes).abs().square().mean((0, 1)).double().numpy()
-    power_db = 10 * np.log10(power + 1e-9 * power.max() + 1e-300)
-    candidates = np.arange(columns // 8, int(0.4 * columns))
-    drops_db = [
-        power_db[line - window : line].min() - power_db[line + window // 2 :].max()
-        for line in candidates
-    ]
-    if max(drops_db) < _MIN_CLIFF_DB:
-        return columns // 2
-    cliff = int(candidates[np.argmax(drops_db)])
-    near_cliff_db = power_db[cliff - 1 : cliff + window // 2 + 1]
-    return cliff - 1 + int(np.argmin(np.diff(near_cliff_db)))

@@ -3,17 +3,10 @@
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
-from torch import Tensor
 
 from scantrial.base.errors import InputError
 from scantrial.base.settings import Settings, expand_kind
-from scantrial.data import coil_arrays
 from scantrial.data.scan import Scan
-from scantrial.physics.coils import (
-    emulated_sensitivity,
-    ring_sensitivities,
-    simulated_sensitivities,
-)
 
 
 class CoilArray(Settings):
@@ -47,7 +40,8 @@ class CoilArray(Settings):
         """Return how many coils this gives for a full scan, or raise if it cannot be applied."""
         if self.mixes:
             return min(self.count, scan.coils)
-        coil_arrays.check_can_simulate(scan)
+        if scan.coils > 1 or scan.trajectory is not None:
+            raise InputError("coils can be simulated only for a Cartesian scan with one coil.")
         return self.channels
 
     def check_as_acquired(self, scan: Scan) -> None:
@@ -64,19 +58,6 @@ class CoilArray(Settings):
     def mixes(self) -> bool:
         """Whether its coils are mixes of the scan's. Simulated ones are applied when measuring."""
         return self.kind in ("single", "compressed")
-
-    def maps(self, shape: tuple[int, int]) -> Tensor:
-        """Return the complex sensitivities (channels, rows, columns) of a simulated array."""
-        array = ring_sensitivities if self.layout == "ring" else simulated_sensitivities
-        if self.channels == 1:
-            return emulated_sensitivity(self.count, *shape, array)
-        return array(self.count, *shape)
-
-    def mix(self, scan: Scan) -> Scan:
-        """Return the scan with its coils combined into one, or compressed."""
-        if self.kind == "single":
-            return coil_arrays.emulate_single_coil(scan)
-        return coil_arrays.compress(scan, self.count)
 
 
 Coils = Annotated[CoilArray, BeforeValidator(expand_kind)]

@@ -10,7 +10,7 @@ import pydicom
 
 from scantrial.base.errors import InputError
 from scantrial.base.settings import validate_settings
-from scantrial.data.formats import dicom, naming_file_in_errors, read_scan
+from scantrial.data.formats import dicom, naming_file_in_errors, read_geometry
 from scantrial.data.formats.options import ReadOptions
 from scantrial.data.orientation import axis_codes
 from scantrial.data.phase_direction import AXIS_OF_CODE
@@ -53,7 +53,7 @@ def read_dicom_protocol(path: Path, series: str | int | None = None) -> Protocol
         series: which one, if the folder holds several.
     """
     options: ReadOptions = {} if series is None else {"part": str(series)}
-    scan = read_scan(path, **options)
+    scan = read_geometry(path, **options)
     if scan.format != "dicom":
         raise InputError(
             f"{path} holds no protocol. Give a protocol file (.toml), a DICOM series, a model "

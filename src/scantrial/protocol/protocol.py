@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from scantrial.base.errors import InputError
 from scantrial.data.scan import Scan
 from scantrial.physics.constants import RASTER_S
-from scantrial.physics.resampling import SAME_SIZE_RATIO, slice_centres
+from scantrial.physics.thick_slices import SAME_SIZE_RATIO, slice_centres
 from scantrial.protocol.coils import CoilArray
 from scantrial.protocol.gradients import DWELL_RASTER_S, Coordinates, Floats, Readout
 from scantrial.protocol.imperfections import Imperfections

@@ -413,7 +413,9 @@ class FromFile(NonCartesian):
     file: str
 
     def design(self, readout: Readout, folder: Path) -> Coordinates:
-        return trajectories.read_coordinates(folder / expand_home(self.file), readout.edge)
+        from scantrial.protocol.trajectory_files import read_coordinates  # pandas is slow to load
+
+        return read_coordinates(folder / expand_home(self.file), readout.edge)
 
 
 _PRESETS: dict[str, dict[str, object]] = {

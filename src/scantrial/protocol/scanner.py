@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from scantrial.base.errors import InputError, suggest
 from scantrial.base.files import expand_home, read_toml, write_text
 from scantrial.base.settings import Settings, validate_settings
-from scantrial.physics.off_resonance import Magnet
+from scantrial.physics.magnet import Magnet
 from scantrial.physics.relaxation import Relaxation, relaxation_at
 from scantrial.protocol.gradients import GradientLimits
 from scantrial.protocol.safety import SafetyLimits, read_site_limits

@@ -8,7 +8,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from pydantic import BaseModel, model_validator
 
-from scantrial.base.files import Document
+from scantrial.base.files import RESULTS_FILE, Document
 from scantrial.data.targets import Level, Segmentation
 from scantrial.protocol.card import ProtocolCard
 from scantrial.protocol.gradients import Coordinates, Floats, GradientLimits
@@ -224,7 +224,7 @@ class Results(Comparison, Document):
     """
 
     KIND: ClassVar[str] = "run"
-    FILE: ClassVar[str] = "results.json"
+    FILE: ClassVar[str] = RESULTS_FILE
     VERSION: ClassVar[int] = 4  # earlier versions lack only keys with defaults
 
     headline: str = ""

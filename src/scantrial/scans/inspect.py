@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from scantrial.base.files import PathLike, check_output
 from scantrial.data.cohort import Cohort, Skipped
-from scantrial.data.formats import read_scan
+from scantrial.data.formats import read_geometry, read_scan
 from scantrial.data.formats.options import ReadOptions
 from scantrial.data.scan import Scan
 from scantrial.data.targets import TargetSummary
@@ -73,7 +73,8 @@ def inspect(
     """
     check_output(picture, force, (".png",), inputs=[path] if Path(path).is_file() else [])
     cohort = Cohort(path) if Cohort.is_at(Path(path)) else None
-    scan = read_scan(path, **options) if cohort is None else _typical_scan(cohort)
+    read = read_geometry if picture is None else read_scan
+    scan = read(path, **options) if cohort is None else _typical_scan(cohort)
     if picture is not None:
         from scantrial.report.pictures import write_image_and_kspace  # matplotlib is slow to load
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Unpack
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from scantrial.base.errors import InputError, prefix_errors
@@ -27,7 +26,7 @@ from scantrial.data.formats.options import ReadOptions
 from scantrial.data.formats.writers import write_nifti, write_npy
 from scantrial.data.identity import identities
 from scantrial.data.loader import PreparedScan
-from scantrial.data.scan import Scan, lines_with_signal
+from scantrial.data.scan import Scan, as_planes, lines_with_signal
 from scantrial.data.targets import Segmentation
 from scantrial.physics.noise import tissue_level
 from scantrial.protocol.compatibility import is_full_scan
@@ -144,11 +143,8 @@ def _is_nifti(path: Path) -> bool:
 def _read_magnitudes(path: Path) -> _MagnitudeScan:
     with naming_file_in_errors(path):
         volume = nifti.read_image(path, {}).in_slices()
-        dtype = np.complex64 if np.iscomplexobj(volume.voxels) else np.float32
         # From (rows, columns, slices, ...) to (slices, contrasts, frames, rows, columns).
-        images = torch.from_numpy(
-            np.array(volume.voxels.transpose(2, 3, 4, 0, 1), dtype, order="C")
-        )
+        images = as_planes(volume.voxels.transpose(2, 3, 4, 0, 1))
         return _MagnitudeScan(
             kspace=np.broadcast_to(np.complex64(0), images[:, :, :, None].shape),
             acquired=lines_with_signal(images),
@@ -157,7 +153,7 @@ def _read_magnitudes(path: Path) -> _MagnitudeScan:
             simulated=True,
             format="nifti",
             origins=nifti.read_origins(path),
-            magnitudes=images.abs().numpy(),
+            magnitudes=np.abs(images),
         )
 
 

@@ -18,6 +18,7 @@ from scantrial.physics.motion import move_rigidly
 from scantrial.protocol.masks import Mask
 from scantrial.protocol.protocol import Protocol
 from scantrial.simulation import tissue_signals
+from scantrial.simulation.coils import coil_sensitivities
 from scantrial.simulation.imperfections import ImperfectionDraw, draw_imperfections
 from scantrial.simulation.noise import add_noise
 from scantrial.simulation.readout import (
@@ -149,7 +150,7 @@ def _sample_images(
             images = moved.view_as(images)
     positions, coil_maps = to_device(positions, device), None
     if protocol.coils and protocol.simulates_coils:
-        coil_maps = to_device(protocol.coils.maps(shape), device)
+        coil_maps = to_device(coil_sensitivities(protocol.coils, shape), device)
     if positions.ndim == 1:  # The maps hardly change over the few pixels that the field moves one.
         image = images[:, 0]
         if is_imperfect(protocol):

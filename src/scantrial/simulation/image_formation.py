@@ -15,12 +15,10 @@ from torch import Tensor
 from scantrial.data.scan import Scan
 from scantrial.physics.anatomy import brain_fraction
 from scantrial.physics.relaxation import Relaxation
-from scantrial.physics.resampling import (
+from scantrial.physics.resampling import apply_along_axes, gaussian_matrix, sinc_matrix
+from scantrial.physics.thick_slices import (
     SAME_SIZE_RATIO,
-    apply_along_axes,
-    gaussian_matrix,
     nearest_thick_slice,
-    sinc_matrix,
     slice_centres,
     slice_profile,
 )

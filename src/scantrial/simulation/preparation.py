@@ -20,6 +20,7 @@ from scantrial.device import full_precision
 from scantrial.protocol.compatibility import is_full_scan, locate_images
 from scantrial.protocol.protocol import Protocol
 from scantrial.simulation.air_field import air_field_ppm
+from scantrial.simulation.coils import with_mixed_coils
 from scantrial.simulation.lesions import Fading, fade_lesions
 from scantrial.simulation.low_field import scanner_stack, simulate_low_field, uses_tissues
 from scantrial.simulation.noise import measure_noise_levels, needs_noise_levels
@@ -151,7 +152,9 @@ def _convert(scan: Scan, protocol: Protocol, seed: int | None) -> Scan:
     if protocol.scanner.simulates_low_field:
         with full_precision(torch.device("cpu")):  # A scan may first be needed during training.
             return simulate_low_field(scan, protocol, seed)
-    return protocol.coils.mix(scan) if protocol.coils and protocol.coils.mixes else scan
+    return (
+        with_mixed_coils(scan, protocol.coils) if protocol.coils and protocol.coils.mixes else scan
+    )
 
 
 def _survey(converted: Scan, source: Scan, protocol: Protocol) -> PreparedScan:

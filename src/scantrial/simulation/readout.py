@@ -21,7 +21,8 @@ from scantrial.device import to_device
 from scantrial.physics.constants import GAMMA_HZ_T, RASTER_S
 from scantrial.physics.encoding import Encoding
 from scantrial.physics.fourier import image_to_lines
-from scantrial.physics.off_resonance import Magnet, TimeSegments, fit_time_segments, phase_factors
+from scantrial.physics.magnet import Magnet
+from scantrial.physics.off_resonance import TimeSegments, fit_time_segments, phase_factors
 from scantrial.protocol.gradients import Floats
 from scantrial.protocol.imperfections import TRAINING_REACH
 from scantrial.protocol.protocol import Protocol

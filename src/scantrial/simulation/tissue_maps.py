@@ -16,7 +16,8 @@ from scantrial.data.scan import Scan
 from scantrial.physics.anatomy import brain_fraction
 from scantrial.physics.constants import GAMMA_HZ_T
 from scantrial.physics.noise import tissue_level
-from scantrial.physics.resampling import apply_along_axes, sinc_matrix, slice_profile
+from scantrial.physics.resampling import apply_along_axes, sinc_matrix
+from scantrial.physics.thick_slices import slice_profile
 from scantrial.protocol.compatibility import locate_images
 from scantrial.protocol.protocol import Protocol
 from scantrial.protocol.slice_pulses import SlicePulses

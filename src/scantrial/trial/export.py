@@ -12,7 +12,7 @@ from scantrial.data.orientation import plane_of
 from scantrial.models.card import ModelCard
 from scantrial.models.model import Model
 from scantrial.protocol.protocol import Protocol
-from scantrial.protocol.trajectories import coordinates_table
+from scantrial.protocol.trajectory_files import coordinates_table
 from scantrial.trial.protocols import find_protocol
 from scantrial.trial.run_folder import TABLES
 

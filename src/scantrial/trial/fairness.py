@@ -10,7 +10,7 @@ import numpy as np
 from scantrial.base.errors import InputError
 from scantrial.data.cohort import Cohort
 from scantrial.models.readers.pretrainable import PretrainableSettings
-from scantrial.physics.resampling import SAME_SIZE_RATIO
+from scantrial.physics.thick_slices import SAME_SIZE_RATIO
 from scantrial.protocol.scanner import Scanner, is_preset
 from scantrial.protocol.sequence import PulseSequence
 from scantrial.simulation.image_formation import NOMINAL_VOXEL_MM

@@ -1,16 +1,17 @@
 """Finding the protocol that a path names, and describing it on a card."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from scantrial.base.errors import InputError, prefix_errors
-from scantrial.base.files import PathLike, check_output
-from scantrial.models.card import ModelCard
+from scantrial.base.files import MODEL_FILE, RESULTS_FILE, PathLike, check_output
 from scantrial.protocol.card import ProtocolCard, make_card
 from scantrial.protocol.dicom_protocol import read_dicom_protocol
 from scantrial.protocol.file import ProtocolFile
 from scantrial.protocol.protocol import Protocol
-from scantrial.report.results import Results
+
+if TYPE_CHECKING:
+    from scantrial.models.card import ModelCard
 
 
 class NamedProtocol(NamedTuple):
@@ -18,7 +19,7 @@ class NamedProtocol(NamedTuple):
 
     name: str
     protocol: Protocol
-    model: ModelCard | None = None
+    model: "ModelCard | None" = None
 
 
 def protocol_card(
@@ -42,21 +43,23 @@ def protocol_card(
         180.0
     """
     path = Path(source)
-    if stock and (path / Results.FILE).is_file():
-        path = _find_shortest_model(path, stock=True)
     if out is not None:
         check_output(out, force, (".toml",))
         read_dicom_protocol(path, series).write(Path(out))
-    name, protocol, model = find_protocol(path, series)
+    name, protocol, model = find_protocol(path, series, stock)
     with prefix_errors(path):
         return make_card(protocol, name, model is None or protocol.signal_model is not None)
 
 
-def find_protocol(path: Path, series: str | int | None = None) -> NamedProtocol:
+def find_protocol(
+    path: Path, series: str | int | None = None, stock: bool = False
+) -> NamedProtocol:
     """Return the protocol of a file, a DICOM series, a model, or a run's shortest scan."""
-    if (path / Results.FILE).is_file():
-        path = _find_shortest_model(path)
-    if (path / ModelCard.FILE).is_file():
+    if (path / RESULTS_FILE).is_file():
+        path = _find_shortest_model(path, stock)
+    if (path / MODEL_FILE).is_file():
+        from scantrial.models.card import ModelCard  # Its networks' settings load torch.
+
         card = ModelCard.read(path)
         return NamedProtocol(card.arm, card.protocol, card)
     settings = read_protocol_file(path, series)
@@ -74,7 +77,9 @@ def read_protocol_file(path: Path, series: str | int | None = None) -> ProtocolF
     return ProtocolFile.read(path) if is_toml else read_dicom_protocol(path, series)
 
 
-def _find_shortest_model(run: Path, stock: bool = False) -> Path:
+def _find_shortest_model(run: Path, stock: bool) -> Path:
+    from scantrial.report.results import Results
+
     results = Results.read(run)
     shortest = results.shortest_stock if stock else results.shortest
     if shortest is None:

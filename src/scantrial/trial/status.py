@@ -8,7 +8,7 @@ from typing import ClassVar, Literal, Self
 from pydantic import BaseModel, ValidationError
 
 from scantrial.base.errors import InputError
-from scantrial.base.files import Document, PathLike, is_locked, write_atomically
+from scantrial.base.files import RESULTS_FILE, Document, PathLike, is_locked, write_atomically
 
 # These are in a run's folder. Nothing of the user's is in the hidden one, so it may be emptied.
 PRIVATE, STAGES = ".scantrial-run", "stages"
@@ -73,7 +73,7 @@ class Status(BaseModel):
 
 class _Finished(Document):
     KIND: ClassVar[str] = "run"
-    FILE: ClassVar[str] = "results.json"
+    FILE: ClassVar[str] = RESULTS_FILE
     VERSION: ClassVar[int] = 2**31  # these keys are the same in every version
 
     arms: dict[str, object]

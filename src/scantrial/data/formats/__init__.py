@@ -106,6 +106,15 @@ def read_scan(path: PathLike, **options: Unpack[ReadOptions]) -> Scan:
     Example:
         >>> image = scantrial.read_scan("scan.dat").image()  # doctest: +SKIP
     """
+    return _read(path, options, simulates_kspace=True)
+
+
+def read_geometry(path: PathLike, **options: Unpack[ReadOptions]) -> Scan:
+    """Read a scan only to describe it. If its file holds images, its k-space is left as zeros."""
+    return _read(path, options, simulates_kspace=False)
+
+
+def _read(path: PathLike, options: ReadOptions, simulates_kspace: bool) -> Scan:
     if unknown := set(options) - set(ReadOptions.__annotations__):
         raise TypeError(f"read_scan has no option {unknown.pop()!r}")
     file = main_file_of(Path(path))
@@ -118,7 +127,8 @@ def read_scan(path: PathLike, **options: Unpack[ReadOptions]) -> Scan:
         if module is None:
             raise InputError(f"its format is not known. scantrial opens {', '.join(SUFFIXES)}.")
         if module in IMAGE_FORMATS:
-            return import_module(f"{__name__}.{module}").read_image(file, options).to_scan()
+            volume = import_module(f"{__name__}.{module}").read_image(file, options)
+            return volume.to_scan(simulates_kspace)
         return import_module(f"{__name__}.{module}").read(file, options)
 
 

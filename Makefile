@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: setup demo test lint docs bench-setup
+.PHONY: setup demo test lint docs gpu-check bench-setup
 
 setup: .venv/installed
 
@@ -27,8 +27,13 @@ lint: setup
 docs: setup
 	$(BIN)/zensical build --strict
 
+# This trains and reconstructs on the GPU, and compares with the CPU.
+gpu-check: setup
+	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('No CUDA GPU is visible.')"
+	$(BIN)/pytest -m gpu
+
 # These peers' own dependencies would replace torch, and what is timed needs none of them.
 bench-setup: setup
 	$(INSTALL) --editable '.[dev,bench]'
-	$(INSTALL) --no-deps fastmri==0.3.0 mirtorch==0.4.0 torchio==1.2.1 ulfsynth==0.1.13
+	$(INSTALL) --no-deps fastmri==0.3.0 mirtorch==0.4.0 torchio==1.2.1
 	@command -v bart >/dev/null || echo "Also install BART (Debian: bart), which is a peer."

@@ -10,7 +10,6 @@ from benchmarks import (
     cardiac,
     features,
     files,
-    quality,
     reconstruction,
     scanners,
     serving,
@@ -38,9 +37,7 @@ CASES = {
         reconstruction.other_workloads,
         varnet.varnet_step,
         cardiac.pretraining_step,
-        cardiac.frozen_training,
         scanners.simulation,
-        quality.quality_score,
         features.commands,
     )
 }

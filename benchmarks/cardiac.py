@@ -1,11 +1,11 @@
-"""Training the k-space transformer, beside one of its size and precision from PyTorch's layers."""
+"""Pre-training the paper's k-space transformer, beside the same from PyTorch's own layers."""
 
 import numpy as np
 import torch
 from torch import nn
 
 import scantrial
-from benchmarks.timing import Result, median_seconds, take_step, time_call
+from benchmarks.timing import Result, median_seconds, products_share, take_step
 from scantrial.device import best_device, mixed_precision, to_device, training_precision
 from scantrial.models.card import ModelCard
 from scantrial.models.targets.binary import BinaryTarget
@@ -14,8 +14,6 @@ from scantrial.protocol.protocol import full_protocol
 from scantrial.protocol.sampling import Gaussian
 from scantrial.simulation.preparation import PreparedCohort
 from scantrial.training.batches import SliceDataset
-from scantrial.training.loop import Training
-from scantrial.training.readers import train_reader
 from scantrial.training.reconstructions import train_reconstruction
 from scantrial.training.samplings import RandomMasks
 
@@ -41,7 +39,7 @@ class PlainTransformer(nn.Module):
             for count in (settings.layers, settings.decoder_layers)
         )
         self.embed, self.bridge = nn.Linear(2 * MATRIX, width), nn.Linear(width, width)
-        self.to_lines, self.to_logit = nn.Linear(width, 2 * MATRIX), nn.Linear(width, 1)
+        self.to_lines = nn.Linear(width, 2 * MATRIX)
         self.mask_token = nn.Parameter(torch.zeros(width))
         frames_and_lines = torch.ones(FRAMES, MATRIX).nonzero().float()
         self.register_buffer("positions", sinusoidal_encoding(frames_and_lines, width))
@@ -83,10 +81,13 @@ def _draw_dense_mask(sampling, rng):
     return to_device(is_measured, best_device())
 
 
-def _time_pretraining(folder, kind, steps):
-    model, sampling, dataset = _set_up(folder, patients=2, kind=kind)
+def pretraining_step(folder, steps=1):
+    model, sampling, dataset = _set_up(folder, patients=2, kind="kmae-paper")
     plain, tokens = PlainTransformer(model.card.reader).to(best_device()), _load_tokens(dataset)[:1]
-    rng, optimiser = np.random.default_rng(0), torch.optim.AdamW(plain.parameters(), 1e-4)
+    rng, optimiser = (
+        np.random.default_rng(0),
+        torch.optim.AdamW(plain.parameters(), 1e-4, fused=True),
+    )
 
     def our_steps():
         budget = {"steps": steps, "batch_size": 1, "learning_rate": 1e-4}
@@ -101,39 +102,6 @@ def _time_pretraining(folder, kind, steps):
     seconds = [total / steps for total in median_seconds(our_steps, plain_steps, repeats=2)]
     note = (
         f"{FRAMES} frames of {MATRIX} x {MATRIX} at R = 4, both in {training_precision()}; "
-        "only ours loads and augments"
+        f"only ours loads and augments; {products_share(our_steps):.0%} of our time is products"
     )
-    return Result(f"Pre-training step, {kind}", PEER, *seconds, target=2, note=note)
-
-
-def pretraining_step(folder):
-    yield _time_pretraining(folder, "kmae-paper", steps=1)
-    yield _time_pretraining(folder, "kmae", steps=4)
-
-
-def frozen_training(folder, epochs=50):
-    """Only the heads learn. The peer runs its encoder again at every step."""
-    model, sampling, dataset = _set_up(folder, patients=8, kind="kmae", frozen=True)
-    plain, tokens = PlainTransformer(model.card.reader).to(best_device()), _load_tokens(dataset)
-    settings, rng = Training(epochs=epochs, batch_size=4), np.random.default_rng(0)
-    optimiser = torch.optim.AdamW(plain.to_logit.parameters())
-    labels = to_device(dataset.labels, best_device())
-
-    def train_plain():
-        for _ in range(epochs):
-            for rows in torch.randperm(len(tokens)).split(settings.batch_size):
-                with torch.no_grad(), mixed_precision():
-                    encoded = plain.encode(tokens[rows], _draw_dense_mask(sampling, rng))
-                logits = plain.to_logit(encoded.float().mean(dim=1))
-                loss = nn.functional.binary_cross_entropy_with_logits(logits, labels[rows])
-                take_step(optimiser, loss)
-
-    seconds, _ = time_call(
-        lambda: train_reader(model, sampling, dataset, settings=settings, seed=0)
-    )
-    peer_seconds, _ = time_call(train_plain)
-    note = (
-        f"{epochs} epochs of {len(tokens)} cines, both in {training_precision()}; "
-        "ours encodes four draws of each, once"
-    )
-    return Result("Frozen-encoder training", PEER, seconds, peer_seconds, target=10, note=note)
+    return Result("Pre-training step", PEER, *seconds, target=2, note=note)

@@ -23,7 +23,7 @@ from scipy import ndimage
 from torch.nn import functional
 
 import scantrial
-from scantrial.device import seeded, thread_limit
+from scantrial.device import mixed_precision, seeded, thread_limit
 from scantrial.models.field_of_view import FieldOfView, sample_at
 from scantrial.models.readers.classifier import standardise
 from scantrial.stats.roc import roc_area
@@ -107,7 +107,9 @@ def train_unet(volumes, seconds):
         pairs = torch.cat([images[rows], masks[rows]], dim=1)
         grid = functional.affine_grid(affine.view(-1, 2, 3), pairs.shape, False)
         pairs = functional.grid_sample(pairs, grid, "bilinear", "border", False)
-        loss(network(pairs[:, :1]), pairs[:, 1:]).backward()
+        with mixed_precision():
+            logits = network(pairs[:, :1])
+        loss(logits.float(), pairs[:, 1:]).backward()
         optimiser.step()
         optimiser.zero_grad()
     return network.eval()

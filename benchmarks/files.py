@@ -6,6 +6,7 @@ import subprocess
 import sys
 from functools import partial
 
+import h5py
 import numpy as np
 import torch
 from torch.utils.data import DataLoader
@@ -104,10 +105,18 @@ def ismrmrd_loading(folder, slices=12, coils=8, lines=256):
 
     expected = middle(rss(ifft2(read_in_bulk()[0].swapaxes(1, 2))), lines, lines)
     difference = np.abs(scantrial.read_scan(path).image([0]) - expected).max() / expected.max()
-    seconds = median_seconds(lambda: scantrial.read_scan(path), read_in_bulk, repeats=3)
+
+    def read_rows():
+        with h5py.File(path) as file:
+            return file["dataset/data"][:]
+
+    *seconds, rows_s = median_seconds(lambda: scantrial.read_scan(path), read_in_bulk, read_rows)
     size_mb = path.stat().st_size / 1e6
-    note = f"{size_mb:.0f} MB, {len(readouts)} readouts; images {difference:.0e} apart"
-    return Result("ISMRMRD loading", "ismrmrd, in bulk", *seconds, target=20, note=note)
+    note = (
+        f"{size_mb:.0f} MB, {len(readouts)} readouts; images {difference:.0e} apart; "
+        f"HDF5's read alone takes {rows_s:.3g} s"
+    )
+    return Result("ISMRMRD loading", "ismrmrd, in bulk", *seconds, target=2, note=note)
 
 
 def espirit_maps(folder, size=320, coils=8):

@@ -13,7 +13,7 @@ import torch
 
 from benchmarks import triage
 from benchmarks.timing import Result, median_seconds
-from benchmarks.workloads import CG_STEPS, TIE_FACTOR, TIKHONOV, Workload, plain_cg
+from benchmarks.workloads import CG_STEPS, TIKHONOV, Workload, plain_cg
 from scantrial.device import best_device
 from scantrial.recon import solvers
 
@@ -37,10 +37,6 @@ def _peer_operators(workload):
     return forward, partial(adjoint, omega=radians, **options), build_toeplitz
 
 
-def _fewest_steps(nrmse_after, goal):
-    return next(steps for steps in range(2, 60) if nrmse_after(steps) <= TIE_FACTOR * goal)
-
-
 def cg_sense(size=320):
     workload = Workload(size, device=best_device())
     forward, adjoint, build_toeplitz = _peer_operators(workload)
@@ -52,17 +48,13 @@ def cg_sense(size=320):
     def peer_by_toeplitz():
         return plain_cg(build_toeplitz(), adjoint(samples), TIKHONOV / 4)
 
-    def ours(steps):
-        return solvers.cg_sense(workload.encoding(), workload.samples, TIKHONOV, steps)
+    def ours():
+        return solvers.cg_sense(workload.encoding(), workload.samples, TIKHONOV)
 
-    goal = workload.nrmse(peer_by_gridding())
-    fewest = _fewest_steps(lambda steps: workload.nrmse(ours(steps)), goal)
-    seconds, fewest_s, *peers_s = median_seconds(
-        partial(ours, CG_STEPS), partial(ours, fewest), peer_by_gridding, peer_by_toeplitz
-    )
+    seconds, *peers_s = median_seconds(ours, peer_by_gridding, peer_by_toeplitz)
     note = (
-        f"{CG_STEPS} steps each, against the faster of its two forms; at its NRMSE of {goal:.4f}, "
-        f"{fewest} steps and {min(peers_s) / fewest_s:.1f}x"
+        f"{CG_STEPS} steps each, against the faster of its two forms; NRMSE "
+        f"{workload.nrmse(ours()):.4f} against {workload.nrmse(peer_by_gridding()):.4f}"
     )
     return Result("CG-SENSE", PEER, seconds, min(peers_s), target=2, note=note)
 
@@ -105,17 +97,10 @@ def trajectory_step(size=320):
         (image - phantom).abs().square().sum().backward()
         return workload.nrmse(image), radians.grad.flatten()
 
-    goal, peer_gradient = peer()
-    fewest = _fewest_steps(lambda steps: workload.trajectory_gradient(steps)[0], goal)
     ours = partial(workload.trajectory_gradient, CG_STEPS, precondition=False)
-    cosine = float(torch.cosine_similarity(ours()[1], peer_gradient, dim=0))
-    seconds, fewest_s, peer_s = median_seconds(
-        ours, partial(workload.trajectory_gradient, fewest), peer
-    )
-    note = (
-        f"{CG_STEPS} steps each, and the gradients' cosine is {cosine:.3f}; at equal accuracy, "
-        f"{fewest} preconditioned steps and {peer_s / fewest_s:.1f}x"
-    )
+    cosine = float(torch.cosine_similarity(ours()[1], peer()[1], dim=0))
+    seconds, peer_s = median_seconds(ours, peer)
+    note = f"{CG_STEPS} steps each, and the gradients' cosine is {cosine:.3f}"
     return Result("trajectory step", PEER, seconds, peer_s, target=2, note=note)
 
 

@@ -1,8 +1,8 @@
 """Iterative reconstruction and its trajectory gradient, beside tuned mirtorch, SigPy and BART.
 
-Every time includes the set-up. Each ratio is at equal steps: 20 of CG, or 40 for L1-wavelet, where
-the peers are given their step size. Our solvers are preconditioned, so each note also gives the
-ratio at the fewest steps that are as accurate as the fastest peer.
+Every time includes the set-up. Our solvers run as users get them, with their default steps. They
+are preconditioned, so the fastest peer takes the fewest steps that make it as accurate. It is
+given its step size. Each note also has the ratio at equal steps.
 """
 
 import ctypes
@@ -23,9 +23,9 @@ from benchmarks.workloads import (
     CG_STEPS,
     FISTA_STEPS,
     SPARSITY,
-    TIE_FACTOR,
     TIKHONOV,
     Workload,
+    fewest_steps,
     plain_cg,
 )
 from scantrial.physics.wavelets import to_wavelets
@@ -42,7 +42,7 @@ def _mirtorch_solver(workload, is_l1, toeplitz=False):
     samples = scale * (workload.samples if is_cartesian else workload.samples.mT.flatten(2))
     bound = workload.lipschitz_bound * scale**2
 
-    def solve():
+    def solve(steps):
         if is_cartesian:
             encoding = Sense(workload.maps, workload.mask[None].float())
         else:
@@ -50,10 +50,10 @@ def _mirtorch_solver(workload, is_l1, toeplitz=False):
         gram = NuSenseGram(workload.maps, workload.radians) if toeplitz else encoding.H * encoding
         rhs = encoding.H * samples
         if not is_l1:
-            return plain_cg(lambda image: gram * image, rhs, TIKHONOV * scale**2)
+            return plain_cg(lambda image: gram * image, rhs, TIKHONOV * scale**2, steps)
         wavelets = Wavelet2D(tuple(rhs.shape), "db2", "periodization", J=4)
         prox = L1Regularizer(SPARSITY * scale**2, T=wavelets)
-        options = {"max_iter": FISTA_STEPS, "compile": False}
+        options = {"max_iter": steps, "compile": False}
         fista = FISTA(lambda image: gram * image - rhs, bound, prox, **options)
         return fista.run(torch.zeros_like(rhs))
 
@@ -70,16 +70,16 @@ def _sigpy_solver(workload, is_l1):
         "show_pbar": False,
     }
     if not is_l1:
-        return lambda: app.SenseRecon(**options, lamda=TIKHONOV, max_iter=CG_STEPS).run()
-    options |= {"wave_name": "db2", "max_iter": FISTA_STEPS, "alpha": 1 / workload.lipschitz_bound}
-    return lambda: app.L1WaveletRecon(**options, lamda=SPARSITY).run()
+        return lambda steps: app.SenseRecon(**options, lamda=TIKHONOV, max_iter=steps).run()
+    options |= {"wave_name": "db2", "alpha": 1 / workload.lipschitz_bound}
+    return lambda steps: app.L1WaveletRecon(**options, lamda=SPARSITY, max_iter=steps).run()
 
 
 def _bart_solver(workload, is_l1, folder):
-    command = f"bart pics -w 1 -l2 -r {TIKHONOV} -i {CG_STEPS}"
+    command = f"bart pics -w 1 -l2 -r {TIKHONOV}"
     if is_l1:
         step_size = 1 / workload.lipschitz_bound
-        command = f"bart pics -w 1 -R W:3:0:{SPARSITY} -n -i {FISTA_STEPS} -s {step_size}"
+        command = f"bart pics -w 1 -R W:3:0:{SPARSITY} -n -s {step_size}"
     arrays = {"maps": workload.maps[0].permute(1, 2, 0)[:, :, None]}
     if workload.trajectory is None:
         arrays["kspace"] = workload.samples[0].permute(1, 2, 0)[:, :, None]
@@ -91,8 +91,8 @@ def _bart_solver(workload, is_l1, folder):
         (folder / f"{name}.hdr").write_text(f"# Dimensions\n{' '.join(map(str, array.shape))}\n")
         array.numpy().astype(np.complex64).T.tofile(folder / f"{name}.cfl")
 
-    def solve():
-        words = [*command.split(), "kspace", "maps", "image"]
+    def solve(steps):
+        words = [*command.split(), "-i", str(steps), "kspace", "maps", "image"]
         subprocess.run(words, cwd=folder, check=True, capture_output=True)
         return np.fromfile(folder / "image.cfl", np.complex64).reshape(workload.size, -1).T
 
@@ -100,7 +100,7 @@ def _bart_solver(workload, is_l1, folder):
 
 
 def _peer_solvers(workload, is_l1, folder):
-    """Return, by name, a function that sets up and solves the problem, and returns its image."""
+    """Return, by name, a function of the steps that sets up and solves the problem, to an image."""
     peers = {"mirtorch": _mirtorch_solver(workload, is_l1), "SigPy": _sigpy_solver(workload, is_l1)}
     if workload.trajectory is not None:
         peers["mirtorch Toeplitz"] = _mirtorch_solver(workload, is_l1, toeplitz=True)
@@ -112,40 +112,41 @@ def _peer_solvers(workload, is_l1, folder):
 def _compare_solvers(case, workload, folder, *, is_l1, target):
     warnings.simplefilter("ignore")  # The peers warn of their own deprecations.
     peers, steps = _peer_solvers(workload, is_l1, folder), FISTA_STEPS if is_l1 else CG_STEPS
-    # Each peer runs twice, because its first call may compile.
-    peers_s = {name: min(time_call(solve)[0] for _ in range(2)) for name, solve in peers.items()}
+    for solve in peers.values():
+        solve(2)  # The first call may compile.
+    peers_s = {name: time_call(partial(solve, steps))[0] for name, solve in peers.items()}
     peer, encoding = min(peers_s, key=peers_s.get), workload.encoding()
     weight = SPARSITY / float(solvers.image_level(encoding, encoding.adjoint(workload.samples)))
 
-    def ours(count):
+    def ours(**options):
+        problem = workload.encoding(), workload.samples
         if is_l1:
-            return solvers.l1_wavelet(
-                workload.encoding(), workload.samples, weight, count, spin=False
-            )
-        return solvers.cg_sense(workload.encoding(), workload.samples, TIKHONOV, count)
+            return solvers.l1_wavelet(*problem, weight, spin=False, **options)
+        return solvers.cg_sense(*problem, TIKHONOV, **options)
 
     def nrmse_and_cost(image):
         """The cost is the function that both sides minimise."""
-        image = image.view_as(workload.phantom)
+        image = torch.as_tensor(image).cfloat().contiguous().view_as(workload.phantom)
         penalty = SPARSITY * to_wavelets(image).abs() if is_l1 else TIKHONOV / 2 * image.abs() ** 2
         misfit = (encoding.forward(image) - workload.samples).abs().square().sum() / 2
         return np.array([workload.nrmse(image), float(misfit + penalty.sum())])
 
-    goal = nrmse_and_cost(torch.as_tensor(peers[peer]()).cfloat().contiguous())
-    counts = [*range(6, 16), *range(16, 3 * steps, steps // 10)]
-    fewest = next((n for n in counts if (nrmse_and_cost(ours(n)) <= TIE_FACTOR * goal).all()), None)
-    equal_steps_s, fewest_s, peer_s = median_seconds(
-        partial(ours, steps), partial(ours, fewest or steps), peers[peer]
+    goal = nrmse_and_cost(ours())
+    peer_steps = fewest_steps(lambda count: nrmse_and_cost(peers[peer](count)), goal)
+    seconds, peer_s, equal_steps_s, peer_equal_steps_s = median_seconds(
+        ours,
+        partial(peers[peer], peer_steps),
+        partial(ours, iterations=steps),
+        partial(peers[peer], steps),
+        repeats=3,
     )
-    at_equal_accuracy = f"at equal accuracy, {fewest} steps and {peer_s / fewest_s:.1f}x"
-    if fewest is None:
-        at_equal_accuracy = f"{counts[-1]} steps do not reach both its error and its cost"
     others = ", ".join(f"{name} {peers_s[name]:.2f} s" for name in peers if name != peer)
     note = (
-        f"{steps} steps each, NRMSE {workload.nrmse(ours(steps)):.4f} against {goal[0]:.4f}; "
-        f"{at_equal_accuracy}; {others}"
+        f"NRMSE {goal[0]:.4f} against {workload.nrmse(peers[peer](peer_steps)):.4f} after its "
+        f"{peer_steps} steps; at {steps} steps each, {peer_equal_steps_s / equal_steps_s:.1f}x "
+        f"and {peer_equal_steps_s:.2f} s, with {others}"
     )
-    return Result(case, peer, equal_steps_s, peer_s, target, note)
+    return Result(case, peer, seconds, peer_s, target, note)
 
 
 def cg_sense(folder):
@@ -153,7 +154,7 @@ def cg_sense(folder):
 
 
 def l1_wavelet(folder):
-    return _compare_solvers("L1-wavelet", Workload(), folder, is_l1=True, target=2.5)
+    return _compare_solvers("L1-wavelet", Workload(), folder, is_l1=True, target=2)
 
 
 def other_workloads(folder):
@@ -183,37 +184,36 @@ def _peak_memory_mb(function):
 
 
 def trajectory_step(folder):
-    """Both sides differentiate the same unpreconditioned steps. SigPy and BART have no gradient."""
+    """SigPy and BART have no gradient. The peer's is wrong unless it reorthogonalises."""
     from mirtorch.linear import NuSense
 
     workload = Workload()
 
-    def mirtorch(reorthogonalise=True, dtype=torch.complex64, eps=1e-4):
+    def mirtorch(steps=CG_STEPS, dtype=torch.complex64, eps=1e-4):
         phantom = workload.phantom[None].to(dtype)
-        radians = workload.radians.to(phantom.real.dtype, copy=True).requires_grad_()
-        encoding = NuSense(workload.maps.to(dtype), radians, eps=eps)
+        radians = workload.radians.to(phantom.real.dtype, copy=True)
+        encoding = NuSense(workload.maps.to(dtype), radians.requires_grad_(), eps=eps)
         gram = encoding.H * encoding
-        image = plain_cg(lambda x: gram * x, gram * phantom, TIKHONOV / 4, reorthogonalise)
-        (image - phantom).abs().square().sum().backward()
-        return workload.nrmse(image), radians.grad.flatten()
+        image = plain_cg(lambda x: gram * x, gram * phantom, TIKHONOV / 4, steps, True)
+        if image.requires_grad:
+            (image - phantom).abs().square().sum().backward()
+        return workload.nrmse(image), radians.grad
 
     _, exact_gradient = mirtorch(dtype=torch.complex128, eps=1e-12)
 
     def gradient_error(method):
-        return float((method()[1] - exact_gradient).norm() / exact_gradient.norm())
+        error = method()[1].flatten() - exact_gradient.flatten()
+        return float(error.norm() / exact_gradient.norm())
 
-    goal, _ = mirtorch()
-    fewest = next(n for n in range(2, 40) if workload.trajectory_gradient(n)[0] <= goal)
-    ours = partial(workload.trajectory_gradient, CG_STEPS, precondition=False)
-    preconditioned = partial(workload.trajectory_gradient, fewest)
-    textbook = partial(mirtorch, reorthogonalise=False)
-    seconds, fewest_s, peer_s, textbook_s = median_seconds(ours, preconditioned, mirtorch, textbook)
+    ours = partial(workload.trajectory_gradient, CG_STEPS)
+    plain = partial(ours, precondition=False)
+    peer_steps = fewest_steps(torch.no_grad()(lambda steps: mirtorch(steps)[0]), ours()[0])
+    peer = partial(mirtorch, peer_steps)
+    seconds, peer_s, plain_s, peer_plain_s = median_seconds(ours, peer, plain, mirtorch, repeats=3)
     note = (
-        f"{CG_STEPS} steps each, {_peak_memory_mb(ours):.0f} MB against "
-        f"{_peak_memory_mb(mirtorch):.0f}, and a gradient error of {gradient_error(ours):.1e} "
-        f"against {gradient_error(mirtorch):.1e}; at equal accuracy, {fewest} preconditioned "
-        f"steps, {peer_s / fewest_s:.1f}x and {_peak_memory_mb(preconditioned):.0f} MB; without "
-        f"reorthogonalising, mirtorch takes {textbook_s:.2f} s and errs by "
-        f"{gradient_error(textbook):.1f}"
+        f"it needs {peer_steps} steps for our error, and {_peak_memory_mb(peer):.0f} MB against "
+        f"our {_peak_memory_mb(ours):.0f}; at {CG_STEPS} plain steps each, "
+        f"{peer_plain_s / plain_s:.1f}x, and our gradient errs by {gradient_error(plain):.1e} "
+        f"against {gradient_error(mirtorch):.1e}"
     )
     return Result("trajectory step", "mirtorch", seconds, peer_s, target=3, note=note)

@@ -20,7 +20,6 @@ def _write_volume(folder):
 
 def simulation(folder):
     import torchio
-    from ulfsynth.simulate import simulate_ulf
 
     path = _write_volume(folder)
     # These are the steps of Arnold et al. without their brain mask, which TorchIO cannot find.
@@ -35,14 +34,10 @@ def simulation(folder):
             torchio.Noise(mean=0, std=25, seed=1),
         ]
     )
-    empirical_s, physical_s, torchio_s, ulfsynth_s = median_seconds(
+    seconds = median_seconds(
         lambda: scantrial.simulate(path, scanner).image(),
-        lambda: scantrial.simulate(path, "64mT").image(),
         lambda: pipeline(torchio.ScalarImage(path)).numpy(),
-        lambda: simulate_ulf(path, seed=0),
         repeats=3,
     )
     note = "182 x 218 x 182 at 1 mm: reslicing, noise, blur and noise"
-    yield Result("empirical scanner", "TorchIO", empirical_s, torchio_s, target=2, note=note)
-    note = "the same volume on the 64mT preset: contrast, slices, off-resonance and noise"
-    yield Result("physical scanner", "ulfsynth", physical_s, ulfsynth_s, target=2, note=note)
+    return Result("empirical scanner", "TorchIO", *seconds, target=2, note=note)

@@ -1,5 +1,6 @@
 """What a case reports, and how it is timed."""
 
+import re
 import statistics
 import time
 from collections.abc import Callable
@@ -50,6 +51,18 @@ def median_seconds(*functions: Callable[[], Any], repeats: int = 5) -> list[floa
     """Return each function's median time after a warm-up. They take turns, to share any drift."""
     rounds = [[time_call(function)[0] for function in functions] for _ in range(repeats + 1)]
     return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
+
+
+def products_share(function: Callable[[], Any]) -> float:
+    """Return the share of a call's time in convolutions, matrix products and attention.
+
+    A peer with the same network does the same ones, so they limit how much can be gained.
+    """
+    with torch.profiler.profile() as profile:
+        seconds, _ = time_call(function)
+    names = re.compile("convolution|mm$|attention")
+    events = [event for event in profile.key_averages() if names.search(event.key)]
+    return sum(event.self_cpu_time_total for event in events) / 1e6 / seconds
 
 
 def take_step(optimiser: torch.optim.Optimizer, loss: torch.Tensor) -> None:

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from benchmarks.timing import Result, median_seconds, take_step
+from benchmarks.timing import Result, median_seconds, products_share, take_step
 from scantrial.data.loader import load_source
 from scantrial.data.virtual import virtual_patient
 from scantrial.device import best_device, mixed_precision, seeded, training_precision
@@ -73,7 +73,7 @@ def varnet_step(folder):
         difference = float((ours(measurement) - expected).norm() / expected.norm())
     assert difference < 1e-3, f"With the same weights, the images differ by {difference:.1e}."
     our_adam = torch.optim.AdamW(ours.parameters(), 3e-4, weight_decay=0, fused=True)
-    peer_adam = torch.optim.Adam(peer.parameters(), 3e-4)
+    peer_adam = torch.optim.Adam(peer.parameters(), 3e-4, fused=True)
 
     def our_step():
         with mixed_precision():
@@ -86,10 +86,11 @@ def varnet_step(folder):
         peak = reference.amax(dim=(1, 2))
         take_step(peer_adam, peer_loss(images[:, None], reference[:, None], peak))
 
+    seconds = median_seconds(our_step, peer_step, repeats=3)
     note = (
         f"the published size, {COILS} coils of {MATRIX} x {MATRIX}, both in "
         f"{training_precision()}; with the same untrained weights, images are "
-        f"{difference:.0e} apart in float32"
+        f"{difference:.0e} apart in float32; "
+        f"{products_share(our_step):.0%} of our time is convolutions"
     )
-    seconds = median_seconds(our_step, peer_step)
     return Result("VarNet step", "fastmri", *seconds, target=2, note=note)

@@ -1,5 +1,6 @@
 """The problems on which solvers are timed, and the conjugate gradients that the peers use."""
 
+import bisect
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,7 +15,7 @@ from scantrial.recon.krylov import solve
 # These weights are for an orthonormal transform. The NUFFTs of mirtorch and torchkbnufft are half
 # as large, so those get a quarter of each.
 TIKHONOV, SPARSITY = 4e-3, 8e-3
-CG_STEPS, FISTA_STEPS = 20, 40
+CG_STEPS, FISTA_STEPS, MAX_PEER_STEPS = 20, 40, 128
 TIE_FACTOR = 1.001  # Errors within it count as equal, as happens once both solvers have converged.
 
 
@@ -114,8 +115,19 @@ def _draw_mask(kind, size, rng):
     return torch.from_numpy(is_measured).expand(size, size)
 
 
-def plain_cg(normal, rhs, shift, reorthogonalise=False):
-    """Solve (normal + shift I) x = rhs by `CG_STEPS` steps of textbook conjugate gradients.
+def fewest_steps(errors_after, goal):
+    """Return the fewest steps after which a peer's errors reach `goal`, up to `MAX_PEER_STEPS`."""
+
+    def is_enough(steps):
+        return np.all(errors_after(steps) <= TIE_FACTOR * goal)
+
+    # Most peers need few steps, so the search doubles before it bisects.
+    most = next((steps for steps in (8, 16, 32, 64) if is_enough(steps)), MAX_PEER_STEPS)
+    return bisect.bisect_left(range(most), True, lo=most // 2, key=is_enough)
+
+
+def plain_cg(normal, rhs, shift, steps=CG_STEPS, reorthogonalise=False):
+    """Solve (normal + shift I) x = rhs by textbook conjugate gradients.
 
     The peers use it because mirtorch's own is slower, and has no gradient for the trajectory.
 
@@ -124,7 +136,7 @@ def plain_cg(normal, rhs, shift, reorthogonalise=False):
     """
     solution, residual, direction, basis = 0, rhs, rhs, []
     power = _inner(rhs, rhs).real
-    for _ in range(CG_STEPS):
+    for _ in range(steps):
         if reorthogonalise:
             basis.append(residual / power.sqrt())
         mapped = normal(direction) + shift * direction

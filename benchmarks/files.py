@@ -8,12 +8,13 @@ from functools import partial
 
 import h5py
 import numpy as np
+import scipy.fft
 import torch
 from torch.utils.data import DataLoader
 
 import scantrial
 from benchmarks.coil_arrays import with_simulated_coils
-from benchmarks.fastmri_files import fft2, header_xml, ifft2, middle, rss, write_fastmri
+from benchmarks.fastmri_files import fft2, header_xml, ifft2, rss, write_fastmri
 from benchmarks.timing import Result, median_seconds
 from scantrial.data.virtual import virtual_patient
 from scantrial.physics.espirit import espirit
@@ -81,7 +82,7 @@ def training_batches(folder, files=6, slices=8, batch_size=8):
 
 
 def ismrmrd_loading(folder, slices=12, coils=8, lines=256):
-    """The peer leaves the readout's oversampling in, which ours takes time to remove."""
+    """Both sides sort the readouts into k-space, and remove their oversampling."""
     import ismrmrd
 
     path, rng, readouts = folder / "scan.h5", np.random.default_rng(0), []
@@ -103,18 +104,25 @@ def ismrmrd_loading(folder, slices=12, coils=8, lines=256):
             kspace[readout.idx.slice, :, readout.idx.kspace_encode_step_1] = readout.data
         return kspace
 
-    expected = middle(rss(ifft2(read_in_bulk()[0].swapaxes(1, 2))), lines, lines)
+    def load_without_oversampling():
+        hybrid = scipy.fft.ifft(read_in_bulk(), norm="ortho", overwrite_x=True)
+        halves = hybrid[..., : lines // 2], hybrid[..., -lines // 2 :]
+        return scipy.fft.fft(np.concatenate(halves, axis=-1), norm="ortho", overwrite_x=True)
+
+    expected = rss(ifft2(load_without_oversampling()[0].swapaxes(1, 2)))
     difference = np.abs(scantrial.read_scan(path).image([0]) - expected).max() / expected.max()
 
     def read_rows():
         with h5py.File(path) as file:
             return file["dataset/data"][:]
 
-    *seconds, rows_s = median_seconds(lambda: scantrial.read_scan(path), read_in_bulk, read_rows)
+    *seconds, bulk_s, rows_s = median_seconds(
+        lambda: scantrial.read_scan(path), load_without_oversampling, read_in_bulk, read_rows
+    )
     size_mb = path.stat().st_size / 1e6
     note = (
         f"{size_mb:.0f} MB, {len(readouts)} readouts; images {difference:.0e} apart; "
-        f"HDF5's read alone takes {rows_s:.3g} s"
+        f"with the oversampling left in it takes {bulk_s:.3g} s, and HDF5's read alone {rows_s:.3g}"
     )
     return Result("ISMRMRD loading", "ismrmrd, in bulk", *seconds, target=2, note=note)
 

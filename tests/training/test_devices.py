@@ -14,8 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import scantrial
 from scantrial.data.loader import load_source
-from scantrial.device import best_device, seeded
-from scantrial.networks import LAYOUTS
+from scantrial.device import best_device
 from scantrial.physics.coils import simulated_sensitivities
 from scantrial.physics.encoding import Encoding
 from scantrial.physics.sparse import Sparse
@@ -23,7 +22,7 @@ from scantrial.protocol.trajectories import spokes
 from scantrial.recon import solvers
 from scantrial.simulation.forward import simulate
 from scantrial.simulation.preparation import prepare
-from scantrial.training import compilation, loop
+from scantrial.training import loop
 from scantrial.trial.fit import plan_fit
 from scantrial.trial.plan import make_plan
 from scantrial.trial.step import StepContext
@@ -149,22 +148,6 @@ def test_a_sparse_matrix_is_transposed_alike_by_sorting(rng):
     np.testing.assert_allclose(found, matrix.T @ dense.numpy(), atol=1e-5)
 
 
-def test_compiled_blocks_compute_the_same_and_leave_the_network_as_it_was():
-    with seeded(0):
-        network, images = LAYOUTS["resnet-small"].build(1).eval(), torch.randn(2, 1, 32, 32)
-    graphs, names = [], list(network.state_dict())
-
-    def backend(graph, _):
-        graphs.append(graph)
-        return graph
-
-    with torch.no_grad(), compilation.compile_blocks(network, backend):
-        found = network(images)
-    assert len(graphs) == 3  # each block is one graph
-    torch.testing.assert_close(found, network(images))
-    assert len(graphs) == 3 and list(network.state_dict()) == names
-
-
 @contextmanager
 def cuda_never_waits():
     torch.cuda.set_sync_debug_mode("error")
@@ -207,9 +190,7 @@ def test_a_gpu_reconstructs_and_moves_a_trajectory_as_the_cpu_does(apart):
 
 
 @pytest.mark.gpu
-@pytest.mark.filterwarnings("ignore:::torch")
-def test_a_compiled_study_finds_the_lesions_on_a_gpu(study, cohort, tmp_path, monkeypatch):
-    monkeypatch.setattr(compilation, "MIN_STEPS", 1)
+def test_a_study_finds_the_lesions_on_a_gpu(study, cohort, tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "CHECKPOINT_EVERY_S", 1)
     run = scantrial.run(study, cohort, tmp_path, jobs=1)
     assert run.results.device == best_device().type == "cuda"

@@ -78,15 +78,15 @@ def synchronised_layers(network: nn.Module, batch_size: int) -> Iterator[None]:
     with ExitStack() as stack:
         for module in network.modules() if shard(batch_size) != slice(0, batch_size) else ():
             if _is_ordinary_batch_norm(module):
-                stack.enter_context(replaced_forward(module, partial(_batch_norm, module)))
+                stack.enter_context(_replaced_forward(module, partial(_batch_norm, module)))
             elif isinstance(module, nn.Dropout | RandomGamma):
                 forward = partial(_as_in_whole_batch, module.forward)
-                stack.enter_context(replaced_forward(module, forward))
+                stack.enter_context(_replaced_forward(module, forward))
         yield
 
 
 @contextmanager
-def replaced_forward(module: nn.Module, forward: Callable[..., Tensor]) -> Iterator[None]:
+def _replaced_forward(module: nn.Module, forward: Callable[..., Tensor]) -> Iterator[None]:
     """Compute a module in another way for a while. Its parameters keep their names."""
     module.forward = forward
     try:

@@ -22,7 +22,6 @@ from scantrial.base.files import write_bytes
 from scantrial.base.settings import Settings
 from scantrial.device import best_device, mixed_precision, seeded
 from scantrial.training import distributed, muon
-from scantrial.training.compilation import tuned_kernels
 
 BatchT = TypeVar("BatchT")
 ParameterGroup = dict[str, Any]  # "params", and their "peak" learning rate
@@ -115,24 +114,23 @@ def train(
     compute_loss = distributed.with_averaged_gradients(network, compute_loss)
     monitor.report(first_step / steps)
     saved_at = time.monotonic()
-    with tuned_kernels(network, steps):
-        for step, batch in zip(remaining_steps, loader, strict=True):
-            for group in (group for optimiser in optimisers for group in optimiser.param_groups):
-                group["lr"] = group["peak"] * _learning_rate_factor((step + 0.5) / steps)
-            with mixed_precision(), seeded(seed + step):  # Dropout draws from torch's generator.
-                loss = compute_loss(batch, np.random.default_rng([seed, step]))
-            loss.backward()
-            if max_grad_norm and parameters:
-                nn.utils.clip_grad_norm_(parameters, max_grad_norm)
-            for optimiser in optimisers:
-                optimiser.step()
-                optimiser.zero_grad()
-            monitor.report((step + 1) / steps)
-            is_due = time.monotonic() - saved_at >= CHECKPOINT_EVERY_S
-            if checkpoint and is_due and distributed.is_main():
-                _check_finite(network)
-                _save_checkpoint(checkpoint, network, optimisers, step + 1)
-                saved_at = time.monotonic()
+    for step, batch in zip(remaining_steps, loader, strict=True):
+        for group in (group for optimiser in optimisers for group in optimiser.param_groups):
+            group["lr"] = group["peak"] * _learning_rate_factor((step + 0.5) / steps)
+        with mixed_precision(), seeded(seed + step):  # Dropout draws from torch's generator.
+            loss = compute_loss(batch, np.random.default_rng([seed, step]))
+        loss.backward()
+        if max_grad_norm and parameters:
+            nn.utils.clip_grad_norm_(parameters, max_grad_norm)
+        for optimiser in optimisers:
+            optimiser.step()
+            optimiser.zero_grad()
+        monitor.report((step + 1) / steps)
+        is_due = time.monotonic() - saved_at >= CHECKPOINT_EVERY_S
+        if checkpoint and is_due and distributed.is_main():
+            _check_finite(network)
+            _save_checkpoint(checkpoint, network, optimisers, step + 1)
+            saved_at = time.monotonic()
     _check_finite(network)
     network.eval()
 

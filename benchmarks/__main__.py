@@ -13,6 +13,7 @@ from benchmarks import (
     reconstruction,
     scanners,
     serving,
+    tenfold,
     triage,
     varnet,
 )
@@ -27,7 +28,6 @@ CASES = {
         files.training_batches,
         files.ismrmrd_loading,
         files.espirit_maps,
-        files.import_scaling,
         serving.server_throughput,
         serving.server_answer,
         serving.server_memory,
@@ -39,6 +39,7 @@ CASES = {
         cardiac.pretraining_step,
         scanners.simulation,
         features.commands,
+        tenfold.tenfold_inputs,
     )
 }
 

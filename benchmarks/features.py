@@ -29,11 +29,13 @@ training = { epochs = 1 }
 arms.full.sampling = "full"
 arms.short.sampling = { kind = "dense-spiral", shots = 4 }
 """
+PROTOCOL = Path(__file__).parents[1] / "examples/protocols/flair-grappa.toml"
 MODEL = "run-api/models/short"
 # Each command, in which OUT stands for a new name, and the same call in Python. The order matters,
 # because later features read what earlier ones wrote.
 FEATURES = {
     "inspect 0.nii.gz": lambda: scantrial.inspect("0.nii.gz"),
+    f"protocol {PROTOCOL}": lambda: scantrial.protocol_card(PROTOCOL),
     "import scans.csv --out OUT": lambda: scantrial.import_cohort("scans.csv", "cohort"),
     "recon 0.nii.gz --method l1-wavelet --out OUT.npy": lambda: scantrial.reconstruct(
         "0.nii.gz", method="l1-wavelet", out="image.npy"
@@ -89,7 +91,14 @@ def commands(folder):
     torch_s = min(_time_python("-c", "import torch") for _ in range(2))
     typer_s = min(_time_python("-c", "import typer") for _ in range(2))
     help_s = _time_python("-m", "scantrial", "--help")
-    yield Result("--help", "importing typer", help_s, typer_s, target=0.3, note="")
+    yield Result(
+        "--help",
+        "importing typer",
+        help_s,
+        typer_s,
+        target=0.3,
+        note=f"importing torch takes {torch_s:.2f} s",
+    )
     for size, shape in SIZES.items():
         (folder / size).mkdir()
         with chdir(folder / size):

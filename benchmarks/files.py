@@ -1,9 +1,7 @@
 """Reading raw data and estimating coil maps, beside the field's usual tools."""
 
-import json
 import shutil
 import subprocess
-import sys
 from functools import partial
 
 import h5py
@@ -33,7 +31,7 @@ def complex_noise(rng, *shape):
     return rng.standard_normal((*shape, 2), np.float32).view(np.complex64)[..., 0]
 
 
-def _write_knee_files(folder, files, slices):
+def write_knee_files(folder, files, slices):
     """Write noise in the shape of fastMRI's knees. An import would refuse copies of one file."""
     rng = np.random.default_rng(0)
     for number in range(files):
@@ -48,7 +46,7 @@ def training_batches(folder, files=6, slices=8, batch_size=8):
     from fastmri.data.subsample import RandomMaskFunc
     from fastmri.data.transforms import VarNetDataTransform
 
-    source = _write_knee_files(folder / "knee", files, slices)
+    source = write_knee_files(folder / "knee", files, slices)
     cohort = scantrial.import_cohort(source, folder / "knee-cohort")
     full, rng = full_protocol([cohort.scan(0)]), np.random.default_rng(0)
     labels = {index: np.zeros((slices, 1), np.float32) for index in range(files)}
@@ -159,27 +157,3 @@ def espirit_maps(folder, size=320, coils=8):
 
 
 # It runs in a process of its own, so that the peak memory is the import's alone.
-_IMPORT_SCRIPT = """
-import json, pathlib, re, sys, time
-from scantrial import import_cohort
-import scantrial.data.formats.hdf5
-start = time.perf_counter()
-import_cohort(*sys.argv[1:])
-peak_kb = re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]
-print(json.dumps([time.perf_counter() - start, int(peak_kb) / 1000]))
-"""
-
-
-def import_scaling(folder, files=6):
-    """Ten times the files should take at most ten times as long, and no more memory."""
-
-    def time_import(count):
-        source = _write_knee_files(folder / f"knee-{count}", count, slices=2)
-        command = [sys.executable, "-c", _IMPORT_SCRIPT, source, source / "cohort"]
-        seconds, peak_mb = json.loads(subprocess.check_output(command))
-        shutil.rmtree(source)
-        return seconds, peak_mb
-
-    (few_s, few_mb), (many_s, many_mb) = time_import(files), time_import(10 * files)
-    note = f"{10 * files} files against {files}; peak memory {many_mb:.0f} MB against {few_mb:.0f}"
-    return Result("import scaling", "ten times a tenth", many_s, 10 * few_s, target=1, note=note)

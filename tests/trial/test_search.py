@@ -188,6 +188,17 @@ def test_only_the_last_step_of_a_search_gets_test_patients(cohort):
     assert tuning[0].arguments["settings"].epochs == plan.study.fine_tune_epochs == 2
 
 
+def test_a_learned_finalist_keeps_its_budget_and_its_limits(cohort, tmp_path):
+    search = {"seconds": 36, "families": "spiral", "learn": True}
+    tables = {"search": search, "training": {"epochs": 1}, "fine_tune_epochs": 1}
+    run = scantrial.run(Study(**TABLES | tables), cohort, tmp_path, jobs=1)
+    card = scantrial.protocol_card(run.folder / "models/custom-36s")
+    assert card.scan_time_s <= 36 and card.pns_percent <= 80
+    arms = scantrial.Model.load(run.folder / "models/custom-36s").card.protocol.trajectory
+    # A designed spiral's arms are turned copies of one another, and learned ones are not.
+    assert np.ptp(np.linalg.norm(arms.coordinates, axis=2), axis=1).max() > 1e-3
+
+
 def test_a_protocol_file_stands_for_the_default_search(cohort):
     plan = make_plan(GRAPPA, cohort)
     seconds = plan.arms["current"].cards[0].protocol.timing().scan_time_s

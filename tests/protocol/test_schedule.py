@@ -89,3 +89,10 @@ def test_a_slab_is_timed_by_its_mask(sampling):
     masked, full = (flair(16, table, slab=True, dummy_shots=0) for table in (sampling, {}))
     fraction = 1 / sampling["acceleration"] if "acceleration" in sampling else np.pi / 4
     assert masked.timing().scan_time_s / full.timing().scan_time_s == pytest.approx(fraction, 0.03)
+
+
+def test_a_square_field_of_view_may_be_typed_as_text():
+    assert ProtocolFile(scanner="3T", sequence={}, geometry={"fov_mm": "200"}).geometry.fov_mm == (
+        200,
+        200,
+    )

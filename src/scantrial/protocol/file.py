@@ -15,7 +15,7 @@ from scantrial.protocol.coils import Coils
 from scantrial.protocol.protocol import Protocol, adc_length, with_shortest_times
 from scantrial.protocol.sampling import Console, SamplingSettings, with_sampling
 from scantrial.protocol.scanner import NamedScanner, Scanner
-from scantrial.protocol.sequence import GEOMETRY_KEYS, Millimetres, PulseSequence
+from scantrial.protocol.sequence import GEOMETRY_KEYS, FieldOfViewMm, Millimetres, PulseSequence
 
 
 class Geometry(Settings):
@@ -29,17 +29,12 @@ class Geometry(Settings):
         phase_direction: the patient's axis that is phase-encoded. By default it is the scans' own.
     """
 
-    fov_mm: tuple[Millimetres, Millimetres] = (230, 230)
+    fov_mm: FieldOfViewMm = (230, 230)
     base_resolution: int = Field(256, ge=16, le=4096)
     slices: int = Field(24, ge=1, le=4096)
     slice_mm: Millimetres = 5
     gap_mm: float = Field(0, ge=0, le=100)
     phase_direction: PhaseDirection | None = None
-
-    @field_validator("fov_mm", mode="before")
-    @classmethod
-    def _expand_square_fov(cls, value: Any) -> Any:
-        return (value, value) if isinstance(value, int | float) else value
 
     @property
     def voxel_mm(self) -> tuple[float, float, float]:

@@ -2,13 +2,24 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, ModelWrapValidatorHandler, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    Field,
+    ModelWrapValidatorHandler,
+    field_validator,
+    model_validator,
+)
 
 from scantrial.base.settings import Settings
 from scantrial.data.phase_direction import PhaseDirection
 
 SequenceKind = Literal["gradient-echo", "spin-echo", "inversion-recovery", "echo-planar"]
 Millimetres = Annotated[float, Field(ge=0.01, le=2000)]
+FieldOfViewMm = Annotated[  # One number stands for a square.
+    tuple[Millimetres, Millimetres],
+    BeforeValidator(lambda size: (size, size) if isinstance(size, int | float | str) else size),
+]
 GEOMETRY_KEYS = {"fov_mm", "slices", "slice_mm", "gap_mm"}
 _TIMING_KEYS = ("tr_ms", "te_ms", "ti_ms", "flip_deg", "refocusing_deg", "echo_train")
 _ECHO_PLANAR_BANDWIDTH_HZ = 1500
@@ -66,7 +77,7 @@ class PulseSequence(Settings):
     bandwidth_hz: float | None = Field(None, ge=1, le=20_000, exclude=True)
     passes: int | None = Field(None, ge=1, le=4096)
     slab: bool = False
-    fov_mm: tuple[Millimetres, Millimetres] | None = None
+    fov_mm: FieldOfViewMm | None = None
     slices: int | None = Field(None, ge=1, le=4096)
     slice_mm: Millimetres | None = None
     gap_mm: float = Field(0, ge=0, le=100)
@@ -93,11 +104,6 @@ class PulseSequence(Settings):
             return value
         name = "-".join(value.lower().replace("_", " ").split())
         return _ALIASES.get(name, name)
-
-    @field_validator("fov_mm", mode="before")
-    @classmethod
-    def _expand_square_fov(cls, value: Any) -> Any:
-        return (value, value) if isinstance(value, int | float) else value
 
     @model_validator(mode="after")
     def _check_keys_suit_kind(self) -> Self:

@@ -3,13 +3,16 @@
     python -m benchmarks.protocol_search STUDY COHORT RUN ARM
 
 It takes the shared reader of a finished run's first fit, and that arm's first list of candidates.
-Both sides get scans that are prepared already. Times are CPU seconds.
+Both sides get scans that are prepared already. Times are CPU seconds. Candidates are scored
+in a random order, so the lines printed on the way estimate the last.
 """
 
 import argparse
 import tempfile
 import time
 from pathlib import Path
+
+import numpy as np
 
 import scantrial
 from scantrial.device import thread_limit
@@ -36,17 +39,19 @@ def compare(study, cohort, run, arm, context):
     print(
         f"{len(listed.candidates)} candidates, {len(places)} slices: {search_s:.0f} s", flush=True
     )
-    start = time.process_time()
-    scores = [
-        score_candidate(context, shared, listed, index, validation, places)
-        for index in range(len(listed.candidates))
-    ]
-    full_s, best = time.process_time() - start, min(scores, key=lambda score: score.loss)
-    rank = 1 + sum(score.loss < winner.loss for score in scores)
-    print(f"In full: {full_s:.0f} s, which is {full_s / search_s:.1f} times as long")
-    print(f"The search's winner: rank {rank}, loss {winner.loss:.4f}, AUROC {winner.auc:.4f}")
-    print(f"The least loss: {best.loss:.4f}, AUROC {best.auc:.4f}")
-    print(f"The highest AUROC of any: {max(score.auc for score in scores):.4f}")
+    start, scores = time.process_time(), []
+    for index in np.random.default_rng(0).permutation(len(listed.candidates)).tolist():
+        scores.append(score_candidate(context, shared, listed, index, validation, places))
+        if len(scores) % 20 == 0 or len(scores) == len(listed.candidates):
+            full_s = (time.process_time() - start) * len(listed.candidates) / len(scores)
+            best = min(scores, key=lambda score: score.loss)
+            print(
+                f"{len(scores)} scored in full: all take {full_s / search_s:.1f} times as long as "
+                f"the search. {sum(score.loss < winner.loss for score in scores)} have less loss "
+                f"than its winner. The best has an AUROC of {best.auc:.4f} against "
+                f"{winner.auc:.4f}, and the highest is {max(score.auc for score in scores):.4f}.",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

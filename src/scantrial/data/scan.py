@@ -8,7 +8,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -24,6 +24,7 @@ AXES = ("slices", "contrasts", "frames", "coils", "readout", "lines")
 MAX_SAMPLES = 2**30
 MAX_AXIS_LENGTH = 32768
 _MIN_LINE_FRACTION = 0.7  # of its samples, for a line to count as acquired
+_MAX_REFERENCE_DIFFERENCE = 0.1  # relative, which allows for other numbers of averages
 
 
 def check_size(shape: Sequence[int]) -> None:
@@ -213,6 +214,23 @@ class Scan:
         positions = (np.arange(self.slices) + 0.5) / self.slices
         is_reversed = self.affine is not None and max(self.affine[:3, 2], key=abs) < 0
         return positions[::-1] if is_reversed else positions
+
+    def with_reference_lines(self) -> Self:
+        """Return the scan with its reference lines in its k-space, if they are of the same image.
+
+        Integrated reference lines equal the image's own where both are measured. Those of a
+        separate reference scan have another contrast, and are left out.
+        """
+        if self.calibration is None or self.kspace.shape[1:3] != (1, 1):
+            return self
+        reference = self.calibration[:, None, None]
+        is_reference = find_acquired_lines(self.calibration.any(axis=1))
+        in_both = is_reference & self.acquired
+        difference = np.abs(reference[..., in_both] - self.kspace[..., in_both]).sum()
+        if difference >= _MAX_REFERENCE_DIFFERENCE * np.abs(reference[..., in_both]).sum():
+            return self
+        kspace = np.where(is_reference & ~self.acquired, reference, self.kspace)
+        return replace(self, kspace=kspace, acquired=self.acquired | is_reference)
 
     def cropped(self, images: Tensor) -> Tensor:
         """Crop images (..., *matrix) to `image_shape`, removing any oversampling."""

@@ -68,6 +68,7 @@ def check_input(
         InputError: if the scan lacks the model's lines, trajectory, coils, contrasts or frames.
     """
     header, geometry = header or {}, training.geometry if training else None
+    scan = scan.with_reference_lines()
     reorientation = Reorientation.to_match(scan, geometry.orientations if geometry else [])
     if direction := None if geometry else protocol.sequence.phase_direction:
         reorientation = Reorientation(transpose=needs_transposing(scan, direction))

@@ -1,13 +1,19 @@
 """The trial's simulation, against a Bloch simulation of the file that is exported."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
+import scantrial
 from scantrial.data.formats.pulseq import read_played_readouts
+from scantrial.data.virtual import virtual_patient
+from scantrial.models.checks.input_check import check_input
 from scantrial.protocol.file import ProtocolFile
 from scantrial.protocol.played import played_readouts
 from scantrial.protocol.pulseq import write_pulseq
-from tests.protocol.agreement import EXAMPLES, compare, played
+from tests.protocol.agreement import EXAMPLES, compare, played, tissue_maps
+from tests.protocol.bloch import receive, write_mrd
 
 SMALL = {"base_resolution": 48, "slices": 5, "slice_mm": 14}
 
@@ -24,6 +30,22 @@ def test_an_examples_images_are_those_of_its_exported_file(name, tmp_path):
     assert signal_error < 0.05 and nrmse < 0.05
     assert signals["csf"] < 0.1 * signals["white"]
     assert (signals["fat"] < 0.5 * signals["white"]) == (name in ("flair-epi", "flair-spiral"))
+
+
+def test_raw_grappa_data_give_a_model_their_integrated_reference_lines(tmp_path, rng):
+    protocol = small("flair-grappa", sampling={"reference_lines": 12})
+    _, playback = played(protocol, tmp_path)
+    maps = tissue_maps(virtual_patient(rng, matrix=48, slices=5)[0], protocol.matrix)
+    raw_file = tmp_path / "scan.mrd"
+    write_mrd(raw_file, playback, receive(playback, maps), protocol.matrix)
+    scan = scantrial.read_scan(raw_file, seq=tmp_path / "scan.seq")
+    protocol = protocol.model_copy(update={"coils": None})
+    read = check_input(scan, protocol, None).scan
+    assert len(scan.lines) < len(read.lines) and read.lines.tolist() == protocol.masks[0].tolist()
+    np.testing.assert_array_equal(read.kspace[:, 0, 0, ..., 18:30], scan.calibration[..., 18:30])
+    with_separate_reference = replace(scan, calibration=0.5 * scan.calibration)
+    with pytest.raises(scantrial.InputError, match="lacks 6 of the"):
+        check_input(with_separate_reference, protocol, None)
 
 
 def test_unsaturated_fat_and_arms_in_one_train_are_simulated_too(tmp_path):

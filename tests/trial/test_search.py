@@ -135,6 +135,14 @@ def test_the_limits_say_when_a_fold_chose_another_protocol(trial):
     assert "tested with others that the same search chose" in compose_headline(results)
 
 
+def test_no_claim_is_for_less_time_than_a_tested_protocol_took(trial):
+    results = trial.results.model_copy(deep=True)
+    results.finalists["stock-36s"].folds[0].tr_ms += 500
+    results.finalists["stock-36s"].folds[0].scan_time_s = 50
+    assert "(50 s against" in compose_headline(results)
+    assert "in 50 s against" in "".join(compose_answer(results))
+
+
 @pytest.mark.parametrize("low", [-0.01, 0.01])
 def test_the_limits_doubt_a_reader_that_prefers_the_short_scan(trial, low):
     results = trial.results.model_copy(deep=True)

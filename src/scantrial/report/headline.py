@@ -49,6 +49,9 @@ def compose_headline(results: Results) -> str:
             " That is the saved protocol, and some or all patients were tested with others that "
             "the same search chose."
         )
+        saved_s, claimed_s = results.cost[arm].scan_time_s, results.claimed_time_s(arm)
+        if saved_s and claimed_s and format_seconds(saved_s) != format_seconds(claimed_s):
+            claim += f" The time is their longest: it takes only {format_seconds(saved_s)} itself."
     return f"{claim[0].upper()}{claim[1:]} {describe_misses(results, arm)}".rstrip()
 
 
@@ -78,7 +81,7 @@ def _describe_scan(results: Results, arm: str) -> str:
 
 
 def _compare_times(results: Results, arm: str) -> str:
-    time_s, reference_s = (results.cost[name].scan_time_s for name in (arm, results.reference))
+    time_s, reference_s = map(results.claimed_time_s, (arm, results.reference))
     if not (time_s and reference_s):
         return f"named {arm}"
     times = f"{format_seconds(time_s)} against {format_seconds(reference_s)}"

@@ -299,6 +299,12 @@ class Results(Comparison, Document):
         arms = dict.fromkeys([*named, *sorted(self.arms, key=rank)])
         return [arm for arm in arms if arm != self.reference]
 
+    def claimed_time_s(self, arm: str) -> float | None:
+        """The arm's scan time or, if folds chose their own protocols, the longest of them all."""
+        folds = self.finalists[arm].folds if arm in self.finalists else []
+        times_s = [self.cost[arm].scan_time_s, *(fold.scan_time_s for fold in folds)]
+        return max(filter(None, times_s), default=None)
+
     def is_stock(self, arm: str) -> bool:
         """Whether a stock scanner can run every protocol that the arm's verdict rests on."""
         card, finalist = self.protocols[arm].card, self.finalists.get(arm)

@@ -107,13 +107,14 @@ def describe_search(results: Results) -> Iterator[str]:
             yield f"The shortest {kind} allowed, {answer.arm}, is the same scan. {answer.note}"
         else:
             protocol = results.protocols[answer.arm]
+            time_s = results.claimed_time_s(answer.arm)
             assert protocol.card is not None
             scanner = describe_scanner(protocol.scanner, with_gradients=False)
             kind = kind if answer.is_stock else f"{kind} allowed"
             yield (
                 f"The shortest {kind} that was shown to be {standard} is {answer.arm}: "
                 f"{name_sequence(protocol.card)}{f' on {scanner}' if scanner else ''}, in "
-                f"{format_seconds(protocol.card.scan_time_s)} against {reference_s} "
+                f"{format_seconds(time_s)} against {reference_s} "
                 f"{cite_evidence(results, answer.arm)}. {answer.note}"
             ).rstrip()
         standard = "as good"

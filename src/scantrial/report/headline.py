@@ -51,7 +51,7 @@ def compose_headline(results: Results) -> str:
         )
         saved_s, claimed_s = results.cost[arm].scan_time_s, results.claimed_time_s(arm)
         if saved_s and claimed_s and format_seconds(saved_s) != format_seconds(claimed_s):
-            claim += f" The time is their longest: it takes only {format_seconds(saved_s)} itself."
+            claim += f" The time is their longest. The saved one takes {format_seconds(saved_s)}."
     return f"{claim[0].upper()}{claim[1:]} {describe_misses(results, arm)}".rstrip()
 
 

@@ -224,7 +224,7 @@ class Scan:
         if self.calibration is None or self.kspace.shape[1:3] != (1, 1):
             return self
         reference = self.calibration[:, None, None]
-        is_reference = find_acquired_lines(self.calibration.any(axis=1))
+        is_reference = find_acquired_lines(np.asarray(self.calibration.any(axis=1)))
         in_both = is_reference & self.acquired
         difference = np.abs(reference[..., in_both] - self.kspace[..., in_both]).sum()
         if difference >= _MAX_REFERENCE_DIFFERENCE * np.abs(reference[..., in_both]).sum():

@@ -6,7 +6,7 @@ from pydantic import TypeAdapter
 from scantrial import InputError
 from scantrial.protocol.gradients import GradientLimits, Readout
 from scantrial.protocol.sampling import SamplingSettings, Spiral
-from scantrial.protocol.trajectories import coordinates_table
+from scantrial.protocol.trajectory_files import coordinates_table
 from scantrial.training.splines import Rotations, Splines
 
 PAPER = Readout((320, 320), (220.0, 220.0), 5.0, GradientLimits(50, 150))

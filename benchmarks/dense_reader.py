@@ -132,11 +132,15 @@ def unet_rows(plan, model, seconds):
     split = plan.splits[0]
     with seeded(0):
         network = train_unet(load_volumes(plan, split.train, model), seconds)
-    validation, test = (
-        read_with_unet(network, load_volumes(plan, patients, model))
-        for patients in (split.validation, split.test)
-    )
-    return test[max(BLENDS, key=lambda blend: area(validation[blend]).estimate().value)]
+    validation, test = (load_volumes(plan, part, model) for part in (split.validation, split.test))
+    return read_at_best_blend(network, validation, test)
+
+
+def read_at_best_blend(network, validation, test):
+    """Return the test rows, with the blend of neighbouring slices that did best on validation."""
+    by_blend = read_with_unet(network, validation)
+    best = max(BLENDS, key=lambda blend: area(by_blend[blend]).estimate().value)
+    return read_with_unet(network, test)[best]
 
 
 def area(rows):

@@ -154,6 +154,3 @@ def espirit_maps(folder, size=320, coils=8):
     errors = ", ".join(f"{name} {projection_error(run()):.4f}" for name, run in methods.items())
     note = f"{coils} coils of {size} x {size}; error {errors}"
     return Result("ESPIRiT", peer, seconds["scantrial"], seconds[peer], target=4, note=note)
-
-
-# It runs in a process of its own, so that the peak memory is the import's alone.

@@ -20,7 +20,7 @@ import torch
 from torch.nn import functional
 
 import scantrial
-from benchmarks.dense_reader import BLENDS, area, read_with_unet, train_unet
+from benchmarks.dense_reader import area, read_at_best_blend, train_unet
 from scantrial.device import seeded, thread_limit
 from scantrial.trial.plan import make_plan
 
@@ -68,9 +68,7 @@ def script_aurocs(manifest, split, seconds):
         )
         with seeded(0):
             network = train_unet(train, seconds / len(LINES) - (time.process_time() - start))
-        by_blend = read_with_unet(network, validation)
-        blend = max(BLENDS, key=lambda blend: area(by_blend[blend]).estimate().value)
-        aurocs.append(area(read_with_unet(network, test)[blend]).estimate().value)
+        aurocs.append(area(read_at_best_blend(network, validation, test)).estimate().value)
     return np.array(aurocs)
 
 

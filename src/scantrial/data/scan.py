@@ -225,11 +225,13 @@ class Scan:
             return self
         reference = self.calibration[:, None, None]
         is_reference = find_acquired_lines(np.asarray(self.calibration.any(axis=1)))
-        in_both = is_reference & self.acquired
+        in_both, is_missing = is_reference & self.acquired, is_reference & ~self.acquired
+        if not is_missing.any():
+            return self
         difference = np.abs(reference[..., in_both] - self.kspace[..., in_both]).sum()
         if difference >= _MAX_REFERENCE_DIFFERENCE * np.abs(reference[..., in_both]).sum():
             return self
-        kspace = np.where(is_reference & ~self.acquired, reference, self.kspace)
+        kspace = np.where(is_missing, reference, self.kspace)
         return replace(self, kspace=kspace, acquired=self.acquired | is_reference)
 
     def cropped(self, images: Tensor) -> Tensor:

@@ -152,9 +152,9 @@ def _convert(scan: Scan, protocol: Protocol, seed: int | None) -> Scan:
     if protocol.scanner.simulates_low_field:
         with full_precision(torch.device("cpu")):  # A scan may first be needed during training.
             return simulate_low_field(scan, protocol, seed)
-    return (
-        with_mixed_coils(scan, protocol.coils) if protocol.coils and protocol.coils.mixes else scan
-    )
+    if protocol.coils and protocol.coils.mixes:
+        return with_mixed_coils(scan, protocol.coils)
+    return scan
 
 
 def _survey(converted: Scan, source: Scan, protocol: Protocol) -> PreparedScan:

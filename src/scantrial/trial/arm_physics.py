@@ -59,7 +59,7 @@ def simulates_contrast(protocol: Protocol) -> bool:
     return protocol.sequence.states_contrast and len(protocol.masks) == 1
 
 
-def has_own_contrast(scanner: Scanner) -> bool:
+def scanner_sets_contrast(scanner: Scanner) -> bool:
     """Whether a scanner's images were fitted to real ones, which its own sequence gave."""
     return bool(scanner.contrast or scanner.empirical)
 
@@ -131,7 +131,7 @@ def _signal_model(
     # The noise that a field implies is that of the FLAIR which its preset plays.
     native = baselines.full_scan_on(origin) if origin and origin.sequence else arm
     native = native if native.setup.sequence.states_contrast else arm
-    if has_own_contrast(scanner):
+    if scanner_sets_contrast(scanner):
         source_signals = _signals(native)
     elif baselines.source:
         source_signals = _ideal_signals(baselines.source, baselines.source_field_t)

@@ -15,7 +15,7 @@ from scantrial.trial.arm import Arm
 from scantrial.trial.arm_physics import (
     Baselines,
     Planned,
-    has_own_contrast,
+    scanner_sets_contrast,
     simulates_contrast,
     with_physics,
 )
@@ -95,7 +95,7 @@ class ProtocolPlanner:
         def stands_for_source(name: str) -> bool:
             with prefix_errors(f"{self._source}: arms.{name}"):
                 setup = setup_of(study.arms[name], study, self.folder)
-            return setup.sequence.states_contrast and not has_own_contrast(setup.scanner)
+            return setup.sequence.states_contrast and not scanner_sets_contrast(setup.scanner)
 
         first = next(filter(stands_for_source, [study.reference, *study.arms]), None)
         return Baselines(

@@ -123,8 +123,8 @@ def _relative_to(settings: ProtocolFile, folder: Path) -> ProtocolFile:
 def setup_of(arm: Arm, study: Study, folder: Path) -> Setup:
     """Return an arm's scanner and sequence: its own keys over the study's, over the preset's."""
     scanner, origin_name = study.scanner.resolved(folder), study.scanner.preset
-    own_timing = Setup.of_scanner(scanner).sequence
-    timing = own_timing.under(study.sequence)
+    scanner_timing = Setup.of_scanner(scanner).sequence
+    timing = scanner_timing.under(study.sequence)
     if named := arm.scanner:
         if str(named.preset).casefold() == str(study.scanner.preset).casefold():
             named = named.model_copy(update={"preset": None})  # The study's changes to it hold.

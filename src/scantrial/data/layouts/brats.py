@@ -40,8 +40,8 @@ def find_entry(
     others = [file for file in scans if file not in by_contrast.values()]
     named_masks = [file for file in others if stem_of(file) in (f"{prefix}_seg", f"{prefix}-seg")]
     masks = [file for file in others if file in named_masks or holds_mask(file, files)]
-    is_own_folder = folder != files.root and prefix in (None, folder.name)
-    if len(masks) < len(others) and not is_own_folder:
+    is_case_folder = folder != files.root and prefix in (None, folder.name)
+    if len(masks) < len(others) and not is_case_folder:
         return None  # the other scans may be other patients'
     # A stray name, as that of BraTS 2020's case 355, serves if no mask is named for the case.
     masks = named_masks or [file for file in masks if is_plainly_named_mask(file)] or masks

@@ -32,6 +32,7 @@ _DEFAULT_SOLVER = SolverSettings(kind="cg-sense")
 _SEGMENTER_TRAINING = {"epochs": 20, "batch_size": 2, "learning_rate": 4e-3, "optimiser": "muon"}
 # A decoder starts from scratch, and needs far more steps than a pre-trained classifier does.
 _DECODER_TRAINING = {"epochs": 20, "batch_size": 8}
+_FROM_SCRATCH_TRAINING = {"epochs": 20}  # Six are enough only for ImageNet's weights.
 # A classifier's pixels are doubled in size from this matrix on, if the scan measures no more than
 # this fraction of the lines, or of k-space's radius.
 _MIN_MATRIX_TO_HALVE, _MAX_LINE_FRACTION, _MAX_RADIUS_FRACTION = 192, 0.25, 0.45
@@ -84,6 +85,8 @@ def spell_out(
         training |= _SEGMENTER_TRAINING
     elif regions:
         training |= _DECODER_TRAINING
+    elif isinstance(reader, ClassifierSettings) and reader.weights == "none":
+        training |= _FROM_SCRATCH_TRAINING
     training |= _stated_keys(study.training) | _stated_keys(arm.training)
     is_binary = all(isinstance(target, BinaryTarget) for target in targets)
     can_learn_pooling = is_binary and isinstance(reader, ClassifierSettings)

@@ -105,6 +105,8 @@ def _explain(error: ErrorDetails, table: Any) -> str:
         case "union_tag_invalid":
             kinds = context["expected_tags"].replace("'", "").split(", ")
             cause = f"unknown kind '{context['tag']}'. {suggest(context['tag'], kinds)}"
+        case "tuple_type" | "list_type":
+            cause = f"should be a list in square brackets, not {error['input']!r:.60}."
         case _:
             cause = f"{error['msg'].replace('Input should', 'should')}, not {error['input']!r:.60}."
     key = ".".join(_typed_keys(error, table))

@@ -39,6 +39,7 @@ CASES = {
         cardiac.pretraining_step,
         scanners.simulation,
         features.commands,
+        features.two_jobs,
         tenfold.tenfold_inputs,
     )
 }

@@ -29,6 +29,14 @@ training = { epochs = 1 }
 arms.full.sampling = "full"
 arms.short.sampling = { kind = "dense-spiral", shots = 4 }
 """
+JOBS_STUDY = """
+targets = ["lesion"]
+reference = "full"
+folds = 2
+reader = { backbone = "resnet-small" }
+arms.full.sampling = "full"
+arms.short.sampling = { kind = "centre", rate = 0.25 }
+"""
 PROTOCOL = Path(__file__).parents[1] / "examples/protocols/flair-grappa.toml"
 MODEL = "run-api/models/short"
 # Each command, in which OUT stands for a new name, and the same call in Python. The order matters,
@@ -118,3 +126,14 @@ def commands(folder):
                     target=0.7,
                     note=f"the API takes {api_s:.2f} s",
                 )
+
+
+def two_jobs(folder):
+    """Six fits, by the clock and through the command line, so starting and the report count."""
+    cohort = scantrial.virtual_cohort(folder / "jobs-cohort", patients=60).folder
+    (folder / "jobs.toml").write_text(JOBS_STUDY)
+    command = ["-m", "scantrial", "run", folder / "jobs.toml", "--cohort", cohort]
+    two_s, one_s = (
+        _time_python(*command, "--out", folder / f"jobs-{jobs}", "--jobs", jobs) for jobs in "21"
+    )
+    return Result("--jobs 2", "--jobs 1", two_s, one_s, target=1.7, note="six fits on 60 patients")

@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import nibabel
 import numpy as np
@@ -11,6 +12,8 @@ import torch
 from hypothesis import settings
 
 import scantrial
+from scantrial.report import page as report_page
+from scantrial.report import paper_files
 from scantrial.trial.step import StepContext
 
 # Tests compare numbers, which must not depend on whether the hardware has bfloat16. The variable
@@ -21,6 +24,7 @@ settings.register_profile("quick", max_examples=30, derandomize=True, deadline=N
 settings.load_profile("quick")
 
 ROOT = Path(__file__).parents[1]
+RENDERS_FIGURES = {"report", "test_cli.py", "test_guides.py", "test_jobs.py"}
 STUDY = """
 title = "A <b>small</b> trial"
 targets = ["lesion"]
@@ -48,6 +52,16 @@ reader = "kspace-net"
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def blank_figures(request):
+    """Build a report's figures but do not render them, which is half of a small run's time."""
+    path = request.path.relative_to(ROOT / "tests")
+    with pytest.MonkeyPatch.context() as patch:
+        if not RENDERS_FIGURES & {path.parts[0], path.name}:
+            patch.setattr(paper_files, "encode_figure", lambda *_: b"<svg/>")
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -85,7 +99,8 @@ def study(tmp_path_factory):
 @pytest.fixture(scope="session")
 def finished(study, cohort, tmp_path_factory):
     """A run that tests read but do not change."""
-    return scantrial.run(study, cohort, tmp_path_factory.mktemp("run"))
+    with mock.patch.object(paper_files, "encode_figure", report_page.encode_figure):
+        return scantrial.run(study, cohort, tmp_path_factory.mktemp("run"))
 
 
 @pytest.fixture

@@ -1,5 +1,11 @@
 """Studies with their budgets cut to almost nothing."""
 
+from importlib import import_module
+
+import scantrial
+from scantrial.trial.study import open_study
+
+FEW_PATIENTS = {"patients": 12, "matrix": 32, "slices": 4, "diameter_mm": (20, 30)}
 MIN_TRAINING = {"copies": 1, "epochs": 1, "steps": 1, "candidates": 2}
 LISTS = (
     "rate",
@@ -35,7 +41,7 @@ def small_reader(reader):
         return {"pretraining": {"steps": 1}, "layers": 1, "width": 16} | table
     if table.get("kind") == "external":
         return table
-    dense = table.get("kind") in ("unet", "kspace-transformer")
+    dense = table.get("kind") in ("unet", "cine-cascade")
     return table | ({"channels": 4} if dense else {"backbone": "resnet-small", "weights": "none"})
 
 
@@ -73,3 +79,21 @@ def miniature(tables, is_dense=False):
             if "reconstruction" in table:
                 table["reconstruction"] = small_method(table["reconstruction"])
     return study
+
+
+def shrink_every_trial(monkeypatch):
+    """Make every virtual cohort small and every study a miniature, whoever asks for them."""
+    make_cohort = scantrial.virtual_cohort
+
+    def make_small_cohort(out, **options):
+        patients = min(options.get("patients") or 1000, FEW_PATIENTS["patients"])
+        return make_cohort(out, **options | FEW_PATIENTS | {"patients": patients})
+
+    def open_small_study(source):
+        whole, folder, name = open_study(source)
+        tables = whole.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+        return scantrial.Study(**miniature(tables)), folder, name
+
+    for module in (scantrial, import_module("scantrial.trial.demo")):
+        monkeypatch.setattr(module, "virtual_cohort", make_small_cohort)
+    monkeypatch.setattr("scantrial.trial.plan.open_study", open_small_study)

@@ -49,7 +49,9 @@ def cohorts(tmp_path_factory):
         "small-lesions": scantrial.virtual_cohort(
             folder / "f", patients=12, matrix=48, slices=6, healthy_share=1
         ),
-        "hearts": relabelled(hearts, folder / "e", as_acdc),
+        "cardiac": relabelled(hearts, folder / "e", as_acdc),
+        "cardiac-paper": hearts,
+        "cine": hearts,
     }
 
 
@@ -59,12 +61,7 @@ def test_an_example_is_valid_and_runs_in_miniature(path, cohorts, tmp_path, monk
     whole = scantrial.Study.read(path)
     study = scantrial.Study(**miniature(read_toml(path), is_dense=path.stem == "infarct"))
     assert len(whole.arms) > 1 or whole.frontier or whole.search or whole.sweep
-    hearts = path.stem.startswith(("cardiac", "cine"))
-    cohort = (
-        cohorts["hearts"]
-        if hearts
-        else cohorts.get("small-lesions" if whole.insertion else path.stem, cohorts["brains"])
-    )
+    cohort = cohorts.get("small-lesions" if whole.insertion else path.stem, cohorts["brains"])
     run = scantrial.run(study, cohort, tmp_path)
     assert set(study.arms) <= set(run.results.arms)
     assert set(run.results.arms[study.reference]) == {target.name for target in whole.targets}

@@ -4,24 +4,20 @@ import re
 import shlex
 from contextlib import ExitStack
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
-import numpy as np
 import pytest
 from typer.testing import CliRunner
 
 import scantrial
 from scantrial.cli import app
-from scantrial.trial import study
 from tests.data.dicom_exports import Stack, examination, write_seg, write_series
-from tests.miniatures import miniature
+from tests.miniatures import FEW_PATIENTS, shrink_every_trial
 
 ROOT = Path(__file__).parents[1]
 # Each block, with the name that the sentence before it tells the reader to save it under.
 BLOCK = re.compile(r"(?:Save (?:this|it) as `(.+?)`[^\n]*\n\n)?^```(\w+)\n(.*?)^```", re.S | re.M)
-FEW_PATIENTS = {"patients": 12, "matrix": 32, "slices": 4, "diameter_mm": (20, 30)}
 FLAIR = {
     "SeriesDescription": "t2_flair_tra",
     "ScanningSequence": ["SE", "IR"],
@@ -36,20 +32,7 @@ FLAIR = {
 @pytest.fixture(autouse=True)
 def in_miniature(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    make_cohort, read_study = scantrial.virtual_cohort, study.open_study
-
-    def make_small_cohort(out, **options):
-        patients = min(options.get("patients", np.inf), FEW_PATIENTS["patients"])
-        return make_cohort(out, **options | FEW_PATIENTS | {"patients": patients})
-
-    def open_small_study(source):
-        whole, folder, name = read_study(source)
-        tables = whole.model_dump(mode="json", exclude_unset=True, exclude_none=True)
-        return scantrial.Study(**miniature(tables)), folder, name
-
-    for module in (scantrial, import_module("scantrial.trial.demo")):
-        monkeypatch.setattr(module, "virtual_cohort", make_small_cohort)
-    monkeypatch.setattr("scantrial.trial.plan.open_study", open_small_study)
+    shrink_every_trial(monkeypatch)
 
 
 def follow(guide):

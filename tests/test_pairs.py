@@ -60,7 +60,7 @@ PARTS = {
     "reader": {
         **kinds("reader", unet={"channels": 2}, custom={"network": "pairs"}, kmae=TAUGHT),
         **kinds("reader", **dict.fromkeys(["image", "kspace-net", "kspace-resnet"], BACKBONE)),
-        **kinds("reader", **{"kspace-transformer": TRANSFORMER | {"channels": 2, "cascades": 1}}),
+        **kinds("reader", **{"cine-cascade": {"channels": 2, "cascades": 1}}),
         **kinds("reader", **{"image-mae": TAUGHT}),
     },
     "target": {name: {} for name in ["lesion", "ill", "age", "group", "mask"]},

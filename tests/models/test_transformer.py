@@ -23,6 +23,7 @@ from scantrial.simulation.preparation import prepare
 from scantrial.training import loop, muon
 
 KINDS = {
+    "cine-cascade": {},
     "kspace-transformer": {},
     "kmae": {"strip": 20, "width": 16, "layers": 1},
     "image-mae": {"width": 16, "layers": 1},

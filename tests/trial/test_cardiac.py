@@ -43,7 +43,7 @@ def beating(hearts, tmp_path_factory):
 
 
 def test_a_third_of_the_lines_outline_and_measure_the_heart(beating):
-    assert beating.results.study["arms"]["short"]["reader"]["kind"] == "kspace-transformer"
+    assert beating.results.study["arms"]["short"]["reader"]["kind"] == "cine-cascade"
     found = beating.results.arms["short"]
     assert found["cavity"].dice > 0.7 and found["ventricle"].dice > 0.75
     assert found["lv_ef_percent"].mae < 0.7 * found["lv_ef_percent"].floor

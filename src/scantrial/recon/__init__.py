@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field
 
 from scantrial.base.settings import expand_kind
 from scantrial.recon.cine import InterpolationSettings
+from scantrial.recon.cine_cascade import CascadeSettings
 from scantrial.recon.external import ExternalReconstructionSettings
 from scantrial.recon.modl import ModlSettings
 from scantrial.recon.regularised import SolverSettings
@@ -33,6 +34,7 @@ ReconstructionSettings = Annotated[
     | ModlSettings
     | VarNetSettings
     | InterpolationSettings
+    | CascadeSettings
     | TransformerSettings
     | ExternalReconstructionSettings,
     Field(discriminator="kind"),

@@ -2,26 +2,24 @@
 
 `kmae-paper` is the form of Pan et al.'s K-GIN, on which KMAE builds. `kmae` also whitens k-space,
 and biases attention by distance, without which it learns nothing in a few thousand steps. The
-default form needs the least data. Its tokens are strips of lines in hybrid space, it corrects the
-interpolation in time, and small U-Nets refine its images.
+tokens of `kspace-transformer` are strips of lines in hybrid space. It corrects the interpolation
+in time, and the U-Nets of `cine_cascade.py` refine its images.
 """
 
 import math
-from typing import Literal, NamedTuple, Self
+from typing import Literal, Self
 
 import torch
 from pydantic import Field, model_validator
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from scantrial.base.settings import Settings
-from scantrial.data.measurement import Measurement
-from scantrial.networks.light_unet import LightUNet
 from scantrial.networks.transformer import Decoder, DistanceBias, Encoder
-from scantrial.physics.coils import root_sum_of_squares
 from scantrial.physics.fourier import to_image, to_kspace
-from scantrial.recon.base import NetworkMethod, SelfSupervised
-from scantrial.recon.cine import CineLines, hybrid_to_images, images_to_hybrid
+from scantrial.recon.base import NetworkMethod
+from scantrial.recon.cine import CineLines
+from scantrial.recon.cine_cascade import CascadeSize, CineCascade, FilledCine
 
 KMAE_PRESET = {
     "width": 128,
@@ -32,8 +30,6 @@ KMAE_PRESET = {
     "strip": None,
 }
 KMAE_PAPER_PRESET = KMAE_PRESET | {"width": 512, "layers": 8, "heads": 8, "decoder_layers": 8}
-UNET_CHANNELS = 10  # the channels in which a U-Net gets a frame
-_MAP_WINDOW_SD = 4.0  # in cycles/FOV
 _POSITIONS_PER_HEARTBEAT = 32  # for the positional encoding, however many frames there are
 # What a head's attention loses for each line and each position in time. Three heads look along one
 # line, from near to far in time, and one takes in the neighbouring lines.
@@ -60,20 +56,17 @@ class TransformerSize(Settings):
         return self
 
 
-class TransformerForm(TransformerSize):
+class TransformerForm(CascadeSize, TransformerSize):
     """The k-space transformer's architecture.
 
     Attributes:
         kind: a transformer that fills in a cine's k-space.
         strip: the samples of a line that one token holds. In the paper's form it is all of them,
             and in `kmae` as many as its width can carry.
-        cascades, channels: how many U-Nets then refine the frames, and their width.
     """
 
     kind: Literal["kspace-transformer", "kmae", "kmae-paper"]
     strip: int | None = Field(16, ge=1, le=4096)
-    cascades: int = Field(2, ge=0, le=12)
-    channels: int = Field(16, ge=2, le=256)
 
     @property
     def hybrid(self) -> bool:
@@ -95,26 +88,11 @@ class TransformerSettings(TransformerForm, NetworkMethod):
         return KSpaceTransformer(self)
 
 
-class FilledCine(NamedTuple):
-    """One contrast's cine with its missing lines filled in, in the units of `lines`.
-
-    Attributes:
-        images: complex (batch, frames, coils, rows, columns).
-        change: what the last data consistency step changed in them.
-        memory: the last U-Net's hidden features.
-    """
-
-    lines: CineLines
-    images: Tensor
-    change: Tensor
-    memory: Tensor | None
-
-
-class KSpaceTransformer(SelfSupervised):
+class KSpaceTransformer(CineCascade):
     """Each coil is read alone, with the same weights, so any number and order will do."""
 
     def __init__(self, form: TransformerForm) -> None:
-        super().__init__()
+        super().__init__(form)
         assert form.strip is not None
         self.hybrid, self.strip, features = form.hybrid, form.strip, 2 * form.strip
         self.optimiser = "adamw" if form.kind == "kmae-paper" else "muon"
@@ -126,13 +104,6 @@ class KSpaceTransformer(SelfSupervised):
         self.decoder = Decoder(
             features, form.width, form.decoder_layers, form.heads, hints, biases[1]
         )
-        self.cascades = nn.ModuleList(
-            LightUNet(UNET_CHANNELS, 2, channels=form.channels, levels=2)
-            for _ in range(form.cascades)
-        )
-        for name, parameter in self.cascades.named_parameters():
-            if ".head." in name:  # so that training starts from the interpolation
-                nn.init.zeros_(parameter)
 
     def encode(self, lines: CineLines) -> Tensor:
         """Return (batch x coils x strips, 1 + measured lines, width), from those lines alone."""
@@ -146,41 +117,15 @@ class KSpaceTransformer(SelfSupervised):
             encoded: the result of `encode`, if the caller has it already.
         """
         guess = lines.interpolated if self.hybrid else torch.zeros_like(lines.values)
-        change = hybrid_to_images((lines.values - guess).where(lines.taken[:, None, None], 0))
         if not lines.taken.all():
             guess = guess + self._decode_missing(lines, guess, encoded)
-        images, memory = hybrid_to_images(lines.enforce_consistency(guess)), None
-        for cascade in self.cascades:
-            maps = low_resolution_maps(images)
-            outputs, memory, _ = cascade(unet_input(images, change, maps), memory)
-            step = torch.complex(*outputs.unbind(1)).unflatten(0, images.shape[:2])
-            refined = images + step[:, :, None] * maps
-            images = hybrid_to_images(lines.enforce_consistency(images_to_hybrid(refined)))
-            change = images - refined
-        return FilledCine(lines, images, change, memory)
+        return self.refine(lines, guess)
 
-    def images(self, measurement: Measurement) -> Tensor:
-        filled = map(self.fill, CineLines.of_contrasts(measurement))
-        images = [root_sum_of_squares(cine.images) * cine.lines.scale[:, 0] for cine in filled]
-        return torch.stack(images, dim=1)
-
-    def self_supervised_loss(self, measurement: Measurement, full: Measurement) -> Tensor:
-        return self.error(list(map(self.fill, CineLines.of_contrasts(measurement))), full)
-
-    def error(self, contrasts: list[FilledCine], full: Measurement) -> Tensor:
-        """Return the mean absolute error: in the image, or for the paper's form in k-space."""
-        errors = []
-        for contrast, filled in enumerate(contrasts):
-            reference = CineLines.of(full.split(contrast), filled.lines.scale).values
-            residual = (filled.images - hybrid_to_images(reference)).where(
-                filled.lines.scale > 0, 0
-            )
-            residual = residual if self.hybrid else to_kspace(residual)
-            if self.whitens:  # Half whitened, the faint outer samples count without taking over.
-                residual = residual / _typical_spectrum(residual).sqrt()
-            parts = torch.view_as_real(residual)
-            errors.append(parts.abs().mean() * reference.shape[2] ** 0.5)
-        return torch.stack(errors).mean()
+    def weigh_residual(self, residual: Tensor) -> Tensor:
+        """The paper's form is judged in k-space."""
+        residual = residual if self.hybrid else to_kspace(residual)
+        # Half whitened, the faint outer samples count without taking over.
+        return residual / _typical_spectrum(residual).sqrt() if self.whitens else residual
 
     def _decode_missing(self, lines: CineLines, guess: Tensor, encoded: Tensor | None) -> Tensor:
         """Return what the decoder adds to the guess, which is zero on the measured lines."""
@@ -247,24 +192,3 @@ def _positions(is_selected: Tensor) -> Tensor:
         [line - is_selected.shape[1] // 2, frame * _POSITIONS_PER_HEARTBEAT / len(is_selected)],
         dim=1,
     )
-
-
-def low_resolution_maps(images: Tensor) -> Tensor:
-    """Return maps (batch, 1, coils, rows, columns) from the frames' blurred mean."""
-    rows, columns = (torch.arange(n, device=images.device) - n // 2 for n in images.shape[3:])
-    window = torch.exp(-(rows[:, None] ** 2 + columns**2) / (2 * _MAP_WINDOW_SD**2))
-    smooth = to_image(to_kspace(images.detach().mean(dim=1, keepdim=True)) * window)
-    return smooth / (root_sum_of_squares(smooth)[:, :, None] + 1e-4)
-
-
-def unet_input(images: Tensor, change: Tensor, maps: Tensor) -> Tensor:
-    """Return a U-Net's input (batch x frames, `UNET_CHANNELS`, rows, columns).
-
-    Its five complex images are a frame and its `change`, the mean of each over the two adjacent
-    frames, and the mean of all frames.
-    """
-    combined = torch.stack([(part * maps.conj()).sum(dim=2) for part in (images, change)], dim=-1)
-    adjacent = (combined.roll(1, 1) + combined.roll(-1, 1)) / 2
-    mean = combined[..., :1].mean(dim=1, keepdim=True).expand_as(combined[..., :1])
-    channels = torch.view_as_real(torch.cat([combined, adjacent, mean], dim=-1))
-    return channels.flatten(-2).flatten(0, 1).permute(0, 3, 1, 2)

@@ -25,9 +25,9 @@ from scantrial.protocol.scanner import NamedScanner
 from scantrial.protocol.sequence import PulseSequence
 from scantrial.recon import ReconstructionSettings
 from scantrial.recon.base import NetworkMethod
+from scantrial.recon.cine_cascade import CascadeSize
 from scantrial.recon.external import ExternalReconstructionSettings
 from scantrial.recon.regularised import SolverSettings
-from scantrial.recon.transformer import TransformerForm
 from scantrial.recon.varnet import VarNetSettings
 from scantrial.recon.zero_filled import RssSettings
 from scantrial.training.learned_trajectories import Learn
@@ -188,11 +188,11 @@ class Arm(Settings):
             self.reconstruction, RssSettings
         )
         fills_in_lines = any(method and method.fills_in_lines for method in methods) or (
-            isinstance(self.reader, TransformerForm) and reader_gets_samples
+            isinstance(self.reader, CascadeSize) and reader_gets_samples
         )
         if has_trajectory and fills_in_lines:
             raise ValueError(
-                "the transformer and interpolation fill in missing Cartesian lines, and a "
+                "a cine's networks and interpolation fill in missing Cartesian lines, and a "
                 'trajectory has none. Use reader = "unet", or another reconstruction.'
             )
         return self

@@ -165,7 +165,7 @@ def _spell_out_reader(
     protocol = protocols[0]
     reads_fixed_lines = not (protocol.trajectory or reconstructs or arm.learns_with_reader)
     default = "unet" if segments else "image"
-    default = "kspace-transformer" if protocol.is_cine and reads_fixed_lines else default
+    default = "cine-cascade" if protocol.is_cine and reads_fixed_lines else default
     reader = arm.reader or _READER.validate_python(study.network_reader.kind or default)
     if not isinstance(reader, ClassifierSettings):
         keys: dict[str, object] = {"weights": reader.weights or "none"}

@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field
 
 from scantrial.base.settings import expand_kind, normalise_keys
 from scantrial.models.readers import image, kspace_net, kspace_resnet
+from scantrial.models.readers.cine_cascade import CascadeReaderSettings
 from scantrial.models.readers.custom import CustomSettings
 from scantrial.models.readers.dense import DenseSettings
 from scantrial.models.readers.external import ExternalReaderSettings
@@ -44,6 +45,7 @@ ReaderSettings = Annotated[
     | kspace_net.KSpaceNetSettings
     | kspace_resnet.KSpaceResNetSettings
     | UNetSettings
+    | CascadeReaderSettings
     | TransformerReaderSettings
     | ImageMaeSettings
     | CustomSettings

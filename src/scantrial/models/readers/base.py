@@ -98,7 +98,7 @@ class ReaderOptions(Settings):
 
     Attributes:
         weights: the starting weights: `imagenet`, `none`, or a folder. For a backbone that folder
-            holds its `model.safetensors`, and for a transformer it is an earlier model, which must
+            holds its `model.safetensors`, and for a cine's network it is an earlier model, which must
             have seen no test patient. By default they are ImageNet's if the backbone has them.
     """
 

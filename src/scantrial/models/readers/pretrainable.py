@@ -79,7 +79,7 @@ class PretrainableReader(Reader):
         return self.heads((summary - self.centre) / self.spread) + self.prior_logits
 
     def load_pretrained(self, weights: Mapping[str, Tensor]) -> None:
-        """Start from the transformer of a model, whether that reads with it or reconstructs."""
+        """Start from the core of a model, whether that reads with it or reconstructs."""
         shapes = {name: tensor.shape for name, tensor in self.core.state_dict().items()}
         for prefix in ("reader.core.", "reconstruction."):
             names = [name for name in weights if name.startswith(prefix)]
@@ -87,4 +87,4 @@ class PretrainableReader(Reader):
             if {name: tensor.shape for name, tensor in core_weights.items()} == shapes:
                 self.core.load_state_dict(core_weights)
                 return
-        raise InputError("it holds no transformer of this kind and size. Match the two.")
+        raise InputError("it holds no network of this kind and size. Match the two.")

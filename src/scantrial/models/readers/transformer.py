@@ -8,59 +8,36 @@ from torch import Tensor, nn
 
 from scantrial.data.measurement import Measurement
 from scantrial.models.readers.base import Reader, ReaderOutput, ReaderShape
+from scantrial.models.readers.cine_cascade import CascadeReader
 from scantrial.models.readers.pretrainable import PretrainableReader, PretrainableSettings
-from scantrial.models.readers.unet import UNetHead
 from scantrial.physics.coils import root_sum_of_squares
 from scantrial.recon.cine import CineLines
-from scantrial.recon.transformer import (
-    UNET_CHANNELS,
-    KSpaceTransformer,
-    TransformerForm,
-    low_resolution_maps,
-    unet_input,
-)
+from scantrial.recon.transformer import KSpaceTransformer, TransformerForm
 
 
 class TransformerReaderSettings(TransformerForm, PretrainableSettings):
     def build(self, shape: ReaderShape) -> Reader:
-        return (HybridReader if self.hybrid else KMAE)(self, shape)
+        core = KSpaceTransformer(self)
+        core.encoder.requires_grad_(not self.frozen)
+        if self.hybrid:
+            return CascadeReader(self, shape, core, self.channels)
+        return KMAE(self, shape, core)
 
 
-class _TransformerReader(PretrainableReader):
-    core: KSpaceTransformer
-
-    def __init__(self, settings: TransformerReaderSettings, shape: ReaderShape) -> None:
-        super().__init__(settings, shape)
-        self.core = KSpaceTransformer(settings)
-        self.core.encoder.requires_grad_(not self.frozen)
-
-
-class HybridReader(_TransformerReader):
-    """It goes on learning to fill in k-space while it learns its targets."""
-
-    def __init__(self, settings: TransformerReaderSettings, shape: ReaderShape) -> None:
-        super().__init__(settings, shape)
-        self.head = UNetHead(UNET_CHANNELS * shape.contrasts, settings.channels, shape)
-
-    def forward(self, measurement: Measurement) -> ReaderOutput:
-        filled = [self.core.fill(lines) for lines in CineLines.of_contrasts(measurement)]
-        images = [
-            unet_input(cine.images, cine.change, low_resolution_maps(cine.images))
-            for cine in filled
-        ]
-        output: ReaderOutput = self.head(torch.cat(images, 1), self.prior_logits, filled[0].memory)
-        return output._replace(self_supervised_loss=lambda full: self.core.error(filled, full))
-
-
-class KMAE(_TransformerReader):
+class KMAE(PretrainableReader):
     """The logits come from the encoder's mean token.
 
     The segmentation is a 1 x 1 convolution of the filled-in image's real part, or with several
     coils of its root sum of squares.
     """
 
-    def __init__(self, settings: TransformerReaderSettings, shape: ReaderShape) -> None:
+    core: KSpaceTransformer
+
+    def __init__(
+        self, settings: PretrainableSettings, shape: ReaderShape, core: KSpaceTransformer
+    ) -> None:
         super().__init__(settings, shape)
+        self.core = core
         self.add_heads(self.core.encoder)
         self.outliner = None  # Stored models have weights of this name.
         if shape.structures:

@@ -1,4 +1,4 @@
-"""A U-Net on zero-filled images, and the head that it shares with the k-space transformer."""
+"""A U-Net on zero-filled images, and the head that it shares with the cine cascade."""
 
 from typing import Literal
 

@@ -102,7 +102,7 @@ def pretrain_reader(
     validation: Subset,
     seed: int,
 ) -> Model:
-    """Teach a transformer's core to restore what is hidden of the training scans."""
+    """Teach a reader's core to restore what is hidden of the training scans."""
     model, protocol = Model(card, seed), card.protocol.without_motion()
     assert isinstance(model.reader, PretrainableReader)
     if weights:

@@ -98,8 +98,8 @@ class ReaderOptions(Settings):
 
     Attributes:
         weights: the starting weights: `imagenet`, `none`, or a folder. For a backbone that folder
-            holds its `model.safetensors`, and for a cine's network it is an earlier model, which must
-            have seen no test patient. By default they are ImageNet's if the backbone has them.
+            holds its `model.safetensors`, and for a cine's network it is an earlier model, which
+            saw no test patient. By default they are ImageNet's if the backbone has them.
     """
 
     # Whether its training warps the images. That reads every line from disk, so the readers that

@@ -7,7 +7,6 @@ its class's docstring.
 import inspect
 import json
 import re
-from itertools import groupby
 
 from scantrial import Study
 from scantrial.base.settings import Settings
@@ -121,8 +120,10 @@ def format_section(names, section_of):
         table, meanings = TABLES[name], describe_keys(name)
         kinds = list_choices(table["properties"].get("kind", {}))
         # Keys that are explained together stand in one row.
-        for meaning, group in groupby(table["properties"], key=meanings.__getitem__):
-            fields = {key: table["properties"][key] for key in group}
+        for meaning in dict.fromkeys(meanings[key] for key in table["properties"]):
+            fields = {
+                key: field for key, field in table["properties"].items() if meanings[key] == meaning
+            }
             labels = ", ".join(format_key(key, field, section_of) for key, field in fields.items())
             values = "; ".join(dict.fromkeys(map(describe_values, fields.values())))
             defaults = [describe_default(table, key) for key in fields]

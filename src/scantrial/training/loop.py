@@ -33,8 +33,9 @@ class Training(Settings):
     """How long and how hard to train.
 
     Attributes:
-        epochs: the passes over the training slices. The default suits ImageNet weights. It is 20
-            without them and for outlines, and the dense reader's follows the data.
+        epochs: the passes over the training slices. By default, a classifier with under 1,000 of
+            them gets more, up to 20. It gets 20 if it starts from scratch, as do outlines. The
+            dense reader's follow the data too.
         batch_size: the slices of a step. The default is 8 for outlines, and 12 for the dense
             reader.
         learning_rate: the peak, between a warm-up and a cosine decay.

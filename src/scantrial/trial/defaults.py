@@ -1,5 +1,6 @@
 """An arm with every default worked out: its protocol, its reconstruction and its reader."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -32,7 +33,8 @@ _DEFAULT_SOLVER = SolverSettings(kind="cg-sense")
 _SEGMENTER_TRAINING = {"epochs": 20, "batch_size": 2, "learning_rate": 4e-3, "optimiser": "muon"}
 # A decoder starts from scratch, and needs far more steps than a pre-trained classifier does.
 _DECODER_TRAINING = {"epochs": 20, "batch_size": 8}
-_FROM_SCRATCH_TRAINING = {"epochs": 20}  # Six are enough only for ImageNet's weights.
+# A classifier needs to meet about so many slices if it starts from trained weights.
+_SLICES_TO_MEET, _MIN_EPOCHS, _MAX_EPOCHS = 6000, 6, 20
 # A classifier's pixels are doubled in size from this matrix on, if the scan measures no more than
 # this fraction of the lines, or of k-space's radius.
 _MIN_MATRIX_TO_HALVE, _MAX_LINE_FRACTION, _MAX_RADIUS_FRACTION = 192, 0.25, 0.45
@@ -85,8 +87,8 @@ def spell_out(
         training |= _SEGMENTER_TRAINING
     elif regions:
         training |= _DECODER_TRAINING
-    elif isinstance(reader, ClassifierSettings) and reader.weights == "none":
-        training |= _FROM_SCRATCH_TRAINING
+    elif isinstance(reader, ClassifierSettings):
+        training["epochs"] = _classifier_epochs(reader, training_slices)
     training |= _stated_keys(study.training) | _stated_keys(arm.training)
     is_binary = all(isinstance(target, BinaryTarget) for target in targets)
     can_learn_pooling = is_binary and isinstance(reader, ClassifierSettings)
@@ -102,6 +104,13 @@ def spell_out(
         )
     keys |= {"reader": reader, "pooling": pooling}
     return arm.model_copy(update=keys | {"training": study.training.model_copy(update=training)})
+
+
+def _classifier_epochs(reader: ClassifierSettings, training_slices: int) -> int:
+    """A small cohort gets more epochs, and so enough steps. So does a start from scratch."""
+    if reader.weights == "none":
+        return _MAX_EPOCHS
+    return min(max(math.ceil(_SLICES_TO_MEET / training_slices), _MIN_EPOCHS), _MAX_EPOCHS)
 
 
 def _default_reconstruction(

@@ -109,12 +109,17 @@ def _peer_solvers(workload, is_l1, folder):
     return peers
 
 
+def _estimate_seconds(solve, steps):
+    """Extrapolate from two short solves, since the slower peers would take minutes."""
+    solve(1)  # The first call may compile.
+    few_s, more_s = (time_call(partial(solve, count))[0] for count in (1, 7))
+    return few_s + max(more_s - few_s, 0) / 6 * (steps - 1)
+
+
 def _compare_solvers(case, workload, folder, *, is_l1, target):
     warnings.simplefilter("ignore")  # The peers warn of their own deprecations.
     peers, steps = _peer_solvers(workload, is_l1, folder), FISTA_STEPS if is_l1 else CG_STEPS
-    for solve in peers.values():
-        solve(2)  # The first call may compile.
-    peers_s = {name: time_call(partial(solve, steps))[0] for name, solve in peers.items()}
+    peers_s = {name: _estimate_seconds(solve, steps) for name, solve in peers.items()}
     peer, encoding = min(peers_s, key=peers_s.get), workload.encoding()
     weight = SPARSITY / float(solvers.image_level(encoding, encoding.adjoint(workload.samples)))
 
@@ -140,7 +145,7 @@ def _compare_solvers(case, workload, folder, *, is_l1, target):
         partial(peers[peer], steps),
         repeats=3,
     )
-    others = ", ".join(f"{name} {peers_s[name]:.2f} s" for name in peers if name != peer)
+    others = ", ".join(f"{name} about {peers_s[name]:.2f} s" for name in peers if name != peer)
     note = (
         f"NRMSE {goal[0]:.4f} against {workload.nrmse(peers[peer](peer_steps)):.4f} after its "
         f"{peer_steps} steps; at {steps} steps each, {peer_equal_steps_s / equal_steps_s:.1f}x "

@@ -81,7 +81,7 @@ def _draw_dense_mask(sampling, rng):
     return to_device(is_measured, best_device())
 
 
-def pretraining_step(folder, steps=1):
+def pretraining_step(folder, steps=2):
     model, sampling, dataset = _set_up(folder, patients=2, kind="kmae-paper")
     plain, tokens = PlainTransformer(model.card.reader).to(best_device()), _load_tokens(dataset)[:1]
     rng, optimiser = (

@@ -14,7 +14,7 @@ from scantrial.device import seeded
 from scantrial.models.readers import ReaderSettings
 from scantrial.models.readers.base import ReaderOutput, ReaderShape
 from scantrial.models.targets.segmentation import SegmentationTarget
-from scantrial.networks.transformer import TransformerBlock
+from scantrial.networks.transformer import TransformerBlock, attend
 from scantrial.protocol.protocol import full_protocol
 from scantrial.protocol.sampling import Gaussian
 from scantrial.recon.cine import CineLines, images_to_hybrid
@@ -131,3 +131,15 @@ def test_training_with_muon_resumes_exactly(tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         trained(tmp_path / "a", stop=3)
     assert torch.equal(trained(tmp_path / "a", stop=0), trained(None))
+
+
+def test_long_attention_in_bfloat16_agrees_with_double_precision(apart):
+    with seeded(0):
+        short = [torch.randn(1, 2, 2048, 8).bfloat16().requires_grad_() for _ in range(3)]
+    exact = [part.detach().double().requires_grad_() for part in short]
+    found = attend(*short)
+    expected = torch.nn.functional.scaled_dot_product_attention(*exact)
+    for result in (found, expected):
+        result.square().sum().backward()
+    assert apart(found, expected) < 0.01
+    assert all(apart(a.grad, b.grad) < 0.02 for a, b in zip(short, exact, strict=True))

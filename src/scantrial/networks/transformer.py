@@ -10,6 +10,22 @@ from torch.nn import functional
 # would drown the values that a token is to take from its neighbours.
 _FAINT_POSITIONS = 0.1
 _CLASS_TOKEN_BIAS = -5.0  # about that of a token a few frames away
+_MIN_PLAIN_WEIGHTS, _MAX_PLAIN_WEIGHTS = 2**23, 2**27  # The most are 268 MB in each layer.
+
+
+def attend(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Return softmax(Q K^T / sqrt(features) + bias) V, for (batch, heads, tokens, features).
+
+    On a CPU in bfloat16, plain products of one head at a time are twice as fast as the fused
+    kernel. They keep every weight for the gradient, so they serve only up to a limit of memory.
+    """
+    weight_count = queries.shape[:3].numel() * keys.shape[2]
+    is_plain_faster = queries.is_cpu and queries.dtype == torch.bfloat16 and bias is None
+    if not (is_plain_faster and _MIN_PLAIN_WEIGHTS <= weight_count <= _MAX_PLAIN_WEIGHTS):
+        return functional.scaled_dot_product_attention(queries, keys, values, bias)
+    scaled = queries * queries.shape[3] ** -0.5
+    heads = zip(scaled.unbind(1), keys.unbind(1), values.unbind(1), strict=True)
+    return torch.stack([(query @ key.mT).softmax(-1) @ value for query, key, value in heads], 1)
 
 
 class TransformerBlock(nn.Module):
@@ -49,7 +65,7 @@ class TransformerBlock(nn.Module):
             projection.unflatten(2, (self.heads, -1)).transpose(1, 2)
             for projection in (self.query(normalised), keys, values)
         )
-        attended = functional.scaled_dot_product_attention(queries, keys, values, bias)
+        attended = attend(queries, keys, values, bias)
         tokens = tokens + self.out(attended.transpose(1, 2).flatten(2))
         return tokens + self.mlp(self.second(tokens))
 

@@ -38,7 +38,7 @@ def hearts(tmp_path_factory):
 @pytest.fixture(scope="module")
 def beating(hearts, tmp_path_factory):
     unet = {"sampling": "full", "reader": {"kind": "unet", "channels": 16}}
-    own = study(epochs=10, unet=unet, short={"sampling": SHORT})
+    own = study(epochs=20, unet=unet, short={"sampling": SHORT})
     return scantrial.run(own, hearts, tmp_path_factory.mktemp("beating"))
 
 

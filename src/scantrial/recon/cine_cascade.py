@@ -1,6 +1,6 @@
 """A cascade of small U-Nets that refines a cine's frames, and puts the measured lines back.
 
-It starts from the interpolation in time. The k-space transformers differ only in that first guess.
+It starts from the interpolation in time. A k-space transformer makes its own first guess.
 """
 
 from typing import Literal, NamedTuple
@@ -28,7 +28,7 @@ class CascadeSize(Settings):
         cascades, channels: how many U-Nets refine the frames, and their width.
     """
 
-    cascades: int = Field(2, ge=0, le=12)
+    cascades: int = Field(2, ge=1, le=12)
     channels: int = Field(16, ge=2, le=256)
 
 
@@ -42,7 +42,6 @@ class CascadeSettings(CascadeSize, NetworkMethod):
     needs_coil_maps, fills_in_lines = False, True
 
     kind: Literal["cine-cascade"]
-    cascades: int = Field(2, ge=1, le=12)
     learning_rate: float = Field(4e-3, gt=0, le=1)
 
     def build(self) -> "CineCascade":

@@ -67,6 +67,7 @@ class TransformerForm(CascadeSize, TransformerSize):
 
     kind: Literal["kspace-transformer", "kmae", "kmae-paper"]
     strip: int | None = Field(16, ge=1, le=4096)
+    cascades: int = Field(2, ge=0, le=12)  # A transformer can fill in the lines alone.
 
     @property
     def hybrid(self) -> bool:

@@ -26,7 +26,7 @@ class CascadeReaderSettings(CascadeSize, PretrainableSettings):
 
     Attributes:
         kind: U-Nets that refine a cine's interpolation in time, and another that reads it.
-        frozen: it has no encoder to freeze.
+        frozen: always false, since the cascade has no encoder to freeze.
     """
 
     kind: Literal["cine-cascade"]
@@ -37,7 +37,7 @@ class CascadeReaderSettings(CascadeSize, PretrainableSettings):
 
 
 class CascadeReader(PretrainableReader):
-    """It goes on learning to fill in k-space while it learns its targets.
+    """A reader that goes on learning to fill in k-space while it learns its targets.
 
     Args:
         core: what fills in the lines.

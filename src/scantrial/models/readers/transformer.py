@@ -56,14 +56,14 @@ class KMAE(PretrainableReader):
         contrasts = CineLines.of_contrasts(measurement)
         tokens, segmentation = [self.core.encode(lines) for lines in contrasts], None
         if self.outliner:
-            planes = torch.stack(list(map(self._real_images, contrasts, tokens)), dim=2)
+            planes = torch.stack(list(map(self._outliner_input, contrasts, tokens)), dim=2)
             pixels = self.outliner(planes.flatten(0, 1))
             pixels = pixels.outputs if isinstance(self.outliner, LightUNet) else pixels.float()
             segmentation = pixels.unflatten(0, planes.shape[:2])
         summary = _mean_token(tokens, contrasts)
         return ReaderOutput(self.logits_of(summary), lambda: summary, segmentation)
 
-    def _real_images(self, lines: CineLines, tokens: Tensor) -> Tensor:
+    def _outliner_input(self, lines: CineLines, tokens: Tensor) -> Tensor:
         """Return the filled-in images (batch, frames, rows, columns) of one contrast."""
         images = self.core.fill(lines, tokens).images
         if isinstance(self.outliner, LightUNet):
